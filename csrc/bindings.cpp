@@ -1,0 +1,48 @@
+// vllm_mpk._C: the layouts of program.h as NumPy dtypes, and the verifier.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+
+#include "program.h"
+#include "verify.h"
+
+namespace py = pybind11;
+using namespace mpk;
+
+PYBIND11_MODULE(_C, module) {
+  PYBIND11_NUMPY_DTYPE(Header, workspace_bytes, magic, sms, bodies, externals, buffers, operators,
+                       tasks, events, signals, reserved);
+  PYBIND11_NUMPY_DTYPE(Buffer, offset, pitch, element_bytes);
+  PYBIND11_NUMPY_DTYPE(Operand, buffer, external, start, size);
+  PYBIND11_NUMPY_DTYPE(Operator, operands);
+  PYBIND11_NUMPY_DTYPE(Tile, begin, end, part, parts);
+  PYBIND11_NUMPY_DTYPE(Task, tile, op, body, wait_event, wait_count, first_signal, signal_count);
+  PYBIND11_NUMPY_DTYPE(Binding, address, strides);
+  PYBIND11_NUMPY_DTYPE(Step, token_ids, positions, lengths, slots, block_table, block_table_stride,
+                       block_size, rows);
+  PYBIND11_NUMPY_DTYPE(Fault, wait, sm, task, event);
+  PYBIND11_NUMPY_DTYPE(Launch, tasks, queue_starts, signals, bindings, counters, epochs, fault,
+                       step);
+
+  module.attr("HEADER") = py::dtype::of<Header>();
+  module.attr("BUFFER") = py::dtype::of<Buffer>();
+  module.attr("OPERATOR") = py::dtype::of<Operator>();
+  module.attr("TASK") = py::dtype::of<Task>();
+  module.attr("BINDING") = py::dtype::of<Binding>();
+  module.attr("FAULT") = py::dtype::of<Fault>();
+  module.attr("LAUNCH") = py::dtype::of<Launch>();
+
+  module.attr("MAGIC") = kMagic;
+  module.attr("NONE") = kNone;
+  module.attr("MAX_ROWS") = kMaxRows;
+  module.attr("MAX_OPERANDS") = kMaxOperands;
+  module.attr("COUNTER_STRIDE") = kCounterStride;
+  module.attr("WORKER_WARPS") = kWorkerWarps;
+  module.attr("BLOCK_THREADS") = kBlockThreads;
+  module.attr("SHARED_BYTES") = kSharedBytes;
+  module.attr("EVENT_WAIT") = u32{kEventWait};
+  module.attr("QUEUE_WAIT") = u32{kQueueWait};
+  module.attr("RING_WAIT") = u32{kRingWait};
+
+  module.def("verify", &verify, py::arg("code"),
+             "Raise ValueError if the encoded program is malformed or could deadlock.");
+}

@@ -1,0 +1,102 @@
+// The one definition of an encoded program and of a launch. The kernel, the verifier and
+// Python (through bindings.cpp) all take their layouts from here.
+//
+// A program is a Header followed by its arrays, in this order and without padding:
+//   Buffer buffers[]  Operator operators[]  Task tasks[]  u32 queue_starts[sms + 1]  u32 signals[]
+#pragma once
+
+namespace mpk {
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#ifdef __CUDACC__
+template <class T> using DevicePointer = T*;
+#else
+template <class T> using DevicePointer = u64;
+#endif
+
+constexpr u32 kMagic = 0x314b504d;  // "MPK1"
+constexpr u32 kNone = 0xffffffff;
+constexpr int kMaxRows = 16;  // the M of one matrix instruction
+constexpr int kMaxOperands = 10;
+constexpr int kCounterStride = 32;  // one event a cache line, so that polls do not collide
+
+constexpr int kWorkerWarps = 8;
+constexpr int kBlockThreads = (kWorkerWarps + 4) * 32;  // roles come in groups of four warps
+constexpr int kSharedBytes = 227 * 1024;
+
+struct Header {
+  u64 workspace_bytes;
+  u32 magic, sms, bodies, externals, buffers, operators, tasks, events, signals, reserved;
+};
+
+// kMaxRows rows of activations in the workspace.
+struct Buffer {
+  u64 offset;
+  u32 pitch;  // elements a row
+  u32 element_bytes;
+};
+
+// Columns of a buffer, or rows of an external tensor (a weight or a KV cache).
+struct Operand {
+  u32 buffer, external;  // at most one is not kNone
+  u32 start, size;
+};
+
+struct Operator {
+  Operand operands[kMaxOperands];
+};
+
+// A task's share of its operator: outputs [begin, end), and of the work on them that is known
+// only at run time, every `parts`-th item starting from `part`.
+struct Tile {
+  u32 begin, end, part, parts;
+};
+
+// An event is a counter. It fires once all `wait_count` tasks that signal it have finished.
+struct Task {
+  Tile tile;
+  u32 op, body;
+  u32 wait_event, wait_count;  // kNone and 0 for a task that can start at once
+  u32 first_signal, signal_count;
+};
+
+// An operand's place in device memory. Strides are in elements.
+struct Binding {
+  u64 address;
+  i64 strides[3];
+};
+
+// The engine's description of one decode step. A row whose slot is negative is padding.
+struct Step {
+  DevicePointer<const int> token_ids;
+  DevicePointer<const i64> positions;
+  DevicePointer<const int> lengths;  // with the new token
+  DevicePointer<const i64> slots;
+  DevicePointer<const int> block_table;
+  i64 block_table_stride;
+  u32 block_size, rows;
+};
+
+enum Wait : u32 { kNoWait, kEventWait, kQueueWait, kRingWait };
+
+// Left in host memory by a wait that ran out, just before the kernel traps.
+struct Fault {
+  u32 wait, sm, task, event;
+};
+
+struct Launch {
+  DevicePointer<const Task> tasks;
+  DevicePointer<const u32> queue_starts;
+  DevicePointer<const u32> signals;
+  DevicePointer<const Binding> bindings;  // [operators][kMaxOperands]
+  DevicePointer<u32> counters;            // [events][kCounterStride]
+  DevicePointer<u32> epochs;              // [sms], launches finished so far
+  DevicePointer<Fault> fault;
+  Step step;
+};
+
+}  // namespace mpk

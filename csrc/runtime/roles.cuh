@@ -1,0 +1,104 @@
+// What a task body sees. Its load() runs on the Loader and its run() on each Worker. Both walk
+// the same sequence of ring stages, the loader as far ahead as the ring allows.
+#pragma once
+
+#include "ptx/copy.cuh"
+#include "ptx/math.cuh"
+#include "runtime/shared.cuh"
+#include "runtime/wait.cuh"
+
+namespace mpk {
+
+// The slot of an optional operand that the operator does not have.
+constexpr int kAbsent = -1;
+
+struct Role {
+  const Launch& launch;
+  Shared& shared;
+  Cursor<kQueueDepth> queue{};
+  Cursor<kStages> ring{};
+  u32 lane = 0;
+
+  __device__ QueuedTask& current() const { return shared.queue[queue.index]; }
+  __device__ Tile tile() const { return current().task.tile; }
+  __device__ u32 rows() const { return launch.step.rows; }
+  __device__ i64 stride(int slot, int axis) const { return current().operands[slot].strides[axis]; }
+
+  // The start of an operand's row.
+  template <class T = bf16>
+  __device__ T* operand(int slot, i64 row = 0) const {
+    return reinterpret_cast<T*>(current().operands[slot].address) + row * stride(slot, 0);
+  }
+
+  __device__ void begin_task() {
+    await_barrier<kQueueWait>(launch, current().announced, queue.parity);
+    lane = ptx::lane();
+  }
+
+  __device__ void end_task() {
+    arrive_as_warp(current().finished);
+    queue.advance();
+  }
+
+  __device__ void arrive_as_warp(ptx::Barrier& barrier) const {
+    __syncwarp();
+    if (lane == 0) barrier.arrive();
+  }
+};
+
+// It never waits for an event, so it may read only what no task of this step writes.
+struct Loader : Role {
+  // Fills a stage with `count` rows of `bytes` each, `pitch` apart. Lane i gives row i.
+  __device__ void stream_rows(const void* row, u32 count, u32 bytes, u32 pitch) {
+    char* stage = await_free_stage();
+    ptx::Barrier& filled = shared.filled[ring.index];
+    if (lane == 0) filled.arrive_expecting(count * bytes);
+    __syncwarp();
+    if (lane < count) ptx::stream_bulk(stage + lane * pitch, row, bytes, filled);
+    ring.advance();
+  }
+
+  // Fills a stage by the ptx::copy_16 calls that `copy` makes, for pieces too small for bulk copies.
+  template <class Copy>
+  __device__ void gather(Copy copy) {
+    copy(await_free_stage());
+    shared.filled[ring.index].hold_for_copies();
+    arrive_as_warp(shared.filled[ring.index]);
+    ring.advance();
+  }
+
+ private:
+  // A fresh barrier counts as having passed the lap before the first.
+  __device__ char* await_free_stage() {
+    await_barrier<kRingWait>(launch, shared.drained[ring.index], ring.parity ^ 1);
+    return shared.stages[ring.index];
+  }
+};
+
+struct Worker : Role {
+  u32 warp;
+
+  static __device__ void sync() { ptx::sync_first_threads<kWorkerWarps * 32>(); }
+
+  // A body calls this once, before it touches an activation or the scratch space.
+  __device__ void await_inputs() { await_barrier<kQueueWait>(launch, current().ready, queue.parity); }
+
+  // Every warp awaits and releases every stage, so none can be a whole lap from its barriers.
+  __device__ const char* await_stage() {
+    await_barrier<kRingWait>(launch, shared.filled[ring.index], ring.parity);
+    return shared.stages[ring.index];
+  }
+
+  __device__ void release_stage() {
+    arrive_as_warp(shared.drained[ring.index]);
+    ring.advance();
+  }
+
+  template <class T>
+  __device__ T& scratch() {
+    static_assert(sizeof(T) <= kScratchBytes);
+    return *reinterpret_cast<T*>(shared.scratch);
+  }
+};
+
+}  // namespace mpk

@@ -1,0 +1,48 @@
+// What the warps of one block share.
+#pragma once
+
+#include "ptx/barrier.cuh"
+
+namespace mpk {
+
+constexpr int kStages = 11;
+constexpr int kStageBytes = 16384 + 512;  // the excess pads rows apart across the banks
+constexpr int kScratchBytes = 37 * 1024;
+constexpr int kQueueDepth = 8;
+
+// One request of the batch. A padding row reads as token 0 with no past and no slot.
+struct Row {
+  i64 slot;
+  int token, position;
+  u32 past;  // positions already in the KV cache
+};
+
+struct alignas(16) QueuedTask {
+  Binding operands[kMaxOperands];
+  Task task;
+  ptx::Barrier announced;  // the task and its operands are here
+  ptx::Barrier ready;      // its event has fired, and the task before it has finished
+  ptx::Barrier finished;   // the loader and all workers have left it, so the entry is free
+};
+
+struct Shared {
+  alignas(128) char stages[kStages][kStageBytes];
+  alignas(16) char scratch[kScratchBytes];  // the running task's, from `ready` to `finished`
+  QueuedTask queue[kQueueDepth];
+  Row rows[kMaxRows];
+  ptx::Barrier filled[kStages];   // the loader's copies have landed
+  ptx::Barrier drained[kStages];  // every worker warp has read the stage
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+// A position in a cyclic array of barriers. The parity names the lap.
+template <int kLength>
+struct Cursor {
+  u32 index = 0, parity = 0;
+
+  __device__ void advance() {
+    if (++index == kLength) index = 0, parity ^= 1;
+  }
+};
+
+}  // namespace mpk

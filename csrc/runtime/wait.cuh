@@ -1,0 +1,35 @@
+// Every wait of the kernel. Each gives up after a number of polls rather than a length of time,
+// so a process that was only paused carries on.
+#pragma once
+
+#include "ptx/barrier.cuh"
+
+namespace mpk {
+
+// About two seconds. A stall inside a block follows from a late event, so barriers wait longer
+// and the event is what gets reported.
+constexpr u32 kEventPolls = 1u << 22;
+constexpr u32 kBarrierPolls = 1u << 29;
+
+// The trap fails the stream, so nothing that this step computed can be read.
+__device__ inline void give_up(Fault* fault, Wait wait, u32 task = kNone, u32 event = kNone) {
+  ptx::store_to_host(fault, {wait, blockIdx.x, task, event});
+  __trap();
+}
+
+template <Wait kWait>
+__device__ void await_barrier(const Launch& launch, ptx::Barrier& barrier, u32 parity) {
+#pragma unroll 1
+  for (u32 polls = 0; !barrier.has_passed(parity); ++polls)
+    if (polls == kBarrierPolls) give_up(launch.fault, kWait);
+}
+
+// Counters only grow. The signed difference stays right when they wrap around.
+__device__ inline void await_event(const Launch& launch, u32 event, u32 count, u32 task) {
+  const u32* counter = launch.counters + event * kCounterStride;
+#pragma unroll 1
+  for (u32 polls = 0; static_cast<int>(ptx::load_acquire(counter) - count) < 0; ++polls)
+    if (polls == kEventPolls) give_up(launch.fault, kEventWait, task, event);
+}
+
+}  // namespace mpk

@@ -1,0 +1,280 @@
+// Paged attention for up to eight query heads of one KV head, with their norms, RoPE and the KV
+// write. The work is a list of items, one for each split of each row, dealt in turn to the
+// tile's parts.
+//
+// The past streams through the ring, 32 positions a stage and one warp a stage. The new token
+// never passes through the cache, so the loader needs nothing from this step and runs ahead.
+// Scores are fp32, scaled for base-2 exponentials.
+#pragma once
+
+#include "runtime/roles.cuh"
+#include "tasks/splits.cuh"
+
+namespace mpk {
+
+template <class Op>
+struct Attention {
+  static constexpr int kHeadSize = Op::kHeadSize, kPositions = Op::kStagePositions;
+  static constexpr int kPerLane = kHeadSize / 32;
+  static constexpr int kPitch = 2 * kHeadSize + 8;  // a position's key, its value, and padding
+  static constexpr float kScoreScale = Op::kScale * 1.4426950408889634f;
+  static_assert(kPositions == 32 && kPositions * kPitch * sizeof(bf16) <= kStageBytes);
+
+  // Element j of a lane is element lane + 32 j of the head, so RoPE's pairs share a lane.
+  struct Vector {
+    float at[kPerLane];
+  };
+
+  struct Item {
+    u32 row, split, begin, end;
+  };
+
+  // One warp's online softmax. A lane holds heads 2 (lane % 4) and the next.
+  struct Softmax {
+    float peak[2] = {ptx::minus_infinity(), ptx::minus_infinity()};
+    float sum[2] = {}, output[kHeadSize / 16][4] = {};
+  };
+
+  struct Scratch {
+    static constexpr int kPeak = kHeadSize, kSum = kHeadSize + 1;
+    float softmax[kWorkerWarps][8][kHeadSize + 4];
+    bf16 queries[8][kHeadSize + 8];
+  };
+
+  template <class Visit>
+  static __device__ void for_each_item(const Role& role, Visit visit) {
+    const Tile tile = role.tile();
+    u32 split = tile.part;  // counted on from the first split of `row`
+    for (u32 row = 0; row < role.rows(); ++row) {
+      const u32 past = role.shared.rows[row].past;
+      const Splits<Op> splits(past);
+      for (; split < splits.count; split += tile.parts)
+        visit(Item{row, split, split * splits.span, min(past, (split + 1) * splits.span)});
+      split -= splits.count;
+    }
+  }
+
+  // The key and value caches have the same strides.
+  static __device__ i64 cache_offset(const Role& role, i64 block, u32 offset) {
+    return block * role.stride(Op::key_cache, 0) +
+           role.tile().begin / Op::kGroupSize * role.stride(Op::key_cache, 1) +
+           offset * role.stride(Op::key_cache, 2);
+  }
+
+  static __device__ void load_item(Loader& loader, const Item& item) {
+    constexpr int kLanesEach = 2 * kHeadSize / 8;  // lanes that copy one position
+    const u32 lane = loader.lane, block_size = loader.launch.step.block_size;
+    const int* table = loader.launch.step.block_table + item.row * loader.launch.step.block_table_stride;
+    const u32 column = lane % kLanesEach * 8;
+    const bf16* cache = loader.operand(column < kHeadSize ? Op::key_cache : Op::value_cache) + column % kHeadSize;
+
+    u32 window = 0, window_end = 0;  // the lanes hold block ids [window, window_end) of the row
+    int block = 0;
+    for (u32 first = item.begin; first < item.end; first += kPositions) {
+      // Slots past the end may hold anything, NaN included, so the last position stands in.
+      const u32 position = min(first + lane, item.end - 1), page = position / block_size;
+      if (__any_sync(kAllLanes, page >= window_end)) {
+        window = first / block_size, window_end = window + 32;
+        block = ptx::load(table + min(window + lane, (item.end - 1) / block_size));
+      }
+      const i64 offset = cache_offset(loader, __shfl_sync(kAllLanes, block, page - window), position % block_size);
+      loader.gather([&](char* stage) {
+#pragma unroll
+        for (int i = 0; i < kLanesEach; ++i) {
+          const int held = i * (32 / kLanesEach) + lane / kLanesEach;
+          ptx::copy_16(reinterpret_cast<bf16*>(stage) + held * kPitch + column,
+                       cache + __shfl_sync(kAllLanes, offset, held));
+        }
+      });
+    }
+  }
+
+  static __device__ void load(Loader& loader) {
+    for_each_item(loader, [&](const Item& item) { load_item(loader, item); });
+  }
+
+  template <class T>
+  static __device__ Vector fetch(const T* head) {
+    Vector vector;
+    head += ptx::lane();
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) {
+      const T value = ptx::load(head + 32 * j);
+      if constexpr (sizeof(T) == sizeof(float)) vector.at[j] = value;
+      else vector.at[j] = ptx::widen(value);
+    }
+    return vector;
+  }
+
+  static __device__ void put(bf16* head, const Vector& vector) {
+    head += ptx::lane();
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) head[32 * j] = ptx::narrow(vector.at[j]);
+  }
+
+  static __device__ float dot(const Vector& a, const Vector& b) {
+    float sum = 0;
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) sum += a.at[j] * b.at[j];
+    return ptx::warp_sum(sum);
+  }
+
+  // Norm and RoPE. The result is rounded to bf16, as later steps will find it in the cache.
+  static __device__ Vector prepare(Vector x, const Vector& norm, const Vector& cos_sin) {
+    if constexpr (Op::query_norm != kAbsent) {
+      const float scale = rsqrtf(dot(x, x) * (1.f / kHeadSize) + Op::kEpsilon);
+#pragma unroll
+      for (int j = 0; j < kPerLane; ++j) x.at[j] *= scale * norm.at[j];
+    }
+    if constexpr (Op::rotary != kAbsent)
+#pragma unroll
+      for (int j = 0, k = kPerLane / 2; k < kPerLane; ++j, ++k) {
+        const float first = x.at[j], second = x.at[k], cosine = cos_sin.at[j], sine = cos_sin.at[k];
+        x.at[j] = fmaf(first, cosine, -__fmul_rn(second, sine));
+        x.at[k] = fmaf(second, cosine, __fmul_rn(first, sine));
+      }
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) x.at[j] = ptx::widen(ptx::narrow(x.at[j]));
+    return x;
+  }
+
+  // Both products are transposed, so that the eight heads are the instruction's narrow side.
+  static __device__ void attend_stage(const bf16* stage, u32 positions, u32 lane,
+                                      const uint4 (&queries)[kPerLane], Softmax& softmax) {
+    float scores[2][4] = {};
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j)
+#pragma unroll
+      for (int m = 0; m < 2; ++m) {
+        const bf16* keys = stage + (16 * m + lane % 16) * kPitch + 32 * j + lane / 16 * 8;
+        ptx::mma(scores[m], ptx::load_matrices(keys), queries[j].x, queries[j].y);
+        ptx::mma(scores[m], ptx::load_matrices(keys + 16), queries[j].z, queries[j].w);
+      }
+
+#pragma unroll
+    for (int head = 0; head < 2; ++head) {
+      const auto score = [&](int i) -> float& { return scores[i / 2][i % 2 * 2 + head]; };
+      float peak = softmax.peak[head], sum = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const bool live = 8 * i + lane / 4 < positions;
+        score(i) = live ? __fmul_rn(score(i), kScoreScale) : ptx::minus_infinity();
+        peak = fmaxf(peak, score(i));
+      }
+      peak = ptx::warp_max</*kStride=*/4>(peak);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sum += score(i) = ptx::exp2(score(i) - peak);
+      const float decay = ptx::exp2(softmax.peak[head] - peak);
+      softmax.peak[head] = peak;
+      softmax.sum[head] = fmaf(softmax.sum[head], decay, sum);
+#pragma unroll
+      for (auto& output : softmax.output) output[head] *= decay, output[2 + head] *= decay;
+    }
+
+#pragma unroll
+    for (int m = 0; m < 2; ++m) {
+      const u32 first = ptx::transpose(ptx::narrow_pair(scores[m][0], scores[m][1]));
+      const u32 second = ptx::transpose(ptx::narrow_pair(scores[m][2], scores[m][3]));
+      const bf16* values = stage + (16 * m + lane / 16 * 8 + lane % 8) * kPitch + kHeadSize + lane / 8 % 2 * 8;
+#pragma unroll
+      for (int i = 0; i < kHeadSize / 16; ++i)
+        ptx::mma(softmax.output[i], ptx::load_transposed_matrices(values + 16 * i), first, second);
+    }
+  }
+
+  // Leaves this warp's softmax over its stages in the scratch space.
+  static __device__ void attend_past(Worker& worker, const Item& item) {
+    Scratch& scratch = worker.scratch<Scratch>();
+    const u32 lane = worker.lane;
+    uint4 queries[kPerLane];
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j)
+      queries[j] = ptx::load_matrices(scratch.queries[lane % 8] + 32 * j + lane / 8 * 8);
+
+    Softmax softmax;
+#pragma unroll 1
+    for (u32 first = item.begin, turn = 0; first < item.end; first += kPositions, ++turn) {
+      const bf16* stage = reinterpret_cast<const bf16*>(worker.await_stage());
+      if (turn % kWorkerWarps == worker.warp) attend_stage(stage, item.end - first, lane, queries, softmax);
+      worker.release_stage();
+    }
+
+#pragma unroll
+    for (int head = 0; head < 2; ++head) {
+      float* shared = scratch.softmax[worker.warp][lane % 4 * 2 + head];
+#pragma unroll
+      for (int i = 0; i < kHeadSize / 8; ++i) shared[8 * i + lane / 4] = softmax.output[i / 2][i % 2 * 2 + head];
+      shared[Scratch::kPeak] = softmax.peak[head];
+      shared[Scratch::kSum] = ptx::warp_sum</*kStride=*/4>(softmax.sum[head]);
+    }
+  }
+
+  // Joins the warps' softmaxes of this warp's head with the new token, and writes the result.
+  static __device__ void finish_head(Worker& worker, const Item& item, u32 head, float new_score, Vector result) {
+    const auto& softmaxes = worker.scratch<Scratch>().softmax;
+    float peak = new_score;
+#pragma unroll
+    for (int warp = 0; warp < kWorkerWarps; ++warp) peak = fmaxf(peak, softmaxes[warp][worker.warp][Scratch::kPeak]);
+    float sum = ptx::exp2(new_score - peak);
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) result.at[j] = __fmul_rn(result.at[j], sum);
+#pragma unroll
+    for (int warp = 0; warp < kWorkerWarps; ++warp) {
+      const float* softmax = softmaxes[warp][worker.warp];
+      const float weight = ptx::exp2(softmax[Scratch::kPeak] - peak);
+      sum = fmaf(weight, softmax[Scratch::kSum], sum);
+#pragma unroll
+      for (int j = 0; j < kPerLane; ++j) result.at[j] = fmaf(weight, softmax[worker.lane + 32 * j], result.at[j]);
+    }
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) result.at[j] = __fdividef(result.at[j], sum);
+
+    if constexpr (Op::kMaxSplits == 1) {
+      put(worker.operand(Op::output, item.row) + head * kHeadSize, result);
+    } else {
+      float* partial = worker.operand<float>(Op::output, item.row) + (head * Op::kMaxSplits + item.split) * kPartialWidth<Op>;
+#pragma unroll
+      for (int j = 0; j < kPerLane; ++j) ptx::store(partial + worker.lane + 32 * j, result.at[j]);
+      if (worker.lane == 0) ptx::store(partial + kHeadSize, peak + __log2f(sum));
+    }
+  }
+
+  static __device__ void write_cache(Worker& worker, i64 slot, const Vector& key, const Vector& value) {
+    const u32 block_size = worker.launch.step.block_size;  // slots fit 32 bits; offsets do not
+    const i64 offset = cache_offset(worker, u32(slot) / block_size, u32(slot) % block_size);
+    put(worker.operand(Op::key_cache) + offset, key);
+    put(worker.operand(Op::value_cache) + offset, value);
+  }
+
+  static __device__ void run(Worker& worker) {
+    // Warp w prepares and finishes head w. Spare warps repeat the last head and write nothing.
+    const Tile tile = worker.tile();
+    const u32 head = min(tile.begin + worker.warp, tile.end - 1), kv_head = tile.begin / Op::kGroupSize;
+    const bool writes_cache = worker.warp == kWorkerWarps - 1 && tile.begin % Op::kGroupSize == 0;
+    Vector query_norm{}, key_norm{}, cos_sin{};
+    if constexpr (Op::query_norm != kAbsent)
+      query_norm = fetch(worker.operand(Op::query_norm)), key_norm = fetch(worker.operand(Op::key_norm));
+    worker.await_inputs();
+
+    for_each_item(worker, [&](const Item& item) {
+      Vector query = fetch(worker.operand(Op::query, item.row) + head * kHeadSize);
+      Vector key = fetch(worker.operand(Op::key, item.row) + kv_head * kHeadSize);
+      const Vector value = fetch(worker.operand(Op::value, item.row) + kv_head * kHeadSize);
+      if constexpr (Op::rotary != kAbsent) cos_sin = fetch(worker.operand<float>(Op::rotary, item.row));
+      query = prepare(query, query_norm, cos_sin);
+      key = prepare(key, key_norm, cos_sin);
+      put(worker.scratch<Scratch>().queries[worker.warp], query);
+      worker.sync();  // the queries are written, and the previous item's softmaxes have been read
+
+      // The new token belongs to the first split.
+      const i64 slot = worker.shared.rows[item.row].slot;
+      if (writes_cache && item.split == 0 && slot >= 0) write_cache(worker, slot, key, value);
+      const float new_score = item.split == 0 ? __fmul_rn(dot(query, key), kScoreScale) : ptx::minus_infinity();
+      attend_past(worker, item);
+      worker.sync();  // the softmaxes are written, and the queries have been read
+      if (tile.begin + worker.warp < tile.end) finish_head(worker, item, head, new_score, value);
+    });
+  }
+};
+
+}  // namespace mpk

@@ -1,0 +1,52 @@
+// Joins the splits of attention, in split order. A warp takes a head, and rows are dealt in turn
+// to the tile's parts. A single split has weight 1, so it comes through bit for bit.
+#pragma once
+
+#include "runtime/roles.cuh"
+#include "tasks/splits.cuh"
+
+namespace mpk {
+
+template <class Op>
+struct Merge {
+  static constexpr int kPerLane = Op::kHeadSize / 32;
+  static_assert(Op::kMaxSplits <= 32, "a lane holds each split's weight");
+
+  static __device__ void load(Loader&) {}
+
+  static __device__ void run(Worker& worker) {
+    const Tile tile = worker.tile();
+    const u32 head = tile.begin + worker.warp, lane = worker.lane;
+    worker.await_inputs();
+    if (head >= tile.end) return;
+    for (u32 row = tile.part; row < worker.rows(); row += tile.parts) {
+      const u32 splits = Splits<Op>(worker.shared.rows[row].past).count;
+      const float* partials = worker.operand<float>(Op::partials, row) + head * Op::kMaxSplits * kPartialWidth<Op>;
+
+      // All loads go out before the first use: the merge is one trip to L2.
+      const float log_sum = lane < splits ? ptx::load(partials + lane * kPartialWidth<Op> + Op::kHeadSize)
+                                          : ptx::minus_infinity();
+      float outputs[Op::kMaxSplits][kPerLane] = {};
+#pragma unroll
+      for (int split = 0; split < Op::kMaxSplits; ++split)
+#pragma unroll
+        for (int j = 0; j < kPerLane; ++j)
+          if (split < splits) outputs[split][j] = ptx::load(partials + split * kPartialWidth<Op> + lane + 32 * j);
+
+      const float share = ptx::exp2(log_sum - ptx::warp_max(log_sum));
+      const float weight = __fdividef(share, ptx::warp_sum(share));
+      float merged[kPerLane] = {};
+#pragma unroll
+      for (int split = 0; split < Op::kMaxSplits; ++split) {
+        const float split_weight = __shfl_sync(kAllLanes, weight, split);
+#pragma unroll
+        for (int j = 0; j < kPerLane; ++j) merged[j] = fmaf(split_weight, outputs[split][j], merged[j]);
+      }
+      bf16* output = worker.operand(Op::output, row) + head * Op::kHeadSize;
+#pragma unroll
+      for (int j = 0; j < kPerLane; ++j) ptx::store(output + lane + 32 * j, ptx::narrow(merged[j]));
+    }
+  }
+};
+
+}  // namespace mpk

@@ -1,0 +1,18 @@
+import os
+
+import pytest
+import torch
+
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+
+
+def pytest_runtest_setup(item):
+    has_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    if item.get_closest_marker("gpu") and not has_hopper:
+        pytest.skip("needs an sm_90 GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on the reference executor in float32, and on the megakernel in bf16."""
+    return request.param

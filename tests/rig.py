@@ -1,0 +1,117 @@
+"""Runs a transformers model through the compiler, teacher-forced, over a paged KV cache."""
+
+import copy
+from typing import NamedTuple
+
+import torch
+from models import error_ratio
+
+from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.runtime.decoder import Decoder, LayerCache
+from vllm_mpk.runtime.executor import StepInputs
+
+
+class Forward(NamedTuple):
+    logits: torch.Tensor
+    hidden: torch.Tensor
+    kv: torch.Tensor  # [layers, heads, positions, key and value]
+
+
+def forward(model, tokens, positions):
+    output = model(
+        input_ids=tokens[None],
+        position_ids=positions[None],
+        attention_mask=torch.ones_like(tokens)[None],
+        use_cache=True,
+        output_hidden_states=True,
+    )
+    cache = getattr(output, "cache", None) or output.past_key_values
+    kv = torch.stack([torch.cat([layer.keys[0], layer.values[0]], -1) for layer in cache.layers])
+    return Forward(output.logits[0].float(), output.hidden_states[-1][0].float(), kv)
+
+
+class Rig:
+    def __init__(self, model, sms=None):
+        self.model, self.device = model, model.device
+        self.exact_model = model if model.dtype == torch.float32 else copy.deepcopy(model).float()
+        self.decoder = Decoder(trace_causal_lm(model), sms)
+
+    def start(self, pasts, steps=1, block_size=16, layout="LBHNC", first_block=1, stride=1):
+        """Prefill a random prompt for each row into scattered blocks. All other slots are NaN.
+
+        `layout` orders the cache's axes in memory, and positions are `stride` apart.
+        """
+        generator = torch.Generator().manual_seed(sum(pasts))
+        config, rows = self.model.config, len(pasts)
+        self.pasts, self.block_size, self.stride = list(pasts), block_size, stride
+        self.tokens = [
+            torch.randint(config.vocab_size, (past + steps,), generator=generator).to(self.device)
+            for past in pasts
+        ]
+        runs = [(x, torch.arange(len(x), device=self.device) * stride) for x in self.tokens]
+        self.exact = [forward(self.exact_model, *run) for run in runs]
+        self.is_exact = self.exact_model is self.model
+        self.stock = self.exact if self.is_exact else [forward(self.model, *run) for run in runs]
+
+        counts = [-(-len(tokens) // block_size) for tokens in self.tokens]
+        blocks = first_block + torch.randperm(sum(counts), generator=generator)
+        table = torch.nn.utils.rnn.pad_sequence(blocks.split(counts), batch_first=True)
+        layers, heads, _, width = self.stock[0].kv.shape
+        sizes = {"L": layers, "B": first_block + len(blocks), "H": heads, "N": block_size, "C": width}
+        memory = torch.empty(
+            [sizes[axis] for axis in layout], dtype=self.model.dtype, device=self.device
+        )
+        self.cache = memory.permute([layout.index(axis) for axis in "LBHNC"])
+        self.cache[:, 0] = self.cache[:, first_block:] = torch.nan
+        self.inputs = StepInputs(
+            *(torch.zeros(rows, dtype=t, device=self.device) for t in (torch.int, torch.long) * 2),
+            table.int().to(self.device),
+        )
+        for row, past in enumerate(pasts):
+            at = torch.arange(past, device=self.device)
+            block = self.inputs.block_table[row, at // block_size].long()
+            self.cache[:, block, :, at % block_size] = self.stock[row].kv[:, :, :past].movedim(2, 0)
+        caches = {str(i): LayerCache(*layer.chunk(2, -1)) for i, layer in enumerate(self.cache)}
+        self.decoder.bind(caches, self.inputs)
+        self._fill_inputs()
+        return self
+
+    def _fill_inputs(self):
+        for row, past in enumerate(self.pasts):
+            block, offset = divmod(past, self.block_size)
+            self.inputs.token_ids[row] = self.tokens[row][past]
+            self.inputs.positions[row] = past * self.stride
+            self.inputs.lengths[row] = past + 1
+            self.inputs.slots[row] = self.inputs.block_table[row, block] * self.block_size + offset
+
+    def advance(self):
+        self.pasts = [past + 1 for past in self.pasts]
+        self._fill_inputs()
+
+    def step(self, longest=None):
+        outputs = self.decoder.step(len(self.pasts), longest or max(self.pasts) + 1)
+        return type(outputs)(*(tensor.clone() for tensor in outputs))
+
+    def error(self, outputs, rows=slice(None), fields=("logits", "hidden")):
+        """At most 1 if the outputs match."""
+
+        def expected(forwards, field):
+            at = zip(forwards, self.pasts, strict=True)
+            return torch.stack([getattr(run, field)[past] for run, past in at])[rows]
+
+        return max(
+            error_ratio(
+                getattr(outputs, field)[rows],
+                expected(self.exact, field),
+                None if self.is_exact else expected(self.stock, field),
+            )
+            for field in fields
+        )
+
+    def worst_error(self, pasts, steps=2, **options):
+        """Later steps read the KV that earlier ones wrote."""
+        errors = [self.start(pasts, steps, **options).error(self.step())]
+        for _ in range(steps - 1):
+            self.advance()
+            errors.append(self.error(self.step()))
+        return max(errors)

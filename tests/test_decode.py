@@ -1,0 +1,199 @@
+"""The compiled decode step against transformers, on both executors."""
+
+import functools
+
+import pytest
+import torch
+from models import FAMILIES, make_model
+from rig import Rig
+
+from vllm_mpk.ops.splits import SPLIT_FROM
+
+LAYOUTS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
+ROPE_SCALINGS = {
+    "linear": {"factor": 4.0},
+    "yarn": {"factor": 4.0, "original_max_position_embeddings": 32768},
+    "llama3": {
+        "factor": 32.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+# hidden, intermediate, heads, KV heads, head size, vocabulary
+SHAPES = {
+    "hidden is not heads by head size": (192, 320, 8, 2, 128, 1000),
+    "no tile divides": (1096, 2056, 6, 2, 64, 1001),
+    "one head a group": (256, 264, 5, 5, 64, 77),
+    "seven heads a group": (448, 512, 7, 1, 128, 1000),
+    "more heads a group than warps": (256, 512, 22, 2, 64, 1000),
+    "several passes a task": (64, 9000, 2, 1, 64, 20011),
+}
+
+
+@functools.cache
+def shared_rig(device):
+    return Rig(make_model("qwen3", device, head_dim=128))
+
+
+@pytest.fixture
+def rig(device):
+    return shared_rig(device)
+
+
+@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_families_match(device, family, head_size):
+    rig = Rig(make_model(family, device, head_dim=head_size))
+    assert rig.worst_error([39, 0, 130], steps=3) <= 1
+
+
+def test_biases_on_every_projection_match(device):
+    rig = Rig(make_model("llama", device, attention_bias=True, mlp_bias=True))
+    assert rig.worst_error([20, 5]) <= 1
+
+
+@pytest.mark.gpu
+def test_layers_of_qwen3_8b_match():
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "vocab_size": 151936}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    rig = Rig(make_model("qwen3", "cuda", num_hidden_layers=4, **sizes, **heads))
+    assert rig.worst_error([39]) <= 1
+    assert rig.worst_error([39 + 31 * row for row in range(16)]) <= 1
+    assert rig.worst_error([4100, 7, 1500]) <= 1
+
+
+def test_a_position_off_by_one_does_not_match(rig):
+    rig.start([39]).inputs.positions[0] += 1
+    assert rig.error(rig.step(), fields=["logits"]) > 2
+
+
+def test_a_dropped_kv_page_does_not_match(rig):
+    table = rig.start([100]).inputs.block_table
+    table[0, 2] = table[0, 1]
+    assert rig.error(rig.step(), fields=["logits"]) > 2
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 8, 9, 16])
+def test_every_batch_row_matches(rig, rows):
+    assert rig.worst_error([1 + row * 37 % 101 for row in range(rows)]) <= 1
+
+
+def test_a_batch_past_the_limit_is_refused(rig):
+    with pytest.raises(ValueError, match="17 rows"):
+        rig.start([3] * 17).step()
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_shapes_match(device, shape):
+    names = "hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim"
+    sizes = dict(zip([*names.split(), "vocab_size"], shape, strict=True))
+    rig = Rig(make_model("qwen3", device, **sizes))
+    assert rig.worst_error([50, 3] * 5) <= 1
+    assert rig.worst_error([SPLIT_FROM + 70, 3]) <= 1
+
+
+@pytest.mark.parametrize("sms", [1, 3, 40])
+def test_any_number_of_sms_matches(device, sms):
+    assert Rig(make_model("qwen2", device), sms).worst_error([SPLIT_FROM + 5, 9, 64]) <= 1
+
+
+def test_long_contexts_match(rig):
+    assert rig.worst_error([SPLIT_FROM - 2, 5, 2500, SPLIT_FROM + 128], steps=4) <= 1
+
+
+@pytest.mark.gpu
+def test_a_very_long_context_matches():
+    assert shared_rig("cuda").worst_error([33000, 1]) <= 1
+
+
+def test_too_low_a_length_bound_still_matches(rig):
+    assert rig.start([1500, 20]).error(rig.step(longest=1)) <= 1
+
+
+def test_padded_vocabulary_rows_never_win(device):
+    model = make_model("qwen3", device, vocab_size=1001)
+    rig = Rig(model)
+    hidden = rig.start([10]).exact[0].hidden[10]
+    model.lm_head.weight[:] = -hidden / hidden.norm()
+    model.lm_head.weight[-1] *= 0.5
+    logits = rig.step().logits[0]
+    assert logits.shape == (1001,) and logits.max() < 0 and logits.argmax() == 1000
+
+
+@pytest.mark.parametrize("pasts", [[39], [900, 33, 64] * 4], ids=["short", "split"])
+def test_a_repeated_step_is_bit_identical(rig, device, pasts):
+    first = rig.start(pasts).step().logits
+    for _ in range(1000 if device == "cuda" else 20):
+        assert torch.equal(rig.step().logits, first)
+
+
+@pytest.mark.gpu
+def test_a_row_does_not_depend_on_its_batch():
+    rig = shared_rig("cuda").start([200, 1000] + [17] * 10)
+    among_others = rig.step().logits[0]
+    assert torch.equal(rig.decoder.step(1, 201).logits[0], among_others)
+
+
+@pytest.mark.parametrize("block_size", [16, 64])
+def test_stale_kv_is_ignored_around_block_edges(rig, block_size):
+    pasts = [edge * block_size + offset for edge in (1, 2) for offset in (-2, -1, 0, 1)]
+    clean_error = rig.start(pasts, block_size=block_size).error(stale := rig.step())
+    assert rig.cache[:, 0].isnan().all() and rig.cache[:, 1:].isnan().any()
+    rig.cache.nan_to_num_(0)
+    assert clean_error <= 1 and torch.equal(rig.step().logits, stale.logits)
+
+
+@pytest.mark.parametrize("length", [0, 1])
+def test_a_padding_row_writes_no_kv(rig, length):
+    inputs = rig.start([5, 40, 16, 9]).inputs
+    inputs.slots[3], inputs.lengths[3], inputs.block_table[3] = -1, length, 0
+    inputs.token_ids[3], inputs.positions[3] = 2**30, 2**40
+    before = rig.cache.nan_to_num(7)
+    outputs = rig.step()
+    changed = (rig.cache.nan_to_num(7) != before).any(-1).any(2).flatten(1)
+    for layer in changed:
+        assert layer.nonzero().flatten().tolist() == sorted(inputs.slots[:3].tolist())
+    assert rig.error(outputs, slice(3)) <= 1
+
+
+@pytest.mark.parametrize("elements", [2**30, 2**31, 2**32])
+def test_blocks_past_32_bit_offsets_match(rig, device, elements):
+    if device == "cpu" and elements > 2**31:
+        pytest.skip("the cache would not fit a small host's address space")
+    low = rig.start([70, 20], layout="BLHNC").step().logits
+    rig.start([70, 20], steps=1, layout="BLHNC", first_block=elements // rig.cache.stride(1))
+    assert torch.equal(rig.step().logits, low)
+    assert rig.worst_error([70], layout="BLHNC", first_block=elements // rig.cache.stride(1)) <= 1
+
+
+@pytest.mark.parametrize("block_size", [1, 16, 48, 128])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_kv_layouts_match(rig, layout, block_size):
+    assert rig.worst_error([127, 600], steps=3, layout=layout, block_size=block_size) <= 1
+
+
+@pytest.mark.parametrize("kind", ROPE_SCALINGS)
+def test_rope_scaling_matches_far_into_the_context(device, kind):
+    def scaled(**parameters):
+        rope = {"rope_theta": 500000.0, **parameters}
+        return make_model("llama", device, rope_parameters=rope, max_position_embeddings=131072)
+
+    rig = Rig(scaled(rope_type=kind, **ROPE_SCALINGS[kind]))
+    assert rig.worst_error([120, 30], stride=1000) <= 1
+    rig.decoder = Rig(scaled(rope_type="default")).decoder
+    assert rig.worst_error([120, 30], stride=1000) > 2
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_tied_and_untied_heads_match(device, tied):
+    model = make_model("llama", device, tie_word_embeddings=tied)
+    assert torch.equal(model.lm_head.weight, model.model.embed_tokens.weight) == tied
+    assert Rig(model).worst_error([12, 30]) <= 1
+
+
+def test_weights_are_read_in_place(device):
+    rig = Rig(make_model("qwen3", device))
+    before = rig.start([12]).step().logits
+    rig.model.lm_head.weight.mul_(2)
+    assert torch.equal(rig.step().logits, 2 * before)

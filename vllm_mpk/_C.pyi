@@ -1,0 +1,23 @@
+import numpy as np
+
+HEADER: np.dtype[np.void]
+BUFFER: np.dtype[np.void]
+OPERATOR: np.dtype[np.void]
+TASK: np.dtype[np.void]
+BINDING: np.dtype[np.void]
+FAULT: np.dtype[np.void]
+LAUNCH: np.dtype[np.void]
+
+MAGIC: int
+NONE: int
+MAX_ROWS: int
+MAX_OPERANDS: int
+COUNTER_STRIDE: int
+WORKER_WARPS: int
+BLOCK_THREADS: int
+SHARED_BYTES: int
+EVENT_WAIT: int
+QUEUE_WAIT: int
+RING_WAIT: int
+
+def verify(code: bytes) -> None: ...

@@ -1,0 +1,1 @@
+"""The `vllm-mpk` command."""

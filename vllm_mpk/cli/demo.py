@@ -1,0 +1,55 @@
+"""`vllm-mpk demo`: one prompt through real vLLM, with the task graph's size and the counters."""
+
+import os
+import sys
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from vllm_mpk.engines.vllm.environment import CPU_NOTICE, use_cpu_if_no_gpu
+
+
+def demo(model: str, prompt: str, max_tokens: int) -> None:
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    for name, value in {
+        "VLLM_LOGGING_LEVEL": "ERROR",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+    }.items():
+        os.environ.setdefault(name, value)
+
+    console.print("[1/3] Importing vLLM")
+    with console.status(""):
+        if use_cpu_if_no_gpu():
+            console.print(CPU_NOTICE, style="yellow")
+        from vllm_mpk.engines.vllm.stream import Session
+    try:
+        console.print(f"[2/3] Loading {model} and compiling its decode step")
+        with console.status(""):
+            session = Session(model)
+        console.print("[3/3] Decoding\n")
+        console.print(f"> {prompt}", style="bold")
+        for text in session.answer(prompt, max_tokens):
+            console.print(text, end="")
+    except (OSError, ValueError) as error:  # a model or prompt that cannot be used
+        sys.exit(f"vllm-mpk: {error}")
+    console.print("\n")
+    console.print(_summary(session.status()))
+
+
+def _summary(status: dict[str, Any]) -> Table:
+    graph = "{operators:,} operators, {tasks:,} tasks, {events:,} events on {sms} SMs"
+    stock = ", ".join(f"{count} {reason}" for reason, count in status["stock_steps"].items())
+    table = Table.grid(padding=(0, 2))
+    for name, value in {
+        "Executor": status["backend"],
+        "Task graph": graph.format(**status["program"]),
+        "Compiled in": f"{status['program']['compile_seconds']} s",
+        "Decoded": f"{status['tokens']} tokens in {status['launches']} launches",
+        "Steps on stock": stock,
+    }.items():
+        table.add_row(Text(name, "bold"), Text(value))
+    return table

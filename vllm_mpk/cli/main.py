@@ -1,0 +1,57 @@
+"""Parses the command line. Nothing heavy is imported until a command runs."""
+
+import argparse
+import importlib.metadata
+import importlib.util
+import os
+import sys
+
+from vllm_mpk.engines.vllm.environment import CPU_NOTICE, use_cpu_if_no_gpu
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def main() -> None:
+    parser = _parser()
+    # Everything after `serve` is vLLM's to parse, --help included.
+    serving = sys.argv[1:2] == ["serve"]
+    args = parser.parse_args(["serve"] if serving else None)
+    if importlib.util.find_spec("vllm") is None:
+        sys.exit("vllm-mpk: vLLM is not installed. The extra [vllm] brings a tested version.")
+    if serving:
+        _serve(sys.argv[2:])
+    else:
+        from vllm_mpk.cli.demo import demo
+
+        demo(args.model, args.prompt, args.max_tokens)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="vllm-mpk", description="Decode in one persistent CUDA kernel, inside vLLM."
+    )
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("vllm-mpk")
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    demo = commands.add_parser("demo", help="answer one prompt through vLLM and show the counters")
+    demo.add_argument("model", nargs="?", default=DEMO_MODEL, help="default: %(default)s")
+    demo.add_argument("--prompt", default="Why is the sky blue?", help="default: %(default)s")
+    demo.add_argument("--max-tokens", type=_positive, default=48, help="default: %(default)s")
+    commands.add_parser(
+        "serve", help="serve MODEL [vllm flags]: `vllm serve --executor mpk`, on the CPU if need be"
+    )
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _serve(arguments: list[str]) -> None:
+    if use_cpu_if_no_gpu():
+        print(CPU_NOTICE, file=sys.stderr, flush=True)
+    command = ["-m", "vllm.entrypoints.cli.main", "serve", *arguments, "--executor", "mpk"]
+    os.execv(sys.executable, [sys.executable, *command])

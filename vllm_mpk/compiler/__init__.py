@@ -1,0 +1,21 @@
+"""From an operator graph to an encoded program."""
+
+from vllm_mpk.compiler.buffers import allocate
+from vllm_mpk.compiler.encoding import encode
+from vllm_mpk.compiler.events import find_events
+from vllm_mpk.compiler.fusion import fuse
+from vllm_mpk.compiler.placement import place
+from vllm_mpk.compiler.program import Program
+from vllm_mpk.compiler.splitting import split_attention
+from vllm_mpk.frontend.graph import Graph
+
+
+def compile_program(graph: Graph, sms: int, split: bool) -> Program:
+    """Both forms run any context. With `split`, long ones are spread over the SMs."""
+    operators = fuse(graph)
+    if split:
+        operators = split_attention(operators, sms)
+    tasks = place(operators, sms)
+    events = find_events(tasks)
+    workspace = allocate(tasks, events, graph)
+    return encode(graph, operators, tasks, events, workspace, sms)

@@ -1,0 +1,126 @@
+"""Writes the compiler's result in the layout of csrc/program.h."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import astuple
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vllm_mpk import _C
+from vllm_mpk.compiler.buffers import Workspace
+from vllm_mpk.compiler.events import Events
+from vllm_mpk.compiler.program import Program, Result, Sections, Variant
+from vllm_mpk.compiler.tasks import Operator, Task
+from vllm_mpk.frontend.graph import Columns, Graph, Node, Weight
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def encode(
+    graph: Graph,
+    operators: list[Operator],
+    tasks: list[Task],
+    events: Events,
+    workspace: Workspace,
+    sms: int,
+) -> Program:
+    buffer_ids = _number(workspace.buffers)
+    external_ids = _number(
+        operand.name
+        for operator in operators
+        for operand in operator.operands.values()
+        if not isinstance(operand, Columns)
+    )
+    variant_ids = _number(map(_variant, operators))
+    identities = {op: (i, variant_ids[_variant(op)]) for i, op in enumerate(operators)}
+    task_table, signals = _encode_tasks(tasks, events, identities)
+    queue_lengths = np.bincount([task.sm for task in tasks], minlength=sms)
+
+    header = np.zeros(1, _C.HEADER)
+    for field, value in {
+        "magic": _C.MAGIC,
+        "workspace_bytes": workspace.size,
+        "sms": sms,
+        "bodies": len(variant_ids),
+        "externals": len(external_ids),
+        "buffers": len(buffer_ids),
+        "operators": len(operators),
+        "tasks": len(tasks),
+        "events": len(events.producers),
+        "signals": len(signals),
+    }.items():
+        header[field] = value
+    sections = Sections(
+        header,
+        _table(_C.BUFFER, "offset pitch element_bytes", map(astuple, workspace.buffers.values())),
+        _encode_operators(operators, buffer_ids, external_ids),
+        task_table,
+        np.cumsum([0, *queue_lengths], dtype=np.uint32),
+        np.array(signals, np.uint32),
+    )
+    hidden, logits = (
+        Result(buffer_ids[x.node], x.start, x.size) for x in (graph.hidden, graph.logits)
+    )
+    return Program(
+        sections.to_bytes(), tuple(variant_ids), tuple(external_ids), hidden, logits, graph.dtype
+    )
+
+
+def _number(keys: Iterable[Key]) -> dict[Key, int]:
+    return {key: index for index, key in enumerate(dict.fromkeys(keys))}
+
+
+def _variant(operator: Operator) -> Variant:
+    return Variant(operator.body, frozenset(operator.operands))
+
+
+def _table(
+    dtype: np.dtype[np.void], fields: str, rows: Iterable[tuple[object, ...]]
+) -> NDArray[np.void]:
+    """Fills fields by name, so that their order stays program.h's business."""
+    values = list(rows)
+    table = np.zeros(len(values), dtype)
+    table[fields.split()][:] = values
+    return table
+
+
+def _encode_operators(
+    operators: list[Operator], buffer_ids: dict[Node, int], external_ids: dict[str, int]
+) -> NDArray[np.void]:
+    def encode_operand(operator: Operator, slot: int) -> tuple[int, int, int, int]:
+        names = operator.body.operands
+        match operator.operands.get(names[slot]) if slot < len(names) else None:
+            case None:
+                return _C.NONE, _C.NONE, 0, 0
+            case Columns(node, start, size):
+                return buffer_ids[node], _C.NONE, start, size
+            case Weight(name, start, size):
+                return _C.NONE, external_ids[name], start, size
+            case cache:  # all of it: its size is not known yet
+                return _C.NONE, external_ids[cache.name], 0, _C.NONE
+
+    rows = (encode_operand(op, slot) for op in operators for slot in range(_C.MAX_OPERANDS))
+    operands = _table(_C.OPERATOR["operands"].base, "buffer external start size", rows)
+    return operands.view(_C.OPERATOR)
+
+
+def _encode_tasks(
+    tasks: list[Task], events: Events, identities: dict[Operator, tuple[int, int]]
+) -> tuple[NDArray[np.void], list[int]]:
+    signalled: list[list[int]] = [[] for _ in tasks]
+    for event, producers in enumerate(events.producers):
+        for producer in producers:
+            signalled[producer].append(event)
+
+    rows = []
+    signals: list[int] = []
+    for index in sorted(range(len(tasks)), key=lambda index: tasks[index].sm):
+        task, awaited = tasks[index], events.waits[index]
+        wait = (_C.NONE, 0) if awaited is None else (awaited, len(events.producers[awaited]))
+        rows.append(
+            (task.tile, *identities[task.operator], *wait, len(signals), len(signalled[index]))
+        )
+        signals += signalled[index]
+    fields = "tile op body wait_event wait_count first_signal signal_count"
+    return _table(_C.TASK, fields, rows), signals

@@ -1,0 +1,64 @@
+"""What the compiler's passes hand each other."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from vllm_mpk.frontend.graph import Columns, Node, Weight
+from vllm_mpk.ops.body import Body, Regions, Tile
+
+
+@dataclass(frozen=True)
+class Cache:
+    """One half of a layer's paged KV cache: [blocks, KV heads, block size, head size]."""
+
+    layer: str
+    half: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.layer}:{self.half}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Partials(Node):
+    """The results of attention's splits, in float32."""
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """A body and its operands. Each node that is an operand gets a buffer."""
+
+    body: Body
+    operands: dict[str, Columns | Weight | Cache]
+
+    @property
+    def inputs(self) -> list[Node]:
+        return [
+            operand.node
+            for name, operand in self.operands.items()
+            if name != "output" and isinstance(operand, Columns)
+        ]
+
+    @property
+    def output(self) -> Node:
+        output = self.operands["output"]
+        assert isinstance(output, Columns)
+        return output.node
+
+
+@dataclass(frozen=True)
+class Task:
+    operator: Operator
+    tile: Tile
+    sm: int
+
+    def reads(self) -> Iterator[Columns]:
+        return self._resolve(self.operator.body.reads(self.tile))
+
+    def writes(self) -> Iterator[Columns]:
+        return self._resolve(self.operator.body.writes(self.tile))
+
+    def _resolve(self, regions: Regions) -> Iterator[Columns]:
+        for name, region in regions.items():
+            if isinstance(operand := self.operator.operands.get(name), Columns):
+                yield Columns(operand.node, operand.start + region.start, len(region))

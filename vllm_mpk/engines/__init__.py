@@ -1,0 +1,1 @@
+"""Adapters to serving engines. Nothing outside this package imports an engine."""

@@ -1,0 +1,98 @@
+"""Lets vLLM's CUDA wheel serve on a CPU, by standing in for the CPU operators that it lacks.
+
+Importing this module patches vLLM. Only the plugin's own worker does so, and only without a GPU.
+"""
+
+from vllm.v1.worker.cpu_worker import CPUWorker as Worker  # isort: skip (it must patch torch first)
+
+from typing import Any
+
+import torch
+from vllm.v1.attention.backends import cpu_attn
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.worker.gpu.sample import sampler
+
+__all__ = ["Worker"]
+
+
+class MetadataBuilder(cpu_attn.CPUAttentionMetadataBuilder):
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, **hints: Any) -> Any:
+        return common_attn_metadata
+
+
+class TorchAttention(cpu_attn.CPUAttentionBackendImpl):
+    """Attention for stock steps, on the GPU's cache layout: [blocks, heads, block size, K and V]."""
+
+    def do_kv_cache_update(
+        self,
+        layer: Any,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        cache: torch.Tensor,
+        slots: torch.Tensor,
+    ) -> None:
+        live, block_size = slots >= 0, cache.shape[2]
+        entries = torch.cat([key, value], -1)[: len(slots)]
+        cache[slots[live] // block_size, :, slots[live] % block_size] = entries[live]
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        cache: torch.Tensor,
+        batch: Any,
+        output: torch.Tensor,
+        **scales: Any,
+    ) -> torch.Tensor:
+        if self.logits_soft_cap or self.alibi_slopes is not None or self.sinks is not None:
+            raise NotImplementedError("soft caps, ALiBi and attention sinks need a GPU")
+        if batch is None:  # a dummy run
+            return output.zero_()
+        block_size, starts = cache.shape[2], batch.query_start_loc.tolist()
+        for row, length in enumerate(batch.seq_lens[: batch.num_reqs].tolist()):
+            tokens = slice(starts[row], starts[row + 1])
+            at = torch.arange(length)
+            entries = cache[batch.block_table_tensor[row, at // block_size], :, at % block_size]
+            age = at[tokens.start - tokens.stop :, None] - at
+            visible = (age >= 0) & (age < (layer.sliding_window or length))
+            heads = (x.transpose(0, 1) for x in (query[tokens], *entries.chunk(2, -1)))
+            output[tokens] = torch.nn.functional.scaled_dot_product_attention(
+                *heads, attn_mask=visible, scale=self.scale, enable_gqa=True
+            ).transpose(0, 1)
+        return output
+
+
+@register_backend(AttentionBackendEnum.CPU_ATTN)
+class Backend(cpu_attn.CPUAttentionBackend):
+    @staticmethod
+    def get_impl_cls() -> type:
+        return TorchAttention
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return MetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(*args: Any, **kwargs: Any) -> list[Any]:
+        return [cpu_attn.MultipleOf(16)]
+
+
+def _sample(
+    logits: torch.Tensor, rows: torch.Tensor, temperature: torch.Tensor, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    """Triton's interpreter takes 200 ms for the noise, which a greedy batch does not need."""
+    if temperature[rows].any():
+        return _gumbel_sample(logits, rows, temperature, *args, **kwargs)
+    return logits.argmax(-1)
+
+
+_gumbel_sample, sampler.gumbel_sample = sampler.gumbel_sample, _sample
+topk_topp_sampler.HAS_TRITON = False  # that kernel crashes the interpreter; vLLM has a torch path
+
+if not hasattr(torch.ops._C, "init_cpu_memory_env"):  # binds memory to a NUMA node, for speed
+    _operators = torch.library.Library("_C", "FRAGMENT")
+    _operators.define("init_cpu_memory_env(int[] nodes) -> ()")
+    _operators.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")

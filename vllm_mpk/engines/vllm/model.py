@@ -1,0 +1,131 @@
+"""Traces the model that vLLM has loaded, with rules for vLLM's own operators."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import vllm.ir
+from torch import nn
+from vllm.config import set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention.attention import Attention
+
+from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.frontend.builder import Builder, activation, matrix, require_input
+from vllm_mpk.frontend.expressions import TOKENS, Elements, Empty, StepInput
+from vllm_mpk.frontend.graph import Graph
+from vllm_mpk.frontend.rules import Rule
+from vllm_mpk.frontend.trace import trace
+
+
+def trace_model(model: Any, config: Any) -> Graph:
+    """The graph names its attention layers as vLLM does."""
+    layers = config.compilation_config.static_forward_context
+    for name, layer in layers.items():
+        _require_plain_attention(name, layer)
+
+    def forward(ids: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        hidden = model(
+            input_ids=ids, positions=positions, intermediate_tensors=None, inputs_embeds=None
+        )
+        return hidden, model.compute_logits(hidden)
+
+    rules = {**_RULES, "vllm.unified_attention_with_output": functools.partial(_attention, layers)}
+    with (
+        set_current_vllm_config(config),
+        set_forward_context(None, config, num_tokens=TOKENS, slot_mapping={}, skip_compiled=True),
+        vllm.ir.enable_torch_wrap(True),
+        _plain_spelling(model),
+    ):
+        return trace(model, forward, rules)
+
+
+@contextmanager
+def _plain_spelling(model: nn.Module) -> Iterator[None]:
+    """For the trace, take LoRA's wrappers off and have custom operators use their PyTorch form."""
+    with ExitStack() as undo:
+
+        def replace(table: dict[str, Any], name: str, value: Any) -> None:
+            undo.callback(table.__setitem__, name, table[name])
+            table[name] = value
+
+        for module in list(model.modules()):
+            for name, child in module._modules.items():
+                if hasattr(child, "base_layer"):
+                    replace(module._modules, name, getattr(child, "base_layer"))  # noqa: B009
+            if "_forward_method" in vars(module):
+                replace(vars(module), "_forward_method", module.forward_native)
+        yield
+
+
+def _require_plain_attention(name: str, layer: Any) -> None:
+    if type(layer) is not Attention:
+        raise UnsupportedError(f"unknown operator: {type(layer).__name__} ({name})")
+    features = {
+        "a sliding window": layer.sliding_window is not None,
+        "a soft cap": bool(getattr(layer.impl, "logits_soft_cap", None)),
+        "ALiBi": getattr(layer.impl, "alibi_slopes", None) is not None,
+        "attention sinks": layer.has_sink,
+        "another layer's KV cache": layer.kv_sharing_target_layer_name is not None,
+        f"{layer.attn_type} attention": layer.attn_type != "decoder",
+    }
+    for feature, used in features.items():
+        if used:
+            raise UnsupportedError(f"{name} uses {feature}")
+
+
+def _attention(
+    layers: dict[str, Any],
+    builder: Builder,
+    query: Any,
+    key: Any,
+    value: Any,
+    output: Elements,
+    layer_name: Any,
+    output_scale: None = None,
+    output_block_scale: None = None,
+    kv_cache_dummy_dep: None = None,
+) -> None:
+    name = getattr(layer_name, "value", layer_name)
+    if not isinstance(output.source, Empty) or output_scale is not None:
+        raise UnsupportedError(f"unknown operator: {name} with a fused output")
+    output.source.content = builder.attend(query, key, value, name, layers[name].impl.scale)
+
+
+def _rms_norm(
+    builder: Builder, x: Any, weight: Any, epsilon: float, variance_size: int | None = None
+) -> Elements:
+    if variance_size is not None:
+        raise UnsupportedError("unknown operator: an RMS norm over part of its input")
+    return builder.normalize(x, weight, epsilon)
+
+
+def _fused_add_rms_norm(builder: Builder, x: Any, residual: Any, *norm: Any) -> Any:
+    total = builder.sum(residual, x)
+    return _rms_norm(builder, total, *norm), total
+
+
+def _rotary_embedding(
+    builder: Builder, positions: Any, query: Any, key: Any, size: int, table: Any, is_neox: bool
+) -> tuple[Elements, Elements]:
+    require_input(positions, StepInput.POSITIONS)
+    angles = builder.angles(matrix(table, transposed=False))
+    if not is_neox or not all(activation(x).is_token_major for x in (query, key)):
+        raise UnsupportedError("unknown operator: interleaved RoPE")
+    if angles.width != size:
+        raise UnsupportedError("unknown operator: partial RoPE")
+    return builder.rotate(query, angles), builder.rotate(key, angles)
+
+
+_RULES: dict[str, Rule] = {
+    "vllm_ir.rms_norm": _rms_norm,
+    "vllm_ir.fused_add_rms_norm": _fused_add_rms_norm,
+    "vllm_ir.rotary_embedding": _rotary_embedding,
+    "vllm.cuda_skinny_unquantized_gemm": lambda builder, x, weight: builder.project(
+        x, weight.flipped()
+    ),
+    # Attention layers pass it the key and value that they attend to, and Attend stores those.
+    "vllm.unified_kv_cache_update": lambda builder, key, value, layer_name: None,
+}

@@ -1,0 +1,98 @@
+"""The `vllm.general_plugins` entry point. It adds flags, and acts only if they are used."""
+
+import argparse
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from vllm.engine.arg_utils import EngineArgs
+
+from vllm_mpk.engines.vllm.settings import WORKER, Settings, engine_args
+from vllm_mpk.errors import UnsupportedError
+
+
+@functools.cache
+def register() -> None:
+    EngineArgs.add_cli_args = staticmethod(_with_flags(EngineArgs.add_cli_args))
+    EngineArgs.from_cli_args = classmethod(_reading_flags(EngineArgs.from_cli_args.__func__))
+    EngineArgs.create_engine_config = _checked(EngineArgs.create_engine_config)
+
+
+def _with_flags(add_cli_args: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(add_cli_args)
+    def wrapper(parser: argparse.ArgumentParser) -> Any:
+        parser = add_cli_args(parser)
+        group = parser.add_argument_group("MPK", "Decode in one persistent kernel (vllm-mpk).")
+        group.add_argument(
+            "--executor",
+            choices=["mpk"],
+            default=argparse.SUPPRESS,
+            help="Run decode steps in a megakernel compiled from the loaded model.",
+        )
+        group.add_argument(
+            "--mpk-fallback",
+            action=argparse.BooleanOptionalAction,
+            default=argparse.SUPPRESS,
+            help="If the megakernel cannot run this model or configuration, say why and serve on "
+            "stock vLLM rather than stop.",
+        )
+        return parser
+
+    return wrapper
+
+
+def _reading_flags(from_cli_args: Callable[..., Any]) -> Callable[..., Any]:
+    """The flags take effect after parsing, so their order cannot let another flag undo them."""
+
+    @functools.wraps(from_cli_args)
+    def wrapper(cls: type, args: argparse.Namespace) -> Any:
+        engine = from_cli_args(cls, args)
+        fallback = getattr(args, "mpk_fallback", False)
+        if getattr(args, "executor", None) != "mpk":
+            if fallback:
+                raise SystemExit("--mpk-fallback needs --executor mpk")
+            return engine
+        if engine.worker_cls not in ("auto", WORKER):
+            raise SystemExit(
+                f"--executor mpk brings its own worker, so --worker-cls {engine.worker_cls} "
+                "cannot be used with it (--worker-extension-cls can)"
+            )
+        if getattr(args, "bench_type", None) == "forward":
+            raise SystemExit(
+                "`vllm bench forward` bypasses the scheduler and would time stock vLLM; "
+                "use `vllm bench latency` with --executor mpk"
+            )
+        ours = engine_args(
+            fallback=fallback,
+            scheduler_cls=engine.scheduler_cls,
+            additional_config=engine.additional_config,
+        )
+        vars(engine).update(ours)
+        return engine
+
+    return wrapper
+
+
+def _checked(create_engine_config: Callable[..., Any]) -> Callable[..., Any]:
+    """Refuse what the configuration already rules out, before any process starts or weight loads."""
+
+    @functools.wraps(create_engine_config)
+    def wrapper(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        if engine.worker_cls != WORKER:
+            return create_engine_config(engine, *args, **kwargs)
+        from vllm_mpk.engines.vllm import support
+
+        settings = Settings.of(engine)
+        if support.is_tested_version():
+            support.use_cpu_defaults(engine)
+        else:
+            engine.scheduler_cls = settings.base_scheduler  # ours relies on vLLM's internals
+        config = create_engine_config(engine, *args, **kwargs)
+        try:
+            support.require_supported(config)
+        except UnsupportedError as cause:
+            if not settings.fallback:
+                raise support.refusal(cause) from None
+        return config
+
+    return wrapper

@@ -1,0 +1,49 @@
+"""The plugin's settings, and how they travel in vLLM's configuration. vLLM is not imported."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+WORKER = "vllm_mpk.engines.vllm.worker.MpkWorker"
+SCHEDULER = "vllm_mpk.engines.vllm.scheduler.MpkScheduler"
+_KEY = "mpk"
+
+
+@dataclass(frozen=True)
+class Settings:
+    fallback: bool = False
+    base_scheduler: str | None = None
+
+    @staticmethod
+    def of(config: Any) -> "Settings":
+        """From vLLM's engine arguments or configuration."""
+        return Settings(**(config.additional_config or {}).get(_KEY, {}))
+
+
+def engine_args(
+    *,
+    fallback: bool = False,
+    scheduler_cls: str | type | None = None,
+    additional_config: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Keyword arguments that make `vllm.LLM` or `vllm.EngineArgs` decode with the megakernel.
+
+    Args:
+        fallback: Serve on stock vLLM, and say why, where start-up would otherwise be refused.
+        scheduler_cls: Your own scheduler class or its qualified name. The plugin extends it.
+        additional_config: Your own `additional_config`. The plugin adds its settings to a copy.
+    """
+    if not isinstance(fallback, bool):
+        raise TypeError(f"fallback must be True or False, not {fallback!r}")
+    if _KEY in (config := dict(additional_config or {})):
+        raise ValueError(
+            f"additional_config[{_KEY!r}] is reserved: use the --mpk-* flags or engine_args()"
+        )
+    if isinstance(scheduler_cls, type):
+        if "." in scheduler_cls.__qualname__:
+            raise ValueError(f"{scheduler_cls.__qualname__} must be at the top level of a module")
+        scheduler_cls = f"{scheduler_cls.__module__}.{scheduler_cls.__name__}"
+    settings = Settings(fallback, None if scheduler_cls == SCHEDULER else scheduler_cls)
+    # vLLM hashes additional_config into its compile cache. Leaving defaults out keeps that warm.
+    if settings != Settings():
+        config[_KEY] = asdict(settings)
+    return {"worker_cls": WORKER, "scheduler_cls": SCHEDULER, "additional_config": config}

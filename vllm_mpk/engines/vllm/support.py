@@ -1,0 +1,76 @@
+"""What can be said from vLLM's configuration alone. The front end judges the model itself."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import vllm
+from vllm.platforms import current_platform
+
+from vllm_mpk.engines.vllm.settings import SCHEDULER
+from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.runtime.cuda import require_hopper
+from vllm_mpk.runtime.decoder import require_dtype
+
+TESTED_VERSIONS = ("0.35.0",)
+
+
+def refusal(cause: UnsupportedError) -> UnsupportedError:
+    """The one message that stops start-up."""
+    return UnsupportedError(
+        f"vllm-mpk cannot run this: {cause}. To serve on stock vLLM instead, add --mpk-fallback "
+        "(in Python, fallback=True)."
+    )
+
+
+def is_tested_version() -> bool:
+    return vllm.__version__.partition("+")[0] in TESTED_VERSIONS
+
+
+def require_supported(config: Any) -> None:
+    if not is_tested_version():
+        tested = ", ".join(TESTED_VERSIONS)
+        raise UnsupportedError(f"vLLM {vllm.__version__} is untested (tested: {tested})")
+    if cause := next(_causes(config), None):
+        raise UnsupportedError(cause)
+    require_dtype(config.model_config.dtype, current_platform.device_type)
+    if not current_platform.is_cpu():
+        require_hopper(current_platform.get_device_name(), current_platform.get_device_capability())
+
+
+def _causes(config: Any) -> Iterator[str]:
+    model, offload = config.model_config, config.offload_config
+    if config.scheduler_config.scheduler_cls != SCHEDULER:
+        yield "its scheduler was replaced; pass yours as engine_args(scheduler_cls=...)"
+    if (ranks := config.parallel_config.world_size_across_dp) > 1:
+        yield f"there is more than one rank ({ranks}: tensor, pipeline or data parallelism)"
+    if model.quantization or config.quant_config:
+        yield f"the model uses quantization ({model.quantization})"
+    if config.cache_config.cache_dtype not in ("auto", str(model.dtype).removeprefix("torch.")):
+        yield f"the KV cache has its own dtype or quantization ({config.cache_config.cache_dtype})"
+    if model.runner_type != "generate":
+        yield f"the model is a {model.runner_type} model, which does not decode"
+    features = {
+        "speculative decoding": config.speculative_config,
+        "a mixture of experts": model.is_moe,
+        "multimodal input": model.is_multimodal_model,
+        "prompt embedding input": model.enable_prompt_embeds,
+        "diffusion decoding": config.diffusion_config,
+        "weight offloading": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+        "auxiliary model output": config.aux_output_config.enabled,
+        "batch invariance (VLLM_BATCH_INVARIANT)": vllm.envs.VLLM_BATCH_INVARIANT,
+    }
+    yield from (f"{feature} is not supported" for feature, used in features.items() if used)
+
+
+def use_cpu_defaults(engine: Any) -> None:
+    """On a CPU, vLLM's CUDA wheel has no compiled operators and cannot size its own cache."""
+    if not current_platform.is_cpu():
+        return
+    engine.enforce_eager = True
+    engine.compilation_config.custom_ops = ["none"]
+    if engine.dtype == "auto":
+        engine.dtype = "float32"
+    if engine.kv_cache_memory_bytes is None:
+        engine.kv_cache_memory_bytes = 1 << 30
+    if engine.max_model_len is None:
+        engine.max_model_len = -1  # as much as the cache holds

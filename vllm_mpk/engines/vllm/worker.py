@@ -1,0 +1,133 @@
+"""vLLM's worker, extended: it compiles the model, obeys each step's route and keeps the counts."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+
+from vllm_mpk.engines.vllm import support
+from vllm_mpk.engines.vllm.policy import Route
+from vllm_mpk.engines.vllm.settings import Settings
+from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.runtime.decoder import Decoder
+
+if current_platform.is_cpu():
+    from vllm_mpk.engines.vllm.cpu import Worker
+else:
+    from vllm.v1.worker.gpu_worker import Worker
+
+if TYPE_CHECKING:
+    from vllm_mpk.engines.vllm.takeover import Takeover
+
+logger = init_logger("vllm.mpk")  # vLLM prints only its own loggers
+
+
+class MpkWorker(Worker):
+    """Modules that need vLLM's internals load after the version check, so a fallback can serve."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._decoder: Decoder | None = None
+        self._takeover: Takeover | None = None
+        self._declined: str | None = None
+        self._enabled = True
+        self._compiled: dict[str, float] = {}
+        self._fallbacks: Counter[str] = Counter()
+        self._stock_steps: Counter[str] = Counter()
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        with self._declining():
+            support.require_supported(self.vllm_config)
+        super().load_model(*args, **kwargs)
+        if not self._declined:
+            with self._declining():
+                self._compile()  # before vLLM sizes the KV cache from the memory that is left
+
+    def compile_or_warm_up_model(self) -> Any:
+        times = super().compile_or_warm_up_model()
+        if self._decoder:
+            from vllm_mpk.engines.vllm.takeover import Takeover
+
+            with self._declining():
+                self._takeover = Takeover(self.model_runner, self._decoder)
+        return times
+
+    def extend_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        super().extend_kv_cache(*args, **kwargs)
+        if self._takeover:
+            self._takeover.bind()
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        # Warm-up steps and empty ones have no route.
+        route: Route | None = getattr(scheduler_output, "mpk_route", None)
+        if route is None:
+            return super().execute_model(scheduler_output)
+        if self._takeover and self._enabled and not route.fallback:
+            with self._takeover.step(route.batch):
+                return super().execute_model(scheduler_output)
+        reason = route.fallback if self._enabled else None
+        reason = reason or ("unsupported" if self._declined else "disabled")
+        self._stock_steps[reason] += 1
+        self._fallbacks[reason] += route.batch.decode_rows
+        return super().execute_model(scheduler_output)
+
+    def shutdown(self) -> None:
+        # A time-out surfaces in vLLM as a bare CUDA error, and the engine then shuts down.
+        if self._decoder and (fault := self._decoder.fault()):
+            logger.error(fault)
+        self._decoder = self._takeover = None
+        super().shutdown()
+
+    def mpk_status(self) -> dict[str, Any]:
+        return {
+            "enabled": self._enabled,
+            "backend": self._decoder and self._decoder.backend,
+            "declined": self._declined,
+            "tokens": self._takeover.tokens if self._takeover else 0,
+            "launches": self._takeover.launches if self._takeover else 0,
+            "fallbacks": dict(+self._fallbacks),
+            "stock_steps": dict(self._stock_steps),
+            "program": self._compiled,
+        }
+
+    def mpk_enable(self, enabled: bool) -> dict[str, Any]:
+        """In force from the next step. Returns the status."""
+        if not isinstance(enabled, bool):
+            raise TypeError(f"mpk_enable takes True or False, not {enabled!r}")
+        if enabled and self._declined:
+            raise UnsupportedError(f"the megakernel was declined at start-up: {self._declined}")
+        self._enabled = enabled
+        return self.mpk_status()
+
+    def _compile(self) -> None:
+        from vllm_mpk.engines.vllm.model import trace_model
+
+        started = time.monotonic()
+        self._decoder = Decoder(trace_model(self.model_runner.get_model(), self.vllm_config))
+        program = self._decoder.executors[0].program
+        self._compiled = {
+            **{field: program.count(field) for field in ("operators", "tasks", "events", "sms")},
+            "compile_seconds": round(time.monotonic() - started, 1),
+        }
+        logger.info(
+            "Compiled the decode step for the %(backend)s executor in %(compile_seconds)s s: "
+            "%(operators)d operators, %(tasks)d tasks, %(events)d events, %(sms)d SMs.",
+            {"backend": self._decoder.backend, **self._compiled},
+        )
+        if self._decoder.backend == "reference":
+            logger.warning("No GPU: the reference executor shows correctness, not speed.")
+
+    @contextmanager
+    def _declining(self) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as cause:
+            if not Settings.of(self.vllm_config).fallback:
+                raise support.refusal(cause) from None
+            logger.warning("Serving on stock vLLM, without the megakernel: %s.", cause)
+            self._declined, self._enabled, self._decoder = str(cause), False, None
+            self._compiled = {}

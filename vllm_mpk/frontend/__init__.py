@@ -1,0 +1,1 @@
+"""From a loaded `nn.Module` to an operator graph, by pattern rules."""

@@ -1,0 +1,124 @@
+"""What each of PyTorch's own operators means to the front end."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.frontend.builder import Builder
+from vllm_mpk.frontend.expressions import (
+    Apply,
+    Elements,
+    Empty,
+    Expression,
+    Matrix,
+    MeanSquare,
+    StepInput,
+    concatenate,
+    describe,
+    locate,
+    rearrange,
+)
+from vllm_mpk.frontend.patterns import recognise
+
+# Called with the builder and the operator's own arguments, tensors among them made symbolic.
+Rule = Callable[..., Any]
+
+
+def _shape(value: Any) -> torch.Size:
+    match value:
+        case Elements(index=index):
+            return index.shape
+        case Apply(args=args):
+            return max(map(_shape, args), key=len)
+    return torch.Size()
+
+
+def _view(function: Callable[..., torch.Tensor]) -> Rule:
+    return lambda builder, x, *args: rearrange(x, lambda index: function(index, *args))
+
+
+def _split(function: Callable[..., Sequence[torch.Tensor]]) -> Rule:
+    def rule(builder: Builder, x: Expression, *args: Any) -> list[Expression]:
+        def piece(which: int) -> Expression:
+            return rearrange(x, lambda index: function(index, *args)[which])
+
+        return [piece(which) for which in range(len(function(torch.empty(_shape(x)), *args)))]
+
+    return rule
+
+
+def _apply(builder: Builder, function: str, *args: Any) -> Expression:
+    shape = torch.broadcast_shapes(*map(_shape, args))
+    values = [float(arg) if isinstance(arg, int) else arg for arg in args]
+    broadcast = tuple(rearrange(value, lambda index: index.expand(shape)) for value in values)
+    return recognise(builder, Apply(function, broadcast))
+
+
+def _elementwise(function: str) -> Rule:
+    return lambda builder, *args: _apply(builder, function, *args)
+
+
+def _unchanged(builder: Builder, x: Any, **layout: Any) -> Any:
+    return x
+
+
+def _cast(builder: Builder, x: Any, dtype: torch.dtype | None = None, **layout: Any) -> Any:
+    """The kernel chooses its own precision, so casts that only round are dropped."""
+    is_input = isinstance(x, Elements) and isinstance(x.source, StepInput)
+    exact = (torch.int64, torch.int32, torch.float32)
+    if dtype is None or dtype in (exact if is_input else (torch.float32, torch.bfloat16)):
+        return x
+    raise UnsupportedError(f"unknown operator: a cast of {describe(x)} to {dtype}")
+
+
+def _transpose(builder: Builder, x: Any) -> Any:
+    return x.flipped() if isinstance(x, Matrix) else rearrange(x, torch.t)
+
+
+def _negate(builder: Builder, x: Any) -> Expression:
+    return Elements(x.source, x.index, -x.sign) if isinstance(x, Elements) else Apply("neg", (x,))
+
+
+def _outer_product(builder: Builder, left: Any, right: Any) -> Expression:
+    if _shape(left)[-1:] != (1,):
+        raise UnsupportedError(f"unknown operator: bmm({describe(left)}, {describe(right)})")
+    return _apply(builder, "mul", left, right)
+
+
+def _mean(builder: Builder, x: Any, dims: Sequence[int] = (), keepdim: bool = False) -> Elements:
+    match x, list(dims):
+        case Apply("pow", (base, 2.0)), [-1] if keepdim and (source := locate(base)):
+            if source.has_groups_on_last_axis():
+                group = source.index.shape[-1]
+                mean = MeanSquare(source.columns, group)
+                return Elements.at(mean, source.index[..., :1] // group)
+    raise UnsupportedError(f"unknown operator: mean({describe(x)})")
+
+
+aten = torch.ops.aten
+
+RULES: dict[str, Rule] = {
+    **{f"aten.{name}": _unchanged for name in ("alias", "detach", "clone")},
+    **{f"aten.{name}": _view(torch.reshape) for name in ("view", "_unsafe_view")},
+    **{
+        f"aten.{name}": _view(getattr(aten, name))
+        for name in ("unsqueeze", "squeeze", "transpose", "permute", "slice", "select", "expand")
+    },
+    **{f"aten.{name}": _split(getattr(aten, name)) for name in ("split", "split_with_sizes")},
+    **{
+        f"aten.{name}": _elementwise(name)
+        for name in ("add", "mul", "pow", "rsqrt", "silu", "cos", "sin")
+    },
+    "aten.t": _transpose,
+    "aten._to_copy": _cast,
+    "aten.neg": _negate,
+    "aten.mean": _mean,
+    "aten.bmm": _outer_product,
+    "aten.cat": lambda builder, parts, dim=0: concatenate(parts, dim),
+    "aten.empty": lambda builder, shape, **layout: Elements.of(Empty(), shape),
+    "aten.embedding": lambda builder, table, ids, padding_row=-1: builder.embed(table, ids),
+    "aten.mm": lambda builder, x, weight: builder.project(x, weight),
+    "aten.addmm": lambda builder, bias, x, weight: builder.project(x, weight, bias),
+}

@@ -1,0 +1,111 @@
+"""Traces a module's decode step with fake tensors, and reads the trace by the rules."""
+
+import inspect
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.frontend.builder import Builder, columns
+from vllm_mpk.frontend.expressions import TOKENS, Elements, Matrix, StepInput
+from vllm_mpk.frontend.graph import Graph, Weight
+from vllm_mpk.frontend.rules import RULES, Rule
+
+# From token ids and positions to the final hidden states and the logits.
+Forward = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+
+
+def trace(model: nn.Module, forward: Forward, rules: Mapping[str, Rule]) -> Graph:
+    """`rules` cover the caller's own operators, attention among them. Nothing is run or copied."""
+    weights, traced = _record(model, forward)
+    builder = Builder(weights)
+    inputs = [
+        *(_symbol(name, tensor) for name, tensor in weights.items()),
+        Elements.of(StepInput.TOKEN_IDS, [TOKENS]),
+        Elements.of(StepInput.POSITIONS, [TOKENS]),
+    ]
+    hidden, logits = _interpret(traced, inputs, builder, {**RULES, **rules})
+    sample = traced.graph.output_node().all_input_nodes[0].meta["val"]
+    return Graph(
+        builder.nodes, columns(hidden), columns(logits), weights, sample.dtype, sample.device
+    )
+
+
+def _record(model: nn.Module, forward: Forward) -> tuple[dict[str, torch.Tensor], fx.GraphModule]:
+    # Tensors are swapped in their own slots and put back. make_fx rejects an engine's Parameter
+    # subclasses as constants, and functional_call does not restore modules that are shared.
+    tables: list[tuple[str, dict[str, Any]]] = [
+        (prefix, table)
+        for prefix, module in model.named_modules()
+        for table in (module._parameters, module._buffers)
+    ]
+    slots = {
+        f"{prefix}.{name}".lstrip("."): (table, name, tensor)
+        for prefix, table in tables
+        for name, tensor in table.items()
+        if tensor is not None
+    }
+    weights = {name: slot[2].detach().as_subclass(torch.Tensor) for name, slot in slots.items()}
+
+    def run(stand_ins: list[torch.Tensor], ids: torch.Tensor, positions: torch.Tensor) -> Any:
+        try:
+            for (table, name, _), stand_in in zip(slots.values(), stand_ins, strict=True):
+                table[name] = stand_in
+            return forward(ids, positions)
+        finally:
+            for table, name, tensor in slots.values():
+                table[name] = tensor
+
+    ids = torch.zeros(TOKENS, dtype=torch.int32, device=next(model.parameters()).device)
+    record = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)
+    try:
+        with (
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager"),
+            torch._dynamo.config.patch(error_on_nested_fx_trace=False),
+        ):
+            return weights, record(list(weights.values()), ids, ids.long())
+    except UnsupportedError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        raise UnsupportedError(f"{type(model).__name__} cannot be traced ({cause})") from error
+
+
+def _symbol(name: str, tensor: torch.Tensor) -> Elements | Matrix:
+    if tensor.dim() > 1:
+        return Matrix(Weight(name, 0, len(tensor)))
+    weight = Weight(name, 0, tensor.numel())
+    return Elements.at(weight, torch.arange(weight.size).view(tensor.shape))
+
+
+def _interpret(
+    traced: fx.GraphModule, inputs: list[Any], builder: Builder, rules: Mapping[str, Rule]
+) -> Any:
+    placeholders = traced.graph.find_nodes(op="placeholder")
+    values = dict(zip(placeholders, inputs, strict=True))
+    for node in traced.graph.nodes:
+        if node.op == "get_attr":
+            values[node] = operator.attrgetter(node.target)(traced)
+        elif node.op == "call_function":
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = _call(node.target, args, kwargs, builder, rules)
+    return fx.map_arg(traced.graph.output_node().args[0], values.__getitem__)
+
+
+def _call(target: Any, args: Any, kwargs: Any, builder: Builder, rules: Mapping[str, Rule]) -> Any:
+    if target is operator.getitem:
+        return args[0][args[1]]
+    name = str(getattr(target, "overloadpacket", target))
+    if name not in rules:
+        raise UnsupportedError(f"unknown operator: {name}")
+    try:
+        # An argument that the rule does not name could change what the operator computes.
+        inspect.signature(rules[name]).bind(builder, *args, **kwargs)
+    except TypeError as error:
+        raise UnsupportedError(f"unknown operator: this form of {target} ({error})") from None
+    return rules[name](builder, *args, **kwargs)

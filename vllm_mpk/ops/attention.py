@@ -1,0 +1,88 @@
+import math
+from dataclasses import dataclass
+
+import torch
+
+from vllm_mpk import _C
+from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.ops.body import Regions, Row, Tensors, Tile, rms_norm
+from vllm_mpk.ops.splits import SplitBody, head_columns
+
+HEAD_SIZES = (64, 128)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(SplitBody):
+    """Paged attention with its QK norm, RoPE and KV write. A tile is a range of query heads.
+
+    With more than one split the output holds partial results, for `Merge`.
+    """
+
+    scale: float
+    epsilon: float
+
+    operands = (
+        *("query", "key", "value", "query_norm", "key_norm", "rotary"),
+        *("key_cache", "value_cache", "output"),
+    )
+
+    def __post_init__(self) -> None:
+        if self.head_size not in HEAD_SIZES:
+            raise UnsupportedError(f"head size {self.head_size} is not one of {HEAD_SIZES}")
+
+    def tiles(self, sms: int) -> list[Tile]:
+        return self.dealt_tiles(sms, _C.MAX_ROWS * self.max_splits)
+
+    def reads(self, tile: Tile) -> Regions:
+        first = tile.begin // self.group_size * self.head_size
+        kv = range(first, first + self.head_size)
+        query = head_columns(tile, self.head_size)
+        return {"query": query, "key": kv, "value": kv, "rotary": range(self.head_size)}
+
+    def writes(self, tile: Tile) -> Regions:
+        per_head = self.head_size if self.max_splits == 1 else self.partials_per_head
+        return {"output": head_columns(tile, per_head)}
+
+    def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
+        items = [
+            (index, split, positions)
+            for index, row in enumerate(rows)
+            for split, positions in enumerate(self.splits(row.past))
+        ]
+        for index, split, positions in items[tile.part :: tile.parts]:
+            output, log_sum = self._attend(tile, index, rows[index], positions, tensors)
+            heads = tensors["output"][index].view(self.heads, self.max_splits, -1)
+            result = heads[tile.begin : tile.end, split]
+            result[:, : self.head_size] = output
+            if self.max_splits > 1:
+                result[:, self.head_size] = log_sum / math.log(2)
+
+    def _attend(
+        self, tile: Tile, index: int, row: Row, positions: range, tensors: Tensors
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        kv_head = tile.begin // self.group_size
+        query = self._heads("query", index, tensors)[tile.begin : tile.end]
+        key_cache, value_cache = tensors["key_cache"], tensors["value_cache"]
+        block_size = key_cache.shape[2]
+        past = torch.arange(positions.start, positions.stop)
+        at = (row.blocks[past // block_size], kv_head, past % block_size)
+        keys, values = key_cache[at], value_cache[at]
+        if positions.start == 0:  # the new token belongs to the first split
+            key = self._heads("key", index, tensors)[kv_head]
+            value = tensors["value"][index].view(-1, self.head_size)[kv_head]
+            keys, values = torch.cat([keys, key[None]]), torch.cat([values, value[None]])
+            if row.slot >= 0 and tile.begin % self.group_size == 0:
+                slot = (row.slot // block_size, kv_head, row.slot % block_size)
+                key_cache[slot], value_cache[slot] = key, value
+        scores = query.float() @ keys.float().T * self.scale
+        return scores.softmax(-1) @ values.float(), scores.logsumexp(-1)
+
+    def _heads(self, name: str, index: int, tensors: Tensors) -> torch.Tensor:
+        """A row's queries or keys after their norm and RoPE."""
+        x = tensors[name][index].view(-1, self.head_size).float()
+        if f"{name}_norm" in tensors:
+            x = rms_norm(x, tensors[f"{name}_norm"], self.epsilon)
+        if "rotary" in tensors:
+            (first, second), (cos, sin) = x.chunk(2, -1), tensors["rotary"][index].chunk(2)
+            x = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+        return x.to(tensors[name].dtype)

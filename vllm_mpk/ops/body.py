@@ -1,0 +1,77 @@
+"""What the compiler and the executors need to know of an operator."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+
+Tensors = Mapping[str, torch.Tensor]  # by operand name; absent operands are left out
+Regions = dict[str, range]  # columns of activations, by operand name
+
+
+class Tile(NamedTuple):
+    """Outputs [begin, end), and every `parts`-th item of their run-time work from `part` on."""
+
+    begin: int
+    end: int
+    part: int = 0
+    parts: int = 1
+
+
+class Row(NamedTuple):
+    """One request of the batch. A padding row reads as token 0 with no past and slot -1."""
+
+    token: int
+    position: int
+    past: int
+    slot: int
+    blocks: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Body(ABC):
+    """An operator, less its operands.
+
+    The CUDA twin sees the field `head_size` as the constant `Op::kHeadSize`, and the slot of the
+    operand `input` as `Op::input`.
+    """
+
+    operands: ClassVar[tuple[str, ...]]
+    float32_weights: ClassVar[tuple[str, ...]] = ()  # the others have the model's dtype
+
+    def cost(self) -> int:
+        """Weight elements streamed. Operators that run side by side share the SMs by cost."""
+        return 0
+
+    @abstractmethod
+    def tiles(self, sms: int) -> list[Tile]:
+        """Cut the operator for this many SMs."""
+
+    @abstractmethod
+    def reads(self, tile: Tile) -> Regions: ...
+
+    def writes(self, tile: Tile) -> Regions:
+        return {"output": range(tile.begin, tile.end)}
+
+    @abstractmethod
+    def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
+        """Compute the tile in PyTorch. Activations have one row for each of `rows`."""
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def cut(size: int, granule: int, sms: int) -> list[Tile]:
+    """At most `sms` tiles of nearly equal size that start on multiples of `granule`."""
+    granules = ceil_div(size, granule)
+    count = min(sms, granules)
+    edges = [min(size, granules * i // count * granule) for i in range(count + 1)]
+    return [Tile(edges[i], edges[i + 1]) for i in range(count)]
+
+
+def rms_norm(x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+    x = x.float()
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight.float()

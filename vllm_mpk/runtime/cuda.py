@@ -1,0 +1,88 @@
+"""Runs an encoded program as the megakernel."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vllm_mpk import _C
+from vllm_mpk.compiler.program import Program
+from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.runtime.build import ENTRY, build
+from vllm_mpk.runtime.driver import Kernel
+from vllm_mpk.runtime.executor import Executor, StepInputs
+
+
+def require_hopper(name: str, capability: tuple[int, int]) -> None:
+    if capability != (9, 0):
+        major, minor = capability
+        raise UnsupportedError(f"the GPU, {name}, is sm_{major}{minor}, and the kernel needs sm_90")
+
+
+class CudaExecutor(Executor):
+    def __init__(self, program: Program, device: torch.device) -> None:
+        super().__init__(program, device)
+        self._device, self._sms = device, program.count("sms")
+        sections = program.sections
+        self._bindings = np.zeros((len(sections.operators), _C.MAX_OPERANDS), _C.BINDING)
+        self.memory = {
+            "tasks": self._upload(sections.tasks),
+            "queue_starts": self._upload(sections.queue_starts),
+            "signals": self._upload(sections.signals),
+            "bindings": self._upload(self._bindings),
+            "counters": self._upload(np.zeros((program.count("events"), _C.COUNTER_STRIDE), "u4")),
+            "epochs": self._upload(np.zeros(self._sms, "u4")),
+            # Host memory stays readable after a trap.
+            "fault": torch.zeros(_C.FAULT.itemsize, dtype=torch.uint8, pin_memory=True),
+        }
+        self._fault = self.memory["fault"].numpy().view(_C.FAULT)
+        self._launch = np.zeros(1, _C.LAUNCH)
+        for field, tensor in self.memory.items():
+            self._launch[field] = tensor.data_ptr()
+        self._kernel = Kernel(build(program.variants), ENTRY, self._launch, device)
+
+    def bind(
+        self, externals: Mapping[str, torch.Tensor], inputs: StepInputs, block_size: int
+    ) -> None:
+        for index, operands in enumerate(self.resolve(externals)):
+            for binding, tensor in zip(self._bindings[index], operands, strict=True):
+                if tensor is not None:
+                    self._require_streamable(tensor)
+                    binding["address"] = tensor.data_ptr()
+                    binding["strides"] = (*tensor.stride(), 0, 0)[:3]
+        self.memory["bindings"].copy_(self._upload(self._bindings))
+        step = self._launch["step"]
+        for field, tensor in inputs._asdict().items():
+            step[field] = tensor.data_ptr()
+        step["block_table_stride"], step["block_size"] = inputs.block_table.stride(0), block_size
+        self._bound = externals, inputs  # the kernel holds only their addresses
+
+    def _run(self, rows: int) -> None:
+        self._launch["step"]["rows"] = rows
+        self._kernel.launch(self._sms, _C.BLOCK_THREADS)
+
+    def fault(self) -> str | None:
+        fault = self._fault[0]
+        if fault["wait"] == _C.EVENT_WAIT:
+            task = self.program.sections.tasks[fault["task"]]
+            body = type(self.program.variants[task["body"]].body).__name__
+            awaited = f"event {fault['event']}, which starts task {fault['task']} ({body})"
+        elif fault["wait"]:
+            awaited = {_C.QUEUE_WAIT: "its task queue", _C.RING_WAIT: "its ring"}[fault["wait"]]
+        else:
+            return None
+        return f"The megakernel timed out: SM {fault['sm']} waited for {awaited}."
+
+    def _upload(self, array: NDArray[Any]) -> torch.Tensor:
+        return torch.frombuffer(bytearray(array.tobytes()), dtype=torch.uint8).to(self._device)
+
+    def _require_streamable(self, tensor: torch.Tensor) -> None:
+        *outer, inner = tensor.stride()
+        offsets = [tensor.data_ptr(), *(stride * tensor.itemsize for stride in outer)]
+        if tensor.device != self.workspace.device or inner != 1 or any(x % 16 for x in offsets):
+            raise UnsupportedError(
+                f"a tensor of shape {list(tensor.shape)} and strides {list(tensor.stride())} on "
+                f"{tensor.device} does not have contiguous, 16-byte aligned rows on {self._device}"
+            )

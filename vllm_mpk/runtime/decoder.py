@@ -1,0 +1,92 @@
+"""A model's decode step, compiled and ready to run. This is what engines use."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from vllm_mpk import _C
+from vllm_mpk.compiler import compile_program
+from vllm_mpk.compiler.tasks import Cache
+from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.frontend.graph import Attend, Graph
+from vllm_mpk.ops.splits import SPLIT_FROM
+from vllm_mpk.runtime.cuda import CudaExecutor, require_hopper
+from vllm_mpk.runtime.executor import Executor, Outputs, StepInputs
+from vllm_mpk.runtime.reference import ReferenceExecutor
+
+REFERENCE_SMS = 8  # enough for a real task graph, and few enough for Python to run
+DTYPES = {"cuda": (torch.bfloat16,), "cpu": (torch.bfloat16, torch.float32)}
+_INPUT_DTYPES = (torch.int32, torch.int64, torch.int32, torch.int64, torch.int32)
+
+
+class LayerCache(NamedTuple):
+    """Views of shape [blocks, KV heads, block size, head size], with the same strides."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+
+
+def require_dtype(dtype: torch.dtype, device_type: str) -> None:
+    if device_type not in DTYPES:
+        raise UnsupportedError(f"the device is {device_type}, not an NVIDIA GPU")
+    if dtype not in DTYPES[device_type]:
+        supported = " or ".join(map(str, DTYPES[device_type]))
+        raise UnsupportedError(f"the model's dtype is {dtype}, not {supported}")
+
+
+class Decoder:
+    """Runs on the device that holds the weights: the megakernel, or the reference executor."""
+
+    def __init__(self, graph: Graph, sms: int | None = None) -> None:
+        device = graph.device
+        require_dtype(graph.dtype, device.type)
+        if device.type == "cuda":
+            gpu = torch.cuda.get_device_properties(device)
+            require_hopper(gpu.name, (gpu.major, gpu.minor))
+            sms = sms or gpu.multi_processor_count
+        self.graph = graph
+        self.backend = "cuda" if device.type == "cuda" else "reference"
+        programs = [compile_program(graph, sms or REFERENCE_SMS, split) for split in (False, True)]
+        self.executors: list[Executor] = [
+            CudaExecutor(program, device) if device.type == "cuda" else ReferenceExecutor(program)
+            for program in programs
+        ]
+        self._max_rows = 0
+
+    def bind(self, caches: Mapping[str, LayerCache], inputs: StepInputs) -> None:
+        """Use these KV caches, by attention layer, and these inputs. Nothing is copied."""
+        for name, tensor, dtype in zip(inputs._fields, inputs, _INPUT_DTYPES, strict=True):
+            if (tensor.dtype, tensor.device, tensor.stride(-1)) != (dtype, self.graph.device, 1):
+                raise UnsupportedError(f"{name} is not contiguous {dtype} on {self.graph.device}")
+        externals = dict(self.graph.weights)
+        block_size = next(iter(caches.values())).keys.shape[2]
+        for node in self.graph.nodes:
+            if isinstance(node, Attend):
+                self._check_cache(node, caches[node.layer], block_size)
+                for half, tensor in caches[node.layer]._asdict().items():
+                    externals[Cache(node.layer, half).name] = tensor
+        for executor in self.executors:
+            executor.bind(externals, inputs, block_size)
+        self._max_rows = min(_C.MAX_ROWS, *map(len, inputs))
+
+    def step(self, rows: int, longest: int) -> Outputs:
+        """Decode one token for each of the inputs' first `rows` rows, without synchronising.
+
+        `longest` bounds their lengths. It picks the faster program; too low a bound is only slow.
+        """
+        if not 1 <= rows <= self._max_rows:
+            raise ValueError(f"{rows} rows are outside the bound inputs' 1 to {self._max_rows}")
+        return self.executors[longest > SPLIT_FROM].step(rows)
+
+    def fault(self) -> str | None:
+        return next(filter(None, (executor.fault() for executor in self.executors)), None)
+
+    def _check_cache(self, node: Attend, cache: LayerCache, block_size: int) -> None:
+        shape = (node.key.size // node.head_size, block_size, node.head_size)
+        expected = (shape, self.graph.dtype, cache.keys.stride())
+        if any((x.shape[1:], x.dtype, x.stride()) != expected for x in cache):
+            raise UnsupportedError(
+                f"the KV cache of {node.layer} has blocks of {cache.keys.dtype} "
+                f"{list(cache.keys.shape[1:])}, not {self.graph.dtype} {list(shape)}"
+            )

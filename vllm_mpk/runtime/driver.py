@@ -1,0 +1,39 @@
+"""A loaded kernel that takes one struct and fills the GPU."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from cuda.bindings import driver
+from numpy.typing import NDArray
+
+from vllm_mpk import _C
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0] != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"CUDA driver error {result[0].name}")
+    return result[-1]
+
+
+class Kernel:
+    def __init__(self, cubin: bytes, entry: str, argument: NDArray[Any], device: torch.device):
+        """Each launch passes `argument` as it is by then."""
+        torch.cuda.synchronize(device)  # the module needs torch's context to exist
+        with torch.cuda.device(device):
+            module = _checked(driver.cuModuleLoadData(cubin))
+        self._function = _checked(driver.cuModuleGetFunction(module, entry.encode()))
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(driver.cuFuncSetAttribute(self._function, limit, _C.SHARED_BYTES))
+        self._device, self._argument = device, argument
+        self._pointers = np.array([argument.ctypes.data], np.uint64)
+
+    def launch(self, blocks: int, threads: int) -> None:
+        """On torch's current stream. Being cooperative, it fails unless all blocks are resident."""
+        stream = torch.cuda.current_stream(self._device).cuda_stream
+        shape = (blocks, 1, 1, threads, 1, 1)
+        _checked(
+            driver.cuLaunchCooperativeKernel(
+                self._function, *shape, _C.SHARED_BYTES, stream, self._pointers.ctypes.data
+            )
+        )

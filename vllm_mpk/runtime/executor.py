@@ -1,0 +1,79 @@
+"""What both executors share: the workspace, and operands resolved to tensors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from vllm_mpk import _C
+from vllm_mpk.compiler.program import Program, Result
+
+
+class StepInputs(NamedTuple):
+    """Tensors that the caller refills before each step. A row with a negative slot is padding."""
+
+    token_ids: torch.Tensor  # int32
+    positions: torch.Tensor  # int64
+    lengths: torch.Tensor  # int32, with the new token
+    slots: torch.Tensor  # int64
+    block_table: torch.Tensor  # int32, [rows, blocks]
+
+
+class Outputs(NamedTuple):
+    """Views of the workspace, which the next step overwrites."""
+
+    logits: torch.Tensor
+    hidden: torch.Tensor
+
+
+class Executor(ABC):
+    def __init__(self, program: Program, device: torch.device) -> None:
+        self.program = program
+        size = program.count("workspace_bytes")
+        self.workspace = torch.zeros(size, dtype=torch.uint8, device=device)
+        self.buffers = [
+            self._buffer(*(int(buffer[field]) for field in ("offset", "pitch", "element_bytes")))
+            for buffer in program.sections.buffers
+        ]
+        logits, hidden = self._result(program.logits), self._result(program.hidden)
+        self._outputs = [Outputs(logits[:n], hidden[:n]) for n in range(_C.MAX_ROWS + 1)]
+
+    @abstractmethod
+    def bind(
+        self, externals: Mapping[str, torch.Tensor], inputs: StepInputs, block_size: int
+    ) -> None:
+        """Point the program at weights, caches and inputs. Call it again whenever one moves."""
+
+    @abstractmethod
+    def _run(self, rows: int) -> None: ...
+
+    def step(self, rows: int) -> Outputs:
+        self._run(rows)
+        return self._outputs[rows]
+
+    def fault(self) -> str | None:
+        """The wait that ran out and stopped an earlier step, if one did."""
+        return None
+
+    def resolve(self, externals: Mapping[str, torch.Tensor]) -> list[list[torch.Tensor | None]]:
+        """Every operator's operands, by slot."""
+
+        def view(buffer: int, external: int, start: int, size: int) -> torch.Tensor | None:
+            if buffer != _C.NONE:
+                return self.buffers[buffer][:, start : start + size]
+            if external != _C.NONE:
+                return externals[self.program.externals[external]][start : start + size]
+            return None
+
+        operands = self.program.sections.operators["operands"]
+        fields = operands[["buffer", "external", "start", "size"]].tolist()
+        return [[view(*operand) for operand in operator] for operator in fields]
+
+    def _buffer(self, offset: int, pitch: int, element_bytes: int) -> torch.Tensor:
+        memory = self.workspace[offset : offset + _C.MAX_ROWS * pitch * element_bytes]
+        dtype = torch.float32 if element_bytes == 4 else self.program.dtype
+        return memory.view(dtype).view(_C.MAX_ROWS, pitch)
+
+    def _result(self, result: Result) -> torch.Tensor:
+        return self.buffers[result.buffer][:, result.start : result.start + result.size]
