@@ -3,7 +3,11 @@ import os
 import pytest
 import torch
 
+from vllm_mpk.engines.vllm.environment import use_cpu_if_no_gpu
+
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # test_commands.py covers separate processes
+use_cpu_if_no_gpu()
 
 
 def pytest_runtest_setup(item):

@@ -73,8 +73,8 @@ def build(variants: Sequence[Variant]) -> bytes:
     digest = hashlib.sha256(f"{nvrtc.nvrtcVersion()[1:]}{source}".encode())
     for path in [Path(__file__), SOURCES / "program.h", *sorted(SOURCES.rglob("*.cuh"))]:
         digest.update(path.read_bytes())
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    cached = home / "vllm-mpk" / f"{digest.hexdigest()[:32]}.cubin"
+    folder = Path(os.environ.get("MPK_CACHE_DIR") or "~/.cache/vllm-mpk").expanduser()
+    cached = folder / f"{digest.hexdigest()[:32]}.cubin"
     if cached.exists():
         return cached.read_bytes()
     cubin, _ = compile_kernel(source)

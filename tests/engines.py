@@ -1,0 +1,104 @@
+"""Real vLLM engines over small checkpoints, and their logits against transformers."""
+
+import gc
+from contextlib import contextmanager
+
+import torch
+from models import error_ratio
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import vllm_mpk
+
+ON_GPU = torch.cuda.is_available()
+SMALL_ENGINE = {
+    "max_model_len": 2048,
+    "max_num_seqs": 32,
+    "kv_cache_memory_bytes": 1 << 26,
+    "logprobs_mode": "raw_logits",
+    "max_logprobs": -1,
+}
+if ON_GPU:  # graphs as in service, without torch.compile's minute
+    SMALL_ENGINE["gpu_memory_utilization"] = 0.02
+    SMALL_ENGINE["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+
+
+def save(model, folder):
+    """A checkpoint whose tokenizer has the words w0, w1, and so on."""
+    model.save_pretrained(folder)
+    words = {f"w{token}": token for token in range(model.config.vocab_size)}
+    tokenizer = Tokenizer(models.WordLevel(words, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return str(folder)
+
+
+def prompts(*lengths, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(1000, (length,), generator=generator).tolist() for length in lengths]
+
+
+@contextmanager
+def running(path, mpk=None, **options):
+    import vllm
+
+    settings = {**SMALL_ENGINE, "dtype": "bfloat16" if ON_GPU else "float32", **options}
+    settings = {name: value for name, value in settings.items() if value is not None}
+    engine = Engine(vllm.LLM(path, **settings, **vllm_mpk.engine_args(**mpk or {})), path)
+    try:
+        yield engine
+    finally:
+        vars(engine).pop("llm").llm_engine.engine_core.shutdown()
+        gc.collect()
+
+
+class Engine:
+    def __init__(self, llm, path):
+        self.llm, self.path = llm, path
+
+    def status(self):
+        return self.llm.collective_rpc("mpk_status")[0]
+
+    def enable(self, enabled):
+        return self.llm.collective_rpc("mpk_enable", args=(enabled,))[0]
+
+    @contextmanager
+    def counting(self):
+        """Yields a dict that ends up with what the block added to tokens and each fallback."""
+
+        def counts():
+            status = self.status()
+            return {"tokens": status["tokens"], **status["fallbacks"]}
+
+        before, added = counts(), {}
+        yield added
+        added.update({k: n - before.get(k, 0) for k, n in counts().items() if n > before.get(k, 0)})
+
+    def generate(self, token_lists, tokens, **options):
+        from vllm import SamplingParams
+
+        sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=-1)
+        inputs = [{"prompt_token_ids": prompt} for prompt in token_lists]
+        return self.llm.generate(inputs, sampling, use_tqdm=False, **options)
+
+    def error(self, requests):
+        """At most 1 if every step's logits match. The references are fed the engine's tokens."""
+        model = AutoModelForCausalLM.from_pretrained(self.path, dtype=torch.float32)
+        ours, exact, prefixes = [], [], []
+        for request in requests:
+            start = len(request.prompt_token_ids)
+            tokens = [*request.prompt_token_ids, *request.outputs[0].token_ids]
+            ours.append(logits_of(request))
+            with torch.no_grad():
+                exact.append(model(torch.tensor([tokens])).logits[0, start - 1 : -1])
+            prefixes += [tokens[:end] for end in range(start, len(tokens))]
+        stock = None
+        if ON_GPU:  # one token from a prompt is a prefill, so stock makes it, from its own KV
+            self.llm.reset_prefix_cache()
+            stock = torch.cat([logits_of(request) for request in self.generate(prefixes, 1)])
+        return error_ratio(torch.cat(ours), torch.cat(exact), stock)
+
+
+def logits_of(request):
+    steps = request.outputs[0].logprobs
+    return torch.tensor([[step[token].logprob for token in range(len(step))] for step in steps])

@@ -1,0 +1,35 @@
+"""An operator's own additions to vLLM, which the plugin must work beside."""
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+)
+from vllm.v1.core.sched.scheduler import Scheduler
+
+
+class CountingScheduler(Scheduler):
+    steps = 0
+
+    def schedule(self, *args, **kwargs):
+        CountingScheduler.steps += 1
+        return super().schedule(*args, **kwargs)
+
+
+class IdleConnector(KVConnectorBase_V1):
+    """Transfers nothing, and is layerwise if its configuration says so."""
+
+    @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config):
+        return extra_config["layerwise"]
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        return 0, False
+
+    def build_connector_meta(self, scheduler_output):
+        return KVConnectorMetadata()
+
+    def _ignore(self, *args, **kwargs):
+        pass
+
+    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _ignore
+    update_state_after_alloc = _ignore
