@@ -57,7 +57,13 @@ class Rig:
         blocks = first_block + torch.randperm(sum(counts), generator=generator)
         table = torch.nn.utils.rnn.pad_sequence(blocks.split(counts), batch_first=True)
         layers, heads, _, width = self.stock[0].kv.shape
-        sizes = {"L": layers, "B": first_block + len(blocks), "H": heads, "N": block_size, "C": width}
+        sizes = {
+            "L": layers,
+            "B": first_block + len(blocks),
+            "H": heads,
+            "N": block_size,
+            "C": width,
+        }
         memory = torch.empty(
             [sizes[axis] for axis in layout], dtype=self.model.dtype, device=self.device
         )

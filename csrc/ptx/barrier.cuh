@@ -37,8 +37,8 @@ struct Barrier {
   __device__ u32 address() const { return shared_address(this); }
 };
 
-// Makes freshly initialised barriers visible to the bulk copy engine.
-__device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async;" ::: "memory"); }
+// Orders earlier ordinary accesses to shared memory before later bulk copies.
+__device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <int kThreads>
 __device__ void sync_first_threads() { asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory"); }

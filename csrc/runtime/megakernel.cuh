@@ -9,7 +9,7 @@
 namespace mpk {
 
 // An even share of the registers, 168, leaves the workers on the edge of spilling.
-constexpr int kWorkerRegisters = 208, kHelperRegisters = 88;
+constexpr int kWorkerRegisters = 216, kHelperRegisters = 72;
 
 __device__ inline void init_barriers(Shared& shared) {
   for (int i = 0; i < kStages; ++i) {

@@ -89,7 +89,9 @@ struct Worker : Role {
     return shared.stages[ring.index];
   }
 
+  // An arrival alone can overtake this warp's reads, and the next bulk copy would then race them.
   __device__ void release_stage() {
+    ptx::fence_async_proxy();
     arrive_as_warp(shared.drained[ring.index]);
     ring.advance();
   }

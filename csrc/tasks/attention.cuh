@@ -79,7 +79,7 @@ struct Attention {
       }
       const i64 offset = cache_offset(loader, __shfl_sync(kAllLanes, block, page - window), position % block_size);
       loader.gather([&](char* stage) {
-#pragma unroll
+#pragma unroll 16
         for (int i = 0; i < kLanesEach; ++i) {
           const int held = i * (32 / kLanesEach) + lane / kLanesEach;
           ptx::copy_16(reinterpret_cast<bf16*>(stage) + held * kPitch + column,

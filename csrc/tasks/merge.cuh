@@ -10,6 +10,7 @@ namespace mpk {
 template <class Op>
 struct Merge {
   static constexpr int kPerLane = Op::kHeadSize / 32;
+  static constexpr int kAtOnce = 16;  // splits fetched in one trip to L2
   static_assert(Op::kMaxSplits <= 32, "a lane holds each split's weight");
 
   static __device__ void load(Loader&) {}
@@ -23,24 +24,27 @@ struct Merge {
       const u32 splits = Splits<Op>(worker.shared.rows[row].past).count;
       const float* partials = worker.operand<float>(Op::partials, row) + head * Op::kMaxSplits * kPartialWidth<Op>;
 
-      // All loads go out before the first use: the merge is one trip to L2.
       const float log_sum = lane < splits ? ptx::load(partials + lane * kPartialWidth<Op> + Op::kHeadSize)
                                           : ptx::minus_infinity();
-      float outputs[Op::kMaxSplits][kPerLane] = {};
-#pragma unroll
-      for (int split = 0; split < Op::kMaxSplits; ++split)
-#pragma unroll
-        for (int j = 0; j < kPerLane; ++j)
-          if (split < splits) outputs[split][j] = ptx::load(partials + split * kPartialWidth<Op> + lane + 32 * j);
-
-      const float share = ptx::exp2(log_sum - ptx::warp_max(log_sum));
-      const float weight = __fdividef(share, ptx::warp_sum(share));
       float merged[kPerLane] = {};
+#pragma unroll 1
+      for (u32 first = 0; first < splits; first += kAtOnce) {
+        const float* from = partials + first * kPartialWidth<Op> + lane;
+        float outputs[kAtOnce][kPerLane] = {};
 #pragma unroll
-      for (int split = 0; split < Op::kMaxSplits; ++split) {
-        const float split_weight = __shfl_sync(kAllLanes, weight, split);
+        for (int i = 0; i < kAtOnce; ++i)
 #pragma unroll
-        for (int j = 0; j < kPerLane; ++j) merged[j] = fmaf(split_weight, outputs[split][j], merged[j]);
+          for (int j = 0; j < kPerLane; ++j)
+            if (first + i < splits) outputs[i][j] = ptx::load(from + i * kPartialWidth<Op> + 32 * j);
+
+        const float share = ptx::exp2(log_sum - ptx::warp_max(log_sum));
+        const float weight = __fdividef(share, ptx::warp_sum(share));
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const float split_weight = __shfl_sync(kAllLanes, weight, first + i);
+#pragma unroll
+          for (int j = 0; j < kPerLane; ++j) merged[j] = fmaf(split_weight, outputs[i][j], merged[j]);
+        }
       }
       bf16* output = worker.operand(Op::output, row) + head * Op::kHeadSize;
 #pragma unroll

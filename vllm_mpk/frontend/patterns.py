@@ -73,10 +73,9 @@ def _wave(function: str, expression: Expression, x: Located) -> tuple[Weight, fl
         if isinstance(wave, Apply) and wave.function == function and isinstance(scale, float):
             for position, frequency in _operands("mul", wave.args[0]):
                 match position, frequency:
-                    case Elements() as at, Elements(Weight() as weight) as rate if (
-                        at.are(StepInput.POSITIONS, x.token)
-                        and rate.are(weight, x.column % weight.size)
-                    ):
+                    case Elements() as at, Elements(Weight() as weight) as rate if at.are(
+                        StepInput.POSITIONS, x.token
+                    ) and rate.are(weight, x.column % weight.size):
                         return weight, scale
     return None
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from vllm_mpk import _C
 from vllm_mpk.ops.body import Body, Tile, ceil_div
 
-# Splitting costs a hand-over, which pays from about this many cached positions.
-SPLIT_FROM = 768
+# Splitting costs a hand-over. That pays once a head's past no longer fits the ring.
+SPLIT_FROM = 384
 MAX_SPLITS = 32
 
 
@@ -17,7 +17,7 @@ class SplitBody(Body):
     head_size: int
     max_splits: int
     split_from: int = SPLIT_FROM
-    min_span: int = 128
+    min_span: int = 256
     stage_positions: int = field(default=32, init=False)
     # A partial result is a head's output, its log-sum, and padding to a whole 32-byte sector.
     partial_extra: int = field(default=8, init=False)

@@ -37,7 +37,9 @@ class Takeover:
         runner = self._runner
         inputs, tables = runner.input_buffers, runner.block_tables
         if tables.num_kv_cache_groups != 1:
-            raise UnsupportedError(f"the KV cache has {tables.num_kv_cache_groups} groups of layers")
+            raise UnsupportedError(
+                f"the KV cache has {tables.num_kv_cache_groups} groups of layers"
+            )
         # These views are in the scheduler's blocks, as the tables are. A layer's own may not be.
         caches = runner.kv_caches_by_layer
         if any(x.dim() != 4 or x.shape[2] != tables.block_sizes[0] for x in caches.values()):

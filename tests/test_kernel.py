@@ -1,0 +1,95 @@
+"""Building the kernel, which needs no GPU, and its bounded waits, which do."""
+
+import dataclasses
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from models import make_model
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from vllm_mpk.compiler import compile_program
+from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.ops.rotary import Rotary
+from vllm_mpk.runtime import build
+
+MODELS = Path(__file__).parents[1] / "benchmarks" / "models"
+ODD = {"hidden_size": 1096, "intermediate_size": 2056, "num_key_value_heads": 1, "head_dim": 128}
+
+
+def variants(model, split=True):
+    return compile_program(trace_causal_lm(model), 132, split).variants
+
+
+def assert_no_spills(variants):
+    cubin, report = build.compile_kernel(build.kernel_source(variants))
+    assert cubin.startswith(b"\x7fELF")
+    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
+    assert "warning" not in report and "setmaxnreg" not in report
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("name", ["qwen3-8b", "llama-3.2-1b"])
+def test_real_shapes_compile_without_spills(name, split):
+    config = AutoConfig.from_pretrained(MODELS / name, num_hidden_layers=1)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    assert_no_spills(variants(model, split))
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("qwen3", {"attention_bias": True}), ("llama", {"attention_bias": True, "mlp_bias": True})],
+)
+def test_odd_shapes_with_every_option_compile_without_spills(family, options):
+    model = make_model(family, dtype=torch.bfloat16, **ODD, **options)
+    table = build.Variant(Rotary(128, 1.0), frozenset({"table", "output"}))
+    assert_no_spills([*variants(model), table])
+
+
+def test_local_memory_fails_the_build():
+    source = """extern "C" __global__ void spill(int* x) {
+      int local[64];
+      for (int i = 0; i < 64; ++i) local[x[i]] = i;
+      *x = local[*x];
+    }"""
+    with pytest.raises(RuntimeError, match="local memory"):
+        build.compile_kernel(source)
+
+
+def test_the_cache_is_keyed_by_the_source(tmp_path, monkeypatch):
+    monkeypatch.setenv("MPK_CACHE_DIR", str(tmp_path))
+    first = build.Variant(Rotary(64, 1.0), frozenset({"frequencies", "output"}))
+    second = first._replace(body=dataclasses.replace(first.body, scale=2.0))
+    cubin = build.build([first])
+    (cached,) = tmp_path.iterdir()
+    written = cached.stat()
+    assert build.build([first]) == cubin and cached.stat().st_ino == written.st_ino
+    assert build.build([second]) != cubin and len(list(tmp_path.iterdir())) == 2
+
+
+DROPPED_SIGNAL = """
+import torch
+from models import make_model
+from rig import Rig
+
+rig = Rig(make_model(device="cuda")).start([5])
+rig.decoder.executors[0].memory["counters"].view(torch.int32)[0] -= 1
+try:
+    rig.step().logits.cpu()
+except RuntimeError:
+    print(rig.decoder.fault())
+"""
+
+
+@pytest.mark.gpu
+def test_a_dropped_signal_ends_in_a_named_time_out():
+    # The trap costs a process its CUDA context, so it gets one of its own.
+    command = [sys.executable, "-c", DROPPED_SIGNAL]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=120
+    )
+    assert "The megakernel timed out: SM" in done.stdout, done.stderr
+    assert "waited for event" in done.stdout

@@ -1,0 +1,138 @@
+"""Flags, settings, and what stops start-up."""
+
+import subprocess
+import sys
+
+import pytest
+import vllm
+from engines import ON_GPU, prompts, running, save
+from models import make_model
+from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from vllm_mpk import UnsupportedError, engine_args
+from vllm_mpk.engines.vllm.settings import SCHEDULER, WORKER, Settings
+from vllm_mpk.runtime.cuda import require_hopper
+
+SLIDING = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}
+FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
+NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return save(make_model("qwen3"), tmp_path_factory.mktemp("qwen3"))
+
+
+def parse(*flags):
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    return AsyncEngineArgs.from_cli_args(parser.parse_args(list(flags)))
+
+
+def test_importing_the_package_imports_no_engine():
+    script = (
+        "import sys, vllm_mpk; vllm_mpk.engine_args(); print({'vllm', 'torch'} & {*sys.modules})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_unasked_it_changes_nothing(checkpoint):
+    engine = parse("--model", checkpoint)
+    config = engine.create_engine_config()
+    assert (engine.worker_cls, engine.dtype, engine.enforce_eager) == ("auto", "auto", False)
+    assert config.parallel_config.worker_cls.startswith("vllm.")
+    assert config.scheduler_config.scheduler_cls is None and config.additional_config == {}
+
+
+def test_the_flag_leaves_vllms_compile_cache_key_alone():
+    engine = parse("--executor", "mpk")
+    assert (engine.worker_cls, engine.scheduler_cls) == (WORKER, SCHEDULER)
+    assert engine.additional_config == {}
+
+
+@pytest.mark.parametrize("ours_first", [True, False])
+def test_other_flags_merge_in_any_order(ours_first):
+    ours = ["--executor", "mpk", "--mpk-fallback"]
+    theirs = ["--additional-config.x", "1", "--scheduler-cls", "my.Scheduler"]
+    engine = parse(*(ours + theirs if ours_first else theirs + ours))
+    assert engine.scheduler_cls == SCHEDULER and engine.additional_config["x"] == 1
+    assert Settings.of(engine) == Settings(fallback=True, base_scheduler="my.Scheduler")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--executor mpk --worker-cls my.Worker", "--worker-cls my.Worker"),
+        ("--worker-cls my.Worker --executor mpk", "--worker-cls my.Worker"),
+        ("--mpk-fallback", "needs --executor mpk"),
+    ],
+)
+def test_flags_that_would_do_nothing_are_refused(flags, message):
+    with pytest.raises(SystemExit, match=message):
+        parse(*flags.split())
+
+
+def test_engine_args_checks_its_input_and_copies_it():
+    mine = {"x": 1}
+    assert engine_args(fallback=True, additional_config=mine)["additional_config"]["x"] == 1
+    assert mine == {"x": 1}
+    with pytest.raises(TypeError, match="True or False"):
+        engine_args(fallback="no")
+    with pytest.raises(ValueError, match="reserved"):
+        engine_args(additional_config={"mpk": {}})
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"dtype": "float16"}, "dtype is torch.float16"),
+        ({"hf_overrides": FP8, "dtype": "bfloat16"}, r"quantization \(fp8\)"),
+        ({"kv_cache_dtype": "fp8"}, "KV cache has its own dtype"),
+        ({"speculative_config": NGRAM}, "speculative decoding"),
+        ({"tensor_parallel_size": 2, "distributed_executor_backend": "mp"}, "more than one rank"),
+        ({"pipeline_parallel_size": 2, "distributed_executor_backend": "mp"}, "more than one rank"),
+        ({"data_parallel_size": 2}, "more than one rank"),
+        ({"runner": "pooling"}, "pooling model"),
+        ({"scheduler_cls": "my.Scheduler"}, "scheduler was replaced"),
+    ],
+)
+@pytest.mark.skipif(ON_GPU, reason="vLLM itself refuses more ranks than there are GPUs")
+def test_a_configuration_is_refused_by_name(checkpoint, options, cause):
+    with pytest.raises(UnsupportedError, match=f"{cause}.*--mpk-fallback"):
+        EngineArgs(checkpoint, **{**engine_args(), **options}).create_engine_config()
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0)])
+def test_other_gpus_are_refused_by_name(capability):
+    with pytest.raises(UnsupportedError, match="Some GPU, is sm_{}{}".format(*capability)):
+        require_hopper("Some GPU", capability)
+
+
+def test_an_untested_vllm_stops_start_up_or_serves_on_stock(checkpoint, monkeypatch):
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    with pytest.raises(UnsupportedError, match=r"vLLM 0\.99\.0 is untested"), running(checkpoint):
+        pass
+    with running(checkpoint, {"fallback": True}) as engine:
+        assert engine.error(engine.generate(prompts(9), 3)) <= 1
+        assert "0.99.0 is untested" in engine.status()["declined"]
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "cause"),
+    [
+        ("qwen3", SLIDING, "uses a sliding window"),
+        ("llama", {"hidden_act": "gelu"}, "unknown operator: aten.gelu"),
+    ],
+)
+def test_a_model_stops_start_up_or_serves_on_stock(family, options, cause, tmp_path):
+    path = save(make_model(family, **options), tmp_path)
+    with pytest.raises(UnsupportedError, match=f"{cause}.*--mpk-fallback"), running(path):
+        pass
+    with running(path, {"fallback": True}) as engine:
+        requests = engine.generate(prompts(20), 4)
+        status = engine.status()
+        assert cause in status["declined"] and not status["enabled"]
+        assert (status["tokens"], status["fallbacks"]) == (0, {"unsupported": 3})
+        assert engine.error(requests) <= 1
+        with pytest.raises(UnsupportedError, match=cause):
+            engine.enable(True)

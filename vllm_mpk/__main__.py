@@ -1,0 +1,4 @@
+from vllm_mpk.cli.main import main
+
+if __name__ == "__main__":
+    main()
