@@ -20,7 +20,8 @@ extern "C" __global__ void stream(const Span span) {
   const u32 pieces = span.bytes / kPiece / gridDim.x;
   for (u32 i = 0; i < pieces + kInFlight; ++i) {
     ptx::Barrier& landed = ring->landed[i % kInFlight];
-    while (!landed.has_passed(i / kInFlight % 2 ^ 1)) {}
+    while (!landed.has_passed(i / kInFlight % 2 ^ 1)) {
+    }
     if (i >= pieces) continue;
     landed.arrive_expecting(kPiece);
     const char* piece = span.start + (u64{i} * gridDim.x + blockIdx.x) * kPiece;

@@ -13,9 +13,11 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 #ifdef __CUDACC__
-template <class T> using DevicePointer = T*;
+template <class T>
+using DevicePointer = T*;
 #else
-template <class T> using DevicePointer = u64;
+template <class T>
+using DevicePointer = u64;
 #endif
 
 constexpr u32 kMagic = 0x314b504d;  // "MPK1"

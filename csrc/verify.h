@@ -71,8 +71,7 @@ inline void check_indices(const Program& program) {
   for (u32 event : program.signals) require(event < header.events, "a signal names no event");
   for (const Task& task : program.tasks) {
     require(task.op < header.operators && task.body < header.bodies, "a task names no operator");
-    require(task.tile.begin < task.tile.end && task.tile.part < task.tile.parts,
-            "a tile is empty");
+    require(task.tile.begin < task.tile.end && task.tile.part < task.tile.parts, "a tile is empty");
     require(task.wait_event == kNone || task.wait_event < header.events, "a wait names no event");
     require(u64{task.first_signal} + task.signal_count <= header.signals,
             "a task's signals lie outside the list");
@@ -109,10 +108,9 @@ inline void check_progress(const Program& program) {
   }
   for (u32 sm = 0; sm < heads.size(); ++sm)
     if (heads[sm] < program.queue_starts[sm + 1])
-      throw std::invalid_argument(
-          "invalid program: deadlock: task " + std::to_string(heads[sm]) + " on SM " +
-          std::to_string(sm) + " waits forever for event " +
-          std::to_string(program.tasks[heads[sm]].wait_event));
+      throw std::invalid_argument("invalid program: deadlock: task " + std::to_string(heads[sm]) +
+                                  " on SM " + std::to_string(sm) + " waits forever for event " +
+                                  std::to_string(program.tasks[heads[sm]].wait_event));
 }
 
 inline void verify(std::string_view bytes) {

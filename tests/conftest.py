@@ -16,6 +16,10 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an sm_90 GPU")
 
 
+def pytest_runtest_teardown():
+    torch.cuda.empty_cache()  # engines check how much is free
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """Runs a test on the reference executor in float32, and on the megakernel in bf16."""

@@ -104,7 +104,9 @@ def test_long_contexts_match(rig):
 
 @pytest.mark.gpu
 def test_a_very_long_context_matches():
-    assert shared_rig("cuda").worst_error([33000, 1]) <= 1
+    # With grouped heads, the float32 reference would hold every pair's score in memory.
+    model = make_model("qwen3", "cuda", head_dim=128, num_key_value_heads=4)
+    assert Rig(model).worst_error([33000, 1]) <= 1
 
 
 def test_too_low_a_length_bound_still_matches(rig):

@@ -19,7 +19,8 @@ struct Barrier {
   // Arrives, and holds the phase open until bulk copies have delivered `bytes`.
   __device__ void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
-                 "r"(bytes) : "memory");
+                 "r"(bytes)
+                 : "memory");
   }
 
   // Holds the phase open until this thread's earlier copy_16 calls have landed.
@@ -29,8 +30,12 @@ struct Barrier {
 
   __device__ bool has_passed(u32 parity) {
     u32 passed;
-    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
-                 "selp.u32 %0, 1, 0, p;}" : "=r"(passed) : "r"(address()), "r"(parity) : "memory");
+    asm volatile(
+        "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+        "selp.u32 %0, 1, 0, p;}"
+        : "=r"(passed)
+        : "r"(address()), "r"(parity)
+        : "memory");
     return passed;
   }
 
@@ -38,9 +43,13 @@ struct Barrier {
 };
 
 // Orders earlier ordinary accesses to shared memory before later bulk copies.
-__device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 template <int kThreads>
-__device__ void sync_first_threads() { asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory"); }
+__device__ void sync_first_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
 
 }  // namespace mpk::ptx

@@ -13,20 +13,26 @@ __device__ inline u64 evict_first() {
 }
 
 __device__ inline void copy_bulk(void* to, const void* from, u32 bytes, Barrier& landed) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1], %2, [%3];" ::"r"(shared_address(to)), "l"(from), "r"(bytes),
-               "r"(landed.address()) : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(landed.address())
+      : "memory");
 }
 
 __device__ inline void stream_bulk(void* to, const void* from, u32 bytes, Barrier& landed) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)), "l"(from), "r"(bytes),
-               "r"(landed.address()), "l"(evict_first()) : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(landed.address()), "l"(evict_first())
+      : "memory");
 }
 
 __device__ inline void copy_16(void* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
-               ::"r"(shared_address(to)), "l"(from), "l"(evict_first()) : "memory");
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+      "l"(from), "l"(evict_first())
+      : "memory");
 }
 
 __device__ inline void prefetch_to_l2(const void* from, u32 bytes) {

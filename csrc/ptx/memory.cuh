@@ -21,14 +21,19 @@ __device__ inline void increment_release(u32* counter) {
 
 __device__ inline void store_to_host(void* to, uint4 value) {
   asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4}; fence.sc.sys;" ::"l"(to),
-               "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w) : "memory");
+               "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+               : "memory");
 }
 
 // Reads through L2: little L1 is left beside the ring, and no activation is read twice.
 template <class T>
-__device__ T load(const T* from) { return __ldcg(from); }
+__device__ T load(const T* from) {
+  return __ldcg(from);
+}
 
 template <class T>
-__device__ void store(T* to, T value) { __stcg(to, value); }
+__device__ void store(T* to, T value) {
+  __stcg(to, value);
+}
 
 }  // namespace mpk::ptx

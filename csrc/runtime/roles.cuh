@@ -58,7 +58,8 @@ struct Loader : Role {
     ring.advance();
   }
 
-  // Fills a stage by the ptx::copy_16 calls that `copy` makes, for pieces too small for bulk copies.
+  // Fills a stage by the ptx::copy_16 calls that `copy` makes, for pieces too small for bulk
+  // copies.
   template <class Copy>
   __device__ void gather(Copy copy) {
     copy(await_free_stage());
@@ -81,7 +82,9 @@ struct Worker : Role {
   static __device__ void sync() { ptx::sync_first_threads<kWorkerWarps * 32>(); }
 
   // A body calls this once, before it touches an activation or the scratch space.
-  __device__ void await_inputs() { await_barrier<kQueueWait>(launch, current().ready, queue.parity); }
+  __device__ void await_inputs() {
+    await_barrier<kQueueWait>(launch, current().ready, queue.parity);
+  }
 
   // Every warp awaits and releases every stage, so none can be a whole lap from its barriers.
   __device__ const char* await_stage() {

@@ -23,14 +23,16 @@ __device__ inline void announce(const Launch& launch, u32 index, QueuedTask& ent
 __device__ inline void schedule(const Launch& launch, Shared& shared, u32 first, u32 end) {
   const u32 lane = ptx::lane();
   const u32 epoch = launch.epochs[blockIdx.x] + 1;
-  if (lane < kQueueDepth - 1 && first + lane < end) announce(launch, first + lane, shared.queue[lane]);
+  if (lane < kQueueDepth - 1 && first + lane < end)
+    announce(launch, first + lane, shared.queue[lane]);
 
   Cursor<kQueueDepth> queue;
   for (u32 index = first; index < end; ++index, queue.advance()) {
     __syncwarp();
     QueuedTask& entry = shared.queue[queue.index];
     const Task task = entry.task;
-    if (task.wait_event != kNone) await_event(launch, task.wait_event, task.wait_count * epoch, index);
+    if (task.wait_event != kNone)
+      await_event(launch, task.wait_event, task.wait_count * epoch, index);
     if (lane == 0) entry.ready.arrive();
 
     // Everything that reads the program happens here, while the workers are busy.

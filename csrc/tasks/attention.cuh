@@ -64,9 +64,11 @@ struct Attention {
   static __device__ void load_item(Loader& loader, const Item& item) {
     constexpr int kLanesEach = 2 * kHeadSize / 8;  // lanes that copy one position
     const u32 lane = loader.lane, block_size = loader.launch.step.block_size;
-    const int* table = loader.launch.step.block_table + item.row * loader.launch.step.block_table_stride;
+    const int* table =
+        loader.launch.step.block_table + item.row * loader.launch.step.block_table_stride;
     const u32 column = lane % kLanesEach * 8;
-    const bf16* cache = loader.operand(column < kHeadSize ? Op::key_cache : Op::value_cache) + column % kHeadSize;
+    const bf16* cache =
+        loader.operand(column < kHeadSize ? Op::key_cache : Op::value_cache) + column % kHeadSize;
 
     u32 window = 0, window_end = 0;  // the lanes hold block ids [window, window_end) of the row
     int block = 0;
@@ -77,7 +79,8 @@ struct Attention {
         window = first / block_size, window_end = window + 32;
         block = ptx::load(table + min(window + lane, (item.end - 1) / block_size));
       }
-      const i64 offset = cache_offset(loader, __shfl_sync(kAllLanes, block, page - window), position % block_size);
+      const i64 offset =
+          cache_offset(loader, __shfl_sync(kAllLanes, block, page - window), position % block_size);
       loader.gather([&](char* stage) {
 #pragma unroll 16
         for (int i = 0; i < kLanesEach; ++i) {
@@ -100,8 +103,10 @@ struct Attention {
 #pragma unroll
     for (int j = 0; j < kPerLane; ++j) {
       const T value = ptx::load(head + 32 * j);
-      if constexpr (sizeof(T) == sizeof(float)) vector.at[j] = value;
-      else vector.at[j] = ptx::widen(value);
+      if constexpr (sizeof(T) == sizeof(float))
+        vector.at[j] = value;
+      else
+        vector.at[j] = ptx::widen(value);
     }
     return vector;
   }
@@ -175,7 +180,8 @@ struct Attention {
     for (int m = 0; m < 2; ++m) {
       const u32 first = ptx::transpose(ptx::narrow_pair(scores[m][0], scores[m][1]));
       const u32 second = ptx::transpose(ptx::narrow_pair(scores[m][2], scores[m][3]));
-      const bf16* values = stage + (16 * m + lane / 16 * 8 + lane % 8) * kPitch + kHeadSize + lane / 8 % 2 * 8;
+      const bf16* values =
+          stage + (16 * m + lane / 16 * 8 + lane % 8) * kPitch + kHeadSize + lane / 8 % 2 * 8;
 #pragma unroll
       for (int i = 0; i < kHeadSize / 16; ++i)
         ptx::mma(softmax.output[i], ptx::load_transposed_matrices(values + 16 * i), first, second);
@@ -195,7 +201,8 @@ struct Attention {
 #pragma unroll 1
     for (u32 first = item.begin, turn = 0; first < item.end; first += kPositions, ++turn) {
       const bf16* stage = reinterpret_cast<const bf16*>(worker.await_stage());
-      if (turn % kWorkerWarps == worker.warp) attend_stage(stage, item.end - first, lane, queries, softmax);
+      if (turn % kWorkerWarps == worker.warp)
+        attend_stage(stage, item.end - first, lane, queries, softmax);
       worker.release_stage();
     }
 
@@ -203,18 +210,21 @@ struct Attention {
     for (int head = 0; head < 2; ++head) {
       float* shared = scratch.softmax[worker.warp][lane % 4 * 2 + head];
 #pragma unroll
-      for (int i = 0; i < kHeadSize / 8; ++i) shared[8 * i + lane / 4] = softmax.output[i / 2][i % 2 * 2 + head];
+      for (int i = 0; i < kHeadSize / 8; ++i)
+        shared[8 * i + lane / 4] = softmax.output[i / 2][i % 2 * 2 + head];
       shared[Scratch::kPeak] = softmax.peak[head];
       shared[Scratch::kSum] = ptx::warp_sum</*kStride=*/4>(softmax.sum[head]);
     }
   }
 
   // Joins the warps' softmaxes of this warp's head with the new token, and writes the result.
-  static __device__ void finish_head(Worker& worker, const Item& item, u32 head, float new_score, Vector result) {
+  static __device__ void finish_head(Worker& worker, const Item& item, u32 head, float new_score,
+                                     Vector result) {
     const auto& softmaxes = worker.scratch<Scratch>().softmax;
     float peak = new_score;
 #pragma unroll
-    for (int warp = 0; warp < kWorkerWarps; ++warp) peak = fmaxf(peak, softmaxes[warp][worker.warp][Scratch::kPeak]);
+    for (int warp = 0; warp < kWorkerWarps; ++warp)
+      peak = fmaxf(peak, softmaxes[warp][worker.warp][Scratch::kPeak]);
     float sum = ptx::exp2(new_score - peak);
 #pragma unroll
     for (int j = 0; j < kPerLane; ++j) result.at[j] = __fmul_rn(result.at[j], sum);
@@ -224,7 +234,8 @@ struct Attention {
       const float weight = ptx::exp2(softmax[Scratch::kPeak] - peak);
       sum = fmaf(weight, softmax[Scratch::kSum], sum);
 #pragma unroll
-      for (int j = 0; j < kPerLane; ++j) result.at[j] = fmaf(weight, softmax[worker.lane + 32 * j], result.at[j]);
+      for (int j = 0; j < kPerLane; ++j)
+        result.at[j] = fmaf(weight, softmax[worker.lane + 32 * j], result.at[j]);
     }
 #pragma unroll
     for (int j = 0; j < kPerLane; ++j) result.at[j] = __fdividef(result.at[j], sum);
@@ -232,14 +243,16 @@ struct Attention {
     if constexpr (Op::kMaxSplits == 1) {
       put(worker.operand(Op::output, item.row) + head * kHeadSize, result);
     } else {
-      float* partial = worker.operand<float>(Op::output, item.row) + (head * Op::kMaxSplits + item.split) * kPartialWidth<Op>;
+      float* partial = worker.operand<float>(Op::output, item.row) +
+                       (head * Op::kMaxSplits + item.split) * kPartialWidth<Op>;
 #pragma unroll
       for (int j = 0; j < kPerLane; ++j) ptx::store(partial + worker.lane + 32 * j, result.at[j]);
       if (worker.lane == 0) ptx::store(partial + kHeadSize, peak + __log2f(sum));
     }
   }
 
-  static __device__ void write_cache(Worker& worker, i64 slot, const Vector& key, const Vector& value) {
+  static __device__ void write_cache(Worker& worker, i64 slot, const Vector& key,
+                                     const Vector& value) {
     const u32 block_size = worker.launch.step.block_size;  // slots fit 32 bits; offsets do not
     const i64 offset = cache_offset(worker, u32(slot) / block_size, u32(slot) % block_size);
     put(worker.operand(Op::key_cache) + offset, key);
@@ -249,18 +262,21 @@ struct Attention {
   static __device__ void run(Worker& worker) {
     // Warp w prepares and finishes head w. Spare warps repeat the last head and write nothing.
     const Tile tile = worker.tile();
-    const u32 head = min(tile.begin + worker.warp, tile.end - 1), kv_head = tile.begin / Op::kGroupSize;
+    const u32 head = min(tile.begin + worker.warp, tile.end - 1),
+              kv_head = tile.begin / Op::kGroupSize;
     const bool writes_cache = worker.warp == kWorkerWarps - 1 && tile.begin % Op::kGroupSize == 0;
     Vector query_norm{}, key_norm{}, cos_sin{};
     if constexpr (Op::query_norm != kAbsent)
-      query_norm = fetch(worker.operand(Op::query_norm)), key_norm = fetch(worker.operand(Op::key_norm));
+      query_norm = fetch(worker.operand(Op::query_norm)),
+      key_norm = fetch(worker.operand(Op::key_norm));
     worker.await_inputs();
 
     for_each_item(worker, [&](const Item& item) {
       Vector query = fetch(worker.operand(Op::query, item.row) + head * kHeadSize);
       Vector key = fetch(worker.operand(Op::key, item.row) + kv_head * kHeadSize);
       const Vector value = fetch(worker.operand(Op::value, item.row) + kv_head * kHeadSize);
-      if constexpr (Op::rotary != kAbsent) cos_sin = fetch(worker.operand<float>(Op::rotary, item.row));
+      if constexpr (Op::rotary != kAbsent)
+        cos_sin = fetch(worker.operand<float>(Op::rotary, item.row));
       query = prepare(query, query_norm, cos_sin);
       key = prepare(key, key_norm, cos_sin);
       put(worker.scratch<Scratch>().queries[worker.warp], query);
@@ -269,7 +285,8 @@ struct Attention {
       // The new token belongs to the first split.
       const i64 slot = worker.shared.rows[item.row].slot;
       if (writes_cache && item.split == 0 && slot >= 0) write_cache(worker, slot, key, value);
-      const float new_score = item.split == 0 ? __fmul_rn(dot(query, key), kScoreScale) : ptx::minus_infinity();
+      const float new_score =
+          item.split == 0 ? __fmul_rn(dot(query, key), kScoreScale) : ptx::minus_infinity();
       attend_past(worker, item);
       worker.sync();  // the softmaxes are written, and the queries have been read
       if (tile.begin + worker.warp < tile.end) finish_head(worker, item, head, new_score, value);

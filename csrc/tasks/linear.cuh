@@ -45,7 +45,8 @@ struct Linear {
 
     // Past the depth a stage holds stale bytes, which may be NaN: those columns read as zero.
     __device__ bool in_depth(u32 chunk, int step) const {
-      return Op::kDepth % kChunkColumns == 0 || chunk * kChunkColumns + column + 32 * step < Op::kDepth;
+      return Op::kDepth % kChunkColumns == 0 ||
+             chunk * kChunkColumns + column + 32 * step < Op::kDepth;
     }
 
     __device__ void fetch(u32 chunk) {
@@ -54,8 +55,10 @@ struct Linear {
         const uint4* from = reinterpret_cast<const uint4*>(sources[i] + chunk * kChunkColumns);
 #pragma unroll
         for (int step = 0; step < kSteps; ++step)
-          if (!in_depth(chunk, step)) values[i][step] = {};
-          else if (live[i]) values[i][step] = ptx::load(from + 4 * step);
+          if (!in_depth(chunk, step))
+            values[i][step] = {};
+          else if (live[i])
+            values[i][step] = ptx::load(from + 4 * step);
       }
     }
   };
@@ -76,7 +79,8 @@ struct Linear {
   static __device__ void load(Loader& loader) {
     const Tile tile = loader.tile();
     if constexpr (kNormed)
-      if (loader.lane == 0) ptx::prefetch_to_l2(loader.operand(Op::norm), Op::kDepth * sizeof(bf16));
+      if (loader.lane == 0)
+        ptx::prefetch_to_l2(loader.operand(Op::norm), Op::kDepth * sizeof(bf16));
     for (u32 pass = tile.begin; pass < tile.end; pass += kPassOutputs)
 #pragma unroll 1
       for (int column = 0; column < Op::kDepth; column += kChunkColumns)
@@ -84,7 +88,8 @@ struct Linear {
         for (int pass_row = 0; pass_row < kPassRows; pass_row += kStripRows) {
           const u32 first = output_of(pass, pass_row);
           if (first >= tile.end) continue;
-          const bf16* row = loader.operand(is_up(pass_row) ? Op::up_weight : Op::weight, first + loader.lane);
+          const bf16* row =
+              loader.operand(is_up(pass_row) ? Op::up_weight : Op::weight, first + loader.lane);
           loader.stream_rows(row + column, min(kStripRows, tile.end - first),
                              min(kChunkColumns, Op::kDepth - column) * sizeof(bf16), kPitch);
         }
@@ -97,7 +102,8 @@ struct Linear {
       const u32 output = output_of(pass, worker.lane + 32 * half);
       if (output >= end) continue;
       if constexpr (Op::bias != kAbsent)
-        addends.bias[half] = ptx::load(worker.operand(is_up(32 * half) ? Op::up_bias : Op::bias) + output);
+        addends.bias[half] =
+            ptx::load(worker.operand(is_up(32 * half) ? Op::up_bias : Op::bias) + output);
       if constexpr (Op::residual != kAbsent)
 #pragma unroll
         for (int i = 0; i < 2; ++i)
@@ -146,7 +152,8 @@ struct Linear {
       float* shared = worker.scratch<Scratch>().sums[worker.warp][row + 8 * i];
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip)
-        *reinterpret_cast<float2*>(shared + strip * kStripRows + column) = {sums[strip][2 * i], sums[strip][2 * i + 1]};
+        *reinterpret_cast<float2*>(shared + strip * kStripRows + column) = {sums[strip][2 * i],
+                                                                            sums[strip][2 * i + 1]};
       if (kNormed && column == row / 2 * 2)
         shared[Scratch::kSquares] = row % 2 ? squares[i][2 * i + 1] : squares[i][2 * i];
     }
@@ -160,10 +167,12 @@ struct Linear {
       const auto total = [&](int pass_row) {
         float sum = 0;
 #pragma unroll
-        for (int warp = 0; warp < kWorkerWarps; ++warp) sum += worker.scratch<Scratch>().sums[warp][row][pass_row];
+        for (int warp = 0; warp < kWorkerWarps; ++warp)
+          sum += worker.scratch<Scratch>().sums[warp][row][pass_row];
         return sum;
       };
-      const float scale = kNormed ? rsqrtf(total(Scratch::kSquares) * (1.f / Op::kDepth) + Op::kEpsilon) : 1;
+      const float scale =
+          kNormed ? rsqrtf(total(Scratch::kSquares) * (1.f / Op::kDepth) + Op::kEpsilon) : 1;
       float values[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half)
@@ -191,14 +200,16 @@ struct Linear {
         uint4 a[kSteps][2];
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
-          const uint4 low = inputs.values[0][step], high = inputs.values[1][step], norm = inputs.values[2][step];
+          const uint4 low = inputs.values[0][step], high = inputs.values[1][step],
+                      norm = inputs.values[2][step];
           a[step][0] = prepare({low.x, high.x, low.y, high.y}, norm.x, norm.y, squares);
           a[step][1] = prepare({low.z, high.z, low.w, high.w}, norm.z, norm.w, squares);
         }
         if (chunk + 1 < kChunks || !last_pass) inputs.fetch(chunk + 1 < kChunks ? chunk + 1 : 0);
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip)
-          if (output_of(pass, strip * kStripRows) < tile.end) multiply_stage(worker, inputs, chunk, a, sums[strip]);
+          if (output_of(pass, strip * kStripRows) < tile.end)
+            multiply_stage(worker, inputs, chunk, a, sums[strip]);
       }
       if (pass != tile.begin) worker.sync();  // the previous pass's sums have been read
       share_sums(worker, sums, squares);

@@ -22,10 +22,12 @@ struct Merge {
     if (head >= tile.end) return;
     for (u32 row = tile.part; row < worker.rows(); row += tile.parts) {
       const u32 splits = Splits<Op>(worker.shared.rows[row].past).count;
-      const float* partials = worker.operand<float>(Op::partials, row) + head * Op::kMaxSplits * kPartialWidth<Op>;
+      const float* partials =
+          worker.operand<float>(Op::partials, row) + head * Op::kMaxSplits * kPartialWidth<Op>;
 
-      const float log_sum = lane < splits ? ptx::load(partials + lane * kPartialWidth<Op> + Op::kHeadSize)
-                                          : ptx::minus_infinity();
+      const float log_sum = lane < splits
+                                ? ptx::load(partials + lane * kPartialWidth<Op> + Op::kHeadSize)
+                                : ptx::minus_infinity();
       float merged[kPerLane] = {};
 #pragma unroll 1
       for (u32 first = 0; first < splits; first += kAtOnce) {
@@ -35,7 +37,8 @@ struct Merge {
         for (int i = 0; i < kAtOnce; ++i)
 #pragma unroll
           for (int j = 0; j < kPerLane; ++j)
-            if (first + i < splits) outputs[i][j] = ptx::load(from + i * kPartialWidth<Op> + 32 * j);
+            if (first + i < splits)
+              outputs[i][j] = ptx::load(from + i * kPartialWidth<Op> + 32 * j);
 
         const float share = ptx::exp2(log_sum - ptx::warp_max(log_sum));
         const float weight = __fdividef(share, ptx::warp_sum(share));
@@ -43,7 +46,8 @@ struct Merge {
         for (int i = 0; i < kAtOnce; ++i) {
           const float split_weight = __shfl_sync(kAllLanes, weight, first + i);
 #pragma unroll
-          for (int j = 0; j < kPerLane; ++j) merged[j] = fmaf(split_weight, outputs[i][j], merged[j]);
+          for (int j = 0; j < kPerLane; ++j)
+            merged[j] = fmaf(split_weight, outputs[i][j], merged[j]);
         }
       }
       bf16* output = worker.operand(Op::output, row) + head * Op::kHeadSize;

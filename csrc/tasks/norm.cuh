@@ -25,7 +25,8 @@ struct Norm {
       const float scale = rsqrtf(ptx::warp_sum(squares) * (1.f / Op::kWidth) + Op::kEpsilon);
 #pragma unroll 1
       for (u32 pair = worker.lane; pair < Op::kWidth / 2; pair += 32) {
-        const float2 x = ptx::widen_pair(ptx::load(input + pair)), gain = ptx::widen_pair(ptx::load(weight + pair));
+        const float2 x = ptx::widen_pair(ptx::load(input + pair)),
+                     gain = ptx::widen_pair(ptx::load(weight + pair));
         ptx::store(output + pair, ptx::narrow_pair(x.x * scale * gain.x, x.y * scale * gain.y));
       }
     }

@@ -17,7 +17,8 @@ struct Rotary {
     } else {
       // The angle is rounded to fp32 as the model rounds it. Reducing it in fp64 keeps it
       // accurate without sincosf, whose slow path needs a stack.
-      const float angle = __fmul_rn(position, ptx::load(worker.operand<float>(Op::frequencies) + pair));
+      const float angle =
+          __fmul_rn(position, ptx::load(worker.operand<float>(Op::frequencies) + pair));
       const double turns = angle * 0.15915494309189535;
       float sine, cosine;
       sincospif(2 * static_cast<float>(turns - rint(turns)), &sine, &cosine);
@@ -29,7 +30,8 @@ struct Rotary {
 
   static __device__ void run(Worker& worker) {
     worker.await_inputs();
-    for (u32 item = 32 * worker.warp + worker.lane; item < worker.rows() * kPairs; item += kWorkerWarps * 32) {
+    for (u32 item = 32 * worker.warp + worker.lane; item < worker.rows() * kPairs;
+         item += kWorkerWarps * 32) {
       const u32 row = item / kPairs, pair = item % kPairs;
       const float2 angle = cos_sin(worker, worker.shared.rows[row].position, pair);
       float* output = worker.operand<float>(Op::output, row);

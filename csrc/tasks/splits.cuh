@@ -16,7 +16,8 @@ struct Splits {
 
   __device__ explicit Splits(u32 past) : span(past), count(1) {
     if (Op::kMaxSplits == 1 || past < Op::kSplitFrom) return;
-    span = max(ceil_div(past, Op::kMaxSplits * Op::kStagePositions) * Op::kStagePositions, Op::kMinSpan);
+    span = max(ceil_div(past, Op::kMaxSplits * Op::kStagePositions) * Op::kStagePositions,
+               Op::kMinSpan);
     count = ceil_div(past, span);
   }
 };

@@ -110,7 +110,7 @@ def _attention(node: graph.Attend) -> tuple[Body, Operands]:
         "value": node.value,
         "query_norm": query_norm,
         "key_norm": key_norm,
-        "rotary": angles and angles.whole,
+        "rotary": angles.whole if angles else None,
         "key_cache": Cache(node.layer, "keys"),
         "value_cache": Cache(node.layer, "values"),
     }

@@ -22,7 +22,7 @@ class MetadataBuilder(cpu_attn.CPUAttentionMetadataBuilder):
 
 
 class TorchAttention(cpu_attn.CPUAttentionBackendImpl):
-    """Attention for stock steps, on the GPU's cache layout: [blocks, heads, block size, K and V]."""
+    """For stock steps, on the GPU's cache layout: [blocks, heads, block size, K and V]."""
 
     def do_kv_cache_update(
         self,
@@ -58,9 +58,9 @@ class TorchAttention(cpu_attn.CPUAttentionBackendImpl):
             entries = cache[batch.block_table_tensor[row, at // block_size], :, at % block_size]
             age = at[tokens.start - tokens.stop :, None] - at
             visible = (age >= 0) & (age < (layer.sliding_window or length))
-            heads = (x.transpose(0, 1) for x in (query[tokens], *entries.chunk(2, -1)))
+            q, k, v = (x.transpose(0, 1) for x in (query[tokens], *entries.chunk(2, -1)))
             output[tokens] = torch.nn.functional.scaled_dot_product_attention(
-                *heads, attn_mask=visible, scale=self.scale, enable_gqa=True
+                q, k, v, attn_mask=visible, scale=self.scale, enable_gqa=True
             ).transpose(0, 1)
         return output
 

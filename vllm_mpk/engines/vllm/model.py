@@ -32,7 +32,8 @@ def trace_model(model: Any, config: Any) -> Graph:
         )
         return hidden, model.compute_logits(hidden)
 
-    rules = {**_RULES, "vllm.unified_attention_with_output": functools.partial(_attention, layers)}
+    rules = dict(_RULES)
+    rules["vllm.unified_attention_with_output"] = functools.partial(_attention, layers)
     with (
         set_current_vllm_config(config),
         set_forward_context(None, config, num_tokens=TOKENS, slot_mapping={}, skip_compiled=True),

@@ -74,7 +74,7 @@ def _reading_flags(from_cli_args: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _checked(create_engine_config: Callable[..., Any]) -> Callable[..., Any]:
-    """Refuse what the configuration already rules out, before any process starts or weight loads."""
+    """Refuse what the configuration rules out, before any process starts or weight loads."""
 
     @functools.wraps(create_engine_config)
     def wrapper(engine: Any, *args: Any, **kwargs: Any) -> Any:

@@ -44,7 +44,7 @@ class MpkScheduler(Scheduler):
 
     @functools.cached_property
     def _has_layerwise_connector(self) -> bool:
-        """Such a connector runs Python between layers, which vLLM's own full graphs rule out too."""
+        """Such a connector runs Python between layers. vLLM's full graphs rule it out too."""
         return self.connector is not None and self.connector.requires_piecewise_for_cudagraph(
             self.vllm_config.kv_transfer_config.kv_connector_extra_config
         )

@@ -1,0 +1,166 @@
+"""Properties of compiled programs, on seeded random shapes and in random legal orders."""
+
+import dataclasses
+import random
+
+import numpy as np
+import pytest
+from models import FAMILIES, make_model
+from rig import Rig
+
+from vllm_mpk import _C, compiler
+from vllm_mpk.compiler import compile_program
+from vllm_mpk.compiler.program import Sections
+from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.ops.splits import SPLIT_FROM
+from vllm_mpk.runtime.reference import ReferenceExecutor
+
+
+def random_case(seed):
+    draw = random.Random(seed)
+    kv_heads, group = draw.randint(1, 3), draw.choice([1, 2, 3, 9])
+    model = make_model(
+        draw.choice(FAMILIES),
+        num_hidden_layers=draw.randint(1, 3),
+        hidden_size=8 * kv_heads * group * draw.randint(1, 4),
+        intermediate_size=8 * draw.randint(1, 40),
+        num_attention_heads=kv_heads * group,
+        num_key_value_heads=kv_heads,
+        head_dim=draw.choice([64, 128]),
+        vocab_size=draw.randint(20, 300),
+        tie_word_embeddings=draw.random() < 0.5,
+    )
+    longest = draw.choice([40, 2 * SPLIT_FROM])
+    pasts = [draw.randint(0, longest) for _ in range(draw.randint(1, 6))]
+    return Rig(model, sms=draw.randint(1, 24)), pasts
+
+
+def edited(program, edit):
+    sections = Sections(*(section.copy() for section in program.sections))
+    edit(sections)
+    return dataclasses.replace(program, code=sections.to_bytes())
+
+
+def without_wait(program, index):
+    def edit(sections):
+        sections.tasks["wait_event"][index], sections.tasks["wait_count"][index] = _C.NONE, 0
+
+    return edited(program, edit)
+
+
+def fails_in_some_order(rig, program, pasts, orders=60):
+    rig.decoder.executors = [ReferenceExecutor(program)] * 2
+    rig.start(pasts)
+    return any(rig.error(rig.step()) > 1 for _ in range(orders))
+
+
+@pytest.fixture(scope="module")
+def graph():
+    return trace_causal_lm(make_model("qwen3", num_hidden_layers=4))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_shapes_match_in_random_orders(seed):
+    rig, pasts = random_case(seed)
+    assert rig.worst_error(pasts, steps=4) <= 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_removing_any_operators_wait_fails(seed):
+    rig, _ = random_case(seed)
+    program = rig.decoder.executors[1].program
+    tasks = program.sections.tasks
+    # A first part always has work.
+    needed = (tasks["wait_event"] != _C.NONE) & (tasks["tile"]["part"] == 0)
+    for operator in np.unique(tasks["op"][needed]):
+        index = np.flatnonzero(needed & (tasks["op"] == operator))[0]
+        assert fails_in_some_order(rig, without_wait(program, index), [7, 20])
+
+
+def test_removing_one_producer_from_any_event_fails(monkeypatch):
+    rig = Rig(make_model("qwen3", num_hidden_layers=1, hidden_size=512), sms=4)
+    find_events = compiler.find_events
+    events = rig.decoder.executors[0].program.count("events")
+    for event in range(events):
+
+        def forgetful(tasks, event=event):
+            found = find_events(tasks)
+            del found.producers[event][0]
+            return found
+
+        monkeypatch.setattr(compiler, "find_events", forgetful)
+        program = compile_program(rig.decoder.graph, 4, split=False)
+        assert fails_in_some_order(rig, program, [7, 20])
+
+
+def test_orders_differ_from_step_to_step(graph):
+    executor = ReferenceExecutor(compile_program(graph, 8, split=False))
+    orders = [[task.tobytes() for task in executor.legal_order()] for _ in range(2)]
+    assert orders[0] != orders[1] and sorted(orders[0]) == sorted(orders[1])
+    assert len(orders[0]) == executor.program.count("tasks")
+
+
+def test_a_layer_has_five_hand_overs_and_attention_waits_only_for_its_heads(graph):
+    program = compile_program(graph, 16, split=False)
+    tasks = program.sections.tasks
+    kinds = np.array([type(variant.body).__name__ for variant in program.variants])[tasks["body"]]
+    # q, k and v are one hand-over with an event for each KV head. The first is the embedding's.
+    assert program.count("events") == 1 + 4 * (2 + 4)
+    assert tasks["wait_count"][kinds == "Attention"].max() <= 16 // 2 + 1
+
+
+def test_the_workspace_does_not_grow_with_depth(graph):
+    deeper = trace_causal_lm(make_model("qwen3", num_hidden_layers=12))
+    sizes = {compile_program(g, 16, True).count("workspace_bytes") for g in (graph, deeper)}
+    assert len(sizes) == 1
+
+
+def test_compilation_is_deterministic(graph):
+    assert compile_program(graph, 16, True) == compile_program(graph, 16, True)
+
+
+def swap_first_tasks(sections):
+    sections.tasks[[0, 1]] = sections.tasks[[1, 0]]
+
+
+def raise_a_count(sections):
+    sections.tasks["wait_count"][1] += 1
+
+
+def lower_a_count(sections):
+    sections.tasks["wait_count"][2] -= 1
+
+
+def drop_a_signal(sections):
+    sections.tasks["signal_count"][0] = 0
+
+
+def wait_for_no_event(sections):
+    sections.tasks["wait_event"][1] = sections.header["events"][0]
+
+
+def overrun_the_workspace(sections):
+    sections.buffers["offset"][0] = sections.header["workspace_bytes"][0]
+
+
+@pytest.mark.parametrize(
+    ("edit", "flaw"),
+    [
+        (swap_first_tasks, "deadlock: task 0 on SM 0 waits forever"),
+        (raise_a_count, "could deadlock"),
+        (lower_a_count, "could deadlock"),
+        (drop_a_signal, "could deadlock"),
+        (wait_for_no_event, "names no event"),
+        (overrun_the_workspace, "outside the workspace"),
+    ],
+)
+def test_the_verifier_names_the_flaw(graph, edit, flaw):
+    with pytest.raises(ValueError, match=flaw):
+        edited(compile_program(graph, 4, split=False), edit)
+
+
+def test_the_verifier_rejects_every_truncation(graph):
+    code = compile_program(graph, 2, split=False).code
+    for size in range(len(code)):
+        with pytest.raises(ValueError, match="truncated"):
+            _C.verify(code[:size])

@@ -1,0 +1,89 @@
+"""What the front end takes, and that it declines the rest by name."""
+
+from collections import Counter
+
+import pytest
+import torch
+from models import make_model
+from rig import Rig
+from transformers.models.llama import modeling_llama
+
+from vllm_mpk import UnsupportedError
+from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.runtime.decoder import Decoder
+
+
+def compile_model(model):
+    return Decoder(trace_causal_lm(model))
+
+
+def test_the_graph_holds_the_models_own_operators_and_storage():
+    model = make_model("qwen3")
+    before = dict(model.named_parameters())
+    graph = trace_causal_lm(model)
+    assert Counter(type(node).__name__ for node in graph.nodes) == {
+        "Embed": 1,
+        "Angles": 1,
+        "Normalize": 2 * 4 + 1,
+        "Project": 2 * 7 + 1,
+        "Rotate": 2 * 2,
+        "Attend": 2,
+        "GatedSilu": 2,
+        "Add": 2 * 2,
+    }
+    for name, weight in model.named_parameters():
+        assert weight is before[name] and graph.weights[name].data_ptr() == weight.data_ptr()
+
+
+def test_an_architecture_that_no_code_names_matches():
+    assert Rig(make_model("mistral", sliding_window=None)).worst_error([9, 30]) <= 1
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "cause"),
+    [
+        ("llama", {"hidden_act": "gelu"}, "unknown operator: aten.gelu"),
+        ("mistral", {"sliding_window": 16}, "sliding window"),
+        ("llama", {"head_dim": 96}, "head size 96"),
+        ("llama", {"intermediate_size": 100}, "100 input features"),
+        ("llama", {"dtype": torch.float16}, "float16"),
+        ("granite", {"residual_multiplier": 0.5}, r"unknown operator: .*mul\(Project, 0.5\)"),
+        ("olmo2", {"eos_token_id": 2}, "unknown operator: (Add|Normalize)"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "cannot be traced"),
+    ],
+)
+def test_the_rest_is_declined_by_name(family, options, cause):
+    with pytest.raises(UnsupportedError, match=cause):
+        compile_model(make_model(family, **options))
+
+
+@pytest.mark.parametrize(
+    "lookalike",
+    [
+        lambda x: torch.cat([x[..., 32:], -x[..., :32]], -1),
+        lambda x: torch.cat([-x[..., :32], x[..., 32:]], -1),
+        lambda x: torch.cat([-x[..., 1::2], x[..., ::2]], -1),
+    ],
+    ids=["turned the other way", "halves not swapped", "interleaved"],
+)
+def test_arithmetic_that_only_looks_like_rope_is_declined(lookalike, monkeypatch):
+    monkeypatch.setattr(modeling_llama, "rotate_half", lookalike)
+    with pytest.raises(UnsupportedError, match="unknown operator"):
+        compile_model(make_model("llama"))
+
+
+@pytest.mark.parametrize(
+    "tamper",
+    [
+        lambda y: y.view(1, -1, 2, 128).transpose(2, 3).reshape(y.shape),
+        lambda y: torch.cat([y[:, 1:], y[:, :1]], 1),
+        lambda y: -y,
+        lambda y: torch.add(y, y, alpha=2),
+    ],
+    ids=["columns permuted", "tokens permuted", "negated", "scaled add"],
+)
+def test_no_detail_of_a_model_is_dropped(tamper):
+    model = make_model("llama")
+    model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: tamper(output))
+    with pytest.raises(UnsupportedError, match="unknown operator"):
+        compile_model(model)
