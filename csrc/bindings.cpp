@@ -10,18 +10,19 @@ using namespace mpk;
 
 PYBIND11_MODULE(_C, module) {
   PYBIND11_NUMPY_DTYPE(Header, workspace_bytes, magic, sms, bodies, externals, buffers, operators,
-                       tasks, events, signals, reserved);
+                       tasks, events, signals, end_event);
   PYBIND11_NUMPY_DTYPE(Buffer, offset, pitch, element_bytes);
   PYBIND11_NUMPY_DTYPE(Operand, buffer, external, start, size);
   PYBIND11_NUMPY_DTYPE(Operator, operands);
   PYBIND11_NUMPY_DTYPE(Tile, begin, end, part, parts);
   PYBIND11_NUMPY_DTYPE(Task, tile, op, body, wait_event, wait_count, first_signal, signal_count);
   PYBIND11_NUMPY_DTYPE(Binding, address, strides);
+  PYBIND11_NUMPY_DTYPE(Sampling, seed, temperature, top_p, min_p, top_k, budget, stops);
   PYBIND11_NUMPY_DTYPE(Step, token_ids, positions, lengths, slots, block_table, block_table_stride,
-                       block_size, rows);
+                       sampled, counts, block_size, rows, burst, sampling);
   PYBIND11_NUMPY_DTYPE(Fault, wait, sm, task, event);
   PYBIND11_NUMPY_DTYPE(Launch, tasks, queue_starts, signals, bindings, counters, epochs, fault,
-                       step);
+                       end_event, end_count, step);
 
   module.attr("HEADER") = py::dtype::of<Header>();
   module.attr("BUFFER") = py::dtype::of<Buffer>();
@@ -35,6 +36,8 @@ PYBIND11_MODULE(_C, module) {
   module.attr("NONE") = kNone;
   module.attr("MAX_ROWS") = kMaxRows;
   module.attr("MAX_OPERANDS") = kMaxOperands;
+  module.attr("MAX_BURST") = kMaxBurst;
+  module.attr("MAX_STOPS") = kMaxStops;
   module.attr("COUNTER_STRIDE") = kCounterStride;
   module.attr("WORKER_WARPS") = kWorkerWarps;
   module.attr("BLOCK_THREADS") = kBlockThreads;

@@ -24,6 +24,8 @@ constexpr u32 kMagic = 0x314b504d;  // "MPK1"
 constexpr u32 kNone = 0xffffffff;
 constexpr int kMaxRows = 16;  // the M of one matrix instruction
 constexpr int kMaxOperands = 10;
+constexpr int kMaxBurst = 16;
+constexpr int kMaxStops = 9;
 constexpr int kCounterStride = 32;  // one event a cache line, so that polls do not collide
 
 constexpr int kWorkerWarps = 8;
@@ -32,7 +34,8 @@ constexpr int kSharedBytes = 227 * 1024;
 
 struct Header {
   u64 workspace_bytes;
-  u32 magic, sms, bodies, externals, buffers, operators, tasks, events, signals, reserved;
+  u32 magic, sms, bodies, externals, buffers, operators, tasks, events, signals;
+  u32 end_event;  // every task precedes it
 };
 
 // kMaxRows rows of activations in the workspace.
@@ -72,6 +75,15 @@ struct Binding {
   i64 strides[3];
 };
 
+// One row's settings. A temperature of 0 is greedy, a top_k of 0 is off, and unused stops are -1.
+struct Sampling {
+  i64 seed;
+  float temperature, top_p, min_p;
+  u32 top_k;
+  u32 budget;  // the most tokens to decode
+  int stops[kMaxStops];
+};
+
 // The engine's description of one decode step. A row whose slot is negative is padding.
 struct Step {
   DevicePointer<const int> token_ids;
@@ -80,7 +92,11 @@ struct Step {
   DevicePointer<const i64> slots;
   DevicePointer<const int> block_table;
   i64 block_table_stride;
+  DevicePointer<i64> sampled;  // out: [rows][burst]
+  DevicePointer<int> counts;   // out: [rows], how many of those are tokens
   u32 block_size, rows;
+  u32 burst;  // turns to decode and sample; 0 for one turn that ends at the logits
+  Sampling sampling[kMaxRows];
 };
 
 enum Wait : u32 { kNoWait, kEventWait, kQueueWait, kRingWait };
@@ -96,8 +112,9 @@ struct Launch {
   DevicePointer<const u32> signals;
   DevicePointer<const Binding> bindings;  // [operators][kMaxOperands]
   DevicePointer<u32> counters;            // [events][kCounterStride]
-  DevicePointer<u32> epochs;              // [sms], launches finished so far
+  DevicePointer<u32> epochs;              // [sms], turns finished so far
   DevicePointer<Fault> fault;
+  u32 end_event, end_count;
   Step step;
 };
 

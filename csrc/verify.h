@@ -68,6 +68,7 @@ inline void check_indices(const Program& program) {
           "the queues do not hold every task");
   for (u32 sm = 0; sm < header.sms; ++sm)
     require(program.queue_starts[sm] <= program.queue_starts[sm + 1], "the queues overlap");
+  require(header.end_event < header.events, "the end names no event");
   for (u32 event : program.signals) require(event < header.events, "a signal names no event");
   for (const Task& task : program.tasks) {
     require(task.op < header.operators && task.body < header.bodies, "a task names no operator");
@@ -82,7 +83,7 @@ inline void send_signals(const Program& program, const Task& task, std::vector<u
   for (u32 i = 0; i < task.signal_count; ++i) ++counters[program.signals[task.first_signal + i]];
 }
 
-// Counters are never reset: launch n waits for n * wait_count. That holds only if every launch
+// Counters are never reset: turn n waits for n * wait_count. That holds only if every turn
 // adds exactly wait_count.
 inline void check_counts(const Program& program) {
   std::vector<u64> totals(program.header.events);

@@ -48,10 +48,7 @@ class Rig:
             torch.randint(config.vocab_size, (past + steps,), generator=generator).to(self.device)
             for past in pasts
         ]
-        runs = [(x, torch.arange(len(x), device=self.device) * stride) for x in self.tokens]
-        self.exact = [forward(self.exact_model, *run) for run in runs]
-        self.is_exact = self.exact_model is self.model
-        self.stock = self.exact if self.is_exact else [forward(self.model, *run) for run in runs]
+        self.run_references()
 
         counts = [-(-len(tokens) // block_size) for tokens in self.tokens]
         blocks = first_block + torch.randperm(sum(counts), generator=generator)
@@ -82,6 +79,12 @@ class Rig:
         self._fill_inputs()
         return self
 
+    def run_references(self):
+        runs = [(x, torch.arange(len(x), device=self.device) * self.stride) for x in self.tokens]
+        self.exact = [forward(self.exact_model, *run) for run in runs]
+        self.is_exact = self.exact_model is self.model
+        self.stock = self.exact if self.is_exact else [forward(self.model, *run) for run in runs]
+
     def _fill_inputs(self):
         for row, past in enumerate(self.pasts):
             block, offset = divmod(past, self.block_size)
@@ -90,8 +93,8 @@ class Rig:
             self.inputs.lengths[row] = past + 1
             self.inputs.slots[row] = self.inputs.block_table[row, block] * self.block_size + offset
 
-    def advance(self):
-        self.pasts = [past + 1 for past in self.pasts]
+    def advance(self, tokens=1):
+        self.pasts = [past + tokens for past in self.pasts]
         self._fill_inputs()
 
     def step(self, longest=None):

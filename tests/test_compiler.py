@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import pytest
+import torch
 from models import FAMILIES, make_model
 from rig import Rig
 
@@ -12,6 +13,7 @@ from vllm_mpk import _C, compiler
 from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.program import Sections
 from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.ops.splits import SPLIT_FROM
 from vllm_mpk.runtime.reference import ReferenceExecutor
 
@@ -51,7 +53,11 @@ def without_wait(program, index):
 def fails_in_some_order(rig, program, pasts, orders=60):
     rig.decoder.executors = [ReferenceExecutor(program)] * 2
     rig.start(pasts)
-    return any(rig.error(rig.step()) > 1 for _ in range(orders))
+    bursts = (rig.decoder.burst([Sampling()] * len(pasts), 1) for _ in range(orders))
+    return any(
+        rig.error(last) > 1 or not torch.equal(tokens[:, 0], last.logits.argmax(-1))
+        for tokens, _, last in bursts
+    )
 
 
 @pytest.fixture(scope="module")
@@ -80,8 +86,10 @@ def test_removing_any_operators_wait_fails(seed):
 def test_removing_one_producer_from_any_event_fails(monkeypatch):
     rig = Rig(make_model("qwen3", num_hidden_layers=1, hidden_size=512), sms=4)
     find_events = compiler.find_events
-    events = rig.decoder.executors[0].program.count("events")
-    for event in range(events):
+    tasks = rig.decoder.executors[0].program.sections.tasks
+    sampling = tasks["op"] >= tasks["op"].max() - 1
+    # Sampling's events are left to the test above: a token seldom depends on any one producer.
+    for event in set(tasks["wait_event"][~sampling]) - {_C.NONE}:
 
         def forgetful(tasks, event=event):
             found = find_events(tasks)
@@ -105,7 +113,8 @@ def test_a_layer_has_five_hand_overs_and_attention_waits_only_for_its_heads(grap
     tasks = program.sections.tasks
     kinds = np.array([type(variant.body).__name__ for variant in program.variants])[tasks["body"]]
     # q, k and v are one hand-over with an event for each KV head. The first is the embedding's.
-    assert program.count("events") == 1 + 4 * (2 + 4)
+    awaited = set(tasks["wait_event"][~np.isin(kinds, ["Summarize", "Sample"])]) - {_C.NONE}
+    assert len(awaited) == 1 + 4 * (2 + 4)
     assert tasks["wait_count"][kinds == "Attention"].max() <= 16 // 2 + 1
 
 

@@ -21,13 +21,8 @@ __device__ inline void init_barriers(Shared& shared) {
     entry.ready.init(1);
     entry.finished.init(kWorkerWarps + 1);
   }
+  shared.rows_ready.init(1);
   ptx::fence_async_proxy();
-}
-
-__device__ inline Row read_row(const Step& step, u32 row) {
-  const Row live{step.slots[row], step.token_ids[row], static_cast<int>(step.positions[row]),
-                 static_cast<u32>(max(step.lengths[row] - 1, 0))};
-  return live.slot >= 0 ? live : Row{-1, 0, 0, 0};
 }
 
 template <class... Bodies>
@@ -35,17 +30,20 @@ __device__ void run_megakernel(const Launch& launch) {
   extern __shared__ Shared block_memory[];
   Shared& shared = block_memory[0];
   const u32 first = launch.queue_starts[blockIdx.x], end = launch.queue_starts[blockIdx.x + 1];
-  if (threadIdx.x < launch.step.rows) shared.rows[threadIdx.x] = read_row(launch.step, threadIdx.x);
+  if (threadIdx.x < launch.step.rows)
+    shared.rows[threadIdx.x] = first_turn(launch.step, threadIdx.x);
   if (threadIdx.x == 32) init_barriers(shared);
   __syncthreads();
 
+  const u32 turns = max(launch.step.burst, 1u);
   const auto run_queue = [&](auto role, auto run_body) {
-    for (u32 index = first; index < end; ++index) {
-      role.begin_task();
-      u32 body = role.current().task.body;
-      ((body-- == 0 && (run_body(Bodies{}, role), true)) || ...);
-      role.end_task();
-    }
+    for (; role.turn < turns; ++role.turn)
+      for (u32 index = first; index < end; ++index) {
+        role.begin_task();
+        u32 body = role.current().task.body;
+        ((body-- == 0 && (run_body(Bodies{}, role), true)) || ...);
+        role.end_task();
+      }
   };
   // The shuffle tells the compiler that the branch is uniform within a warp.
   const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
@@ -57,7 +55,7 @@ __device__ void run_megakernel(const Launch& launch) {
     if (warp == kWorkerWarps)
       run_queue(Loader{{launch, shared}}, [](auto body, Loader& loader) { body.load(loader); });
     else if (warp == kWorkerWarps + 1)
-      schedule(launch, shared, first, end);
+      Scheduler{launch, shared, first, end - first, turns}.run();
   }
 }
 

@@ -17,7 +17,7 @@ struct Role {
   Shared& shared;
   Cursor<kQueueDepth> queue{};
   Cursor<kStages> ring{};
-  u32 lane = 0;
+  u32 lane = 0, turn = 0;
 
   __device__ QueuedTask& current() const { return shared.queue[queue.index]; }
   __device__ Tile tile() const { return current().task.tile; }
@@ -46,8 +46,11 @@ struct Role {
   }
 };
 
-// It never waits for an event, so it may read only what no task of this step writes.
+// It does not wait for a task's event, so it may read only what no task of this turn writes.
 struct Loader : Role {
+  // Needed before it reads the rows or the KV cache. A body that calls it does so in every turn.
+  __device__ void await_rows() { await_barrier<kQueueWait>(launch, shared.rows_ready, turn % 2); }
+
   // Fills a stage with `count` rows of `bytes` each, `pitch` apart. Lane i gives row i.
   __device__ void stream_rows(const void* row, u32 count, u32 bytes, u32 pitch) {
     char* stage = await_free_stage();
@@ -81,7 +84,7 @@ struct Worker : Role {
 
   static __device__ void sync() { ptx::sync_first_threads<kWorkerWarps * 32>(); }
 
-  // A body calls this once, before it touches an activation or the scratch space.
+  // A body calls this once, before it touches the rows, an activation or the scratch space.
   __device__ void await_inputs() {
     await_barrier<kQueueWait>(launch, current().ready, queue.parity);
   }

@@ -1,5 +1,6 @@
 // The scheduler warp. It announces its SM's tasks a queue's length early, starts each one when
-// its event fires, and signals for it when it has finished.
+// its event fires, and signals for it when it has finished. A burst walks the same tasks once a
+// turn, and announcements run on from one turn into the next, so weights never stop streaming.
 //
 // Visibility follows one chain: a worker's stores, its arrival on `finished`, this warp's
 // releasing increment, another scheduler's acquiring poll, its arrival on `ready`, the reads.
@@ -12,24 +13,51 @@
 
 namespace mpk {
 
-__device__ inline void announce(const Launch& launch, u32 index, QueuedTask& entry) {
-  const Task task = launch.tasks[index];
-  entry.task = task;
-  entry.announced.arrive_expecting(sizeof(entry.operands));
-  ptx::copy_bulk(entry.operands, launch.bindings + task.op * kMaxOperands, sizeof(entry.operands),
-                 entry.announced);
-}
-
-__device__ inline void schedule(const Launch& launch, Shared& shared, u32 first, u32 end) {
+struct Scheduler {
+  const Launch& launch;
+  Shared& shared;
+  const u32 first, count, turns;  // this SM's tasks are [first, first + count)
   const u32 lane = ptx::lane();
-  const u32 epoch = launch.epochs[blockIdx.x] + 1;
-  if (lane < kQueueDepth - 1 && first + lane < end)
-    announce(launch, first + lane, shared.queue[lane]);
 
-  Cursor<kQueueDepth> queue;
-  for (u32 index = first; index < end; ++index, queue.advance()) {
+  __device__ void run() {
+    if (count == 0) return;
+    u32 epoch = launch.epochs[blockIdx.x];
+    if (lane < kQueueDepth - 1) announce(lane);
+    for (u32 turn = 0; turn < turns; ++turn) {
+      if (turn) advance_rows(turn, epoch);
+      __syncwarp();
+      if (lane == 0) shared.rows_ready.arrive();
+      ++epoch;
+      for (u32 i = 0; i < count; ++i) dispatch(turn * count + i, first + i, epoch);
+    }
     __syncwarp();
-    QueuedTask& entry = shared.queue[queue.index];
+    if (lane == 0) launch.epochs[blockIdx.x] = epoch;
+  }
+
+ private:
+  // `nth` counts this SM's tasks through the whole launch.
+  __device__ void announce(u32 nth) {
+    if (nth >= turns * count) return;
+    QueuedTask& entry = shared.queue[nth % kQueueDepth];
+    const Task task = launch.tasks[first + nth % count];
+    entry.task = task;
+    entry.announced.arrive_expecting(sizeof(entry.operands));
+    ptx::copy_bulk(entry.operands, launch.bindings + task.op * kMaxOperands, sizeof(entry.operands),
+                   entry.announced);
+  }
+
+  // Every task of the last turn precedes its end event. Past it, that turn's tokens and KV are
+  // visible, all buffers are free, and no warp of this block still reads the old rows.
+  __device__ void advance_rows(u32 turn, u32 last_epoch) {
+    const bool has_row = lane < launch.step.rows;
+    const Row next = has_row ? next_turn(launch.step, lane, shared.rows[lane], turn) : idle_row();
+    await_event(launch, launch.end_event, launch.end_count * last_epoch, kNone);
+    if (has_row) shared.rows[lane] = with_token(launch.step, lane, next, turn);
+  }
+
+  __device__ void dispatch(u32 nth, u32 index, u32 epoch) {
+    __syncwarp();
+    QueuedTask& entry = shared.queue[nth % kQueueDepth];
     const Task task = entry.task;
     if (task.wait_event != kNone)
       await_event(launch, task.wait_event, task.wait_count * epoch, index);
@@ -38,18 +66,15 @@ __device__ inline void schedule(const Launch& launch, Shared& shared, u32 first,
     // Everything that reads the program happens here, while the workers are busy.
     const u32* signals = launch.signals + task.first_signal;
     u32 event = lane < task.signal_count ? signals[lane] : kNone;
-    if (const u32 later = index + kQueueDepth - 1; lane == 0 && later < end)
-      announce(launch, later, shared.queue[(later - first) % kQueueDepth]);
+    if (lane == 0) announce(nth + kQueueDepth - 1);
     __syncwarp();
 
-    await_barrier<kQueueWait>(launch, entry.finished, queue.parity);
+    await_barrier<kQueueWait>(launch, entry.finished, nth / kQueueDepth % 2);
     for (u32 next = lane + 32; event != kNone; next += 32) {
       ptx::increment_release(launch.counters + event * kCounterStride);
       event = next < task.signal_count ? signals[next] : kNone;
     }
   }
-  __syncwarp();
-  if (lane == 0) launch.epochs[blockIdx.x] = epoch;
-}
+};
 
 }  // namespace mpk

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ptx/barrier.cuh"
+#include "runtime/rows.cuh"
 
 namespace mpk {
 
@@ -9,13 +10,6 @@ constexpr int kStages = 11;
 constexpr int kStageBytes = 16384 + 512;  // the excess pads rows apart across the banks
 constexpr int kScratchBytes = 37 * 1024;
 constexpr int kQueueDepth = 8;
-
-// One request of the batch. A padding row reads as token 0 with no past and no slot.
-struct Row {
-  i64 slot;
-  int token, position;
-  u32 past;  // positions already in the KV cache
-};
 
 struct alignas(16) QueuedTask {
   Binding operands[kMaxOperands];
@@ -30,6 +24,7 @@ struct Shared {
   alignas(16) char scratch[kScratchBytes];  // the running task's, from `ready` to `finished`
   QueuedTask queue[kQueueDepth];
   Row rows[kMaxRows];
+  ptx::Barrier rows_ready;        // they are this turn's, and the last turn's KV is visible
   ptx::Barrier filled[kStages];   // the loader's copies have landed
   ptx::Barrier drained[kStages];  // every worker warp has read the stage
 };

@@ -3,7 +3,7 @@
 // tile's parts.
 //
 // The past streams through the ring, 32 positions a stage and one warp a stage. The new token
-// never passes through the cache, so the loader needs nothing from this step and runs ahead.
+// never passes through the cache, so the loader needs nothing from this turn and runs ahead.
 // Scores are fp32, scaled for base-2 exponentials.
 #pragma once
 
@@ -93,6 +93,7 @@ struct Attention {
   }
 
   static __device__ void load(Loader& loader) {
+    loader.await_rows();
     for_each_item(loader, [&](const Item& item) { load_item(loader, item); });
   }
 

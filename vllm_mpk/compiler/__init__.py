@@ -6,13 +6,14 @@ from vllm_mpk.compiler.events import find_events
 from vllm_mpk.compiler.fusion import fuse
 from vllm_mpk.compiler.placement import place
 from vllm_mpk.compiler.program import Program
+from vllm_mpk.compiler.sampler import sampler
 from vllm_mpk.compiler.splitting import split_attention
 from vllm_mpk.frontend.graph import Graph
 
 
 def compile_program(graph: Graph, sms: int, split: bool) -> Program:
     """Both forms run any context. With `split`, long ones are spread over the SMs."""
-    operators = fuse(graph)
+    operators = fuse(graph) + sampler(graph.logits, sms)
     if split:
         operators = split_attention(operators, sms)
     tasks = place(operators, sms)

@@ -37,9 +37,9 @@ def allocate(tasks: list[Task], events: Events, graph: Graph) -> Workspace:
     users: defaultdict[Node, int] = defaultdict(int)
     done_before_writes: dict[Node, int] = {}
     for index, task in enumerate(tasks):
-        output = task.operator.output
-        done_before_writes[output] = done_before_writes.get(output, -1) & events.ancestors[index]
-        for node in (output, *task.operator.inputs):
+        for node in task.operator.outputs:
+            done_before_writes[node] = done_before_writes.get(node, -1) & events.ancestors[index]
+        for node in task.operator.outputs + task.operator.inputs:
             users[node] |= 1 << index
     for result in (graph.hidden, graph.logits):
         users[result.node] |= 1 << len(tasks)  # the caller, who is nobody's ancestor

@@ -49,6 +49,7 @@ def encode(
         "tasks": len(tasks),
         "events": len(events.producers),
         "signals": len(signals),
+        "end_event": len(events.producers) - 1,
     }.items():
         header[field] = value
     sections = Sections(

@@ -14,7 +14,7 @@ from vllm_mpk.frontend.graph import Columns, Node
 
 @dataclass(frozen=True)
 class Events:
-    producers: list[list[int]]  # by event, the tasks that signal it
+    producers: list[list[int]]  # by event, the tasks that signal it; the last ends a turn
     waits: list[int | None]  # by task, the event that starts it
     ancestors: list[int]  # by task, every task that has finished by then
 
@@ -53,6 +53,8 @@ def find_events(tasks: list[Task]) -> Events:
         event, ancestors = known[awaited]
         events.waits.append(event)
         events.ancestors.append(ancestors)
+    awaited_tasks = {task for producers in events.producers for task in producers}
+    events.producers.append([task for task in range(len(tasks)) if task not in awaited_tasks])
     return events
 
 

@@ -24,8 +24,9 @@ def _waves(operators: list[Operator]) -> list[list[Operator]]:
     depths: dict[Node, int] = {}
     waves = defaultdict(list)
     for operator in operators:
-        depths[operator.output] = max((depths[node] + 1 for node in operator.inputs), default=0)
-        waves[depths[operator.output]].append(operator)
+        depth = max((depths[node] + 1 for node in operator.inputs), default=0)
+        depths.update(dict.fromkeys(operator.outputs, depth))
+        waves[depth].append(operator)
     return [waves[depth] for depth in sorted(waves)]
 
 

@@ -25,5 +25,5 @@ def _split(operator: Operator, sms: int) -> list[Operator]:
     partials = Partials(body.heads * body.partials_per_head).whole
     return [
         Operator(body, {**operator.operands, "output": partials}),
-        Operator(merge, {"partials": partials, "output": operator.output.whole}),
+        Operator(merge, {"partials": partials, "output": operator.operands["output"]}),
     ]

@@ -21,7 +21,7 @@ class Cache:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Partials(Node):
-    """The results of attention's splits, in float32."""
+    """Results that another operator joins, in float32."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +40,9 @@ class Operator:
         ]
 
     @property
-    def output(self) -> Node:
-        output = self.operands["output"]
-        assert isinstance(output, Columns)
-        return output.node
+    def outputs(self) -> list[Node]:
+        output = self.operands.get("output")
+        return [output.node] if isinstance(output, Columns) else []
 
 
 @dataclass(frozen=True)

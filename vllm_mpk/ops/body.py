@@ -7,6 +7,8 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
+from vllm_mpk.ops.sampling import Sampling
+
 Tensors = Mapping[str, torch.Tensor]  # by operand name; absent operands are left out
 Regions = dict[str, range]  # columns of activations, by operand name
 
@@ -21,13 +23,15 @@ class Tile(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One request of the batch. A padding row reads as token 0 with no past and slot -1."""
+    """One request of the batch. An idle row reads as token 0 with no past and slot -1."""
 
     token: int
     position: int
     past: int
     slot: int
     blocks: torch.Tensor
+    sampling: Sampling | None  # None if the step ends at the logits
+    sampled: list[int]
 
 
 @dataclass(frozen=True)

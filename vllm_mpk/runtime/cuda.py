@@ -1,6 +1,6 @@
 """Runs an encoded program as the megakernel."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,12 @@ from numpy.typing import NDArray
 from vllm_mpk import _C
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.build import ENTRY, build
 from vllm_mpk.runtime.driver import Kernel
-from vllm_mpk.runtime.executor import Executor, StepInputs
+from vllm_mpk.runtime.executor import Burst, Executor, StepInputs
+
+TIMED_EVERY = 8  # bursts: timing one costs a few microseconds
 
 
 def require_hopper(name: str, capability: tuple[int, int]) -> None:
@@ -41,6 +44,10 @@ class CudaExecutor(Executor):
         self._launch = np.zeros(1, _C.LAUNCH)
         for field, tensor in self.memory.items():
             self._launch[field] = tensor.data_ptr()
+        self._launch["end_event"] = end = program.count("end_event")
+        self._launch["end_count"] = np.count_nonzero(sections.signals == end)
+        self._timer = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        self._bursts = self._timed_turns = 0
         self._kernel = Kernel(build(program.variants), ENTRY, self._launch, device)
 
     def bind(
@@ -59,13 +66,38 @@ class CudaExecutor(Executor):
         step["block_table_stride"], step["block_size"] = inputs.block_table.stride(0), block_size
         self._bound = externals, inputs  # the kernel holds only their addresses
 
-    def _run(self, rows: int) -> None:
-        self._launch["step"]["rows"] = rows
+    def _run(self, rows: int, samplings: Sequence[Sampling], burst: Burst | None) -> None:
+        step = self._launch["step"]
+        step["rows"], step["burst"] = rows, burst.tokens.shape[1] if burst else 0
+        if burst is None:
+            return self._kernel.launch(self._sms, _C.BLOCK_THREADS)
+        step["sampled"], step["counts"] = burst.tokens.data_ptr(), burst.counts.data_ptr()
+        unused = (-1,) * _C.MAX_STOPS
+        step["sampling"][0][list(Sampling._fields)][:rows] = [
+            sampling._replace(stops=(*sampling.stops, *unused)[: _C.MAX_STOPS])
+            for sampling in samplings
+        ]
+        self._launch_timed(burst.tokens.shape[1])
+
+    def _launch_timed(self, turns: int) -> None:
+        """A time is picked up once its launch has finished, so nothing waits."""
+        start, stop = self._timer
+        if self._timed_turns and stop.query():
+            self.token_seconds = start.elapsed_time(stop) / 1e3 / self._timed_turns
+            self._timed_turns = 0
+        if timed := not self._timed_turns and self._bursts % TIMED_EVERY == 0:
+            start.record()
         self._kernel.launch(self._sms, _C.BLOCK_THREADS)
+        if timed:
+            stop.record()
+            self._timed_turns = turns
+        self._bursts += 1
 
     def fault(self) -> str | None:
         fault = self._fault[0]
-        if fault["wait"] == _C.EVENT_WAIT:
+        if fault["wait"] == _C.EVENT_WAIT and fault["task"] == _C.NONE:
+            awaited = f"event {fault['event']}, which ends a turn"
+        elif fault["wait"] == _C.EVENT_WAIT:
             task = self.program.sections.tasks[fault["task"]]
             body = type(self.program.variants[task["body"]].body).__name__
             awaited = f"event {fault['event']}, which starts task {fault['task']} ({body})"

@@ -1,6 +1,6 @@
 """A model's decode step, compiled and ready to run. This is what engines use."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,9 +10,10 @@ from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.tasks import Cache
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.graph import Attend, Graph
+from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.ops.splits import SPLIT_FROM
 from vllm_mpk.runtime.cuda import CudaExecutor, require_hopper
-from vllm_mpk.runtime.executor import Executor, Outputs, StepInputs
+from vllm_mpk.runtime.executor import Burst, Executor, Outputs, StepInputs
 from vllm_mpk.runtime.reference import ReferenceExecutor
 
 REFERENCE_SMS = 8  # enough for a real task graph, and few enough for Python to run
@@ -53,6 +54,7 @@ class Decoder:
             for program in programs
         ]
         self._max_rows = 0
+        self.token_seconds: float | None = None  # measured on a recent burst
 
     def bind(self, caches: Mapping[str, LayerCache], inputs: StepInputs) -> None:
         """Use these KV caches, by attention layer, and these inputs. Nothing is copied."""
@@ -75,9 +77,25 @@ class Decoder:
 
         `longest` bounds their lengths. It picks the faster program; too low a bound is only slow.
         """
+        return self._executor(rows, longest).step(rows)
+
+    def burst(self, samplings: Sequence[Sampling], longest: int) -> Burst:
+        """Like `step`, but sample, and go on from each token until the row stops.
+
+        `longest` bounds the lengths in the first turn.
+        """
+        budgets = [sampling.budget for sampling in samplings]
+        if not 1 <= min(budgets) <= max(budgets) <= _C.MAX_BURST:
+            raise ValueError(f"the budgets {budgets} are not all within 1 to {_C.MAX_BURST}")
+        executor = self._executor(len(samplings), longest + max(budgets) - 1)
+        burst = executor.burst(samplings)
+        self.token_seconds = executor.token_seconds or self.token_seconds
+        return burst
+
+    def _executor(self, rows: int, longest: int) -> Executor:
         if not 1 <= rows <= self._max_rows:
             raise ValueError(f"{rows} rows are outside the bound inputs' 1 to {self._max_rows}")
-        return self.executors[longest > SPLIT_FROM].step(rows)
+        return self.executors[longest > SPLIT_FROM]
 
     def fault(self) -> str | None:
         return next(filter(None, (executor.fault() for executor in self.executors)), None)

@@ -1,13 +1,14 @@
 """What both executors share: the workspace, and operands resolved to tensors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from vllm_mpk import _C
 from vllm_mpk.compiler.program import Program, Result
+from vllm_mpk.ops.sampling import Sampling
 
 
 class StepInputs(NamedTuple):
@@ -27,7 +28,15 @@ class Outputs(NamedTuple):
     hidden: torch.Tensor
 
 
+class Burst(NamedTuple):
+    tokens: torch.Tensor  # int64, [rows, the largest budget]; only the first `counts` are written
+    counts: torch.Tensor  # int32
+    last: Outputs  # of the final turn, for the rows that reached it
+
+
 class Executor(ABC):
+    token_seconds: float | None = None  # a recent burst's time for each turn
+
     def __init__(self, program: Program, device: torch.device) -> None:
         self.program = program
         size = program.count("workspace_bytes")
@@ -46,11 +55,19 @@ class Executor(ABC):
         """Point the program at weights, caches and inputs. Call it again whenever one moves."""
 
     @abstractmethod
-    def _run(self, rows: int) -> None: ...
+    def _run(self, rows: int, samplings: Sequence[Sampling], burst: Burst | None) -> None: ...
 
     def step(self, rows: int) -> Outputs:
-        self._run(rows)
+        self._run(rows, (), None)
         return self._outputs[rows]
+
+    def burst(self, samplings: Sequence[Sampling]) -> Burst:
+        rows, turns = len(samplings), max(sampling.budget for sampling in samplings)
+        # New tensors: an engine may still be copying the last burst's to the host.
+        tokens = self.workspace.new_empty((rows, turns), dtype=torch.int64)
+        burst = Burst(tokens, tokens.new_empty(rows, dtype=torch.int32), self._outputs[rows])
+        self._run(rows, samplings, burst)
+        return burst
 
     def fault(self) -> str | None:
         """The wait that ran out and stopped an earlier step, if one did."""

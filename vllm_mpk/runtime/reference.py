@@ -1,8 +1,9 @@
 """Runs an encoded program on the CPU. It shows correctness, never speed."""
 
 import random
+import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -10,13 +11,14 @@ import torch
 from vllm_mpk import _C
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.ops.body import Row, Tile
-from vllm_mpk.runtime.executor import Executor, StepInputs
+from vllm_mpk.ops.sampling import Sampling
+from vllm_mpk.runtime.executor import Burst, Executor, StepInputs
 
 POISON = 0xFF  # NaN in every float format
 
 
 class ReferenceExecutor(Executor):
-    """Each step runs the tasks in a new random order that the events allow.
+    """Each turn runs the tasks in a new random order that the events allow.
 
     The SMs' queues are ignored: events alone must keep a program right, wherever its tasks run.
     """
@@ -28,22 +30,35 @@ class ReferenceExecutor(Executor):
     def bind(
         self, externals: Mapping[str, torch.Tensor], inputs: StepInputs, block_size: int
     ) -> None:
-        self._operands, self._inputs = self.resolve(externals), inputs
+        self._operands, self._inputs, self._block_size = self.resolve(externals), inputs, block_size
 
-    def _run(self, rows: int) -> None:
-        batch = [self._row(row) for row in range(rows)]
+    def _run(self, rows: int, samplings: Sequence[Sampling], burst: Burst | None) -> None:
+        batch = [self._first_turn(row, samplings[row] if burst else None) for row in range(rows)]
+        if burst is None:
+            return self._run_turn(batch)
+        started, turns = time.perf_counter(), burst.tokens.shape[1]
+        for _ in range(turns):
+            self._run_turn(batch)
+            batch = [self._next_turn(row) for row in batch]
+        self.token_seconds = (time.perf_counter() - started) / turns
+        for index, row in enumerate(batch):
+            burst.tokens[index, : len(row.sampled)] = torch.tensor(row.sampled)
+            burst.counts[index] = len(row.sampled)
+
+    def _run_turn(self, batch: list[Row]) -> None:
         self.workspace.fill_(POISON)
         written: set[int] = set()
         for task in self.legal_order():
             body = self.program.variants[task["body"]].body
             buffers = self.program.sections.operators[task["op"]]["operands"]["buffer"]
             # A reused buffer holds its last tenant's values, which could pass for right ones.
-            if (output := buffers[body.operands.index("output")]) not in written:
+            output = dict(zip(body.operands, buffers, strict=False)).get("output")
+            if output is not None and output not in written:
                 written.add(output)
                 self.buffers[output].fill_(torch.nan)
             slots = zip(body.operands, self._operands[task["op"]], buffers, strict=False)
             tensors = {
-                name: tensor if buffer == _C.NONE else tensor[:rows]
+                name: tensor if buffer == _C.NONE else tensor[: len(batch)]
                 for name, tensor, buffer in slots
                 if tensor is not None
             }
@@ -69,8 +84,23 @@ class ReferenceExecutor(Executor):
                 self._random.shuffle(started)
                 ready += started
 
-    def _row(self, row: int) -> Row:
-        token, position, length, slot, blocks = (tensor[row] for tensor in self._inputs)
-        if slot < 0:
-            return Row(0, 0, 0, -1, blocks.long())
-        return Row(int(token), int(position), max(int(length) - 1, 0), int(slot), blocks.long())
+    def _first_turn(self, index: int, sampling: Sampling | None) -> Row:
+        token, position, length, slot, blocks = (tensor[index] for tensor in self._inputs)
+        past = max(int(length) - 1, 0)
+        row = Row(int(token), int(position), past, int(slot), blocks.long(), sampling, [])
+        return row if row.slot >= 0 else _idle(row)
+
+    def _next_turn(self, row: Row) -> Row:
+        assert row.sampling is not None
+        budget, stops = row.sampling.budget, row.sampling.stops[: _C.MAX_STOPS]
+        if row.slot < 0 or len(row.sampled) == budget or row.sampled[-1] in stops:
+            return _idle(row)
+        page, offset = divmod(row.past + 1, self._block_size)
+        slot = int(row.blocks[page]) * self._block_size + offset
+        return row._replace(
+            token=row.sampled[-1], position=row.position + 1, past=row.past + 1, slot=slot
+        )
+
+
+def _idle(row: Row) -> Row:
+    return row._replace(token=0, position=0, past=0, slot=-1)

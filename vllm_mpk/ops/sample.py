@@ -1,0 +1,52 @@
+from dataclasses import dataclass
+
+import torch
+
+from vllm_mpk import _C
+from vllm_mpk.ops.body import Body, Regions, Row, Tensors, Tile, ceil_div
+from vllm_mpk.ops.sampling import Sampling, perturb
+from vllm_mpk.ops.summarize import SUMMARY_WIDTH
+
+
+@dataclass(frozen=True)
+class Sample(Body):
+    """Draws each live row's token. It goes to the caller, not to a buffer."""
+
+    vocabulary: int
+    span: int
+
+    operands = ("logits", "summaries")
+
+    def tiles(self, sms: int) -> list[Tile]:
+        parts = min(sms, _C.MAX_ROWS)
+        return [Tile(0, 1, part, parts) for part in range(parts)]
+
+    def reads(self, tile: Tile) -> Regions:
+        slices = ceil_div(self.vocabulary, self.span)
+        return {"logits": range(self.vocabulary), "summaries": range(slices * SUMMARY_WIDTH)}
+
+    def writes(self, tile: Tile) -> Regions:
+        return {}
+
+    def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
+        for index in range(tile.part, len(rows), tile.parts):
+            row = rows[index]
+            if row.sampling is None or row.slot < 0:
+                continue
+            if row.sampling.is_filtered:
+                logits = tensors["logits"][index].float()
+                tokens = _kept_tokens(logits, row.sampling)
+                scores = perturb(logits[tokens], tokens, row.sampling, row.position)
+            else:
+                scores, tokens = tensors["summaries"][index].view(-1, SUMMARY_WIDTH).T
+            row.sampled.append(int(tokens[scores.argmax()].nan_to_num(0)))
+
+
+def _kept_tokens(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+    """Min-p, then top-k, then top-p. Among equal logits, lower tokens are kept first."""
+    ordered, tokens = logits.sort(descending=True, stable=True)
+    mass = ((ordered - ordered[0]).double() / sampling.temperature).exp()
+    mass = mass[~(mass < sampling.min_p)][: sampling.top_k or None]
+    if sampling.top_p < 1:
+        mass = mass[~(mass.cumsum(0) - mass >= sampling.top_p * mass.sum())]
+    return tokens[: len(mass)]

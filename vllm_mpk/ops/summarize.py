@@ -1,0 +1,49 @@
+from dataclasses import dataclass
+
+import torch
+
+from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.ops.body import Body, Regions, Row, Tensors, Tile, ceil_div
+from vllm_mpk.ops.sampling import perturb
+
+MAX_VOCABULARY = 1 << 20  # a token shares one integer with its logit
+SUMMARY_WIDTH = 2  # float32 columns: a value and its token
+
+
+@dataclass(frozen=True)
+class Summarize(Body):
+    """The best token of each slice of the vocabulary, noise included unless a filter is set."""
+
+    vocabulary: int
+    span: int  # tokens a slice
+
+    operands = ("logits", "output")
+
+    def __post_init__(self) -> None:
+        if self.vocabulary > MAX_VOCABULARY:
+            raise UnsupportedError(f"{self.vocabulary} tokens are more than {MAX_VOCABULARY}")
+
+    @property
+    def slices(self) -> int:
+        return ceil_div(self.vocabulary, self.span)
+
+    def tiles(self, sms: int) -> list[Tile]:
+        return [Tile(index, index + 1) for index in range(self.slices)]
+
+    def reads(self, tile: Tile) -> Regions:
+        return {"logits": range(self.vocabulary)[tile.begin * self.span : tile.end * self.span]}
+
+    def writes(self, tile: Tile) -> Regions:
+        return {"output": range(tile.begin * SUMMARY_WIDTH, tile.end * SUMMARY_WIDTH)}
+
+    def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
+        span = self.reads(tile)["logits"]
+        tokens = torch.arange(span.start, span.stop)
+        for row, logits, output in zip(rows, tensors["logits"], tensors["output"], strict=True):
+            if (sampling := row.sampling) is None:
+                continue
+            scores = logits[tokens].float()
+            if sampling.temperature > 0 and not sampling.is_filtered:
+                scores = perturb(scores, tokens, sampling, row.position)
+            value, best = scores.max(0)
+            output.view(-1, SUMMARY_WIDTH)[tile.begin] = torch.stack([value, tokens[best]])
