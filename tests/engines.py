@@ -24,12 +24,14 @@ if ON_GPU:  # graphs as in service, without torch.compile's minute
 
 
 def save(model, folder):
-    """A checkpoint whose tokenizer has the words w0, w1, and so on."""
+    """A checkpoint whose tokenizer has the words w0, w1, and so on, and a quote for JSON."""
     model.save_pretrained(folder)
     words = {f"w{token}": token for token in range(model.config.vocab_size)}
+    words['"'] = words.pop("w40")
     tokenizer = Tokenizer(models.WordLevel(words, unk_token="w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    eos = model.config.eos_token_id and f"w{model.config.eos_token_id}"
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=eos).save_pretrained(folder)
     return str(folder)
 
 

@@ -76,13 +76,14 @@ def test_smollm2_gives_transformers_greedy_tokens():
         model.generate(torch.tensor([p]), do_sample=False, max_new_tokens=20)[0, len(p) :].tolist()
         for p in prompts
     ]
-    with serving([*VLLM_MPK, "serve", DEMO_MODEL]) as client:
+    with serving([*VLLM_MPK, "serve", DEMO_MODEL, "--mpk-max-burst", "7"]) as client:
         request = {"prompt": prompts, "temperature": 0, "max_tokens": 20, "return_token_ids": True}
         choices = client.post("/v1/completions", json=request).json()["choices"]
         counters = status(client)
     assert [choice["token_ids"] for choice in choices] == expected
     decoded = sum(len(tokens) - 1 for tokens in expected)
     assert counters["backend"] == "reference" and counters["tokens"] >= decoded - 3
+    assert counters["bursts"]["7"] >= 2
     assert counters["tokens"] + counters["fallbacks"].get("mixed", 0) == decoded
 
 
@@ -109,14 +110,14 @@ def test_vllm_serve_answers_vllm_bench_serve(checkpoint, tmp_path):
     report = json.loads(result.read_text())
     assert (report["completed"], report["total_output_tokens"]) == (8, 8 * 16)
     assert counters["backend"] == ("cuda" if ON_GPU else "reference")
-    assert counters["tokens"] > 8 * 15 / 2
+    assert counters["tokens"] > 8 * 15 / 2 and counters["bursts"]
 
 
 def test_the_demo_shows_text_graph_and_counters(checkpoint):
     done = run([*VLLM_MPK, "demo", checkpoint, "--prompt", "w5 [bold]w6", "--max-tokens", "5"])
     assert done.returncode == 0, done.stderr
     assert "> w5 [bold]w6\n" in done.stdout and " tasks, " in done.stdout
-    assert "4 tokens in 4 launches" in done.stdout
+    assert "4 tokens in " in done.stdout
     assert ("correctness, not speed" in done.stdout) != ON_GPU
 
 

@@ -65,6 +65,9 @@ def test_other_flags_merge_in_any_order(ours_first):
         ("--executor mpk --worker-cls my.Worker", "--worker-cls my.Worker"),
         ("--worker-cls my.Worker --executor mpk", "--worker-cls my.Worker"),
         ("--mpk-fallback", "needs --executor mpk"),
+        ("--mpk-max-burst 4", "--mpk-max-burst needs --executor mpk"),
+        ("--executor mpk --mpk-max-burst 0", "from 1 to 16, not 0"),
+        ("--executor mpk --mpk-max-burst 17", "from 1 to 16, not 17"),
     ],
 )
 def test_flags_that_would_do_nothing_are_refused(flags, message):
@@ -78,6 +81,9 @@ def test_engine_args_checks_its_input_and_copies_it():
     assert mine == {"x": 1}
     with pytest.raises(TypeError, match="True or False"):
         engine_args(fallback="no")
+    for cap in (0, -1, 17, 2.0, True, "4"):
+        with pytest.raises(ValueError, match="max_burst"):
+            engine_args(max_burst=cap)
     with pytest.raises(ValueError, match="reserved"):
         engine_args(additional_config={"mpk": {}})
 

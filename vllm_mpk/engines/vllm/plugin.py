@@ -36,6 +36,14 @@ def _with_flags(add_cli_args: Callable[..., Any]) -> Callable[..., Any]:
             help="If the megakernel cannot run this model or configuration, say why and serve on "
             "stock vLLM rather than stop.",
         )
+        group.add_argument(
+            "--mpk-max-burst",
+            type=int,
+            default=argparse.SUPPRESS,
+            metavar="K",
+            help="The most tokens that one launch decodes for a request; 1 turns bursts off. By "
+            "default a burst is just long enough to hide vLLM's host loop.",
+        )
         return parser
 
     return wrapper
@@ -47,10 +55,11 @@ def _reading_flags(from_cli_args: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(from_cli_args)
     def wrapper(cls: type, args: argparse.Namespace) -> Any:
         engine = from_cli_args(cls, args)
-        fallback = getattr(args, "mpk_fallback", False)
+        ours = {name[4:]: value for name, value in vars(args).items() if name.startswith("mpk_")}
         if getattr(args, "executor", None) != "mpk":
-            if fallback:
-                raise SystemExit("--mpk-fallback needs --executor mpk")
+            for name in ours:
+                if ours[name] is not False:
+                    raise SystemExit(f"--mpk-{name.replace('_', '-')} needs --executor mpk")
             return engine
         if engine.worker_cls not in ("auto", WORKER):
             raise SystemExit(
@@ -62,12 +71,11 @@ def _reading_flags(from_cli_args: Callable[..., Any]) -> Callable[..., Any]:
                 "`vllm bench forward` bypasses the scheduler and would time stock vLLM; "
                 "use `vllm bench latency` with --executor mpk"
             )
-        ours = engine_args(
-            fallback=fallback,
-            scheduler_cls=engine.scheduler_cls,
-            additional_config=engine.additional_config,
-        )
-        vars(engine).update(ours)
+        theirs = {name: getattr(engine, name) for name in ("scheduler_cls", "additional_config")}
+        try:
+            vars(engine).update(engine_args(**ours, **theirs))
+        except ValueError as error:
+            raise SystemExit(str(error)) from None
         return engine
 
     return wrapper

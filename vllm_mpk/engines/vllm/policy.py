@@ -1,8 +1,14 @@
-"""Which path a step takes: one pure function."""
+"""Which path a step takes, and how many tokens it decodes: one pure function."""
 
+import math
 from dataclasses import dataclass
 
 from vllm_mpk import _C
+
+# A burst lasts this many times the host's step. Async scheduling overlaps the two, so it needs
+# only a margin for jitter. Without it the host's time can only be diluted, here to a fifth.
+OVERLAPPED_MARGIN = 1.5
+SERIAL_MARGIN = 4.0
 
 
 @dataclass(frozen=True)
@@ -10,19 +16,31 @@ class Batch:
     rows: int
     decode_rows: int  # rows past their prompt that take one token
     longest: int  # with this step's tokens
-    has_lora: bool
-    has_layerwise_connector: bool
+    has_lora: bool = False
+    has_layerwise_connector: bool = False
+    is_samplable: bool = True  # every setting on every row is known to be safe
+    could_admit: bool = False  # a waiting request would start sooner after a short step
+    room: int = _C.MAX_BURST  # the longest burst that free KV blocks allow
+
+
+@dataclass(frozen=True)
+class Report:
+    """What the worker sends back with each step's output."""
+
+    can_sample: bool = False  # the switch is on, and the engine's sampler is the ordinary one
+    is_reference: bool = False
+    token_seconds: float | None = None
+    host_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
 class Route:
-    """The scheduler's choice. It travels with the step, and the worker obeys it."""
-
     batch: Batch
-    fallback: str | None  # why the step runs on stock; None for the megakernel
+    fallback: str | None = None  # why the step runs on stock; None for the megakernel
+    burst: int = 0  # tokens that the kernel samples a row; 0 leaves one to the engine's sampler
 
 
-def choose_route(batch: Batch) -> Route:
+def choose_route(batch: Batch, report: Report, max_burst: int | None, overlapped: bool) -> Route:
     reasons = {
         "prefill": batch.decode_rows == 0,
         "mixed": batch.decode_rows < batch.rows,
@@ -30,4 +48,17 @@ def choose_route(batch: Batch) -> Route:
         "lora": batch.has_lora,
         "kv_connector": batch.has_layerwise_connector,
     }
-    return Route(batch, next((reason for reason, holds in reasons.items() if holds), None))
+    if reason := next((reason for reason, holds in reasons.items() if holds), None):
+        return Route(batch, reason)
+    if not (batch.is_samplable and report.can_sample):
+        return Route(batch)
+    if batch.could_admit:
+        wanted = 1
+    elif report.is_reference and max_burst:  # its timings mean nothing
+        wanted = max_burst
+    elif report.token_seconds:
+        margin = OVERLAPPED_MARGIN if overlapped else SERIAL_MARGIN
+        wanted = math.ceil(margin * report.host_seconds / report.token_seconds)
+    else:
+        wanted = 1
+    return Route(batch, burst=max(1, min(wanted, batch.room, max_burst or _C.MAX_BURST)))

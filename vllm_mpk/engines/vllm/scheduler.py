@@ -1,13 +1,26 @@
-"""vLLM's own scheduler, with each step's route attached."""
+"""vLLM's own scheduler, which also routes each step and accounts for bursts.
+
+vLLM schedules a step as it always does, one token a request, preempting as it would. A burst then
+extends that step from blocks that are free. The extra tokens are booked as vLLM books a step in
+flight, and what was not decoded is given back when the output arrives.
+"""
 
 import functools
+import statistics
+import time
+from collections import deque
+from dataclasses import replace
 from typing import Any
 
 from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from vllm_mpk.engines.vllm.policy import Batch, choose_route
+from vllm_mpk import _C
+from vllm_mpk.engines.vllm.allow_list import is_samplable
+from vllm_mpk.engines.vllm.messages import Grant, Order
+from vllm_mpk.engines.vllm.policy import Batch, Report, choose_route
 from vllm_mpk.engines.vllm.settings import Settings
 
 
@@ -19,28 +32,118 @@ class MpkScheduler(Scheduler):
             base = resolve_obj_by_qualname(name)
         return object.__new__(type(cls.__name__, (cls, base), {}))
 
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._max_burst = Settings.of(self.vllm_config).max_burst
+        self._overlapped = isinstance(self, AsyncScheduler)
+        self._report = Report()
+        self._output_arrived: float | None = None
+        self._host_seconds: deque[float] = deque(maxlen=15)
+
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         step = super().schedule(*args, **kwargs)
-        if step.num_scheduled_tokens:
-            step.mpk_route = choose_route(self._describe(step.num_scheduled_tokens))
+        arrived, self._output_arrived = self._output_arrived, None
+        if not step.num_scheduled_tokens:
+            return step
+        requests = [self.requests[name] for name in step.num_scheduled_tokens]
+        host = statistics.median(self._host_seconds or [0.0])
+        report = replace(self._report, host_seconds=host)
+        route = choose_route(
+            self._describe(step, requests), report, self._max_burst, self._overlapped
+        )
+        grants = self._extend(step, route.burst) if route.burst else {}
+        step.mpk_order = Order(route, grants)
+        if route.burst and arrived:  # the host's whole step: our side of it, and the worker's
+            self._host_seconds.append(time.perf_counter() - arrived + self._report.host_seconds)
         return step
 
-    def _describe(self, scheduled: dict[str, int]) -> Batch:
+    def update_from_output(self, step: Any, output: Any) -> Any:
+        self._output_arrived = time.perf_counter()
+        self._report = getattr(output, "mpk_report", self._report)
+        if order := getattr(step, "mpk_order", None):
+            for name, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False):
+                if name in order.grants and name in self.requests:
+                    self._settle(self.requests[name], order.grants[name].budget, len(tokens))
+        return super().update_from_output(step, output)
+
+    def _update_request_with_output(
+        self, request: Any, new_token_ids: list[int], is_stale: bool = False
+    ) -> tuple[list[int], bool]:
+        was_burst = len(new_token_ids) > 1 and self._report.can_sample
+        result = super()._update_request_with_output(request, new_token_ids, is_stale)
+        # The sync scheduler caches a block in the step after it fills, which may never come.
+        if was_burst and not self._overlapped and not is_stale:
+            self.kv_cache_manager.cache_blocks(request, request.num_computed_tokens)
+        return result
+
+    def _describe(self, step: Any, requests: list[Any]) -> Batch:
         """The requests' counts already include this step."""
-        requests = [self.requests[name] for name in scheduled]
-        decoding = (
+        decoding = sum(
             tokens == 1
             and request.num_computed_tokens > request.num_prompt_tokens
             and not request.is_prefill_chunk
-            for request, tokens in zip(requests, scheduled.values(), strict=True)
+            for request, tokens in zip(requests, step.num_scheduled_tokens.values(), strict=True)
         )
+        small = decoding == len(requests) <= _C.MAX_ROWS and not step.scheduled_new_reqs
+        running, waiting = self.get_request_counts()
         return Batch(
             rows=len(requests),
-            decode_rows=sum(decoding),
+            decode_rows=decoding,
             longest=max(request.num_computed_tokens for request in requests),
             has_lora=any(request.lora_request for request in requests),
             has_layerwise_connector=self._has_layerwise_connector,
+            is_samplable=small and all(map(is_samplable, requests)),
+            could_admit=waiting > 0 and running < self.max_num_active_reqs,
+            room=self._room(requests) if small else 1,
         )
+
+    def _budget(self, request: Any, burst: int) -> int:
+        limit = min(request.num_prompt_tokens + request.max_tokens, self.max_model_len)
+        return max(1, min(burst, limit - request.num_computed_tokens))
+
+    def _room(self, requests: list[Any]) -> int:
+        """The longest burst that leaves each row a slot for its next step too.
+
+        That step is scheduled before this one's finished rows free their blocks. Without the
+        spare slot it could preempt where stock, one token at a time, would not have.
+        """
+
+        def blocks(request: Any, burst: int) -> int:
+            slots = request.num_computed_tokens + self._budget(request, burst + 1) - 1
+            return cdiv(slots, self.block_size) - cdiv(request.num_computed_tokens, self.block_size)
+
+        free = self.kv_cache_manager.block_pool.get_num_free_blocks()
+        bursts = range(_C.MAX_BURST, 1, -1)
+        return next((k for k in bursts if sum(blocks(r, k) for r in requests) <= free), 1)
+
+    def _extend(self, step: Any, burst: int) -> dict[str, Grant]:
+        grants, cached = {}, step.scheduled_cached_reqs
+        for index, name in enumerate(cached.req_ids):
+            request = self.requests[name]
+            budget, settings = self._budget(request, burst), request.sampling_params
+            stops = {settings.eos_token_id, *settings.stop_token_ids_set} - {None}
+            grants[name] = Grant(budget, tuple(stops))
+            if extra := budget - 1:
+                (added,) = self.kv_cache_manager.allocate_slots(request, extra).get_block_ids()
+                (earlier,) = cached.new_block_ids[index] or ([],)
+                cached.new_block_ids[index] = (earlier + added,) if earlier or added else None
+                self._book(request, extra)
+                request.num_in_flight_tokens += extra
+                request.num_output_placeholder_steps += extra * self._overlapped
+        return grants
+
+    def _settle(self, request: Any, budget: int, decoded: int) -> None:
+        """Leave the request as if a step of one token were returning `decoded` tokens."""
+        request.num_in_flight_tokens -= budget - 1
+        if request.num_stale_output_tokens:  # preempted since, which reset its other counts
+            request.num_stale_output_tokens -= budget - 1
+        elif not request.is_finished():
+            request.num_output_placeholder_steps -= (budget - 1) * self._overlapped
+            self._book(request, decoded - budget)
+
+    def _book(self, request: Any, tokens: int) -> None:
+        request.num_computed_tokens += tokens
+        request.num_output_placeholders += tokens * self._overlapped
 
     @functools.cached_property
     def _has_layerwise_connector(self) -> bool:

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from vllm_mpk import _C
+
 WORKER = "vllm_mpk.engines.vllm.worker.MpkWorker"
 SCHEDULER = "vllm_mpk.engines.vllm.scheduler.MpkScheduler"
 _KEY = "mpk"
@@ -12,6 +14,17 @@ _KEY = "mpk"
 class Settings:
     fallback: bool = False
     base_scheduler: str | None = None
+    max_burst: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.fallback, bool):
+            raise TypeError(f"fallback must be True or False, not {self.fallback!r}")
+        cap = self.max_burst
+        if cap is not None and (type(cap) is not int or not 1 <= cap <= _C.MAX_BURST):
+            raise ValueError(
+                f"max_burst (--mpk-max-burst) must be a whole number from 1 to {_C.MAX_BURST}, "
+                f"not {cap!r}"
+            )
 
     @staticmethod
     def of(config: Any) -> "Settings":
@@ -22,6 +35,7 @@ class Settings:
 def engine_args(
     *,
     fallback: bool = False,
+    max_burst: int | None = None,
     scheduler_cls: str | type | None = None,
     additional_config: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
@@ -29,11 +43,10 @@ def engine_args(
 
     Args:
         fallback: Serve on stock vLLM, and say why, where start-up would otherwise be refused.
+        max_burst: The most tokens that one launch decodes for a request; 1 turns bursts off.
         scheduler_cls: Your own scheduler class or its qualified name. The plugin extends it.
         additional_config: Your own `additional_config`. The plugin adds its settings to a copy.
     """
-    if not isinstance(fallback, bool):
-        raise TypeError(f"fallback must be True or False, not {fallback!r}")
     if _KEY in (config := dict(additional_config or {})):
         raise ValueError(
             f"additional_config[{_KEY!r}] is reserved: use the --mpk-* flags or engine_args()"
@@ -42,7 +55,7 @@ def engine_args(
         if "." in scheduler_cls.__qualname__:
             raise ValueError(f"{scheduler_cls.__qualname__} must be at the top level of a module")
         scheduler_cls = f"{scheduler_cls.__module__}.{scheduler_cls.__name__}"
-    settings = Settings(fallback, None if scheduler_cls == SCHEDULER else scheduler_cls)
+    settings = Settings(fallback, None if scheduler_cls == SCHEDULER else scheduler_cls, max_burst)
     # vLLM hashes additional_config into its compile cache. Leaving defaults out keeps that warm.
     if settings != Settings():
         config[_KEY] = asdict(settings)

@@ -10,7 +10,6 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from vllm_mpk.engines.vllm import support
-from vllm_mpk.engines.vllm.policy import Route
 from vllm_mpk.engines.vllm.settings import Settings
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.decoder import Decoder
@@ -62,18 +61,25 @@ class MpkWorker(Worker):
             self._takeover.bind()
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        # Warm-up steps and empty ones have no route.
-        route: Route | None = getattr(scheduler_output, "mpk_route", None)
-        if route is None:
+        if (order := getattr(scheduler_output, "mpk_order", None)) is None:
             return super().execute_model(scheduler_output)
+        # The scheduler hears of the switch a step late. A burst that it still orders decodes one
+        # token on stock, and it takes the rest back as it does after a stop.
+        route = order.route
         if self._takeover and self._enabled and not route.fallback:
-            with self._takeover.step(route.batch):
+            with self._takeover.step(order):
                 return super().execute_model(scheduler_output)
         reason = route.fallback if self._enabled else None
         reason = reason or ("unsupported" if self._declined else "disabled")
         self._stock_steps[reason] += 1
         self._fallbacks[reason] += route.batch.decode_rows
         return super().execute_model(scheduler_output)
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().sample_tokens(*args, **kwargs)
+        if self._takeover and output is not None:
+            self._takeover.report_in(output, self._enabled)
+        return output
 
     def shutdown(self) -> None:
         # A time-out surfaces in vLLM as a bare CUDA error, and the engine then shuts down.
@@ -89,6 +95,7 @@ class MpkWorker(Worker):
             "declined": self._declined,
             "tokens": self._takeover.tokens if self._takeover else 0,
             "launches": self._takeover.launches if self._takeover else 0,
+            "bursts": dict(sorted(self._takeover.bursts.items())) if self._takeover else {},
             "fallbacks": dict(+self._fallbacks),
             "stock_steps": dict(self._stock_steps),
             "program": self._compiled,

@@ -1,0 +1,330 @@
+"""Bursts through vLLM's real scheduler, sync and async. A client must see nothing but speed."""
+
+import contextlib
+import json
+
+import pytest
+import torch
+from engines import ON_GPU, prompts, running, save
+from models import make_model
+from transformers import AutoModelForCausalLM
+from vllm import SamplingParams
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+
+K = 7
+EOS = 999
+HOT = {"temperature": 2.0, "seed": 3}  # tokens seldom repeat, so each can serve as a stop
+CHAT = {"temperature": 0.7, "top_p": 0.8, "top_k": 20}
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return save(make_model("qwen3", eos_token_id=EOS), tmp_path_factory.mktemp("qwen3"))
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["sync", "async"])
+def overlapped(request):
+    return request.param
+
+
+@contextlib.contextmanager
+def bursting(checkpoint, overlapped, cap=K, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        if overlapped and not ON_GPU:
+            keep_async_scheduling(patch)
+        options = {"block_size": 16, "max_model_len": 64, "async_scheduling": overlapped, **options}
+        with running(checkpoint, {"max_burst": cap}, **options) as engine:
+            assert engine.llm.llm_engine.vllm_config.scheduler_config.async_scheduling == overlapped
+            generate(engine, prompts(3), max_tokens=60)  # on a GPU, bursts follow measured times
+            yield engine
+            assert_all_blocks_free(engine)
+
+
+def keep_async_scheduling(patch):
+    """vLLM turns it off on a CPU, where it gains nothing. It works there all the same."""
+    from vllm.platforms import current_platform
+
+    update = current_platform.check_and_update_config
+
+    def update_but_keep(config):
+        update(config)
+        config.scheduler_config.async_scheduling = True
+
+    patch.setattr(type(current_platform), "check_and_update_config", staticmethod(update_but_keep))
+
+
+def scheduler_of(engine):
+    return engine.llm.llm_engine.engine_core.engine_core.scheduler
+
+
+def assert_all_blocks_free(engine):
+    pool = scheduler_of(engine).kv_cache_manager.block_pool
+    assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1  # all but the null block
+
+
+def generate(engine, token_lists, each=None, **settings):
+    each = each or [{}] * len(token_lists)
+    sampling = [SamplingParams(**{"ignore_eos": True, **settings, **own}) for own in each]
+    inputs = [{"prompt_token_ids": prompt} for prompt in token_lists]
+    engine.llm.reset_prefix_cache()
+    requests = engine.llm.generate(inputs, sampling, use_tqdm=False)
+    drain(engine)
+    return requests
+
+
+def drain(engine):
+    """Async scheduling may still have a step in flight for a request that stopped."""
+    while engine.llm.llm_engine.engine_core.engine_core.batch_queue:
+        engine.llm.llm_engine.step()
+
+
+def seen(requests):
+    return [
+        (list(choice.token_ids), choice.text, choice.finish_reason, choice.stop_reason)
+        for request in requests
+        for choice in request.outputs
+    ]
+
+
+def single_stepped(engine, token_lists, each=None, **settings):
+    """With logprobs, vLLM's own sampler draws one token a step from the same logits."""
+    before = engine.status()["bursts"]
+    requests = generate(engine, token_lists, each, logprobs=0, **settings)
+    assert engine.status()["bursts"] == before
+    return requests
+
+
+@contextlib.contextmanager
+def expecting_bursts(engine, length=K):
+    before = engine.status()["bursts"].get(length, 0)
+    yield
+    assert engine.status()["bursts"].get(length, 0) > before
+
+
+def assert_greedy_for(path, requests):
+    """Teacher-forced: each token is transformers' best, or in bf16 within rounding of it."""
+    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).requires_grad_(False)
+    for request in requests:
+        start, made = len(request.prompt_token_ids), list(request.outputs[0].token_ids)
+        logits = model(torch.tensor([request.prompt_token_ids + made])).logits[0, start - 1 : -1]
+        behind = logits.max(-1).values - logits[range(len(made)), made]
+        assert behind.max() <= (0.15 if ON_GPU else 1e-4)
+
+
+class TestOneEngine:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def engine(cls, checkpoint, overlapped):
+        with bursting(checkpoint, overlapped) as engine:
+            yield engine
+
+    @pytest.mark.parametrize(
+        "settings",
+        [
+            {"temperature": 0},
+            HOT,
+            {**CHAT, "seed": -5},
+            {"min_p": 0.3, "seed": 2**40},
+            {"top_p": 0.5, "seed": 1},
+        ],
+        ids=["greedy", "temperature", "chat", "min-p", "top-p"],
+    )
+    def test_the_kernel_draws_what_vllms_sampler_draws(self, engine, settings):
+        inputs = prompts(13, 30)  # both cross a block edge inside a burst
+        with expecting_bursts(engine):
+            ours = generate(engine, inputs, max_tokens=16, **settings)
+        assert seen(ours) == seen(single_stepped(engine, inputs, max_tokens=16, **settings))
+
+    @pytest.mark.parametrize(
+        "kind", ["max_tokens", "token", "many tokens", "string", "model length"]
+    )
+    def test_each_stop_at_every_offset(self, engine, kind):
+        offsets = range(1, K + 3)
+        inputs = prompts(*(63 - n if kind == "model length" else 5 for n in offsets))
+        free = generate(engine, inputs, max_tokens=12, **HOT)
+        stops = [r.outputs[0].token_ids[n] for r, n in zip(free, offsets, strict=True)]
+        unused = sorted(set(range(1000)) - {t for r in free for t in r.outputs[0].token_ids})
+        each = [
+            {
+                "max_tokens": {"max_tokens": n + 1},
+                "token": {"stop_token_ids": [stop]},
+                "many tokens": {"stop_token_ids": [*unused[:100], stop]},
+                "string": {"stop": [f" w{stop}"]},
+                "model length": {},
+            }[kind]
+            for n, stop in zip(offsets, stops, strict=True)
+        ]
+        with expecting_bursts(engine):
+            ours = generate(engine, inputs, each, max_tokens=12, **HOT)
+        assert seen(ours) == seen(single_stepped(engine, inputs, each, max_tokens=12, **HOT))
+        assert [len(request.outputs[0].token_ids) - 1 for request in ours] == list(offsets)
+        assert_all_blocks_free(engine)
+
+    def test_eos_at_every_offset(self, engine):
+        # Tokens depend on the seed almost alone at this temperature, so the noise tells which
+        # seed draws EOS at which offset.
+        from vllm_mpk.ops.sampling import Sampling, perturb
+
+        def draws_eos(seed, offset):
+            scores = perturb(
+                torch.zeros(1000), torch.arange(1000), Sampling(1, 1.0, seed=seed), 4 + offset
+            )
+            return scores[EOS] > scores[:EOS].max() + 3
+
+        offsets = range(1, K + 2)
+        each = [{"seed": next(s for s in range(10**6) if draws_eos(s, n))} for n in offsets]
+        inputs, settings = prompts(*[5] * len(each)), {"temperature": 2.0, "ignore_eos": False}
+        with expecting_bursts(engine):
+            ours = generate(engine, inputs, each, max_tokens=12, **settings)
+        assert seen(ours) == seen(single_stepped(engine, inputs, each, max_tokens=12, **settings))
+        assert [(len(tokens) - 1, tokens[-1], why) for tokens, _, why, _ in seen(ours)] == [
+            (n, EOS, "stop") for n in offsets
+        ]
+
+    def test_a_stream_carries_nothing_past_a_stop_string(self, engine):
+        (free,) = generate(engine, prompts(5), max_tokens=12, **HOT)
+        tokens, core = list(free.outputs[0].token_ids), engine.llm.llm_engine
+        delta = {"output_kind": RequestOutputKind.DELTA, "stop": [f" w{tokens[4]}"]}
+        sampling = SamplingParams(max_tokens=12, **delta, **HOT)
+        core.add_request("stream", {"prompt_token_ids": prompts(5)[0]}, sampling)
+        chunks = []
+        while core.has_unfinished_requests():
+            chunks += [output.outputs[0] for output in core.step()]
+        drain(engine)
+        assert [list(chunk.token_ids) for chunk in chunks] == [tokens[:1], tokens[1:5]]
+        assert "".join(chunk.text for chunk in chunks) == "".join(f" w{t}" for t in tokens[:4])
+
+    def test_a_prefix_hit_on_generated_tokens_matches(self, engine):
+        with expecting_bursts(engine):
+            (first,) = generate(engine, prompts(12), max_tokens=22, temperature=0)
+        (second,) = engine.generate([first.prompt_token_ids + first.outputs[0].token_ids], 2)
+        assert second.num_cached_tokens == 32 and engine.error([second]) <= 1
+
+    def test_slots_past_a_stop_are_never_served_from_the_cache(self, engine):
+        (free,) = generate(engine, prompts(12), max_tokens=12, **HOT)
+        tokens = free.outputs[0].token_ids
+        # The stop token completes a block, but was never fed back, so it has no KV.
+        generate(engine, prompts(12), max_tokens=12, stop_token_ids=[tokens[3]], **HOT)
+        (again,) = engine.generate([free.prompt_token_ids + tokens], 2)
+        assert again.num_cached_tokens == 0 and engine.error([again]) <= 1
+
+    def test_two_choices_come_out_as_single_stepped(self, engine):
+        settings = {"n": 2, "max_tokens": 10, **HOT}
+        with expecting_bursts(engine):
+            first, second = seen(generate(engine, prompts(5), **settings))
+        assert first != second
+        assert [first, second] == seen(single_stepped(engine, prompts(5), **settings))
+
+    @pytest.mark.parametrize(
+        "setting",
+        [
+            {"presence_penalty": 0.5},
+            {"repetition_penalty": 1.2},
+            {"min_tokens": 3},
+            {"logit_bias": {7: 1.0}},
+            {"allowed_token_ids": [1, 2]},
+            {"bad_words": ["w3"]},
+            {"extra_args": {"unknown": 1}},
+        ],
+        ids=lambda setting: next(iter(setting)),
+    )
+    def test_other_settings_get_the_forward_pass_and_vllms_sampler(self, engine, setting):
+        before = engine.status()["bursts"]
+        with engine.counting() as counts:
+            generate(engine, prompts(5, 6), [{}, setting], max_tokens=3, temperature=0)
+        assert counts == {"tokens": 4} and engine.status()["bursts"] == before
+
+    def test_a_batch_of_mixed_settings_honours_each(self, engine):
+        schema = StructuredOutputsParams(json={"enum": ["w1", "w2"]})
+        each = [
+            {"temperature": 0, "max_tokens": 20},
+            {**HOT, "max_tokens": 20},
+            {"temperature": 0, "frequency_penalty": 2.0},
+            {"temperature": 0, "logprobs": 2},
+            {**HOT, "n": 2},
+            {"temperature": 0, "structured_outputs": schema, "ignore_eos": False},
+        ]
+        inputs = prompts(*[6] * len(each))
+        with expecting_bursts(engine):  # once the others have finished
+            requests = generate(engine, inputs, each, max_tokens=6)
+        alone = [
+            generate(engine, [x], [own], max_tokens=6) for x, own in zip(inputs, each, strict=True)
+        ]
+        if not ON_GPU:  # there, stock's prefill rounds differently in another batch
+            assert seen(requests) == seen(request for (request,) in alone)
+        assert_greedy_for(engine.path, [requests[0], requests[3]])
+        assert (
+            len(set(requests[2].outputs[0].token_ids)) == 6 == len(requests[3].outputs[0].logprobs)
+        )
+        assert len(requests[4].outputs) == 2
+        assert json.loads(requests[5].outputs[0].text.replace(" ", "")) in ("w1", "w2")
+
+    def test_the_switch_may_flip_between_any_two_steps(self, engine):
+        core = engine.llm.llm_engine
+        sampling = SamplingParams(temperature=0, max_tokens=50, ignore_eos=True)
+        core.add_request("flipped", {"prompt_token_ids": prompts(9)[0]}, sampling)
+        with engine.counting() as counts, expecting_bursts(engine):
+            steps = 0
+            while core.has_unfinished_requests():
+                engine.enable(steps % 6 < 4)
+                outputs, steps = core.step(), steps + 1
+        engine.enable(True)
+        assert counts["disabled"] > 0 and sum(counts.values()) == 49
+        assert_greedy_for(engine.path, outputs)
+
+
+def test_output_does_not_depend_on_the_cap(checkpoint, overlapped):
+    outputs = []
+    for cap in (1, 2, 7, 16):
+        with bursting(checkpoint, overlapped, cap) as engine, expecting_bursts(engine, cap):
+            each = [{"temperature": 0}, HOT, {**CHAT, "seed": 1}]
+            outputs.append(seen(generate(engine, prompts(9, 14, 20), each, max_tokens=36)))
+    assert all(output == outputs[0] for output in outputs)
+
+
+def test_a_small_pool_preempts_as_stock_does_and_survivors_match(checkpoint, overlapped):
+    options = {"num_gpu_blocks_override": 9, "disable_log_stats": False}
+    with bursting(checkpoint, overlapped, **options) as engine:
+        core = engine.llm.llm_engine
+
+        def preemptions():
+            metrics = {metric.name: metric for metric in engine.llm.get_metrics()}
+            return metrics["vllm:num_preemptions"].value
+
+        # The pool is full. The first row ends just in time for the others to take its blocks.
+        each = [{"max_tokens": 3}, {}, {}, {}]
+        single_stepped(engine, prompts(20, 27, 27, 20), each, max_tokens=10, temperature=0)
+        assert_greedy_for(
+            checkpoint,
+            generate(engine, prompts(20, 27, 27, 20), each, max_tokens=10, temperature=0),
+        )
+        assert preemptions() == 0
+
+        sampling = SamplingParams(temperature=0, max_tokens=36, ignore_eos=True)
+        for index, prompt in enumerate(prompts(5, 9, 12, 14, 15, 20, seed=4)):
+            core.add_request(str(index), {"prompt_token_ids": prompt}, sampling)
+        finished, steps = [], 0
+        with expecting_bursts(engine):
+            while core.has_unfinished_requests():
+                finished += [output for output in core.step() if output.finished]
+                if (steps := steps + 1) in (4, 9):
+                    core.abort_request([str(steps // 4)])
+        drain(engine)
+        assert preemptions() > 0
+        assert sorted(request.request_id for request in finished) == ["0", "3", "4", "5"]
+        assert all(len(request.outputs[0].token_ids) == 36 for request in finished)
+        assert_greedy_for(checkpoint, finished)
+
+
+def test_a_request_preempted_in_mid_burst_matches(checkpoint, overlapped):
+    with bursting(checkpoint, overlapped) as engine:
+        core = engine.llm.llm_engine
+        sampling = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
+        core.add_request("reset", {"prompt_token_ids": prompts(9)[0]}, sampling)
+        steps = 0
+        while core.has_unfinished_requests():
+            outputs, steps = core.step(), steps + 1
+            if steps == 3:
+                assert core.reset_prefix_cache(reset_running_requests=True)
+        assert len(outputs[0].outputs[0].token_ids) == 40
+        assert_greedy_for(checkpoint, outputs)

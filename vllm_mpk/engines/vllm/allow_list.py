@@ -1,0 +1,44 @@
+"""When the kernel may sample in place of vLLM. Whatever is not listed here says no."""
+
+from typing import Any
+
+from vllm import SamplingParams
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+
+_SAFE_SETTINGS = {
+    # The kernel honours these.
+    *("temperature", "top_k", "top_p", "min_p", "seed", "max_tokens", "ignore_eos"),
+    *("stop_token_ids", "_stop_token_ids_set", "_all_stop_token_ids", "_eos_token_id"),
+    # vLLM applies these to the text, and cuts off the tokens past a stop string.
+    *("n", "stop", "include_stop_str_in_output", "output_text_buffer_length", "detokenize"),
+    *("skip_special_tokens", "spaces_between_special_tokens", "output_kind", "stream_interval"),
+    # These act on the prompt, or only along with a setting or sampler that is not listed.
+    *("skip_clone", "skip_reading_prefix_cache", "flat_logprobs", "_detokenize_logprobs"),
+    *("watermarking", "_watermarking_skipped"),
+}
+_DEFAULTS = SamplingParams()
+_OTHER_SETTINGS = [name for name in SamplingParams.__struct_fields__ if name not in _SAFE_SETTINGS]
+_UNSET: tuple[object, ...] = (None, [], {})
+
+
+def is_samplable(request: Any) -> bool:
+    """Every setting that is not known to be safe must be at its default."""
+
+    def is_default(name: str) -> bool:
+        value, default = getattr(request.sampling_params, name), getattr(_DEFAULTS, name)
+        return value == default or (value in _UNSET and default in _UNSET)
+
+    return not request.resumable and all(map(is_default, _OTHER_SETTINGS))
+
+
+def has_ordinary_sampler(runner: Any) -> bool:
+    sampler = runner.sampler
+    built_in = "vllm.v1.worker.gpu.sample."
+    return (
+        type(sampler) is Sampler
+        and all(type(step).__module__.startswith(built_in) for step in sampler.logits_processors)
+        and not (sampler.use_fp64_gumbel or sampler.compute_nans or sampler.return_sampling_mask)
+        and sampler.trace_replay_state is None
+        and runner.masked_token_ids is None
+        and runner.vllm_config.kv_transfer_config is None  # connectors count scheduled tokens
+    )
