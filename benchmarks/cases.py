@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 MODELS = Path(__file__).parent / "models"
+OUTPUT_TOKENS = 512
 
 
 class Case(NamedTuple):
@@ -27,9 +28,7 @@ def model(name: str) -> str:
 def parser(description: str | None, default_cases: str) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
     names = ", ".join(sorted(path.name for path in MODELS.iterdir()))
-    result.add_argument(
-        "model", nargs="?", type=model, default="qwen3-8b", help=f"{names}, a folder or a hub name"
-    )
+    result.add_argument("models", nargs="+", type=model, help=f"{names}, a folder or a hub name")
     result.add_argument(
         "--cases",
         nargs="+",

@@ -1,89 +1,98 @@
-"""Time decoding through vLLM with its default settings: first stock, then with the megakernel."""
+"""Time decoding through vLLM, on stock and with the megakernel.
+
+The engines start side by side and are timed in turn, so all of them must fit the GPU together.
+"""
 
 import multiprocessing
 import os
 import statistics
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from cases import Case, parser
+from cases import OUTPUT_TOKENS, Case, parser
 
 import vllm_mpk
 
-OUTPUT_TOKENS = 512
 REPEATS = 3
+SAMPLINGS: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0},
+    "chat": {"temperature": 0.7, "top_p": 0.8, "top_k": 20},
+}
+_arm: Any = None  # in an arm's own process
 
 
-@dataclass
-class Arm:
-    ms_per_token: dict[Case, float]
-    kv_cache_bytes: int
-    status: dict[str, Any]
-    setup: str
+def _start(
+    model: str, cases: list[Case], options: dict[str, Any], environment: dict[str, str]
+) -> None:
+    global _arm
+    os.environ.update(environment, VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+    from arm import Arm
+
+    _arm = Arm(model, cases, options)
 
 
-def ms_per_token(llm: Any, case: Case) -> float:
-    """A run of one token is taken off, which leaves only decode steps."""
-    from vllm import SamplingParams
-
-    def seconds(tokens: int) -> float:
-        llm.reset_prefix_cache()
-        prompts = [
-            {"prompt_token_ids": list(range(row, row + case.context))} for row in range(case.batch)
-        ]
-        sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
-        started = time.perf_counter()
-        requests = llm.generate(prompts, sampling, use_tqdm=False)
-        elapsed = time.perf_counter() - started
-        assert all(len(request.outputs[0].token_ids) == tokens for request in requests)
-        return elapsed
-
-    seconds(32)
-    runs = [seconds(1 + OUTPUT_TOKENS) - seconds(1) for _ in range(REPEATS)]
-    return statistics.median(runs) / OUTPUT_TOKENS * 1e3
+def _call(method: str, *args: Any) -> Any:
+    return getattr(_arm, method)(*args)
 
 
-def run_arm(model: str, cases: list[Case], options: dict[str, Any]) -> Arm:
-    import torch
-    import vllm
+class Remote:
+    """An `Arm` in a process of its own. It starts in the background."""
 
-    llm = vllm.LLM(model, load_format="dummy", skip_tokenizer_init=True, **options)
-    times = {case: ms_per_token(llm, case) for case in cases}
-    status = llm.collective_rpc("mpk_status")[0] if options else {}
-    config = llm.llm_engine.vllm_config
-    cache, shape, ranks = config.cache_config, config.model_config, config.parallel_config
-    heads = shape.get_num_layers(ranks) * shape.get_num_kv_heads(ranks)
-    position_bytes = 2 * heads * shape.get_head_size() * shape.dtype.itemsize
-    card = vllm.platforms.current_platform.get_device_name()
-    llm.llm_engine.engine_core.shutdown()
-    setup = f"{card}, vLLM {vllm.__version__}, torch {torch.__version__}"
-    return Arm(times, cache.num_gpu_blocks * cache.block_size * position_bytes, status, setup)
+    def __init__(self, stack: ExitStack, *arguments: Any) -> None:
+        spawn = multiprocessing.get_context("spawn")
+        self._process = ProcessPoolExecutor(1, spawn)
+        self.started = self._process.submit(_start, *arguments)
+        stack.callback(self._process.shutdown, wait=False)
+        stack.callback(self._process.submit, _call, "close")
+
+    def __call__(self, method: str, *args: Any) -> Any:
+        return self._process.submit(_call, method, *args).result()
+
+
+def row(label: str, stock: float, mpk: float) -> None:
+    print(f"| {label} | {stock:.3f} | {mpk:.3f} | {stock / mpk:.2f} |", flush=True)
+
+
+def compare(
+    model: str, cases: list[Case], samplings: list[str], arms: tuple[Remote, Remote]
+) -> None:
+    print(f"\n{Path(model).name} on {arms[0]('setup')}; ms per token over {OUTPUT_TOKENS} tokens")
+    print("| Batch x prompt | Stock | Megakernel | Speed-up |\n|---|---|---|---|")
+    for case in cases:
+        for name in samplings:
+            warm_up_then_timed = [32] + [OUTPUT_TOKENS] * REPEATS
+            _, *runs = (
+                [arm("ms_per_token", case, SAMPLINGS[name], tokens) for arm in arms]
+                for tokens in warm_up_then_timed
+            )
+            row(f"{case}, {name}", *map(statistics.median, zip(*runs, strict=True)))
+    row("Median ms to first token", *(arm("median_first_token_ms") for arm in arms))
+    print(f"mpk_status: {arms[1]('status')}", flush=True)
 
 
 def main() -> None:
-    args = parser(__doc__, "1x39 8x39 16x39").parse_args()
-    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
-    spawn = multiprocessing.get_context("spawn")
-    with (
-        tempfile.TemporaryDirectory() as os.environ["MPK_CACHE_DIR"],  # so the compile is cold
-        ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool,
-    ):
-        stock, mpk = (
-            pool.submit(run_arm, args.model, args.cases, options).result()
-            for options in ({}, vllm_mpk.engine_args())
-        )
-
-    print(f"\n{Path(args.model).name} on {mpk.setup}; ms per token over {OUTPUT_TOKENS} tokens")
-    print("| Batch x prompt | Stock | Megakernel | Speed-up |\n|---|---|---|---|")
-    for case in args.cases:
-        before, after = stock.ms_per_token[case], mpk.ms_per_token[case]
-        print(f"| {case} | {before:.3f} | {after:.3f} | {before / after:.2f} |")
-    print(f"KV cache given up: {(stock.kv_cache_bytes - mpk.kv_cache_bytes) / 1e6:.0f} MB")
-    print(f"mpk_status: {mpk.status}")
+    options = parser(__doc__, "1x39")
+    options.add_argument("--samplings", nargs="+", choices=SAMPLINGS, default=list(SAMPLINGS))
+    args = options.parse_args()
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        # The compile is cold, and two engines of one model do not write the same cache files.
+        own_caches = {"MPK_CACHE_DIR": scratch, "VLLM_CACHE_ROOT": scratch}
+        pairs = {
+            model: (
+                Remote(stack, model, args.cases, {}, {}),
+                Remote(stack, model, args.cases, vllm_mpk.engine_args(), own_caches),
+            )
+            for model in args.models
+        }
+        for pair in pairs.values():
+            for arm in pair:
+                arm.started.result()
+        for model, pair in pairs.items():
+            compare(model, args.cases, args.samplings, pair)
 
 
 if __name__ == "__main__":

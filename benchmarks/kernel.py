@@ -72,10 +72,8 @@ def bind(decoder: Decoder, case: Case) -> int:
     return case.batch * case.context * position_bytes
 
 
-def main() -> None:
-    args = parser(__doc__, "1x295 8x295 16x295 1x8192 8x4096").parse_args()
-    rate = stream_bytes_per_ms()
-    model = load(args.model)
+def measure(name: str, cases: list[Case], rate: float) -> None:
+    model = load(name)
     torch.cuda.empty_cache()
     free, started = torch.cuda.mem_get_info()[0], time.monotonic()
     with tempfile.TemporaryDirectory() as os.environ["MPK_CACHE_DIR"]:
@@ -83,16 +81,23 @@ def main() -> None:
     seconds, memory = time.monotonic() - started, free - torch.cuda.mem_get_info()[0]
     weights = weight_bytes(decoder.graph)
 
-    print(f"{Path(args.model).name} on {torch.cuda.get_device_name()}")
+    print(f"\n{Path(name).name} on {torch.cuda.get_device_name()}")
     print(f"weights {weights / 1e9:.2f} GB, stream rate {rate / 1e9:.2f} TB/s")
     print(f"cold compile {seconds:.1f} s, extra GPU memory {memory / 1e6:.0f} MB")
     print("| Batch x context | Kernel, ms | Floor, ms | Of the floor's speed |\n|---|---|---|---|")
-    for case in args.cases:
+    for case in cases:
         floor = (weights + bind(decoder, case)) / rate
         if not decoder.step(*case).logits.isfinite().all():
             raise RuntimeError("the kernel's logits are not finite")
         step = median_ms(lambda case=case: decoder.step(*case))  # type: ignore[misc]
         print(f"| {case} | {step:.3f} | {floor:.3f} | {floor / step:.0%} |")
+
+
+def main() -> None:
+    args = parser(__doc__, "1x295 8x295 16x295 1x8192 8x4096").parse_args()
+    rate = stream_bytes_per_ms()
+    for name in args.models:
+        measure(name, args.cases, rate)
 
 
 if __name__ == "__main__":

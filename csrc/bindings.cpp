@@ -10,8 +10,8 @@ using namespace mpk;
 
 PYBIND11_MODULE(_C, module) {
   PYBIND11_NUMPY_DTYPE(Header, workspace_bytes, magic, sms, bodies, externals, buffers, operators,
-                       tasks, events, signals, end_event);
-  PYBIND11_NUMPY_DTYPE(Buffer, offset, pitch, element_bytes);
+                       tasks, events, signals, end_event, counted_events);
+  PYBIND11_NUMPY_DTYPE(Buffer, offset, pitch, width, element_bytes);
   PYBIND11_NUMPY_DTYPE(Operand, buffer, external, start, size);
   PYBIND11_NUMPY_DTYPE(Operator, operands);
   PYBIND11_NUMPY_DTYPE(Tile, begin, end, part, parts);
@@ -22,7 +22,7 @@ PYBIND11_MODULE(_C, module) {
                        sampled, counts, block_size, rows, burst, sampling);
   PYBIND11_NUMPY_DTYPE(Fault, wait, sm, task, event);
   PYBIND11_NUMPY_DTYPE(Launch, tasks, queue_starts, signals, bindings, counters, epochs, fault,
-                       end_event, end_count, step);
+                       end_event, end_count, counted_events, step);
 
   module.attr("HEADER") = py::dtype::of<Header>();
   module.attr("BUFFER") = py::dtype::of<Buffer>();
@@ -38,6 +38,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("MAX_OPERANDS") = kMaxOperands;
   module.attr("MAX_BURST") = kMaxBurst;
   module.attr("MAX_STOPS") = kMaxStops;
+  module.attr("UNWRITTEN") = kUnwritten;
   module.attr("COUNTER_STRIDE") = kCounterStride;
   module.attr("WORKER_WARPS") = kWorkerWarps;
   module.attr("BLOCK_THREADS") = kBlockThreads;

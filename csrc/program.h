@@ -26,6 +26,7 @@ constexpr int kMaxRows = 16;  // the M of one matrix instruction
 constexpr int kMaxOperands = 10;
 constexpr int kMaxBurst = 16;
 constexpr int kMaxStops = 9;
+constexpr u16 kUnwritten = 0xffff;  // fills polled buffers between turns; no arithmetic gives it
 constexpr int kCounterStride = 32;  // one event a cache line, so that polls do not collide
 
 constexpr int kWorkerWarps = 8;
@@ -35,14 +36,15 @@ constexpr int kSharedBytes = 227 * 1024;
 struct Header {
   u64 workspace_bytes;
   u32 magic, sms, bodies, externals, buffers, operators, tasks, events, signals;
-  u32 end_event;  // every task precedes it
+  u32 end_event;       // every task precedes it
+  u32 counted_events;  // they come first; the waiters of the rest poll their inputs instead
 };
 
 // kMaxRows rows of activations in the workspace.
 struct Buffer {
   u64 offset;
-  u32 pitch;  // elements a row
-  u32 element_bytes;
+  u64 pitch;  // elements from row to row
+  u32 width, element_bytes;
 };
 
 // Columns of a buffer, or rows of an external tensor (a weight or a KV cache).
@@ -61,7 +63,8 @@ struct Tile {
   u32 begin, end, part, parts;
 };
 
-// An event is a counter. It fires once all `wait_count` tasks that signal it have finished.
+// An event fires once all `wait_count` tasks that signal it have finished. A task's signals are in
+// ascending order.
 struct Task {
   Tile tile;
   u32 op, body;
@@ -111,10 +114,10 @@ struct Launch {
   DevicePointer<const u32> queue_starts;
   DevicePointer<const u32> signals;
   DevicePointer<const Binding> bindings;  // [operators][kMaxOperands]
-  DevicePointer<u32> counters;            // [events][kCounterStride]
+  DevicePointer<u32> counters;            // [counted_events][kCounterStride]
   DevicePointer<u32> epochs;              // [sms], turns finished so far
   DevicePointer<Fault> fault;
-  u32 end_event, end_count;
+  u32 end_event, end_count, counted_events;
   Step step;
 };
 

@@ -1,6 +1,7 @@
 // Host-side check of an encoded program. It throws std::invalid_argument naming the first flaw.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 #include <string>
@@ -46,8 +47,9 @@ inline void check_memory(const Program& program) {
   const u64 workspace = program.header.workspace_bytes;
   for (const Buffer& buffer : program.buffers) {
     require(buffer.element_bytes == 2 || buffer.element_bytes == 4, "unknown element size");
-    const u64 bytes = u64{buffer.pitch} * buffer.element_bytes * kMaxRows;
-    require(bytes <= workspace && buffer.offset <= workspace - bytes,
+    require(buffer.width <= buffer.pitch, "a buffer's rows overlap");
+    const u64 bytes = (buffer.pitch * (kMaxRows - 1) + buffer.width) * buffer.element_bytes;
+    require(buffer.pitch <= workspace && bytes <= workspace && buffer.offset <= workspace - bytes,
             "a buffer lies outside the workspace");
   }
   for (const Operator& op : program.operators)
@@ -56,7 +58,7 @@ inline void check_memory(const Program& program) {
               "an operand names no external tensor");
       if (operand.buffer == kNone) continue;
       require(operand.buffer < program.buffers.size(), "an operand names no buffer");
-      require(u64{operand.start} + operand.size <= program.buffers[operand.buffer].pitch,
+      require(u64{operand.start} + operand.size <= program.buffers[operand.buffer].width,
               "an operand lies outside its buffer");
     }
 }
@@ -68,7 +70,8 @@ inline void check_indices(const Program& program) {
           "the queues do not hold every task");
   for (u32 sm = 0; sm < header.sms; ++sm)
     require(program.queue_starts[sm] <= program.queue_starts[sm + 1], "the queues overlap");
-  require(header.end_event < header.events, "the end names no event");
+  require(header.end_event < header.counted_events && header.counted_events <= header.events,
+          "the end names no counted event");
   for (u32 event : program.signals) require(event < header.events, "a signal names no event");
   for (const Task& task : program.tasks) {
     require(task.op < header.operators && task.body < header.bodies, "a task names no operator");
@@ -76,6 +79,9 @@ inline void check_indices(const Program& program) {
     require(task.wait_event == kNone || task.wait_event < header.events, "a wait names no event");
     require(u64{task.first_signal} + task.signal_count <= header.signals,
             "a task's signals lie outside the list");
+    const auto signals = program.signals.begin() + task.first_signal;
+    require(std::is_sorted(signals, signals + task.signal_count),
+            "a task's signals are out of order, which could deadlock");
   }
 }
 

@@ -11,6 +11,9 @@ from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
+from vllm_mpk.engines.vllm import policy
+from vllm_mpk.ops.sampling import Sampling, perturb
+
 K = 7
 EOS = 999
 HOT = {"temperature": 2.0, "seed": 3}  # tokens seldom repeat, so each can serve as a stop
@@ -30,12 +33,14 @@ def overlapped(request):
 @contextlib.contextmanager
 def bursting(checkpoint, overlapped, cap=K, **options):
     with pytest.MonkeyPatch.context() as patch:
+        for margin in ("OVERLAPPED_MARGIN", "SERIAL_MARGIN"):  # the cap decides, not the clock
+            patch.setattr(policy, margin, 1e6)
         if overlapped and not ON_GPU:
             keep_async_scheduling(patch)
         options = {"block_size": 16, "max_model_len": 64, "async_scheduling": overlapped, **options}
         with running(checkpoint, {"max_burst": cap}, **options) as engine:
             assert engine.llm.llm_engine.vllm_config.scheduler_config.async_scheduling == overlapped
-            generate(engine, prompts(3), max_tokens=60)  # on a GPU, bursts follow measured times
+            generate(engine, prompts(3), max_tokens=60)  # on a GPU, bursts start once one is timed
             yield engine
             assert_all_blocks_free(engine)
 
@@ -163,8 +168,6 @@ class TestOneEngine:
     def test_eos_at_every_offset(self, engine):
         # Tokens depend on the seed almost alone at this temperature, so the noise tells which
         # seed draws EOS at which offset.
-        from vllm_mpk.ops.sampling import Sampling, perturb
-
         def draws_eos(seed, offset):
             scores = perturb(
                 torch.zeros(1000), torch.arange(1000), Sampling(1, 1.0, seed=seed), 4 + offset

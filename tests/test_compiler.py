@@ -43,6 +43,10 @@ def edited(program, edit):
     return dataclasses.replace(program, code=sections.to_bytes())
 
 
+def kinds_of(program, tasks):
+    return np.array([type(variant.body).__name__ for variant in program.variants])[tasks["body"]]
+
+
 def without_wait(program, index):
     def edit(sections):
         sections.tasks["wait_event"][index], sections.tasks["wait_count"][index] = _C.NONE, 0
@@ -86,14 +90,13 @@ def test_removing_any_operators_wait_fails(seed):
 def test_removing_one_producer_from_any_event_fails(monkeypatch):
     rig = Rig(make_model("qwen3", num_hidden_layers=1, hidden_size=512), sms=4)
     find_events = compiler.find_events
-    tasks = rig.decoder.executors[0].program.sections.tasks
-    sampling = tasks["op"] >= tasks["op"].max() - 1
+    program = rig.decoder.executors[0].program
     # Sampling's events are left to the test above: a token seldom depends on any one producer.
-    for event in set(tasks["wait_event"][~sampling]) - {_C.NONE}:
+    for nth in range(program.count("events") - program.count("counted_events")):
 
-        def forgetful(tasks, event=event):
-            found = find_events(tasks)
-            del found.producers[event][0]
+        def forgetful(*args, nth=nth):
+            found = find_events(*args)
+            del found.producers[sorted(found.polled)[nth]][0]
             return found
 
         monkeypatch.setattr(compiler, "find_events", forgetful)
@@ -111,17 +114,39 @@ def test_orders_differ_from_step_to_step(graph):
 def test_a_layer_has_five_hand_overs_and_attention_waits_only_for_its_heads(graph):
     program = compile_program(graph, 16, split=False)
     tasks = program.sections.tasks
-    kinds = np.array([type(variant.body).__name__ for variant in program.variants])[tasks["body"]]
+    kinds = kinds_of(program, tasks)
     # q, k and v are one hand-over with an event for each KV head. The first is the embedding's.
-    awaited = set(tasks["wait_event"][~np.isin(kinds, ["Summarize", "Sample"])]) - {_C.NONE}
+    awaited = set(tasks["wait_event"][~np.isin(kinds, ["Summarize", "Rearm", "Sample"])]) - {
+        _C.NONE
+    }
     assert len(awaited) == 1 + 4 * (2 + 4)
     assert tasks["wait_count"][kinds == "Attention"].max() <= 16 // 2 + 1
 
 
-def test_the_workspace_does_not_grow_with_depth(graph):
-    deeper = trace_causal_lm(make_model("qwen3", num_hidden_layers=12))
-    sizes = {compile_program(g, 16, True).count("workspace_bytes") for g in (graph, deeper)}
-    assert len(sizes) == 1
+def test_only_the_polled_buffers_grow_with_depth(graph):
+    deeper = trace_causal_lm(make_model("qwen3", num_hidden_layers=5))
+    sizes = [compile_program(g, 16, True).count("workspace_bytes") for g in (graph, deeper)]
+    qkv, attention, gated, residuals = 512, 256, 512, 2 * 256
+    assert sizes[1] - sizes[0] == (qkv + attention + gated + residuals) * 4 * _C.MAX_ROWS
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_an_event_goes_uncounted_only_if_its_waiters_poll(graph, split):
+    program = compile_program(graph, 16, split)
+    tasks = program.sections.tasks[program.sections.tasks["wait_event"] != _C.NONE]
+    counted = tasks["wait_event"] < program.count("counted_events")
+    assert set(kinds_of(program, tasks[~counted])) == {"Linear", "Attention", "Norm"}
+    assert set(kinds_of(program, tasks[counted])) - {"Merge"} == {"Summarize", "Sample", "Rearm"}
+
+
+def test_rearming_waits_for_every_sm():
+    program = compile_program(trace_causal_lm(make_model(vocab_size=24)), 16, split=False)
+    *_, tasks, starts, signals = program.sections
+    kinds = kinds_of(program, tasks)
+    (event,) = set(tasks["wait_event"][kinds == "Rearm"])
+    for queue in np.split(np.arange(len(tasks)), starts[1:-1]):
+        last = tasks[queue[~np.isin(kinds[queue], ["Rearm", "Sample"])][-1]]
+        assert event in signals[last["first_signal"] :][: last["signal_count"]]
 
 
 def test_compilation_is_deterministic(graph):
@@ -148,6 +173,12 @@ def wait_for_no_event(sections):
     sections.tasks["wait_event"][1] = sections.header["events"][0]
 
 
+def reverse_the_signals(sections):
+    task = sections.tasks[sections.tasks["signal_count"].argmax()]
+    signals = sections.signals[task["first_signal"] :][: task["signal_count"]]
+    signals[:] = signals[::-1].copy()
+
+
 def overrun_the_workspace(sections):
     sections.buffers["offset"][0] = sections.header["workspace_bytes"][0]
 
@@ -160,6 +191,7 @@ def overrun_the_workspace(sections):
         (lower_a_count, "could deadlock"),
         (drop_a_signal, "could deadlock"),
         (wait_for_no_event, "names no event"),
+        (reverse_the_signals, "out of order"),
         (overrun_the_workspace, "outside the workspace"),
     ],
 )

@@ -194,6 +194,20 @@ def test_tied_and_untied_heads_match(device, tied):
     assert Rig(model).worst_error([12, 30]) <= 1
 
 
+def test_polled_buffers_are_unwritten_again_after_any_batch(rig):
+    for pasts in ([4] * 16, [SPLIT_FROM + 1, 2], [7]):
+        rig.start(pasts).step()
+        executor = rig.decoder.executors[max(pasts) > SPLIT_FROM]
+        assert executor.buffers[0].view(torch.int16).eq(-1).all()
+
+
+@pytest.mark.parametrize("name", ["embed_tokens", "layers.0.mlp.up_proj", "norm"])
+def test_weights_with_the_bits_of_unwritten_give_nan_and_no_time_out(device, name):
+    rig = Rig(make_model("qwen3", device)).start([5, 9])
+    rig.model.model.get_submodule(name).weight.view(torch.int16)[..., :2] = -1
+    assert rig.step().logits.isnan().all()
+
+
 def test_weights_are_read_in_place(device):
     rig = Rig(make_model("qwen3", device))
     before = rig.start([12]).step().logits

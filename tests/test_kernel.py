@@ -70,13 +70,20 @@ def test_the_cache_is_keyed_by_the_source(tmp_path, monkeypatch):
     assert build.build([second]) != cubin and len(list(tmp_path.iterdir())) == 2
 
 
-DROPPED_SIGNAL = """
+DROPS = {
+    "signal": 'executor.memory["counters"].view(torch.int32)[0] -= 1',
+    # Word 4 starts the first operator's second binding, the embedding's output.
+    "data": 'executor.memory["bindings"].view(torch.int64)[4] = elsewhere.data_ptr()',
+}
+DROPPED_HAND_OVER = """
 import torch
 from models import make_model
 from rig import Rig
 
 rig = Rig(make_model(device="cuda")).start([5])
-rig.decoder.executors[0].memory["counters"].view(torch.int32)[0] -= 1
+executor = rig.decoder.executors[0]
+elsewhere = executor.workspace.clone()
+{drop}
 try:
     rig.step().logits.cpu()
 except RuntimeError:
@@ -85,9 +92,10 @@ except RuntimeError:
 
 
 @pytest.mark.gpu
-def test_a_dropped_signal_ends_in_a_named_time_out():
+@pytest.mark.parametrize("drop", DROPS.values(), ids=DROPS)
+def test_a_dropped_hand_over_ends_in_a_named_time_out(drop):
     # The trap costs a process its CUDA context, so it gets one of its own.
-    command = [sys.executable, "-c", DROPPED_SIGNAL]
+    command = [sys.executable, "-c", DROPPED_HAND_OVER.format(drop=drop)]
     done = subprocess.run(
         command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=120
     )

@@ -42,6 +42,17 @@ __device__ inline u32 multiply_pairs(u32 a, u32 b) {
   return pair;
 }
 
+// Of each half, as unsigned integers.
+__device__ inline u32 max_halves(u32 a, u32 b) {
+  asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+__device__ inline u32 min_halves(u32 a, u32 b) {
+  asm("min.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 __device__ inline float exp2(float value) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;

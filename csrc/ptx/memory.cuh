@@ -25,15 +25,38 @@ __device__ inline void store_to_host(void* to, uint4 value) {
                : "memory");
 }
 
-// Reads through L2: little L1 is left beside the ring, and no activation is read twice.
+// Loads and stores are relaxed, so a reader may poll what another SM is writing. They bypass L1,
+// of which little is left beside the ring.
 template <class T>
 __device__ T load(const T* from) {
-  return __ldcg(from);
+  T value;
+  if constexpr (sizeof(T) == 2)
+    asm volatile("ld.relaxed.gpu.global.b16 %0, [%1];" : "=h"(value) : "l"(from));
+  else if constexpr (sizeof(T) == 4)
+    asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];"
+                 : "=r"(reinterpret_cast<u32&>(value))
+                 : "l"(from));
+  else if constexpr (sizeof(T) == 8)
+    asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(value) : "l"(from));
+  else
+    asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "l"(from));
+  return value;
 }
 
 template <class T>
 __device__ void store(T* to, T value) {
-  __stcg(to, value);
+  if constexpr (sizeof(T) == 2)
+    asm volatile("st.relaxed.gpu.global.b16 [%0], %1;" ::"l"(to), "h"(value));
+  else if constexpr (sizeof(T) == 4)
+    asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to),
+                 "r"(reinterpret_cast<u32&>(value)));
+  else if constexpr (sizeof(T) == 8)
+    asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(to), "l"(value));
+  else
+    asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(value.x),
+                 "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
 }  // namespace mpk::ptx

@@ -4,6 +4,7 @@
 
 #include "ptx/copy.cuh"
 #include "ptx/math.cuh"
+#include "runtime/polling.cuh"
 #include "runtime/shared.cuh"
 #include "runtime/wait.cuh"
 
@@ -87,6 +88,16 @@ struct Worker : Role {
   // A body calls this once, before it touches the rows, an activation or the scratch space.
   __device__ void await_inputs() {
     await_barrier<kQueueWait>(launch, current().ready, queue.parity);
+  }
+
+  // Repeats `attempt` until it finds its inputs written, in every lane. The event of a body that
+  // polls may not be counted, so it must read every activation this way.
+  template <class Attempt>
+  __device__ void poll(Attempt attempt) const {
+#pragma unroll 1
+    for (u32 polls = 0; !__all_sync(kAllLanes, attempt()); ++polls)
+      if (polls == kEventPolls)
+        give_up(launch.fault, kEventWait, current().index, current().task.wait_event);
   }
 
   // Every warp awaits and releases every stage, so none can be a whole lap from its barriers.

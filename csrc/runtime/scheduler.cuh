@@ -2,8 +2,9 @@
 // its event fires, and signals for it when it has finished. A burst walks the same tasks once a
 // turn, and announcements run on from one turn into the next, so weights never stop streaming.
 //
-// Visibility follows one chain: a worker's stores, its arrival on `finished`, this warp's
-// releasing increment, another scheduler's acquiring poll, its arrival on `ready`, the reads.
+// A counted event makes data visible by one chain: a worker's stores, its arrival on `finished`,
+// this warp's releasing increment, another scheduler's acquiring poll, its arrival on `ready`, the
+// reads. The other events need nothing here, since their waiters poll (see polling.cuh).
 #pragma once
 
 #include "ptx/copy.cuh"
@@ -28,7 +29,7 @@ struct Scheduler {
       __syncwarp();
       if (lane == 0) shared.rows_ready.arrive();
       ++epoch;
-      for (u32 i = 0; i < count; ++i) dispatch(turn * count + i, first + i, epoch);
+      for (u32 i = 0; i < count; ++i) dispatch(turn * count + i, epoch);
     }
     __syncwarp();
     if (lane == 0) launch.epochs[blockIdx.x] = epoch;
@@ -39,7 +40,7 @@ struct Scheduler {
   __device__ void announce(u32 nth) {
     if (nth >= turns * count) return;
     QueuedTask& entry = shared.queue[nth % kQueueDepth];
-    const Task task = launch.tasks[first + nth % count];
+    const Task task = launch.tasks[entry.index = first + nth % count];
     entry.task = task;
     entry.announced.arrive_expecting(sizeof(entry.operands));
     ptx::copy_bulk(entry.operands, launch.bindings + task.op * kMaxOperands, sizeof(entry.operands),
@@ -55,12 +56,12 @@ struct Scheduler {
     if (has_row) shared.rows[lane] = with_token(launch.step, lane, next, turn);
   }
 
-  __device__ void dispatch(u32 nth, u32 index, u32 epoch) {
+  __device__ void dispatch(u32 nth, u32 epoch) {
     __syncwarp();
     QueuedTask& entry = shared.queue[nth % kQueueDepth];
     const Task task = entry.task;
-    if (task.wait_event != kNone)
-      await_event(launch, task.wait_event, task.wait_count * epoch, index);
+    if (task.wait_event < launch.counted_events)
+      await_event(launch, task.wait_event, task.wait_count * epoch, entry.index);
     if (lane == 0) entry.ready.arrive();
 
     // Everything that reads the program happens here, while the workers are busy.
@@ -70,7 +71,7 @@ struct Scheduler {
     __syncwarp();
 
     await_barrier<kQueueWait>(launch, entry.finished, nth / kQueueDepth % 2);
-    for (u32 next = lane + 32; event != kNone; next += 32) {
+    for (u32 next = lane + 32; event < launch.counted_events; next += 32) {
       ptx::increment_release(launch.counters + event * kCounterStride);
       event = next < task.signal_count ? signals[next] : kNone;
     }

@@ -14,8 +14,9 @@ constexpr int kQueueDepth = 8;
 struct alignas(16) QueuedTask {
   Binding operands[kMaxOperands];
   Task task;
+  u32 index;               // of the task, for a fault
   ptx::Barrier announced;  // the task and its operands are here
-  ptx::Barrier ready;      // its event has fired, and the task before it has finished
+  ptx::Barrier ready;      // its event has fired if it is counted, and the last task finished
   ptx::Barrier finished;   // the loader and all workers have left it, so the entry is free
 };
 

@@ -242,7 +242,9 @@ struct Attention {
     for (int j = 0; j < kPerLane; ++j) result.at[j] = __fdividef(result.at[j], sum);
 
     if constexpr (Op::kMaxSplits == 1) {
-      put(worker.operand(Op::output, item.row) + head * kHeadSize, result);
+      bf16* output = worker.operand(Op::output, item.row) + head * kHeadSize + worker.lane;
+#pragma unroll
+      for (int j = 0; j < kPerLane; ++j) ptx::store(output + 32 * j, ptx::narrow(result.at[j]));
     } else {
       float* partial = worker.operand<float>(Op::output, item.row) +
                        (head * Op::kMaxSplits + item.split) * kPartialWidth<Op>;
@@ -273,11 +275,20 @@ struct Attention {
     worker.await_inputs();
 
     for_each_item(worker, [&](const Item& item) {
-      Vector query = fetch(worker.operand(Op::query, item.row) + head * kHeadSize);
-      Vector key = fetch(worker.operand(Op::key, item.row) + kv_head * kHeadSize);
-      const Vector value = fetch(worker.operand(Op::value, item.row) + kv_head * kHeadSize);
-      if constexpr (Op::rotary != kAbsent)
-        cos_sin = fetch(worker.operand<float>(Op::rotary, item.row));
+      Vector query, key, value;
+      worker.poll([&] {
+        query = fetch(worker.operand(Op::query, item.row) + head * kHeadSize);
+        key = fetch(worker.operand(Op::key, item.row) + kv_head * kHeadSize);
+        value = fetch(worker.operand(Op::value, item.row) + kv_head * kHeadSize);
+        if constexpr (Op::rotary != kAbsent)
+          cos_sin = fetch(worker.operand<float>(Op::rotary, item.row));
+        Written written;
+#pragma unroll
+        for (int j = 0; j < kPerLane; ++j)
+          written.see(query.at[j]), written.see(key.at[j]), written.see(value.at[j]),
+              written.see(cos_sin.at[j]);
+        return written.all();
+      });
       query = prepare(query, query_norm, cos_sin);
       key = prepare(key, key_norm, cos_sin);
       put(worker.scratch<Scratch>().queries[worker.warp], query);

@@ -17,7 +17,7 @@ struct Embedding {
       bf16* to = worker.operand(Op::output, row);
       for (u32 column = tile.begin + 8 * worker.lane; column < tile.end; column += 8 * 32)
         ptx::store(reinterpret_cast<uint4*>(to + column),
-                   ptx::load(reinterpret_cast<const uint4*>(from + column)));
+                   never_unwritten(ptx::load(reinterpret_cast<const uint4*>(from + column))));
     }
   }
 };

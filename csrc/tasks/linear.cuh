@@ -49,9 +49,9 @@ struct Linear {
              chunk * kChunkColumns + column + 32 * step < Op::kDepth;
     }
 
-    __device__ void fetch(u32 chunk) {
+    __device__ void fetch(u32 chunk, int count = 3) {
 #pragma unroll
-      for (int i = 0; i < 3; ++i) {
+      for (int i = 0; i < count; ++i) {
         const uint4* from = reinterpret_cast<const uint4*>(sources[i] + chunk * kChunkColumns);
 #pragma unroll
         for (int step = 0; step < kSteps; ++step)
@@ -60,6 +60,20 @@ struct Linear {
           else if (live[i])
             values[i][step] = ptx::load(from + 4 * step);
       }
+    }
+
+    // Fetches again until the chunk is written. A column's rows are written together, so while
+    // the first is missing the others are left alone, which spares the bandwidth.
+    __device__ void complete(const Worker& worker, u32 chunk) {
+      worker.poll([&] {
+        Written written;
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step)
+          written.see(values[0][step]), written.see(values[1][step]);
+        const u32 missing = __ballot_sync(kAllLanes, !written.all());
+        if (!written.all() && (worker.lane < 4 || missing % 16 == 0)) fetch(chunk, 2);
+        return !missing;
+      });
     }
   };
 
@@ -111,6 +125,18 @@ struct Linear {
             addends.residual[i][half] = ptx::load(worker.operand(Op::residual, row) + output);
     }
     return addends;
+  }
+
+  static __device__ void complete_addends(const Worker& worker, u32 pass, u32 end,
+                                          Addends& addends) {
+    if constexpr (Op::residual != kAbsent)
+      worker.poll([&] {
+        Written written;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) written.see(addends.residual[i / 2][i % 2]);
+        if (!written.all()) addends = fetch_addends(worker, pass, end);
+        return written.all();
+      });
   }
 
   // Turns one 16-column piece of the input into an A operand. A product of the input with its
@@ -193,10 +219,11 @@ struct Linear {
     inputs.fetch(0);
     for (u32 pass = tile.begin; pass < tile.end; pass += kPassOutputs) {
       const bool last_pass = pass + kPassOutputs >= tile.end;
-      const Addends addends = fetch_addends(worker, pass, tile.end);
+      Addends addends = fetch_addends(worker, pass, tile.end);
       float sums[kStrips][4] = {}, squares[2][4] = {};
 #pragma unroll 1
       for (u32 chunk = 0; chunk < kChunks; ++chunk) {
+        inputs.complete(worker, chunk);
         uint4 a[kSteps][2];
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
@@ -213,6 +240,7 @@ struct Linear {
       }
       if (pass != tile.begin) worker.sync();  // the previous pass's sums have been read
       share_sums(worker, sums, squares);
+      complete_addends(worker, pass, tile.end, addends);
       worker.sync();
       write_outputs(worker, pass, tile.end, addends);
     }

@@ -16,12 +16,19 @@ struct Norm {
     for (u32 row = worker.warp; row < worker.rows(); row += kWorkerWarps) {
       const u32* input = reinterpret_cast<const u32*>(worker.operand(Op::input, row));
       u32* output = reinterpret_cast<u32*>(worker.operand(Op::output, row));
-      float squares = 0;
-#pragma unroll 8
-      for (u32 pair = worker.lane; pair < Op::kWidth / 2; pair += 32) {
-        const float2 x = ptx::widen_pair(ptx::load(input + pair));
-        squares += x.x * x.x + x.y * x.y;
-      }
+      float squares;
+      worker.poll([&] {
+        Written written;
+        squares = 0;
+#pragma unroll 4
+        for (u32 pair = worker.lane; pair < Op::kWidth / 2; pair += 32) {
+          const u32 bits = ptx::load(input + pair);
+          const float2 x = ptx::widen_pair(bits);
+          written.see(bits);
+          squares += x.x * x.x + x.y * x.y;
+        }
+        return written.all();
+      });
       const float scale = rsqrtf(ptx::warp_sum(squares) * (1.f / Op::kWidth) + Op::kEpsilon);
 #pragma unroll 1
       for (u32 pair = worker.lane; pair < Op::kWidth / 2; pair += 32) {

@@ -5,17 +5,16 @@ from dataclasses import dataclass
 
 from vllm_mpk import _C
 from vllm_mpk.compiler.events import Events
-from vllm_mpk.compiler.tasks import Partials, Task
-from vllm_mpk.frontend.graph import Angles, Graph, Node
-from vllm_mpk.ops.body import ceil_div
-
-ROW_ALIGNMENT = 128  # bytes: rows share no cache line
+from vllm_mpk.compiler.polling import Arena
+from vllm_mpk.compiler.tasks import Task, element_bytes, padded_bytes
+from vllm_mpk.frontend.graph import Graph, Node
 
 
 @dataclass(frozen=True)
 class Buffer:
     offset: int
     pitch: int
+    width: int
     element_bytes: int
 
 
@@ -32,7 +31,7 @@ class _Region:
     users: int  # the tasks that touch its latest buffer, as a bit mask
 
 
-def allocate(tasks: list[Task], events: Events, graph: Graph) -> Workspace:
+def allocate(tasks: list[Task], events: Events, arena: Arena, graph: Graph) -> Workspace:
     """A buffer takes over a region only if all who used it finish before any writer starts."""
     users: defaultdict[Node, int] = defaultdict(int)
     done_before_writes: dict[Node, int] = {}
@@ -44,17 +43,29 @@ def allocate(tasks: list[Task], events: Events, graph: Graph) -> Workspace:
     for result in (graph.hidden, graph.logits):
         users[result.node] |= 1 << len(tasks)  # the caller, who is nobody's ancestor
 
+    def buffer(node: Node, offset: int, pitch_bytes: int) -> Buffer:
+        size = element_bytes(node, graph.dtype)
+        return Buffer(offset, pitch_bytes // size, node.width, size)
+
+    arena_pitch, offset = padded_bytes(arena, graph.dtype), 0
+    buffers: dict[Node, Buffer] = {arena: buffer(arena, 0, arena_pitch)}
+    for node in arena.members:
+        buffers[node] = buffer(node, offset, arena_pitch)
+        offset += padded_bytes(node, graph.dtype)
+
+    end = arena_pitch * _C.MAX_ROWS
     regions: list[_Region] = []
-    buffers = {}
     for node, done in done_before_writes.items():
-        element_bytes = 4 if isinstance(node, Angles | Partials) else graph.dtype.itemsize
-        row_bytes = ceil_div(node.width * element_bytes, ROW_ALIGNMENT) * ROW_ALIGNMENT
-        size = row_bytes * _C.MAX_ROWS
+        if node in buffers:
+            continue
+        pitch = padded_bytes(node, graph.dtype)
+        size = pitch * _C.MAX_ROWS
         free = [region for region in regions if region.size >= size and not region.users & ~done]
         if not free:
-            free = [_Region(sum(region.size for region in regions), size, 0)]
+            free = [_Region(end, size, 0)]
             regions += free
+            end += size
         region = min(free, key=lambda region: region.size)
         region.users = users[node]
-        buffers[node] = Buffer(region.offset, row_bytes // element_bytes, element_bytes)
-    return Workspace(buffers, sum(region.size for region in regions))
+        buffers[node] = buffer(node, region.offset, pitch)
+    return Workspace(buffers, end)

@@ -34,7 +34,9 @@ def encode(
     )
     variant_ids = _number(map(_variant, operators))
     identities = {op: (i, variant_ids[_variant(op)]) for i, op in enumerate(operators)}
-    task_table, signals = _encode_tasks(tasks, events, identities)
+    event_ids = _number(sorted(range(len(events.producers)), key=events.polled.__contains__))
+    counted_events = len(event_ids) - len(events.polled)
+    task_table, signals = _encode_tasks(tasks, events, event_ids, identities)
     queue_lengths = np.bincount([task.sm for task in tasks], minlength=sms)
 
     header = np.zeros(1, _C.HEADER)
@@ -49,12 +51,15 @@ def encode(
         "tasks": len(tasks),
         "events": len(events.producers),
         "signals": len(signals),
-        "end_event": len(events.producers) - 1,
+        "end_event": counted_events - 1,
+        "counted_events": counted_events,
     }.items():
         header[field] = value
     sections = Sections(
         header,
-        _table(_C.BUFFER, "offset pitch element_bytes", map(astuple, workspace.buffers.values())),
+        _table(
+            _C.BUFFER, "offset pitch width element_bytes", map(astuple, workspace.buffers.values())
+        ),
         _encode_operators(operators, buffer_ids, external_ids),
         task_table,
         np.cumsum([0, *queue_lengths], dtype=np.uint32),
@@ -107,18 +112,25 @@ def _encode_operators(
 
 
 def _encode_tasks(
-    tasks: list[Task], events: Events, identities: dict[Operator, tuple[int, int]]
+    tasks: list[Task],
+    events: Events,
+    event_ids: dict[int, int],
+    identities: dict[Operator, tuple[int, int]],
 ) -> tuple[NDArray[np.void], list[int]]:
     signalled: list[list[int]] = [[] for _ in tasks]
-    for event, producers in enumerate(events.producers):
-        for producer in producers:
-            signalled[producer].append(event)
+    for event, number in event_ids.items():
+        for producer in events.producers[event]:
+            signalled[producer].append(number)
 
     rows = []
     signals: list[int] = []
     for index in sorted(range(len(tasks)), key=lambda index: tasks[index].sm):
         task, awaited = tasks[index], events.waits[index]
-        wait = (_C.NONE, 0) if awaited is None else (awaited, len(events.producers[awaited]))
+        wait = (
+            (_C.NONE, 0)
+            if awaited is None
+            else (event_ids[awaited], len(events.producers[awaited]))
+        )
         rows.append(
             (task.tile, *identities[task.operator], *wait, len(signals), len(signalled[index]))
         )

@@ -6,20 +6,22 @@ Sets of tasks are bit masks over the task list.
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 
-from vllm_mpk.compiler.tasks import Task
+from vllm_mpk.compiler.tasks import Operator, Task
 from vllm_mpk.frontend.graph import Columns, Node
 
 
 @dataclass(frozen=True)
 class Events:
     producers: list[list[int]]  # by event, the tasks that signal it; the last ends a turn
+    polled: set[int]  # events whose waiters poll every input, so that nothing need count them
     waits: list[int | None]  # by task, the event that starts it
     ancestors: list[int]  # by task, every task that has finished by then
 
 
-def find_events(tasks: list[Task]) -> Events:
+def find_events(tasks: list[Task], polled: set[Node]) -> Events:
     """A task depends on the tasks that write what it reads.
 
     Dependencies that others imply are dropped, and tasks left with the same ones share an event.
@@ -28,7 +30,7 @@ def find_events(tasks: list[Task]) -> Events:
     for index, task in enumerate(tasks):
         for region in task.writes():
             writers[region.node].append((index, region.start, region.start + region.size))
-    events = Events([], [], [])
+    events = Events([], set(), [], [])
 
     @cache
     def sources(region: Columns) -> tuple[int, int]:
@@ -41,16 +43,28 @@ def find_events(tasks: list[Task]) -> Events:
                 implied |= events.ancestors[index]
         return direct, implied
 
-    known: dict[int, tuple[int | None, int]] = {0: (None, 0)}
+    @cache
+    def all_before(operator: Operator) -> tuple[int, int]:
+        """Polling orders no other memory, so each SM's last task must also publish its own."""
+        count = len(events.waits)
+        last_on_sms = {task.sm: 1 << index for index, task in enumerate(tasks[:count])}
+        return (1 << count) - 1, reduce(or_, events.ancestors) & ~sum(last_on_sms.values())
+
+    known: dict[tuple[int, bool], tuple[int | None, int]] = {(0, True): (None, 0)}
     for task in tasks:
-        direct = implied = 0
+        operator, direct, implied = task.operator, 0, 0
+        if operator.body.follows_all:
+            direct, implied = all_before(operator)
         for written_by, before in map(sources, task.reads()):
             direct, implied = direct | written_by, implied | before
+        polls = polled.issuperset(operator.inputs) and not operator.body.follows_all
         awaited = direct & ~implied
-        if awaited not in known:
-            known[awaited] = len(events.producers), direct | implied
+        if (awaited, polls) not in known:
+            known[awaited, polls] = len(events.producers), direct | implied
+            if polls:
+                events.polled.add(len(events.producers))
             events.producers.append(list(_members(awaited)))
-        event, ancestors = known[awaited]
+        event, ancestors = known[awaited, polls]
         events.waits.append(event)
         events.ancestors.append(ancestors)
     awaited_tasks = {task for producers in events.producers for task in producers}

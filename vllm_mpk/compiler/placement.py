@@ -24,7 +24,8 @@ def _waves(operators: list[Operator]) -> list[list[Operator]]:
     depths: dict[Node, int] = {}
     waves = defaultdict(list)
     for operator in operators:
-        depth = max((depths[node] + 1 for node in operator.inputs), default=0)
+        before = depths if operator.body.follows_all else operator.inputs
+        depth = max((depths[node] + 1 for node in before), default=0)
         depths.update(dict.fromkeys(operator.outputs, depth))
         waves[depth].append(operator)
     return [waves[depth] for depth in sorted(waves)]
@@ -32,7 +33,7 @@ def _waves(operators: list[Operator]) -> list[list[Operator]]:
 
 def _shares(wave: list[Operator], sms: int) -> list[int]:
     """One SM each, and the rest one by one to whichever operator would finish last."""
-    costs = [operator.body.cost() for operator in wave]
+    costs = [operator.body.cost() or 1 for operator in wave]
     shares = [1] * len(wave)
     for _ in range(sms - len(wave)):
         shares[max(range(len(wave)), key=lambda i: costs[i] / shares[i])] += 1

@@ -9,12 +9,12 @@ from vllm_mpk.ops.summarize import SUMMARY_WIDTH, Summarize
 MAX_SLICES = 144  # what the sampling task's scratch space holds
 
 
-def sampler(logits: Columns, sms: int) -> list[Operator]:
+def sampler(logits: Columns, sms: int) -> tuple[Operator, Operator]:
     """`logits` has the real vocabulary only. Slices are whole 16-byte loads."""
     span = 8 * ceil_div(logits.size, 8 * min(sms, MAX_SLICES))
     summarize = Summarize(logits.size, span)
     summaries = Partials(summarize.slices * SUMMARY_WIDTH).whole
-    return [
+    return (
         Operator(summarize, {"logits": logits, "output": summaries}),
         Operator(Sample(logits.size, span), {"logits": logits, "summaries": summaries}),
-    ]
+    )

@@ -3,8 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vllm_mpk.frontend.graph import Columns, Node, Weight
-from vllm_mpk.ops.body import Body, Regions, Tile
+import torch
+
+from vllm_mpk.frontend.graph import Angles, Columns, Node, Weight
+from vllm_mpk.ops.body import Body, Regions, Tile, ceil_div
+
+ROW_ALIGNMENT = 128  # bytes: rows share no cache line
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,15 @@ class Cache:
 @dataclass(frozen=True, eq=False, repr=False)
 class Partials(Node):
     """Results that another operator joins, in float32."""
+
+
+def element_bytes(node: Node, dtype: torch.dtype) -> int:
+    return 4 if isinstance(node, Angles | Partials) else dtype.itemsize
+
+
+def padded_bytes(node: Node, dtype: torch.dtype) -> int:
+    """Of one row."""
+    return ceil_div(node.width * element_bytes(node, dtype), ROW_ALIGNMENT) * ROW_ALIGNMENT
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,6 +25,7 @@ class Attention(SplitBody):
         *("query", "key", "value", "query_norm", "key_norm", "rotary"),
         *("key_cache", "value_cache", "output"),
     )
+    polls = True
 
     def __post_init__(self) -> None:
         if self.head_size not in HEAD_SIZES:

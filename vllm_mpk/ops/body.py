@@ -44,6 +44,8 @@ class Body(ABC):
 
     operands: ClassVar[tuple[str, ...]]
     float32_weights: ClassVar[tuple[str, ...]] = ()  # the others have the model's dtype
+    polls: ClassVar[bool] = False  # the CUDA twin waits for each activation that it reads
+    follows_all: ClassVar[bool] = False  # it starts after every earlier operator, on every SM
 
     def cost(self) -> int:
         """Weight elements streamed. Operators that run side by side share the SMs by cost."""

@@ -16,6 +16,7 @@ class Linear(Body):
     epsilon: float
 
     operands = ("input", "norm", "weight", "bias", "up_weight", "up_bias", "residual", "output")
+    polls = True
 
     def __post_init__(self) -> None:
         if self.depth % 8:

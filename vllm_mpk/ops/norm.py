@@ -11,6 +11,7 @@ class Norm(Body):
     epsilon: float
 
     operands = ("input", "weight", "output")
+    polls = True
 
     def tiles(self, sms: int) -> list[Tile]:
         return [Tile(0, self.width)]

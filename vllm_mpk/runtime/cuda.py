@@ -30,12 +30,13 @@ class CudaExecutor(Executor):
         self._device, self._sms = device, program.count("sms")
         sections = program.sections
         self._bindings = np.zeros((len(sections.operators), _C.MAX_OPERANDS), _C.BINDING)
+        counted_events = program.count("counted_events")
         self.memory = {
             "tasks": self._upload(sections.tasks),
             "queue_starts": self._upload(sections.queue_starts),
             "signals": self._upload(sections.signals),
             "bindings": self._upload(self._bindings),
-            "counters": self._upload(np.zeros((program.count("events"), _C.COUNTER_STRIDE), "u4")),
+            "counters": self._upload(np.zeros((counted_events, _C.COUNTER_STRIDE), "u4")),
             "epochs": self._upload(np.zeros(self._sms, "u4")),
             # Host memory stays readable after a trap.
             "fault": torch.zeros(_C.FAULT.itemsize, dtype=torch.uint8, pin_memory=True),
@@ -44,6 +45,7 @@ class CudaExecutor(Executor):
         self._launch = np.zeros(1, _C.LAUNCH)
         for field, tensor in self.memory.items():
             self._launch[field] = tensor.data_ptr()
+        self._launch["counted_events"] = counted_events
         self._launch["end_event"] = end = program.count("end_event")
         self._launch["end_count"] = np.count_nonzero(sections.signals == end)
         self._timer = [torch.cuda.Event(enable_timing=True) for _ in range(2)]

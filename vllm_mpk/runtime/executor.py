@@ -10,6 +10,8 @@ from vllm_mpk import _C
 from vllm_mpk.compiler.program import Program, Result
 from vllm_mpk.ops.sampling import Sampling
 
+UNWRITTEN_BYTE = _C.UNWRITTEN & 0xFF  # NaN in every float format
+
 
 class StepInputs(NamedTuple):
     """Tensors that the caller refills before each step. A row with a negative slot is padding."""
@@ -40,9 +42,11 @@ class Executor(ABC):
     def __init__(self, program: Program, device: torch.device) -> None:
         self.program = program
         size = program.count("workspace_bytes")
-        self.workspace = torch.zeros(size, dtype=torch.uint8, device=device)
+        self.workspace = torch.full((size,), UNWRITTEN_BYTE, dtype=torch.uint8, device=device)
         self.buffers = [
-            self._buffer(*(int(buffer[field]) for field in ("offset", "pitch", "element_bytes")))
+            self._buffer(
+                *(int(buffer[field]) for field in ("offset", "pitch", "width", "element_bytes"))
+            )
             for buffer in program.sections.buffers
         ]
         logits, hidden = self._result(program.logits), self._result(program.hidden)
@@ -87,10 +91,9 @@ class Executor(ABC):
         fields = operands[["buffer", "external", "start", "size"]].tolist()
         return [[view(*operand) for operand in operator] for operator in fields]
 
-    def _buffer(self, offset: int, pitch: int, element_bytes: int) -> torch.Tensor:
-        memory = self.workspace[offset : offset + _C.MAX_ROWS * pitch * element_bytes]
+    def _buffer(self, offset: int, pitch: int, width: int, element_bytes: int) -> torch.Tensor:
         dtype = torch.float32 if element_bytes == 4 else self.program.dtype
-        return memory.view(dtype).view(_C.MAX_ROWS, pitch)
+        return self.workspace[offset:].view(dtype).as_strided((_C.MAX_ROWS, width), (pitch, 1))
 
     def _result(self, result: Result) -> torch.Tensor:
         return self.buffers[result.buffer][:, result.start : result.start + result.size]

@@ -12,9 +12,7 @@ from vllm_mpk import _C
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.ops.body import Row, Tile
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.runtime.executor import Burst, Executor, StepInputs
-
-POISON = 0xFF  # NaN in every float format
+from vllm_mpk.runtime.executor import UNWRITTEN_BYTE, Burst, Executor, StepInputs
 
 
 class ReferenceExecutor(Executor):
@@ -46,7 +44,7 @@ class ReferenceExecutor(Executor):
             burst.counts[index] = len(row.sampled)
 
     def _run_turn(self, batch: list[Row]) -> None:
-        self.workspace.fill_(POISON)
+        self.workspace.fill_(UNWRITTEN_BYTE)
         written: set[int] = set()
         for task in self.legal_order():
             body = self.program.variants[task["body"]].body
@@ -55,7 +53,7 @@ class ReferenceExecutor(Executor):
             output = dict(zip(body.operands, buffers, strict=False)).get("output")
             if output is not None and output not in written:
                 written.add(output)
-                self.buffers[output].fill_(torch.nan)
+                self.buffers[output][: len(batch)].fill_(torch.nan)
             slots = zip(body.operands, self._operands[task["op"]], buffers, strict=False)
             tensors = {
                 name: tensor if buffer == _C.NONE else tensor[: len(batch)]

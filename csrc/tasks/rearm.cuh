@@ -1,0 +1,25 @@
+// Marks the batch's rows of the polled buffers as unwritten, for the next turn.
+#pragma once
+
+#include "runtime/roles.cuh"
+
+namespace mpk {
+
+template <class Op>
+struct Rearm {
+  static __device__ void load(Loader&) {}
+
+  static __device__ void run(Worker& worker) {
+    const Tile tile = worker.tile();
+    worker.await_inputs();
+    for (u32 row = 0; row < worker.rows(); ++row) {
+      bf16* output = worker.operand(Op::output, row);
+      for (u32 column = tile.begin + 8 * (32 * worker.warp + worker.lane); column < tile.end;
+           column += 8 * 32 * kWorkerWarps)
+        ptx::store(reinterpret_cast<uint4*>(output + column),
+                   uint4{kUnwrittenPair, kUnwrittenPair, kUnwrittenPair, kUnwrittenPair});
+    }
+  }
+};
+
+}  // namespace mpk

@@ -1,0 +1,30 @@
+"""Chooses the buffers whose readers poll the data itself, in place of an event's counter."""
+
+from dataclasses import dataclass
+
+from vllm_mpk.compiler.tasks import Operator, padded_bytes
+from vllm_mpk.frontend.graph import Graph, Node
+from vllm_mpk.ops.rearm import Rearm
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Arena(Node):
+    """The polled buffers side by side, so that each row of all of them is one range.
+
+    None is reused, since a turn must write each element once.
+    """
+
+    members: tuple[Node, ...]
+
+
+def find_arena(operators: list[Operator], graph: Graph) -> Arena:
+    """A buffer is polled if all of its readers can poll, and the caller does not read it."""
+    counted = {graph.hidden.node, graph.logits.node}
+    counted.update(node for op in operators if not op.body.polls for node in op.inputs)
+    members = tuple(node for op in operators for node in op.outputs if node not in counted)
+    row_bytes = sum(padded_bytes(node, graph.dtype) for node in members)
+    return Arena(row_bytes // graph.dtype.itemsize, members)
+
+
+def rearm(arena: Arena) -> Operator:
+    return Operator(Rearm(arena.width), {"output": arena.whole})
