@@ -5,13 +5,14 @@ import json
 
 import pytest
 import torch
-from engines import ON_GPU, prompts, running, save
+from engines import ON_GPU, logits_of, prompts, running, save
 from models import make_model
 from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from vllm_mpk.engines.vllm import policy
+from vllm_mpk.ops.sample import _kept_tokens
 from vllm_mpk.ops.sampling import Sampling, perturb
 
 K = 7
@@ -91,10 +92,10 @@ def seen(requests):
     ]
 
 
-def single_stepped(engine, token_lists, each=None, **settings):
+def single_stepped(engine, token_lists, each=None, logprobs=0, **settings):
     """With logprobs, vLLM's own sampler draws one token a step from the same logits."""
     before = engine.status()["bursts"]
-    requests = generate(engine, token_lists, each, logprobs=0, **settings)
+    requests = generate(engine, token_lists, each, logprobs=logprobs, **settings)
     assert engine.status()["bursts"] == before
     return requests
 
@@ -130,15 +131,34 @@ class TestOneEngine:
             HOT,
             {**CHAT, "seed": -5},
             {"min_p": 0.3, "seed": 2**40},
-            {"top_p": 0.5, "seed": 1},
         ],
-        ids=["greedy", "temperature", "chat", "min-p", "top-p"],
+        ids=["greedy", "temperature", "chat", "min-p"],
     )
     def test_the_kernel_draws_what_vllms_sampler_draws(self, engine, settings):
         inputs = prompts(13, 30)  # both cross a block edge inside a burst
         with expecting_bursts(engine):
             ours = generate(engine, inputs, max_tokens=16, **settings)
         assert seen(ours) == seen(single_stepped(engine, inputs, max_tokens=16, **settings))
+
+    def test_top_p_parts_from_vllms_only_where_that_keeps_a_tie_past_the_cut(self, engine):
+        inputs, settings = prompts(13, 30), {"max_tokens": 16, "top_p": 0.5, "seed": 1}
+        with expecting_bursts(engine):
+            ours = generate(engine, inputs, **settings)
+        theirs = single_stepped(engine, inputs, logprobs=-1, **settings)
+        for our, their in zip(ours, theirs, strict=True):
+            tokens = our.outputs[0].token_ids, their.outputs[0].token_ids
+            for our_token, token, logits in zip(*tokens, logits_of(their), strict=True):
+                if our_token != token:
+                    kept = _kept_tokens(logits, Sampling(temperature=1.0, top_p=0.5))
+                    assert token not in kept and logits[token] == logits[kept[-1]], (
+                        token,
+                        logits[token],
+                        logits[kept[-3:]],
+                        kept[-3:],
+                        (logits > logits[token]).sum(),
+                        len(kept),
+                    )
+                    break
 
     @pytest.mark.parametrize(
         "kind", ["max_tokens", "token", "many tokens", "string", "model length"]

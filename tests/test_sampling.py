@@ -85,6 +85,11 @@ def test_top_p_is_exact_on_flat_logits(device):
     assert tokens.unique().tolist() == list(range(31))
 
 
+def test_top_p_is_taken_in_float32(device):
+    rig, _ = with_logits(device, torch.zeros(61))
+    assert draw(rig, CHAT, range(320)).unique().tolist() == list(range(17))  # 0.8 rounds up
+
+
 @pytest.mark.parametrize("sampling", [Sampling(), SETTINGS["temperature"], CHAT])
 def test_rows_past_the_vocabulary_never_win(device, sampling):
     rig, _ = with_logits(device, torch.tensor([-90.0] * 60 + [-20.0]))

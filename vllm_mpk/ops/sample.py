@@ -48,5 +48,6 @@ def _kept_tokens(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     mass = ((ordered - ordered[0]).double() / sampling.temperature).exp()
     mass = mass[~(mass < sampling.min_p)][: sampling.top_k or None]
     if sampling.top_p < 1:
-        mass = mass[~(mass.cumsum(0) - mass >= sampling.top_p * mass.sum())]
+        top_p = torch.tensor(sampling.top_p, dtype=torch.float32)  # as the kernel is given it
+        mass = mass[~(mass.cumsum(0) - mass >= top_p * mass.sum())]
     return tokens[: len(mass)]

@@ -47,12 +47,14 @@ class MpkWorker(Worker):
                 self._compile()  # before vLLM sizes the KV cache from the memory that is left
 
     def compile_or_warm_up_model(self) -> Any:
-        times = super().compile_or_warm_up_model()
-        if self._decoder:
-            from vllm_mpk.engines.vllm.takeover import Takeover
+        if not self._decoder:
+            return super().compile_or_warm_up_model()
+        from vllm_mpk.engines.vllm.takeover import Takeover, warm_up_bursts
 
-            with self._declining():
-                self._takeover = Takeover(self.model_runner, self._decoder)
+        warm_up_bursts(self.model_runner)
+        times = super().compile_or_warm_up_model()
+        with self._declining():
+            self._takeover = Takeover(self.model_runner, self._decoder)
         return times
 
     def extend_kv_cache(self, *args: Any, **kwargs: Any) -> None:
