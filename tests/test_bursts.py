@@ -150,14 +150,7 @@ class TestOneEngine:
             for our_token, token, logits in zip(*tokens, logits_of(their), strict=True):
                 if our_token != token:
                     kept = _kept_tokens(logits, Sampling(temperature=1.0, top_p=0.5))
-                    assert token not in kept and logits[token] == logits[kept[-1]], (
-                        token,
-                        logits[token],
-                        logits[kept[-3:]],
-                        kept[-3:],
-                        (logits > logits[token]).sum(),
-                        len(kept),
-                    )
+                    assert token not in kept and logits[token] == logits[kept[-1]]
                     break
 
     @pytest.mark.parametrize(
