@@ -21,8 +21,10 @@ PYBIND11_MODULE(_C, module) {
   PYBIND11_NUMPY_DTYPE(Step, token_ids, positions, lengths, slots, block_table, block_table_stride,
                        sampled, counts, block_size, rows, burst, sampling);
   PYBIND11_NUMPY_DTYPE(Fault, wait, sm, task, event);
+  PYBIND11_NUMPY_DTYPE(Span, begin_ns, end_ns, begin_cycle, end_cycle, dependency_cycles,
+                       data_cycles);
   PYBIND11_NUMPY_DTYPE(Launch, tasks, queue_starts, signals, bindings, counters, epochs, fault,
-                       end_event, end_count, counted_events, step);
+                       end_event, end_count, counted_events, step, spans);
 
   module.attr("HEADER") = py::dtype::of<Header>();
   module.attr("BUFFER") = py::dtype::of<Buffer>();
@@ -30,6 +32,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("TASK") = py::dtype::of<Task>();
   module.attr("BINDING") = py::dtype::of<Binding>();
   module.attr("FAULT") = py::dtype::of<Fault>();
+  module.attr("SPAN") = py::dtype::of<Span>();
   module.attr("LAUNCH") = py::dtype::of<Launch>();
 
   module.attr("MAGIC") = kMagic;

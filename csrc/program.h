@@ -109,6 +109,14 @@ struct Fault {
   u32 wait, sm, task, event;
 };
 
+// One worker warp's time in one task, as the traced kernel records it.
+struct Span {
+  u64 begin_ns, end_ns;
+  u32 begin_cycle, end_cycle;
+  u32 dependency_cycles;  // waiting for the task to start, and for its inputs
+  u32 data_cycles;        // waiting for weights or KV to land in the ring
+};
+
 struct Launch {
   DevicePointer<const Task> tasks;
   DevicePointer<const u32> queue_starts;
@@ -119,6 +127,7 @@ struct Launch {
   DevicePointer<Fault> fault;
   u32 end_event, end_count, counted_events;
   Step step;
+  DevicePointer<Span> spans;  // [tasks][kWorkerWarps], for the traced kernel only
 };
 
 }  // namespace mpk

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from cuda.bindings import nvrtc
 from models import make_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -23,20 +24,20 @@ def variants(model, split=True):
     return compile_program(trace_causal_lm(model), 132, split).variants
 
 
-def assert_no_spills(variants):
-    cubin, report = build.compile_kernel(build.kernel_source(variants))
+def assert_no_spills(variants, traced=False):
+    cubin, report = build.compile_kernel(build.kernel_source(variants, traced))
     assert cubin.startswith(b"\x7fELF")
     assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
     assert "warning" not in report and "setmaxnreg" not in report
 
 
-@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize(("split", "traced"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("name", ["qwen3-8b", "llama-3.2-1b"])
-def test_real_shapes_compile_without_spills(name, split):
+def test_real_shapes_compile_without_spills(name, split, traced):
     config = AutoConfig.from_pretrained(MODELS / name, num_hidden_layers=1)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    assert_no_spills(variants(model, split))
+    assert_no_spills(variants(model, split), traced)
 
 
 @pytest.mark.parametrize(
@@ -47,6 +48,23 @@ def test_odd_shapes_with_every_option_compile_without_spills(family, options):
     model = make_model(family, dtype=torch.bfloat16, **ODD, **options)
     table = build.Variant(Rotary(128, 1.0), frozenset({"table", "output"}))
     assert_no_spills([*variants(model), table])
+
+
+def test_only_the_traced_kernel_reads_clocks():
+    listed = variants(make_model(dtype=torch.bfloat16))
+    options = [b"-arch=compute_90a", b"-default-device", f"-I{build.SOURCES}".encode()]
+    for traced in (False, True):
+        source = build.kernel_source(listed, traced).encode()
+        _, program = nvrtc.nvrtcCreateProgram(source, b"kernel.cu", 0, [], [])
+        nvrtc.nvrtcCompileProgram(program, len(options), options)
+        ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
+        nvrtc.nvrtcGetPTX(program, ptx)
+        assert (b"%clock" in ptx, b"%globaltimer" in ptx) == (traced, traced)
+
+
+def test_the_stream_kernel_compiles():
+    cubin, _ = build.compile_kernel((build.SOURCES / "stream.cu").read_text())
+    assert b".text.stream" in cubin
 
 
 def test_local_memory_fails_the_build():

@@ -28,7 +28,7 @@ def wheel(tmp_path_factory):
 
 
 def test_the_cuda_sources_ship(wheel):
-    sources = [ROOT / "csrc/program.h", *ROOT.glob("csrc/**/*.cuh")]
+    sources = [ROOT / "csrc/program.h", *ROOT.glob("csrc/**/*.cu*")]
     assert {f"vllm_mpk/{path.relative_to(ROOT)}" for path in sources} <= set(wheel.namelist())
 
 

@@ -6,6 +6,7 @@ OPERATOR: np.dtype[np.void]
 TASK: np.dtype[np.void]
 BINDING: np.dtype[np.void]
 FAULT: np.dtype[np.void]
+SPAN: np.dtype[np.void]
 LAUNCH: np.dtype[np.void]
 
 MAGIC: int

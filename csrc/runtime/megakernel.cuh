@@ -25,8 +25,9 @@ __device__ inline void init_barriers(Shared& shared) {
   ptx::fence_async_proxy();
 }
 
+// Past some size the compiler would leave this a call, which needs a stack.
 template <class... Bodies>
-__device__ void run_megakernel(const Launch& launch) {
+__device__ __forceinline__ void run_megakernel(const Launch& launch) {
   extern __shared__ Shared block_memory[];
   Shared& shared = block_memory[0];
   const u32 first = launch.queue_starts[blockIdx.x], end = launch.queue_starts[blockIdx.x + 1];
@@ -49,7 +50,11 @@ __device__ void run_megakernel(const Launch& launch) {
   const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   if (warp < kWorkerWarps) {
     ptx::grow_registers<kWorkerRegisters>();
-    run_queue(Worker{{launch, shared}, warp}, [](auto body, Worker& worker) { body.run(worker); });
+    run_queue(Worker{{launch, shared}, warp}, [](auto body, Worker& worker) {
+      worker.trace.begin(worker.span());
+      body.run(worker);
+      worker.trace.end(worker.span());
+    });
   } else {
     ptx::shrink_registers<kHelperRegisters>();
     if (warp == kWorkerWarps)

@@ -6,6 +6,7 @@
 #include "ptx/math.cuh"
 #include "runtime/polling.cuh"
 #include "runtime/shared.cuh"
+#include "runtime/trace.cuh"
 #include "runtime/wait.cuh"
 
 namespace mpk {
@@ -82,11 +83,15 @@ struct Loader : Role {
 
 struct Worker : Role {
   u32 warp;
+  mutable Trace trace{};
+
+  __device__ Span* span() const { return launch.spans + current().index * kWorkerWarps + warp; }
 
   static __device__ void sync() { ptx::sync_first_threads<kWorkerWarps * 32>(); }
 
   // A body calls this once, before it touches the rows, an activation or the scratch space.
   __device__ void await_inputs() {
+    const Stopwatch waiting(trace.dependency_cycles);
     await_barrier<kQueueWait>(launch, current().ready, queue.parity);
   }
 
@@ -94,6 +99,7 @@ struct Worker : Role {
   // polls may not be counted, so it must read every activation this way.
   template <class Attempt>
   __device__ void poll(Attempt attempt) const {
+    const Stopwatch waiting(trace.dependency_cycles);
 #pragma unroll 1
     for (u32 polls = 0; !__all_sync(kAllLanes, attempt()); ++polls)
       if (polls == kEventPolls)
@@ -102,6 +108,7 @@ struct Worker : Role {
 
   // Every warp awaits and releases every stage, so none can be a whole lap from its barriers.
   __device__ const char* await_stage() {
+    const Stopwatch waiting(trace.data_cycles);
     await_barrier<kRingWait>(launch, shared.filled[ring.index], ring.parity);
     return shared.stages[ring.index];
   }

@@ -5,10 +5,17 @@ import importlib.metadata
 import importlib.util
 import os
 import sys
+from pathlib import Path
 
+from vllm_mpk import _C
 from vllm_mpk.engines.vllm.environment import CPU_NOTICE, use_cpu_if_no_gpu
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_NEEDS = {  # by command, the extra that brings each module
+    "demo": {"vllm": "vllm"},
+    "serve": {"vllm": "vllm"},
+    "profile": {"matplotlib": "profile", "transformers": "profile"},
+}
 
 
 def main() -> None:
@@ -16,10 +23,15 @@ def main() -> None:
     # Everything after `serve` is vLLM's to parse, --help included.
     serving = sys.argv[1:2] == ["serve"]
     args = parser.parse_args(["serve"] if serving else None)
-    if importlib.util.find_spec("vllm") is None:
-        sys.exit("vllm-mpk: vLLM is not installed. The extra [vllm] brings a tested version.")
+    for module, extra in _NEEDS[args.command].items():
+        if importlib.util.find_spec(module) is None:
+            sys.exit(f"vllm-mpk: {module} is not installed. The extra [{extra}] brings it.")
     if serving:
         _serve(sys.argv[2:])
+    elif args.command == "profile":
+        from vllm_mpk.cli.profile import profile
+
+        profile(args.model, args.batch, args.context, args.output)
     else:
         from vllm_mpk.cli.demo import demo
 
@@ -41,6 +53,14 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser(
         "serve", help="serve MODEL [vllm flags]: `vllm serve --executor mpk`, on the CPU if need be"
     )
+    profile = commands.add_parser("profile", help="show where the time of a decode step goes")
+    profile.add_argument("model", help="a folder or a hub name; only its configuration is read")
+    batches = range(1, _C.MAX_ROWS + 1)
+    profile.add_argument(
+        "--batch", type=int, choices=batches, default=1, metavar="N", help="default: 1"
+    )
+    profile.add_argument("--context", type=_positive, default=256, help="default: %(default)s")
+    profile.add_argument("--output", type=Path, default="mpk-profile", help="default: %(default)s")
     return parser
 
 

@@ -25,10 +25,10 @@ extern "C" __global__ void __launch_bounds__(mpk::kBlockThreads, 1)
 """
 
 
-def kernel_source(variants: Sequence[Variant]) -> str:
+def kernel_source(variants: Sequence[Variant], traced: bool = False) -> str:
     """Only constants are generated: a struct for each variant, and the list of them."""
     names = [type(variant.body).__name__ for variant in variants]
-    lines = ['#include "runtime/megakernel.cuh"']
+    lines = ["#define MPK_TRACE"] * traced + ['#include "runtime/megakernel.cuh"']
     lines += sorted({f'#include "tasks/{name.lower()}.cuh"' for name in names})
     for index, (body, present) in enumerate(variants):
         constants = {
@@ -67,9 +67,9 @@ def compile_kernel(source: str) -> tuple[bytes, str]:
     return bytes(cubin.code), report
 
 
-def build(variants: Sequence[Variant]) -> bytes:
+def build(variants: Sequence[Variant], traced: bool = False) -> bytes:
     """The cubin, from the cache if this source, these headers and this NVRTC made it before."""
-    source = kernel_source(variants)
+    source = kernel_source(variants, traced)
     digest = hashlib.sha256(f"{nvrtc.nvrtcVersion()[1:]}{source}".encode())
     for path in [Path(__file__), SOURCES / "program.h", *sorted(SOURCES.rglob("*.cuh"))]:
         digest.update(path.read_bytes())

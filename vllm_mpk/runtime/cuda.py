@@ -16,6 +16,7 @@ from vllm_mpk.runtime.driver import Kernel
 from vllm_mpk.runtime.executor import Burst, Executor, StepInputs
 
 TIMED_EVERY = 8  # bursts: timing one costs a few microseconds
+TRACED_STEPS = 20  # the last is kept, when caches and clocks have settled
 
 
 def require_hopper(name: str, capability: tuple[int, int]) -> None:
@@ -94,6 +95,17 @@ class CudaExecutor(Executor):
             stop.record()
             self._timed_turns = turns
         self._bursts += 1
+
+    def trace(self, rows: int) -> NDArray[np.void]:
+        """Run a step on the traced kernel. Returns a span for each task and worker warp."""
+        cubin = build(self.program.variants, traced=True)
+        kernel = Kernel(cubin, ENTRY, self._launch, self._device)
+        spans = self._upload(np.zeros((self.program.count("tasks"), _C.WORKER_WARPS), _C.SPAN))
+        self._launch["spans"], step = spans.data_ptr(), self._launch["step"]
+        step["rows"], step["burst"] = rows, 0
+        for _ in range(TRACED_STEPS):
+            kernel.launch(self._sms, _C.BLOCK_THREADS)
+        return spans.cpu().numpy().view(_C.SPAN).reshape(-1, _C.WORKER_WARPS)
 
     def fault(self) -> str | None:
         fault = self._fault[0]

@@ -77,7 +77,7 @@ class Decoder:
 
         `longest` bounds their lengths. It picks the faster program; too low a bound is only slow.
         """
-        return self._executor(rows, longest).step(rows)
+        return self.executor(rows, longest).step(rows)
 
     def burst(self, samplings: Sequence[Sampling], longest: int) -> Burst:
         """Like `step`, but sample, and go on from each token until the row stops.
@@ -87,12 +87,12 @@ class Decoder:
         budgets = [sampling.budget for sampling in samplings]
         if not 1 <= min(budgets) <= max(budgets) <= _C.MAX_BURST:
             raise ValueError(f"the budgets {budgets} are not all within 1 to {_C.MAX_BURST}")
-        executor = self._executor(len(samplings), longest + max(budgets) - 1)
+        executor = self.executor(len(samplings), longest + max(budgets) - 1)
         burst = executor.burst(samplings)
         self.token_seconds = executor.token_seconds or self.token_seconds
         return burst
 
-    def _executor(self, rows: int, longest: int) -> Executor:
+    def executor(self, rows: int, longest: int) -> Executor:
         if not 1 <= rows <= self._max_rows:
             raise ValueError(f"{rows} rows are outside the bound inputs' 1 to {self._max_rows}")
         return self.executors[longest > SPLIT_FROM]

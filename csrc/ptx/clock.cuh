@@ -1,0 +1,22 @@
+// Clocks, for the traced kernel.
+#pragma once
+
+#include "program.h"
+
+namespace mpk::ptx {
+
+// The same on every SM, but coarse: it can advance by a quarter of a microsecond at a time.
+__device__ inline u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+// This SM's own. It wraps around every two seconds.
+__device__ inline u32 cycles() {
+  u32 now;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(now));
+  return now;
+}
+
+}  // namespace mpk::ptx

@@ -1,0 +1,53 @@
+"""`vllm-mpk profile`: where the time of one decode step goes."""
+
+import sys
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.measure.export import write_picture, write_trace
+from vllm_mpk.measure.timeline import Share, Timeline
+from vllm_mpk.measure.timing import median_ms, stream_bytes_per_ms
+from vllm_mpk.measure.workload import bind_random_context, random_model
+from vllm_mpk.runtime.cuda import CudaExecutor
+from vllm_mpk.runtime.decoder import Decoder
+
+
+def profile(model: str, batch: int, context: int, folder: Path) -> None:
+    if not torch.cuda.is_available():
+        sys.exit("vllm-mpk: profile times the megakernel, so it needs a GPU, and none was found.")
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with console.status(Text(f"Compiling {model}")):
+            decoder = Decoder(trace_causal_lm(random_model(model, "cuda")))
+        rate = stream_bytes_per_ms()
+        kv_bytes = bind_random_context(decoder, batch, context)
+    except (OSError, ValueError, torch.OutOfMemoryError) as error:
+        sys.exit(f"vllm-mpk: {error}")
+    executor = decoder.executor(batch, context)
+    assert isinstance(executor, CudaExecutor)
+    step_ms = median_ms(lambda: executor.step(batch))
+    with console.status("Compiling the traced kernel"):
+        timeline = Timeline.of(executor.program, executor.trace(batch))
+
+    write_trace(timeline, folder / "trace.json")
+    write_picture(timeline, folder / "timeline.png")
+    console.print(f"{model} on {torch.cuda.get_device_name()}, batch {batch}, context {context}")
+    console.print(breakdown(timeline.shares(kv_bytes, rate / 1e3)))
+    console.print(f"A step takes {step_ms * 1e3:.0f} µs, and {timeline.end.max():.0f} when traced.")
+    console.print(f"Wrote trace.json, for Perfetto, and timeline.png to {folder}")
+
+
+def breakdown(shares: dict[str, Share]) -> Table:
+    table = Table("Operator, µs", box=None)
+    for title in ("Streaming", "Dependency wait", "Data wait", "Total", "Floor"):
+        table.add_column(title, justify="right")
+    total = Share._make(map(sum, zip(*shares.values(), strict=True)))
+    for name, (*parts, floor) in {**shares, "all": total}.items():
+        table.add_row(Text(name), *(f"{time:.1f}" for time in (*parts, sum(parts), floor)))
+    return table

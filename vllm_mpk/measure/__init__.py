@@ -1,0 +1,1 @@
+"""Measures the megakernel on a GPU, without an engine."""

@@ -1,0 +1,87 @@
+"""One traced step: when each task ran, and what it waited for."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vllm_mpk import _C
+from vllm_mpk.compiler.program import Program
+from vllm_mpk.ops.attention import Attention
+from vllm_mpk.ops.body import Body
+
+Times = NDArray[np.float64]
+
+
+class Share(NamedTuple):
+    """Microseconds of a step, averaged over the SMs."""
+
+    streaming: float
+    dependency: float
+    data: float
+    floor: float
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Arrays by task. Times are in microseconds from the start of the step."""
+
+    program: Program
+    operators: NDArray[np.str_]
+    sms: NDArray[np.int64]
+    begin: Times
+    end: Times
+    dependency: Times
+    data: Times
+
+    @staticmethod
+    def of(program: Program, spans: NDArray[np.void]) -> "Timeline":
+        """From [tasks, warps] spans. The warp that waited longest for its inputs stands for each
+        task, since the others then wait for it."""
+        span = spans[np.arange(len(spans)), spans["dependency_cycles"].argmax(1)]
+        # One warp's ends follow each other, so a task begins where the last on its SM ended.
+        origin, starts = spans["begin_ns"].min(), program.sections.queue_starts
+        end = (spans["end_ns"].max(1) - origin) / 1e3
+        sms = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+        follows = np.diff(sms, prepend=-1) == 0
+        begin = np.where(follows, np.roll(end, 1), (spans["begin_ns"].min(1) - origin) / 1e3)
+        per_cycle = (end - begin) / np.maximum(span["end_cycle"] - span["begin_cycle"], 1)
+        operators = np.array(_operator_names(program))[program.sections.tasks["op"]]
+        waits = (span[wait] * per_cycle for wait in ("dependency_cycles", "data_cycles"))
+        return Timeline(program, operators, sms, begin, end, *waits)
+
+    def shares(self, kv_bytes: int, bytes_per_us: float) -> dict[str, Share]:
+        """By operator, in the model's order, with all layers summed."""
+        bodies = _operator_bodies(self.program)
+        attentions = sum(isinstance(body, Attention) for body in bodies)
+        read: dict[str, float] = {}
+        for name, body in zip(_operator_names(self.program), bodies, strict=True):
+            weights = body.cost() * self.program.dtype.itemsize
+            own = kv_bytes / attentions if isinstance(body, Attention) else weights
+            read[name] = read.get(name, 0) + own
+        streaming = self.end - self.begin - self.dependency - self.data
+        parts = np.stack([streaming, self.dependency, self.data]) / self.program.count("sms")
+        return {
+            name: Share._make([*parts[:, self.operators == name].sum(1), size / bytes_per_us])
+            for name, size in read.items()
+        }
+
+
+def _operator_bodies(program: Program) -> list[Body]:
+    variants = dict(program.sections.tasks[["op", "body"]].tolist())
+    return [program.variants[variants[op]].body for op in range(program.count("operators"))]
+
+
+def _operator_names(program: Program) -> list[str]:
+    """A projection is named for the modules of its weights, so all layers share the name."""
+    names = []
+    for body, operator in zip(_operator_bodies(program), program.sections.operators, strict=True):
+        externals = dict(zip(body.operands, operator["operands"]["external"], strict=False))
+        modules = [
+            program.externals[externals[slot]].split(".")[-2]
+            for slot in ("weight", "up_weight")
+            if externals.get(slot, _C.NONE) != _C.NONE
+        ]
+        names.append(" + ".join(dict.fromkeys(modules)) or type(body).__name__.lower())
+    return names

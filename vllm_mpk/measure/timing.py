@@ -1,0 +1,31 @@
+"""Times launches, and the stream rate that sets a step's floor."""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from vllm_mpk.runtime.build import SOURCES, compile_kernel
+from vllm_mpk.runtime.driver import Kernel
+
+
+def median_ms(launch: Callable[[], Any], repeats: int = 50) -> float:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    for _ in range(5):
+        launch()
+    for event in events:
+        launch()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
+
+
+def stream_bytes_per_ms() -> float:
+    memory = torch.randn(2**31, device="cuda")
+    cubin, _ = compile_kernel((SOURCES / "stream.cu").read_text())
+    span = np.array([memory.data_ptr(), memory.nbytes], np.uint64)
+    kernel = Kernel(cubin, "stream", span, memory.device)
+    sms = torch.cuda.get_device_properties().multi_processor_count
+    return memory.nbytes / median_ms(lambda: kernel.launch(sms, 1))
