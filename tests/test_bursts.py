@@ -241,6 +241,7 @@ class TestOneEngine:
             {"allowed_token_ids": [1, 2]},
             {"bad_words": ["w3"]},
             {"extra_args": {"unknown": 1}},
+            {"prompt_logprob_token_ids": [[1, 2]] * 5},  # vLLM turns it into an array
         ],
         ids=lambda setting: next(iter(setting)),
     )
@@ -275,8 +276,17 @@ class TestOneEngine:
         assert len(requests[4].outputs) == 2
         assert json.loads(requests[5].outputs[0].text.replace(" ", "")) in ("w1", "w2")
 
-    def test_the_switch_may_flip_between_any_two_steps(self, engine):
-        core = engine.llm.llm_engine
+    def test_the_switch_may_flip_between_any_two_steps(self, engine, monkeypatch):
+        core, lengths = engine.llm.llm_engine, []
+        runner = core.model_executor.driver_worker.worker.model_runner
+        prepare = runner.prepare_inputs
+
+        def prepare_and_watch(*args, **kwargs):
+            batch = prepare(*args, **kwargs)
+            lengths.append((batch.seq_lens[0].item(), batch.seq_lens_cpu_upper_bound[0].item()))
+            return batch
+
+        monkeypatch.setattr(runner, "prepare_inputs", prepare_and_watch)
         sampling = SamplingParams(temperature=0, max_tokens=50, ignore_eos=True)
         core.add_request("flipped", {"prompt_token_ids": prompts(9)[0]}, sampling)
         with engine.counting() as counts, expecting_bursts(engine):
@@ -286,6 +296,7 @@ class TestOneEngine:
                 outputs, steps = core.step(), steps + 1
         engine.enable(True)
         assert counts["disabled"] > 0 and sum(counts.values()) == 49
+        assert all(on_device == on_host for on_device, on_host in lengths)
         assert_greedy_for(engine.path, outputs)
 
 
@@ -298,9 +309,10 @@ def test_output_does_not_depend_on_the_cap(checkpoint, overlapped):
     assert all(output == outputs[0] for output in outputs)
 
 
-def test_a_small_pool_preempts_as_stock_does_and_survivors_match(checkpoint, overlapped):
+@pytest.mark.parametrize("depth", [1, 2, 3])  # steps in flight
+def test_a_small_pool_preempts_as_stock_does_and_survivors_match(checkpoint, depth):
     options = {"num_gpu_blocks_override": 9, "disable_log_stats": False}
-    with bursting(checkpoint, overlapped, **options) as engine:
+    with bursting(checkpoint, depth > 1, async_scheduling_depth=max(depth, 2), **options) as engine:
         core = engine.llm.llm_engine
 
         def preemptions():

@@ -1,5 +1,6 @@
 """When the kernel may sample in place of vLLM. Whatever is not listed here says no."""
 
+from types import NoneType
 from typing import Any
 
 from vllm import SamplingParams
@@ -19,6 +20,7 @@ _SAFE_SETTINGS = {
 _DEFAULTS = SamplingParams()
 _OTHER_SETTINGS = [name for name in SamplingParams.__struct_fields__ if name not in _SAFE_SETTINGS]
 _UNSET: tuple[object, ...] = (None, [], {})
+_COMPARABLE = (NoneType, int, float, str, list, dict)  # an array, for one, is not
 
 
 def is_samplable(request: Any) -> bool:
@@ -26,7 +28,8 @@ def is_samplable(request: Any) -> bool:
 
     def is_default(name: str) -> bool:
         value, default = getattr(request.sampling_params, name), getattr(_DEFAULTS, name)
-        return value == default or (value in _UNSET and default in _UNSET)
+        alike = _UNSET if default in _UNSET else (default,)
+        return isinstance(value, _COMPARABLE) and value in alike
 
     return not request.resumable and all(map(is_default, _OTHER_SETTINGS))
 

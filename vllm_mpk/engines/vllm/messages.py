@@ -20,6 +20,7 @@ class Order(NamedTuple):
 
     route: Route
     grants: dict[str, Grant]  # by request; empty unless the kernel samples
+    unsettled: int  # earlier orders whose output the scheduler had not seen
 
 
 @dataclass

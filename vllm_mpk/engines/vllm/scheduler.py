@@ -37,6 +37,7 @@ class MpkScheduler(Scheduler):
         self._max_burst = Settings.of(self.vllm_config).max_burst
         self._overlapped = isinstance(self, AsyncScheduler)
         self._report = Report()
+        self._unsettled = 0
         self._output_arrived: float | None = None
         self._host_seconds: deque[float] = deque(maxlen=15)
 
@@ -52,7 +53,8 @@ class MpkScheduler(Scheduler):
             self._describe(step, requests), report, self._max_burst, self._overlapped
         )
         grants = self._extend(step, route.burst) if route.burst else {}
-        step.mpk_order = Order(route, grants)
+        step.mpk_order = Order(route, grants, self._unsettled)
+        self._unsettled += 1
         if route.burst and arrived:  # the host's whole step: our side of it, and the worker's
             self._host_seconds.append(time.perf_counter() - arrived + self._report.host_seconds)
         return step
@@ -61,6 +63,7 @@ class MpkScheduler(Scheduler):
         self._output_arrived = time.perf_counter()
         self._report = getattr(output, "mpk_report", self._report)
         if order := getattr(step, "mpk_order", None):
+            self._unsettled -= 1
             for name, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False):
                 if name in order.grants and name in self.requests:
                     self._settle(self.requests[name], order.grants[name].budget, len(tokens))
@@ -102,14 +105,15 @@ class MpkScheduler(Scheduler):
         return max(1, min(burst, limit - request.num_computed_tokens))
 
     def _room(self, requests: list[Any]) -> int:
-        """The longest burst that leaves each row a slot for its next step too.
+        """The longest burst that leaves each row a slot for each step that can overlap it.
 
-        That step is scheduled before this one's finished rows free their blocks. Without the
-        spare slot it could preempt where stock, one token at a time, would not have.
+        Those are scheduled before this one's finished rows free their blocks. Without the spare
+        slots they could preempt where stock, one token at a time, would not have.
         """
+        spare = max(1, self.vllm_config.max_concurrent_batches - 1)
 
         def blocks(request: Any, burst: int) -> int:
-            slots = request.num_computed_tokens + self._budget(request, burst + 1) - 1
+            slots = request.num_computed_tokens + self._budget(request, burst + spare) - 1
             return cdiv(slots, self.block_size) - cdiv(request.num_computed_tokens, self.block_size)
 
         free = self.kv_cache_manager.block_pool.get_num_free_blocks()

@@ -125,7 +125,7 @@ class Takeover:
 
     def _launch(self, descriptor: Any) -> torch.Tensor:
         assert self._order is not None
-        route, grants = self._order
+        route, grants, _ = self._order
         self.launches += 1
         if not route.burst:
             self._logits, hidden = self._decoder.step(descriptor.num_reqs, route.batch.longest)

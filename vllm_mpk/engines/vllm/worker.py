@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 
 from vllm_mpk.engines.vllm import support
 from vllm_mpk.engines.vllm.settings import Settings
+from vllm_mpk.engines.vllm.skipped import SkippedBursts
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.decoder import Decoder
 
@@ -34,6 +35,7 @@ class MpkWorker(Worker):
         self._takeover: Takeover | None = None
         self._declined: str | None = None
         self._enabled = True
+        self._skipped = SkippedBursts()
         self._compiled: dict[str, float] = {}
         self._fallbacks: Counter[str] = Counter()
         self._stock_steps: Counter[str] = Counter()
@@ -65,10 +67,10 @@ class MpkWorker(Worker):
     def execute_model(self, scheduler_output: Any) -> Any:
         if (order := getattr(scheduler_output, "mpk_order", None)) is None:
             return super().execute_model(scheduler_output)
-        # The scheduler hears of the switch a step late. A burst that it still orders decodes one
-        # token on stock, and it takes the rest back as it does after a stop.
         route = order.route
-        if self._takeover and self._enabled and not route.fallback:
+        on_stock = bool(route.fallback) or not self._enabled
+        self._skipped.correct(scheduler_output, order, on_stock)
+        if self._takeover and not on_stock:
             with self._takeover.step(order):
                 return super().execute_model(scheduler_output)
         reason = route.fallback if self._enabled else None
