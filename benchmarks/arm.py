@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 import vllm
-from cases import OUTPUT_TOKENS, Case
+from cases import OUTPUT_TOKENS
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from vllm_mpk.measure.case import Case
+
+SPARE_POSITIONS = 64  # a row's last block is part empty
 ARRIVALS = 100
 ARRIVAL_GAP_SECONDS = (0.03, 0.09)
 ARRIVAL_PROMPT, ARRIVAL_TOKENS = 39, 128
@@ -22,7 +25,8 @@ def kv_cache_bytes(arguments: Any, cases: list[Case]) -> int:
     """Enough for the cases and the model's longest context, so that engines can share the GPU."""
     model, ranks = arguments.create_model_config(), vllm.config.ParallelConfig()
     heads = model.get_num_layers(ranks) * model.get_num_kv_heads(ranks)
-    positions = max(model.max_model_len, *(c.batch * (c.context + OUTPUT_TOKENS) for c in cases))
+    needs = [sum(case.contexts) + case.rows * (OUTPUT_TOKENS + SPARE_POSITIONS) for case in cases]
+    positions = max(model.max_model_len, *needs)
     return (positions + 1024) * 2 * heads * model.get_head_size() * model.dtype.itemsize
 
 
@@ -47,7 +51,7 @@ class Arm:
         """A run of one token is taken off, which leaves only decode steps."""
 
         async def seconds(count: int) -> float:
-            batch = (self._request(case.context, count, settings) for _ in range(case.batch))
+            batch = (self._request(context, count, settings) for context in case.contexts)
             started = time.perf_counter()
             await asyncio.gather(*batch)
             return time.perf_counter() - started

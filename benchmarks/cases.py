@@ -2,23 +2,11 @@
 
 import argparse
 from pathlib import Path
-from typing import NamedTuple
+
+from vllm_mpk.measure.case import Case
 
 MODELS = Path(__file__).parent / "models"
 OUTPUT_TOKENS = 512
-
-
-class Case(NamedTuple):
-    batch: int
-    context: int
-
-    def __str__(self) -> str:
-        return f"{self.batch} x {self.context}"
-
-
-def case(text: str) -> Case:
-    batch, context = text.split("x")
-    return Case(int(batch), int(context))
 
 
 def model(name: str) -> str:
@@ -32,9 +20,9 @@ def parser(description: str | None, default_cases: str) -> argparse.ArgumentPars
     result.add_argument(
         "--cases",
         nargs="+",
-        type=case,
-        default=[case(text) for text in default_cases.split()],
-        metavar="BATCHxTOKENS",
-        help=f"default: {default_cases}",
+        type=Case.parse,
+        default=[Case.parse(text) for text in default_cases.split()],
+        metavar="ROWSxTOKENS",
+        help=f"join ragged rows with +, as in 1x32768+7x39; default: {default_cases}",
     )
     return result

@@ -12,9 +12,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from cases import OUTPUT_TOKENS, Case, parser
+from cases import OUTPUT_TOKENS, parser
 
 import vllm_mpk
+from vllm_mpk.measure.case import Case
 
 REPEATS = 3
 SAMPLINGS: dict[str, dict[str, Any]] = {

@@ -3,14 +3,16 @@
 import os
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
-from cases import Case, parser
+from cases import parser
 
 from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.timing import median_ms, stream_bytes_per_ms
-from vllm_mpk.measure.workload import bind_random_context, random_model, weight_bytes
+from vllm_mpk.measure.workload import random_context, random_model, weight_bytes
 from vllm_mpk.runtime.decoder import Decoder
 
 
@@ -28,11 +30,13 @@ def measure(name: str, cases: list[Case], rate: float) -> None:
     print(f"cold compile {seconds:.1f} s, extra GPU memory {memory / 1e6:.0f} MB")
     print("| Batch x context | Kernel, ms | Floor, ms | Of the floor's speed |\n|---|---|---|---|")
     for case in cases:
-        floor = (weights + bind_random_context(decoder, *case)) / rate
-        if not decoder.step(*case).logits.isfinite().all():
+        caches, inputs, kv_bytes = random_context(decoder.graph, case)
+        decoder.bind(caches, inputs)
+        step = partial(decoder.step, case.rows, case.longest)
+        if not step().logits.isfinite().all():
             raise RuntimeError("the kernel's logits are not finite")
-        step = median_ms(lambda case=case: decoder.step(*case))  # type: ignore[misc]
-        print(f"| {case} | {step:.3f} | {floor:.3f} | {floor / step:.0%} |")
+        kernel, floor = median_ms(step), (weights + kv_bytes) / rate
+        print(f"| {case} | {kernel:.3f} | {floor:.3f} | {floor / kernel:.0%} |")
 
 
 def main() -> None:

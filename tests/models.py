@@ -3,6 +3,9 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from vllm_mpk.compiler.tuning import UNTUNED
+
+SPLIT_FROM = UNTUNED.split_from
 FAMILIES = ["qwen3", "qwen2", "llama"]
 SMALL = {
     "num_hidden_layers": 2,

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from models import FAMILIES, make_model
+from models import FAMILIES, SPLIT_FROM, make_model
 from rig import Rig
 
 from vllm_mpk import _C, compiler
@@ -14,7 +14,6 @@ from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.program import Sections
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.ops.splits import SPLIT_FROM
 from vllm_mpk.runtime.reference import ReferenceExecutor
 
 

@@ -4,10 +4,8 @@ import functools
 
 import pytest
 import torch
-from models import FAMILIES, make_model
+from models import FAMILIES, SPLIT_FROM, make_model
 from rig import Rig
-
-from vllm_mpk.ops.splits import SPLIT_FROM
 
 LAYOUTS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
 ROPE_SCALINGS = {

@@ -3,9 +3,11 @@
 import pytest
 import torch
 from engines import ON_GPU, SMALL_ENGINE, prompts, running, save
-from models import FAMILIES, make_model
+from models import FAMILIES, SPLIT_FROM, make_model
 
-from vllm_mpk.ops.splits import SPLIT_FROM
+from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.runtime.tunings import store_tuning
 
 LAYOUTS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
@@ -39,6 +41,16 @@ def test_families_match(family, tmp_path):
         assert status["tokens"] + status["fallbacks"].get("mixed", 0) == 5 * 5
         assert status["tokens"] >= 20 and status["launches"] >= 10
         assert engine.error(requests) <= 1
+
+
+def test_a_tuning_stored_from_transformers_is_the_engines(tmp_path, monkeypatch):
+    monkeypatch.setenv("MPK_CACHE_DIR", str(tmp_path))
+    model = make_model("qwen2", "cuda" if ON_GPU else "cpu", vocab_size=1001)  # vLLM pads that
+    changes = {"min_span": 128, "tile_rows": 32, "fused_norms": False}
+    store_tuning(trace_causal_lm(model), Tuning(**changes))
+    with running(save(model, tmp_path / "model")) as engine:
+        assert engine.status()["program"]["tuning"] == changes
+        assert engine.error(engine.generate(prompts(9, 700), 3)) <= 1
 
 
 class TestOneEngine:

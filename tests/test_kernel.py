@@ -12,6 +12,7 @@ from models import make_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vllm_mpk.compiler import compile_program
+from vllm_mpk.compiler.tuning import UNTUNED, Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ops.rotary import Rotary
 from vllm_mpk.runtime import build
@@ -20,12 +21,18 @@ MODELS = Path(__file__).parents[1] / "benchmarks" / "models"
 ODD = {"hidden_size": 1096, "intermediate_size": 2056, "num_key_value_heads": 1, "head_dim": 128}
 
 
-def variants(model, split=True):
-    return compile_program(trace_causal_lm(model), 132, split).variants
+def variants(model, split=True, tuning=UNTUNED):
+    return compile_program(trace_causal_lm(model), 132, split, tuning).variants
 
 
-def assert_no_spills(variants, traced=False):
-    cubin, report = build.compile_kernel(build.kernel_source(variants, traced))
+def real_shapes(name):
+    config = AutoConfig.from_pretrained(MODELS / name, num_hidden_layers=1)
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def assert_no_spills(variants, tuning=UNTUNED, traced=False):
+    cubin, report = build.compile_kernel(build.kernel_source(variants, tuning, traced))
     assert cubin.startswith(b"\x7fELF")
     assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
     assert "warning" not in report and "setmaxnreg" not in report
@@ -34,10 +41,12 @@ def assert_no_spills(variants, traced=False):
 @pytest.mark.parametrize(("split", "traced"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("name", ["qwen3-8b", "llama-3.2-1b"])
 def test_real_shapes_compile_without_spills(name, split, traced):
-    config = AutoConfig.from_pretrained(MODELS / name, num_hidden_layers=1)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    assert_no_spills(variants(model, split), traced)
+    assert_no_spills(variants(real_shapes(name), split), traced=traced)
+
+
+def test_a_tuned_kernel_compiles_without_spills():
+    tuning = Tuning(poll_pause_ns=100, min_span=128, max_splits=8, ring_stages=9, fused_norms=False)
+    assert_no_spills(variants(real_shapes("qwen3-8b"), tuning=tuning), tuning)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +63,7 @@ def test_only_the_traced_kernel_reads_clocks():
     listed = variants(make_model(dtype=torch.bfloat16))
     options = [b"-arch=compute_90a", b"-default-device", f"-I{build.SOURCES}".encode()]
     for traced in (False, True):
-        source = build.kernel_source(listed, traced).encode()
+        source = build.kernel_source(listed, UNTUNED, traced).encode()
         _, program = nvrtc.nvrtcCreateProgram(source, b"kernel.cu", 0, [], [])
         nvrtc.nvrtcCompileProgram(program, len(options), options)
         ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
@@ -81,11 +90,12 @@ def test_the_cache_is_keyed_by_the_source(tmp_path, monkeypatch):
     monkeypatch.setenv("MPK_CACHE_DIR", str(tmp_path))
     first = build.Variant(Rotary(64, 1.0), frozenset({"frequencies", "output"}))
     second = first._replace(body=dataclasses.replace(first.body, scale=2.0))
-    cubin = build.build([first])
+    cubin = build.build([first], UNTUNED)
     (cached,) = tmp_path.iterdir()
     written = cached.stat()
-    assert build.build([first]) == cubin and cached.stat().st_ino == written.st_ino
-    assert build.build([second]) != cubin and len(list(tmp_path.iterdir())) == 2
+    assert build.build([first], UNTUNED) == cubin and cached.stat().st_ino == written.st_ino
+    assert build.build([second], UNTUNED) != cubin != build.build([first], Tuning(ring_stages=9))
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 DROPS = {

@@ -14,9 +14,10 @@ from rich.console import Console
 from vllm_mpk import _C
 from vllm_mpk.cli.profile import breakdown
 from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.export import write_picture, write_trace
 from vllm_mpk.measure.timeline import Timeline
-from vllm_mpk.measure.workload import bind_random_context, random_model, weight_bytes
+from vllm_mpk.measure.workload import random_context, random_model, weight_bytes
 from vllm_mpk.runtime.decoder import Decoder
 
 PROFILE = [sys.executable, "-m", "vllm_mpk", "profile"]
@@ -52,7 +53,10 @@ def timeline(decoder):
 
 def test_a_random_context_decodes_and_its_bytes_are_counted(decoder):
     layers, kv_heads, head_size = 2, 2, 64
-    assert bind_random_context(decoder, 3, 70) == 3 * 70 * layers * kv_heads * head_size * 2 * 2
+    caches, inputs, kv_bytes = random_context(decoder.graph, Case.parse("2x70+1x5"))
+    assert kv_bytes == 145 * layers * kv_heads * head_size * 2 * 2
+    assert inputs.lengths.tolist() == [70, 70, 5] and len(set(inputs.slots.tolist())) == 3
+    decoder.bind(caches, inputs)
     assert decoder.step(3, 70).logits.isfinite().all()
     assert weight_bytes(decoder.graph) == 2 * 256 * (layers * (512 + 256 + 3 * 512) + 1000)
 
@@ -91,7 +95,7 @@ def test_the_picture_shows_tasks(timeline, tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [(["--batch", "17"], "invalid choice"), (["--context", "0"], "positive"), ([], "needs a GPU")],
+    [(["--case", "17x9"], "16 rows"), (["--case", "1x0"], "ROWSxTOKENS"), ([], "needs a GPU")],
 )
 def test_what_cannot_be_profiled_is_named(folder, arguments, cause, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

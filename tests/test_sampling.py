@@ -4,13 +4,12 @@ import functools
 
 import pytest
 import torch
-from models import make_model
+from models import SPLIT_FROM, make_model
 from rig import Rig
 
 from vllm_mpk import _C
 from vllm_mpk.ops.sample import _kept_tokens
 from vllm_mpk.ops.sampling import Sampling, perturb
-from vllm_mpk.ops.splits import SPLIT_FROM
 
 CHAT = Sampling(temperature=0.7, top_p=0.8, top_k=20)
 SETTINGS = {

@@ -1,5 +1,6 @@
 // One block an SM: worker warps, a loader warp and a scheduler warp, each walking the SM's queue.
-// The generated source lists the task bodies; a task's `body` is an index into that list.
+// The generated source defines the MPK_ constants and lists the bodies that a task's `body`
+// indexes.
 #pragma once
 
 #include "ptx/registers.cuh"

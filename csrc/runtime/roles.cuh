@@ -14,6 +14,9 @@ namespace mpk {
 // The slot of an optional operand that the operator does not have.
 constexpr int kAbsent = -1;
 
+// Polls compete with the writes that they wait for, so fewer of them can be faster.
+constexpr u32 kPollPauseNs = MPK_POLL_PAUSE_NS;
+
 struct Role {
   const Launch& launch;
   Shared& shared;
@@ -101,9 +104,11 @@ struct Worker : Role {
   __device__ void poll(Attempt attempt) const {
     const Stopwatch waiting(trace.dependency_cycles);
 #pragma unroll 1
-    for (u32 polls = 0; !__all_sync(kAllLanes, attempt()); ++polls)
+    for (u32 polls = 0; !__all_sync(kAllLanes, attempt()); ++polls) {
       if (polls == kEventPolls)
         give_up(launch.fault, kEventWait, current().index, current().task.wait_event);
+      if constexpr (kPollPauseNs > 0) __nanosleep(kPollPauseNs);
+    }
   }
 
   // Every warp awaits and releases every stage, so none can be a whole lap from its barriers.

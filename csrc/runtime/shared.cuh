@@ -6,7 +6,7 @@
 
 namespace mpk {
 
-constexpr int kStages = 11;
+constexpr int kStages = MPK_RING_STAGES;
 constexpr int kStageBytes = 16384 + 512;  // the excess pads rows apart across the banks
 constexpr int kScratchBytes = 37 * 1024;
 constexpr int kQueueDepth = 8;

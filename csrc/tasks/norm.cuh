@@ -1,5 +1,5 @@
-// RMS norm of whole rows, a warp a row. Norms that feed a projection are folded into it; this
-// one makes the final hidden states, beside lm_head and off the critical path.
+// RMS norm of whole rows, a warp a row. Norms that feed a projection are usually folded into it;
+// this one makes the final hidden states, beside lm_head and off the critical path.
 #pragma once
 
 #include "runtime/roles.cuh"

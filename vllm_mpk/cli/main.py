@@ -9,12 +9,15 @@ from pathlib import Path
 
 from vllm_mpk import _C
 from vllm_mpk.engines.vllm.environment import CPU_NOTICE, use_cpu_if_no_gpu
+from vllm_mpk.measure.case import Case
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TUNED_CASES = "1x256 1x1024 8x512 4x4096"
 _NEEDS = {  # by command, the extra that brings each module
     "demo": {"vllm": "vllm"},
     "serve": {"vllm": "vllm"},
     "profile": {"matplotlib": "profile", "transformers": "profile"},
+    "tune": {"transformers": "profile"},
 }
 
 
@@ -31,7 +34,11 @@ def main() -> None:
     elif args.command == "profile":
         from vllm_mpk.cli.profile import profile
 
-        profile(args.model, args.batch, args.context, args.output)
+        profile(args.model, args.case, args.output)
+    elif args.command == "tune":
+        from vllm_mpk.cli.tune import tune
+
+        tune(args.model, args.cases, args.budget)
     else:
         from vllm_mpk.cli.demo import demo
 
@@ -54,13 +61,24 @@ def _parser() -> argparse.ArgumentParser:
         "serve", help="serve MODEL [vllm flags]: `vllm serve --executor mpk`, on the CPU if need be"
     )
     profile = commands.add_parser("profile", help="show where the time of a decode step goes")
-    profile.add_argument("model", help="a folder or a hub name; only its configuration is read")
-    batches = range(1, _C.MAX_ROWS + 1)
+    tune = commands.add_parser("tune", help="find and store the fastest program for this GPU")
+    for command in (profile, tune):
+        command.add_argument("model", help="a folder or a hub name; only its configuration is read")
     profile.add_argument(
-        "--batch", type=int, choices=batches, default=1, metavar="N", help="default: 1"
+        "--case", type=_case, default="1x256", metavar="ROWSxTOKENS", help="default: %(default)s"
     )
-    profile.add_argument("--context", type=_positive, default=256, help="default: %(default)s")
     profile.add_argument("--output", type=Path, default="mpk-profile", help="default: %(default)s")
+    tune.add_argument(
+        "--cases",
+        nargs="+",
+        type=_case,
+        default=[_case(text) for text in TUNED_CASES.split()],
+        metavar="ROWSxTOKENS",
+        help=f"the batches to be fast at; default: {TUNED_CASES}",
+    )
+    tune.add_argument(
+        "--budget", type=_positive, default=600, metavar="SECONDS", help="default: %(default)s"
+    )
     return parser
 
 
@@ -68,6 +86,12 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _case(text: str) -> Case:
+    if (case := Case.parse(text)).rows > _C.MAX_ROWS:
+        raise argparse.ArgumentTypeError(f"{text} has more than the kernel's {_C.MAX_ROWS} rows")
+    return case
 
 
 def _serve(arguments: list[str]) -> None:

@@ -9,15 +9,16 @@ from rich.table import Table
 from rich.text import Text
 
 from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.export import write_picture, write_trace
 from vllm_mpk.measure.timeline import Share, Timeline
 from vllm_mpk.measure.timing import median_ms, stream_bytes_per_ms
-from vllm_mpk.measure.workload import bind_random_context, random_model
+from vllm_mpk.measure.workload import random_context, random_model
 from vllm_mpk.runtime.cuda import CudaExecutor
 from vllm_mpk.runtime.decoder import Decoder
 
 
-def profile(model: str, batch: int, context: int, folder: Path) -> None:
+def profile(model: str, case: Case, folder: Path) -> None:
     if not torch.cuda.is_available():
         sys.exit("vllm-mpk: profile times the megakernel, so it needs a GPU, and none was found.")
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -26,18 +27,19 @@ def profile(model: str, batch: int, context: int, folder: Path) -> None:
         with console.status(Text(f"Compiling {model}")):
             decoder = Decoder(trace_causal_lm(random_model(model, "cuda")))
         rate = stream_bytes_per_ms()
-        kv_bytes = bind_random_context(decoder, batch, context)
+        caches, inputs, kv_bytes = random_context(decoder.graph, case)
+        decoder.bind(caches, inputs)
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
         sys.exit(f"vllm-mpk: {error}")
-    executor = decoder.executor(batch, context)
+    executor = decoder.executor(case.rows, case.longest)
     assert isinstance(executor, CudaExecutor)
-    step_ms = median_ms(lambda: executor.step(batch))
+    step_ms = median_ms(lambda: executor.step(case.rows))
     with console.status("Compiling the traced kernel"):
-        timeline = Timeline.of(executor.program, executor.trace(batch))
+        timeline = Timeline.of(executor.program, executor.trace(case.rows))
 
     write_trace(timeline, folder / "trace.json")
     write_picture(timeline, folder / "timeline.png")
-    console.print(f"{model} on {torch.cuda.get_device_name()}, batch {batch}, context {context}")
+    console.print(f"{model} on {torch.cuda.get_device_name()}, {case} tokens of context")
     console.print(breakdown(timeline.shares(kv_bytes, rate / 1e3)))
     console.print(f"A step takes {step_ms * 1e3:.0f} µs, and {timeline.end.max():.0f} when traced.")
     console.print(f"Wrote trace.json, for Perfetto, and timeline.png to {folder}")

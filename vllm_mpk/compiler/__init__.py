@@ -5,22 +5,24 @@ from vllm_mpk.compiler.encoding import encode
 from vllm_mpk.compiler.events import find_events
 from vllm_mpk.compiler.fusion import fuse
 from vllm_mpk.compiler.placement import place
-from vllm_mpk.compiler.polling import find_arena, rearm
+from vllm_mpk.compiler.polling import Arena, find_arena, rearm
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.compiler.sampler import sampler
 from vllm_mpk.compiler.splitting import split_attention
+from vllm_mpk.compiler.tuning import UNTUNED, Tuning
 from vllm_mpk.frontend.graph import Graph
 
 
-def compile_program(graph: Graph, sms: int, split: bool) -> Program:
+def compile_program(graph: Graph, sms: int, split: bool, tuning: Tuning = UNTUNED) -> Program:
     """Both forms run any context. With `split`, long ones are spread over the SMs."""
     summarize, sample = sampler(graph.logits, sms)
-    operators = [*fuse(graph), summarize, sample]
+    operators = [*fuse(graph, tuning), summarize, sample]
     if split:
-        operators = split_attention(operators, sms)
-    arena = find_arena(operators, graph)
-    operators.insert(-1, rearm(arena))  # it then runs beside sampling, which leaves most SMs idle
+        operators = split_attention(operators, sms, tuning)
+    arena = find_arena(operators, graph) if tuning.polled else Arena(0, ())
+    if arena.members:
+        operators.insert(-1, rearm(arena))  # beside sampling, which leaves most SMs idle
     tasks = place(operators, sms)
     events = find_events(tasks, set(arena.members))
     workspace = allocate(tasks, events, arena, graph)
-    return encode(graph, operators, tasks, events, workspace, sms)
+    return encode(graph, operators, tasks, events, workspace, sms, tuning)

@@ -12,6 +12,7 @@ from vllm_mpk.compiler.buffers import Workspace
 from vllm_mpk.compiler.events import Events
 from vllm_mpk.compiler.program import Program, Result, Sections, Variant
 from vllm_mpk.compiler.tasks import Operator, Task
+from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.graph import Columns, Graph, Node, Weight
 
 Key = TypeVar("Key", bound=Hashable)
@@ -24,6 +25,7 @@ def encode(
     events: Events,
     workspace: Workspace,
     sms: int,
+    tuning: Tuning,
 ) -> Program:
     buffer_ids = _number(workspace.buffers)
     external_ids = _number(
@@ -68,9 +70,8 @@ def encode(
     hidden, logits = (
         Result(buffer_ids[x.node], x.start, x.size) for x in (graph.hidden, graph.logits)
     )
-    return Program(
-        sections.to_bytes(), tuple(variant_ids), tuple(external_ids), hidden, logits, graph.dtype
-    )
+    variants, externals = tuple(variant_ids), tuple(external_ids)
+    return Program(sections.to_bytes(), variants, externals, hidden, logits, graph.dtype, tuning)
 
 
 def _number(keys: Iterable[Key]) -> dict[Key, int]:

@@ -3,6 +3,7 @@
 import torch
 
 from vllm_mpk.compiler.tasks import Cache, Operator
+from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend import graph
 from vllm_mpk.frontend.graph import Columns, Graph, Node, Weight
@@ -16,13 +17,13 @@ from vllm_mpk.ops.rotary import Rotary
 Operands = dict[str, Columns | Weight | Cache | None]
 
 
-def fuse(model: Graph) -> list[Operator]:
+def fuse(model: Graph, tuning: Tuning) -> list[Operator]:
     """One operator for each node whose value is needed in memory, producers first."""
     needed = {model.hidden.node, model.logits.node}
     operators = []
     for node in reversed(model.nodes):
         if node in needed:
-            body, operands = _lower(node)
+            body, operands = _lower(node, tuning)
             present = {name: value for name, value in operands.items() if value is not None}
             operator = Operator(body, {**present, "output": node.whole})
             _check_dtypes(operator, model)
@@ -31,7 +32,7 @@ def fuse(model: Graph) -> list[Operator]:
     return operators[::-1]
 
 
-def _lower(node: Node) -> tuple[Body, Operands]:
+def _lower(node: Node, tuning: Tuning) -> tuple[Body, Operands]:
     match node:
         case graph.Embed():
             return Embedding(node.width), {"table": node.table}
@@ -43,15 +44,15 @@ def _lower(node: Node) -> tuple[Body, Operands]:
         case graph.Attend():
             return _attention(node)
         case graph.Project():
-            return _linear(node.whole)
+            return _linear(tuning, node.whole)
         case graph.Add() if isinstance(node.right.node, graph.Project):
-            return _linear(node.right, residual=node.left)
+            return _linear(tuning, node.right, residual=node.left)
         case graph.Add() if isinstance(node.left.node, graph.Project):
-            return _linear(node.left, residual=node.right)
+            return _linear(tuning, node.left, residual=node.right)
         case graph.GatedSilu(
             gate=Columns(graph.Project() as gate), up=Columns(graph.Project() as up)
         ) if gate.input == up.input and (gate.bias is None) == (up.bias is None):
-            return _linear(node.gate, up=node.up)
+            return _linear(tuning, node.gate, up=node.up)
     raise UnsupportedError(
         f"unknown operator: {type(node).__name__} where no projection or attention can take it in"
     )
@@ -77,15 +78,16 @@ def _parameters(outputs: Columns) -> tuple[Weight, Weight | None]:
 
 
 def _linear(
-    outputs: Columns, up: Columns | None = None, residual: Columns | None = None
+    tuning: Tuning, outputs: Columns, up: Columns | None = None, residual: Columns | None = None
 ) -> tuple[Body, Operands]:
     assert isinstance(outputs.node, graph.Project)
-    source, norm, epsilon = _peel_norm(outputs.node.input, outputs.node.input.size)
+    x = outputs.node.input
+    source, norm, epsilon = _peel_norm(x, x.size) if tuning.fused_norms else (x, None, 0.0)
     operands: Operands = {"input": source, "norm": norm, "residual": residual}
     operands["weight"], operands["bias"] = _parameters(outputs)
     if up:
         operands["up_weight"], operands["up_bias"] = _parameters(up)
-    return Linear(source.size, outputs.size, up is not None, epsilon), operands
+    return Linear(source.size, outputs.size, up is not None, epsilon, tuning.tile_rows), operands
 
 
 def _attention(node: graph.Attend) -> tuple[Body, Operands]:
@@ -100,7 +102,6 @@ def _attention(node: graph.Attend) -> tuple[Body, Operands]:
         heads=node.width // node.head_size,
         group_size=node.query.size // node.key.size,
         head_size=node.head_size,
-        max_splits=1,
         scale=node.scale,
         epsilon=epsilon,
     )

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from vllm_mpk import _C
+from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.ops.body import Body
 
 
@@ -49,6 +50,7 @@ class Program:
     hidden: Result
     logits: Result
     dtype: torch.dtype
+    tuning: Tuning
 
     def __post_init__(self) -> None:
         _C.verify(self.code)

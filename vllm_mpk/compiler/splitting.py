@@ -3,25 +3,24 @@
 from dataclasses import replace
 
 from vllm_mpk.compiler.tasks import Operator, Partials
+from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.ops.attention import Attention
 from vllm_mpk.ops.merge import Merge
-from vllm_mpk.ops.splits import MAX_SPLITS
 
 
-def split_attention(operators: list[Operator], sms: int) -> list[Operator]:
-    return [piece for operator in operators for piece in _split(operator, sms)]
+def split_attention(operators: list[Operator], sms: int, tuning: Tuning) -> list[Operator]:
+    return [piece for operator in operators for piece in _split(operator, sms, tuning)]
 
 
-def _split(operator: Operator, sms: int) -> list[Operator]:
+def _split(operator: Operator, sms: int, tuning: Tuning) -> list[Operator]:
     if not isinstance(body := operator.body, Attention):
         return [operator]
-    splits = min(sms // len(body.head_groups()), MAX_SPLITS)
+    splits = min(sms // len(body.head_groups()), tuning.max_splits)
     if splits < 2:
         return [operator]
-    body = replace(body, max_splits=splits)
-    merge = Merge(
-        heads=body.heads, group_size=body.group_size, head_size=body.head_size, max_splits=splits
-    )
+    cuts = {"max_splits": splits, "split_from": tuning.split_from, "min_span": tuning.min_span}
+    body = replace(body, **cuts)
+    merge = Merge(heads=body.heads, group_size=body.group_size, head_size=body.head_size, **cuts)
     partials = Partials(body.heads * body.partials_per_head).whole
     return [
         Operator(body, {**operator.operands, "output": partials}),

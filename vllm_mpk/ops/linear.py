@@ -14,6 +14,7 @@ class Linear(Body):
     outputs: int
     gated: bool
     epsilon: float
+    tile_rows: int
 
     operands = ("input", "norm", "weight", "bias", "up_weight", "up_bias", "residual", "output")
     polls = True
@@ -28,7 +29,7 @@ class Linear(Body):
         return self.depth * self.outputs * (1 + self.gated)
 
     def tiles(self, sms: int) -> list[Tile]:
-        return cut(self.outputs, 8, sms)
+        return cut(self.outputs, self.tile_rows, sms)
 
     def reads(self, tile: Tile) -> Regions:
         return {"input": range(self.depth), "residual": range(tile.begin, tile.end)}

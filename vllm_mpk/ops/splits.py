@@ -5,19 +5,15 @@ from dataclasses import dataclass, field
 from vllm_mpk import _C
 from vllm_mpk.ops.body import Body, Tile, ceil_div
 
-# Splitting costs a hand-over. That pays once a head's past no longer fits the ring.
-SPLIT_FROM = 384
-MAX_SPLITS = 32
-
 
 @dataclass(frozen=True, kw_only=True)
 class SplitBody(Body):
     heads: int
     group_size: int  # query heads for each KV head
     head_size: int
-    max_splits: int
-    split_from: int = SPLIT_FROM
-    min_span: int = 256
+    max_splits: int = 1
+    split_from: int = 0  # a shorter past stays whole
+    min_span: int = 0
     stage_positions: int = field(default=32, init=False)
     # A partial result is a head's output, its log-sum, and padding to a whole 32-byte sector.
     partial_extra: int = field(default=8, init=False)

@@ -2,9 +2,7 @@
 
 import hashlib
 import io
-import os
 import re
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +11,8 @@ from cuda import core
 from cuda.bindings import nvrtc
 
 from vllm_mpk.compiler.program import Variant
+from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.runtime.cache import cache_folder, write_atomically
 
 SOURCES = Path(__file__).parents[1] / "csrc"
 ENTRY = "megakernel"
@@ -25,10 +25,18 @@ extern "C" __global__ void __launch_bounds__(mpk::kBlockThreads, 1)
 """
 
 
-def kernel_source(variants: Sequence[Variant], traced: bool = False) -> str:
-    """Only constants are generated: a struct for each variant, and the list of them."""
+class LocalMemoryError(RuntimeError):
+    """So little L1 is left beside the ring that local memory would stall every task."""
+
+
+def kernel_source(variants: Sequence[Variant], tuning: Tuning, traced: bool = False) -> str:
+    """Only constants are generated: the runtime's, a struct for each variant, and their list."""
     names = [type(variant.body).__name__ for variant in variants]
-    lines = ["#define MPK_TRACE"] * traced + ['#include "runtime/megakernel.cuh"']
+    lines = ["#define MPK_TRACE"] * traced + [
+        f"#define MPK_RING_STAGES {tuning.ring_stages}",
+        f"#define MPK_POLL_PAUSE_NS {tuning.poll_pause_ns}",
+        '#include "runtime/megakernel.cuh"',
+    ]
     lines += sorted({f'#include "tasks/{name.lower()}.cuh"' for name in names})
     for index, (body, present) in enumerate(variants):
         constants = {
@@ -61,25 +69,20 @@ def compile_kernel(source: str) -> tuple[bytes, str]:
     log = io.StringIO()
     cubin = core.Program(source, "c++", options).compile("cubin", logs=log)
     report = log.getvalue()
-    # So little L1 is left beside the ring that local memory would stall every task.
     if set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) != {"0"}:
-        raise RuntimeError(f"the megakernel uses local memory:\n{report}")
+        raise LocalMemoryError(f"the megakernel uses local memory:\n{report}")
     return bytes(cubin.code), report
 
 
-def build(variants: Sequence[Variant], traced: bool = False) -> bytes:
+def build(variants: Sequence[Variant], tuning: Tuning, traced: bool = False) -> bytes:
     """The cubin, from the cache if this source, these headers and this NVRTC made it before."""
-    source = kernel_source(variants, traced)
+    source = kernel_source(variants, tuning, traced)
     digest = hashlib.sha256(f"{nvrtc.nvrtcVersion()[1:]}{source}".encode())
     for path in [Path(__file__), SOURCES / "program.h", *sorted(SOURCES.rglob("*.cuh"))]:
         digest.update(path.read_bytes())
-    folder = Path(os.environ.get("MPK_CACHE_DIR") or "~/.cache/vllm-mpk").expanduser()
-    cached = folder / f"{digest.hexdigest()[:32]}.cubin"
+    cached = cache_folder() / f"{digest.hexdigest()[:32]}.cubin"
     if cached.exists():
         return cached.read_bytes()
     cubin, _ = compile_kernel(source)
-    cached.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=cached.parent, delete=False) as draft:
-        draft.write(cubin)
-    Path(draft.name).replace(cached)  # atomic: a concurrent start sees all of it or none
+    write_atomically(cached, cubin)
     return cubin

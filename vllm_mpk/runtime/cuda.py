@@ -51,7 +51,7 @@ class CudaExecutor(Executor):
         self._launch["end_count"] = np.count_nonzero(sections.signals == end)
         self._timer = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         self._bursts = self._timed_turns = 0
-        self._kernel = Kernel(build(program.variants), ENTRY, self._launch, device)
+        self._kernel = Kernel(build(program.variants, program.tuning), ENTRY, self._launch, device)
 
     def bind(
         self, externals: Mapping[str, torch.Tensor], inputs: StepInputs, block_size: int
@@ -98,7 +98,7 @@ class CudaExecutor(Executor):
 
     def trace(self, rows: int) -> NDArray[np.void]:
         """Run a step on the traced kernel. Returns a span for each task and worker warp."""
-        cubin = build(self.program.variants, traced=True)
+        cubin = build(self.program.variants, self.program.tuning, traced=True)
         kernel = Kernel(cubin, ENTRY, self._launch, self._device)
         spans = self._upload(np.zeros((self.program.count("tasks"), _C.WORKER_WARPS), _C.SPAN))
         self._launch["spans"], step = spans.data_ptr(), self._launch["step"]

@@ -8,13 +8,14 @@ import torch
 from vllm_mpk import _C
 from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.tasks import Cache
+from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.graph import Attend, Graph
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.ops.splits import SPLIT_FROM
 from vllm_mpk.runtime.cuda import CudaExecutor, require_hopper
 from vllm_mpk.runtime.executor import Burst, Executor, Outputs, StepInputs
 from vllm_mpk.runtime.reference import ReferenceExecutor
+from vllm_mpk.runtime.tunings import load_tuning
 
 REFERENCE_SMS = 8  # enough for a real task graph, and few enough for Python to run
 DTYPES = {"cuda": (torch.bfloat16,), "cpu": (torch.bfloat16, torch.float32)}
@@ -39,16 +40,20 @@ def require_dtype(dtype: torch.dtype, device_type: str) -> None:
 class Decoder:
     """Runs on the device that holds the weights: the megakernel, or the reference executor."""
 
-    def __init__(self, graph: Graph, sms: int | None = None) -> None:
+    def __init__(self, graph: Graph, sms: int | None = None, tuning: Tuning | None = None) -> None:
+        """Without a tuning, it takes the one stored for these shapes and this device."""
         device = graph.device
         require_dtype(graph.dtype, device.type)
         if device.type == "cuda":
             gpu = torch.cuda.get_device_properties(device)
             require_hopper(gpu.name, (gpu.major, gpu.minor))
             sms = sms or gpu.multi_processor_count
-        self.graph = graph
+        self.graph, self.tuning = graph, tuning or load_tuning(graph)
         self.backend = "cuda" if device.type == "cuda" else "reference"
-        programs = [compile_program(graph, sms or REFERENCE_SMS, split) for split in (False, True)]
+        programs = [
+            compile_program(graph, sms or REFERENCE_SMS, split, self.tuning)
+            for split in (False, True)
+        ]
         self.executors: list[Executor] = [
             CudaExecutor(program, device) if device.type == "cuda" else ReferenceExecutor(program)
             for program in programs
@@ -95,7 +100,7 @@ class Decoder:
     def executor(self, rows: int, longest: int) -> Executor:
         if not 1 <= rows <= self._max_rows:
             raise ValueError(f"{rows} rows are outside the bound inputs' 1 to {self._max_rows}")
-        return self.executors[longest > SPLIT_FROM]
+        return self.executors[longest > self.tuning.split_from]
 
     def fault(self) -> str | None:
         return next(filter(None, (executor.fault() for executor in self.executors)), None)

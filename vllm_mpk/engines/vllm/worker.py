@@ -36,7 +36,7 @@ class MpkWorker(Worker):
         self._declined: str | None = None
         self._enabled = True
         self._skipped = SkippedBursts()
-        self._compiled: dict[str, float] = {}
+        self._compiled: dict[str, Any] = {}
         self._fallbacks: Counter[str] = Counter()
         self._stock_steps: Counter[str] = Counter()
 
@@ -123,6 +123,7 @@ class MpkWorker(Worker):
         self._compiled = {
             **{field: program.count(field) for field in ("operators", "tasks", "events", "sms")},
             "compile_seconds": round(time.monotonic() - started, 1),
+            "tuning": program.tuning.changes,
         }
         logger.info(
             "Compiled the decode step for the %(backend)s executor in %(compile_seconds)s s: "

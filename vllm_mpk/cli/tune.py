@@ -1,0 +1,67 @@
+"""`vllm-mpk tune`: searches the compiler's choices on this GPU, and stores the fastest."""
+
+import sys
+import time
+from collections.abc import Sequence
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from vllm_mpk.compiler.tuning import UNTUNED, Tuning
+from vllm_mpk.frontend.graph import Graph
+from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.measure.case import Case
+from vllm_mpk.measure.search import RejectedError, search
+from vllm_mpk.measure.trials import Trials
+from vllm_mpk.measure.workload import random_model
+from vllm_mpk.runtime.tunings import load_tuning, store_tuning, tuning_path
+
+
+def tune(model: str, cases: Sequence[Case], seconds: float) -> None:
+    if not torch.cuda.is_available():
+        sys.exit("vllm-mpk: tune times the megakernel, so it needs a GPU, and none was found.")
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console.print(f"Compiling {model} for the {torch.cuda.get_device_name()}")
+    try:
+        graph = trace_causal_lm(random_model(model, "cuda"))
+        tune_graph(graph, Trials(graph, cases), seconds, console)
+    except (OSError, ValueError, torch.OutOfMemoryError) as error:
+        sys.exit(f"vllm-mpk: {error}")
+    except KeyboardInterrupt:
+        sys.exit("vllm-mpk: stopped. Any gain shown above is stored.")
+
+
+def tune_graph(graph: Graph, trials: Trials, seconds: float, console: Console) -> None:
+    """Each gain is stored at once, so neither Ctrl-C nor a candidate that traps can lose it."""
+    best, started, last = UNTUNED, time.monotonic(), 0.0
+    with Progress(console=console, transient=True) as progress:
+        bar = progress.add_task("Searching", total=seconds)
+        for tuning, outcome, is_best in search(trials.relative_time, load_tuning(graph)):
+            if isinstance(outcome, RejectedError):
+                console.print(f"{describe(tuning)}: rejected, since {outcome}", style="yellow")
+            else:
+                console.print(f"{describe(tuning)}: {outcome - 1:+.1%}", style="bold" * is_best)
+            if is_best:
+                store_tuning(graph, best := tuning)
+            elapsed = time.monotonic() - started
+            if elapsed + (elapsed - last) > seconds:
+                console.print("Another candidate would not fit the budget.")
+                break
+            progress.update(bar, completed=(last := elapsed))
+    store_tuning(graph, best)  # an earlier winner may have lost
+    if best != UNTUNED:
+        console.print(_comparison(trials.times[best]))
+    console.print(f"Stored {describe(best)} in {tuning_path(graph)}")
+
+
+def describe(tuning: Tuning) -> str:
+    return ", ".join(f"{name}={value}" for name, value in tuning.changes.items()) or "the defaults"
+
+
+def _comparison(times: dict[Case, tuple[float, float]]) -> Table:
+    table = Table("Batch x context", "Untuned, ms", "Tuned, ms", box=None)
+    for case, (untuned, tuned) in times.items():
+        table.add_row(str(case), f"{untuned:.3f}", f"{tuned:.3f}")
+    return table

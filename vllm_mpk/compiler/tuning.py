@@ -1,0 +1,44 @@
+"""The compiler's free choices. They change a step's time, and at most how its values round."""
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+
+def _one_of(default: int, *others: int) -> Any:
+    """Stored tunings hold these values, so removing one needs a migration."""
+    return field(default=default, metadata={"choices": (default, *others)})
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """A search tries the fields in this order, so the likeliest gains come first."""
+
+    poll_pause_ns: int = _one_of(0, 100, 50, 200)  # after a poll that found its input unwritten
+    min_span: int = _one_of(256, 128, 512)  # the fewest positions in a split of attention
+    tile_rows: int = _one_of(8, 16, 32)  # a projection's tiles are multiples of this
+    # Splitting costs a hand-over. That pays once a head's past no longer fits the ring.
+    split_from: int = _one_of(384, 256, 640)
+    max_splits: int = _one_of(32, 8)
+    ring_stages: int = _one_of(11, 9)  # no more fit in shared memory
+    fused_norms: bool = _one_of(True, False)
+    polled: bool = _one_of(True, False)  # otherwise every hand-over is counted
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            value = getattr(self, name)
+            if type(value) is not type(choices[0]) or value not in choices:
+                raise ValueError(f"{name} is {value!r}, not one of {sorted(choices)}")
+
+    @property
+    def changes(self) -> dict[str, int]:
+        """The choices that are not the defaults."""
+        return {name: value for name, value in asdict(self).items() if value != CHOICES[name][0]}
+
+    @property
+    def rounding(self) -> tuple[int, ...]:
+        """Kernels that agree in this give the same bits."""
+        return self.min_span, self.split_from, self.max_splits, self.fused_norms
+
+
+CHOICES: dict[str, tuple[Any, ...]] = {f.name: f.metadata["choices"] for f in fields(Tuning)}
+UNTUNED = Tuning()

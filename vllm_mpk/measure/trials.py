@@ -1,0 +1,61 @@
+"""Checks and times a tuning, beside the untuned program."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from vllm_mpk.compiler.tuning import UNTUNED, Tuning
+from vllm_mpk.frontend.graph import Graph
+from vllm_mpk.measure.case import Case
+from vllm_mpk.measure.search import RejectedError
+from vllm_mpk.measure.timing import median_ms
+from vllm_mpk.measure.workload import random_context
+from vllm_mpk.runtime.build import LocalMemoryError
+from vllm_mpk.runtime.decoder import Decoder
+
+# Of a row's RMS logit. Random weights amplify errors: in Qwen3-0.6B's and Llama-3.2-1B's shapes,
+# on the reference executor, rounding moves it by up to 5% and one wrong KV page by over 50%.
+TOLERANCE = 0.15
+REPEATS = 20  # a race can move logits by less than the tolerance, but not always alike
+
+Timer = Callable[[Callable[[], Any]], float]
+
+
+class Trials:
+    def __init__(self, graph: Graph, cases: Sequence[Case], timer: Timer = median_ms) -> None:
+        self._untuned = Decoder(graph, tuning=UNTUNED)
+        self._contexts = {case: random_context(graph, case) for case in cases}
+        self._timer = timer
+        self._logits: dict[tuple[Case, tuple[int, ...]], torch.Tensor] = {}  # by rounding
+        self.times: dict[Tuning, dict[Case, tuple[float, float]]] = {}  # untuned, then tuned
+
+    def relative_time(self, tuning: Tuning) -> float:
+        """The geometric mean over the cases. Both are timed each time, since clocks drift."""
+        try:
+            candidate = Decoder(self._untuned.graph, tuning=tuning)
+        except LocalMemoryError:
+            raise RejectedError("it spills registers") from None
+        self.times[tuning] = {case: self._run(candidate, case) for case in self._contexts}
+        return statistics.geometric_mean(b / a for a, b in self.times[tuning].values())
+
+    def _run(self, candidate: Decoder, case: Case) -> tuple[float, float]:
+        context, decoders = self._contexts[case], (self._untuned, candidate)
+        for decoder in decoders:
+            decoder.bind(context.caches, context.inputs)
+        untuned, tuned = (partial(x.step, case.rows, case.longest) for x in decoders)
+
+        expected, logits = (step().logits.clone() for step in (untuned, tuned))
+        error = ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
+        if not error <= TOLERANCE:  # NaN fails too
+            raise RejectedError(f"its logits are off by {error:.1%} at {case}")
+        if not all(torch.equal(tuned().logits, logits) for _ in range(REPEATS)):
+            raise RejectedError(f"its logits vary from run to run at {case}")
+        self._logits[case, UNTUNED.rounding] = expected
+        if not torch.equal(
+            self._logits.setdefault((case, candidate.tuning.rounding), logits), logits
+        ):
+            raise RejectedError(f"its logits differ from a kernel's that rounds alike at {case}")
+        return self._timer(untuned), self._timer(tuned)

@@ -1,0 +1,17 @@
+"""The folder that holds compiled kernels and stored tunings."""
+
+import os
+import tempfile
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("MPK_CACHE_DIR") or "~/.cache/vllm-mpk").expanduser()
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A concurrent start sees all of it or none."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+        draft.write(content)
+    Path(draft.name).replace(path)

@@ -1,0 +1,66 @@
+"""Stored tunings: one JSON file for each model's shapes on each kind of GPU."""
+
+import hashlib
+import json
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vllm_mpk.compiler.tuning import UNTUNED, Tuning
+from vllm_mpk.frontend.graph import Attend, Graph, Project
+from vllm_mpk.runtime.cache import cache_folder, write_atomically
+
+FORMAT = 1
+
+logger = logging.getLogger(__name__)
+
+
+def tuning_path(graph: Graph) -> Path:
+    digest = hashlib.sha256(json.dumps(_key(graph)).encode()).hexdigest()
+    return cache_folder() / "tunings" / f"{digest[:16]}.json"
+
+
+def store_tuning(graph: Graph, tuning: Tuning) -> None:
+    record = {"format": FORMAT, "key": _key(graph), "tuning": asdict(tuning)}
+    write_atomically(tuning_path(graph), json.dumps(record, indent=2).encode())
+
+
+def load_tuning(graph: Graph) -> Tuning:
+    path = tuning_path(graph)
+    try:
+        return _read(json.loads(path.read_bytes()), _key(graph))
+    except FileNotFoundError:
+        return UNTUNED
+    except (OSError, ValueError, TypeError) as error:
+        logger.warning("Ignoring the tuning in %s: %s", path, error)
+        return UNTUNED
+
+
+def _read(record: object, key: dict[str, Any]) -> Tuning:
+    match record:
+        case {"format": version} if version != FORMAT:
+            raise ValueError(f"its format is {version!r}, and this release reads {FORMAT}")
+        case {"format": _, "key": other} if other != key:
+            raise ValueError("it is for another model or GPU")
+        case {"format": _, "key": _, "tuning": dict(choices)}:
+            return Tuning(**choices)
+    raise ValueError("it does not hold a format, a key and a tuning")
+
+
+def _key(graph: Graph) -> dict[str, Any]:
+    """Engines join projections and pad the vocabulary. None of this depends on how."""
+    layers = [node for node in graph.nodes if isinstance(node, Attend)]
+    gpu = torch.cuda.get_device_properties(graph.device) if graph.device.type == "cuda" else None
+    return {
+        "device": f"{gpu.name}, {gpu.multi_processor_count} SMs" if gpu else graph.device.type,
+        "layers": len(layers),
+        "heads": sorted({node.query.size // node.head_size for node in layers}),
+        "kv_heads": sorted({node.key.size // node.head_size for node in layers}),
+        "head_sizes": sorted({node.head_size for node in layers}),
+        "depths": sorted({node.input.size for node in graph.nodes if isinstance(node, Project)}),
+        "hidden_size": graph.hidden.size,
+        "vocabulary": graph.logits.size,
+    }
