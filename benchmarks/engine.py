@@ -77,6 +77,7 @@ def compare(
 def main() -> None:
     options = parser(__doc__, "1x39")
     options.add_argument("--samplings", nargs="+", choices=SAMPLINGS, default=list(SAMPLINGS))
+    options.add_argument("--force", action="store_true", help="as with --mpk-force")
     args = options.parse_args()
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
@@ -85,7 +86,9 @@ def main() -> None:
         pairs = {
             model: (
                 Remote(stack, model, args.cases, {}, {}),
-                Remote(stack, model, args.cases, vllm_mpk.engine_args(), own_caches),
+                Remote(
+                    stack, model, args.cases, vllm_mpk.engine_args(force=args.force), own_caches
+                ),
             )
             for model in args.models
         }

@@ -46,7 +46,8 @@ def running(path, mpk=None, **options):
 
     settings = {**SMALL_ENGINE, "dtype": "bfloat16" if ON_GPU else "float32", **options}
     settings = {name: value for name, value in settings.items() if value is not None}
-    engine = Engine(vllm.LLM(path, **settings, **vllm_mpk.engine_args(**mpk or {})), path)
+    mpk = {"force": True, **(mpk or {})}
+    engine = Engine(vllm.LLM(path, **settings, **vllm_mpk.engine_args(**mpk)), path)
     try:
         yield engine
     finally:

@@ -12,6 +12,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from vllm_mpk.engines.vllm import policy
+from vllm_mpk.engines.vllm.races import SAMPLES, Races
 from vllm_mpk.ops.sample import _kept_tokens
 from vllm_mpk.ops.sampling import Sampling, perturb
 
@@ -32,14 +33,14 @@ def overlapped(request):
 
 
 @contextlib.contextmanager
-def bursting(checkpoint, overlapped, cap=K, **options):
+def bursting(checkpoint, overlapped, cap=K, force=True, **options):
     with pytest.MonkeyPatch.context() as patch:
         for margin in ("OVERLAPPED_MARGIN", "SERIAL_MARGIN"):  # the cap decides, not the clock
             patch.setattr(policy, margin, 1e6)
         if overlapped and not ON_GPU:
             keep_async_scheduling(patch)
         options = {"block_size": 16, "max_model_len": 64, "async_scheduling": overlapped, **options}
-        with running(checkpoint, {"max_burst": cap}, **options) as engine:
+        with running(checkpoint, {"max_burst": cap, "force": force}, **options) as engine:
             assert engine.llm.llm_engine.vllm_config.scheduler_config.async_scheduling == overlapped
             generate(engine, prompts(3), max_tokens=60)  # on a GPU, bursts start once one is timed
             yield engine
@@ -356,3 +357,26 @@ def test_a_request_preempted_in_mid_burst_matches(checkpoint, overlapped):
                 assert core.reset_prefix_cache(reset_running_requests=True)
         assert len(outputs[0].outputs[0].token_ids) == 40
         assert_greedy_for(checkpoint, outputs)
+
+
+def test_unforced_steps_go_to_the_faster_path_and_match(checkpoint, overlapped, monkeypatch):
+    from vllm_mpk.engines.vllm import takeover
+
+    observe, clock = Races.observe, [0]
+
+    def observe_made_up_times(races, route, tokens, now):
+        """The megakernel wins for one request, and loses for two."""
+        each = 3 if not route or route.fallback else 2 * route.batch.rows
+        clock[0] += each * tokens
+        observe(races, route, tokens, clock[0])
+
+    monkeypatch.setattr(Races, "observe", observe_made_up_times)
+    monkeypatch.setattr(takeover, "Report", lambda is_reference, **rest: policy.Report(**rest))
+    with bursting(checkpoint, overlapped, cap=2, force=False) as engine:
+        for rows, reason in ((1, "tokens"), (2, "slower")):
+            with engine.counting() as counts:
+                requests = generate(engine, prompts(*[5] * rows), max_tokens=56, temperature=0)
+            assert_greedy_for(checkpoint, requests)
+            assert counts[reason] > 55 * rows / 2
+            assert sum(counts.values()) == 55 * rows and ("slower" in counts) == (rows == 2)
+        assert engine.status()["stock_steps"]["trial"] >= 2 * SAMPLES

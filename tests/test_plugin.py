@@ -52,11 +52,11 @@ def test_the_flag_leaves_vllms_compile_cache_key_alone():
 
 @pytest.mark.parametrize("ours_first", [True, False])
 def test_other_flags_merge_in_any_order(ours_first):
-    ours = ["--executor", "mpk", "--mpk-fallback"]
+    ours = ["--executor", "mpk", "--mpk-fallback", "--mpk-force"]
     theirs = ["--additional-config.x", "1", "--scheduler-cls", "my.Scheduler"]
     engine = parse(*(ours + theirs if ours_first else theirs + ours))
     assert engine.scheduler_cls == SCHEDULER and engine.additional_config["x"] == 1
-    assert Settings.of(engine) == Settings(fallback=True, base_scheduler="my.Scheduler")
+    assert Settings.of(engine) == Settings(fallback=True, force=True, base_scheduler="my.Scheduler")
 
 
 @pytest.mark.parametrize(
@@ -65,6 +65,7 @@ def test_other_flags_merge_in_any_order(ours_first):
         ("--executor mpk --worker-cls my.Worker", "--worker-cls my.Worker"),
         ("--worker-cls my.Worker --executor mpk", "--worker-cls my.Worker"),
         ("--mpk-fallback", "needs --executor mpk"),
+        ("--mpk-force", "--mpk-force needs --executor mpk"),
         ("--mpk-max-burst 4", "--mpk-max-burst needs --executor mpk"),
         ("--executor mpk --mpk-max-burst 0", "from 1 to 16, not 0"),
         ("--executor mpk --mpk-max-burst 17", "from 1 to 16, not 17"),
@@ -79,8 +80,9 @@ def test_engine_args_checks_its_input_and_copies_it():
     mine = {"x": 1}
     assert engine_args(fallback=True, additional_config=mine)["additional_config"]["x"] == 1
     assert mine == {"x": 1}
-    with pytest.raises(TypeError, match="True or False"):
-        engine_args(fallback="no")
+    for name in ("fallback", "force"):
+        with pytest.raises(TypeError, match=f"{name} must be True or False"):
+            engine_args(**{name: "no"})
     for cap in (0, -1, 17, 2.0, True, "4"):
         with pytest.raises(ValueError, match="max_burst"):
             engine_args(max_burst=cap)

@@ -1,12 +1,14 @@
 import pytest
 
-from vllm_mpk.engines.vllm.policy import Batch, Report, choose_route
+from vllm_mpk.engines.vllm.policy import Batch, Report, Times, choose_route
+from vllm_mpk.engines.vllm.settings import Settings
 
 
-def burst(batch=None, report=None, cap=None, overlapped=True):
+def burst(batch=None, report=None, cap=None, overlapped=True, times=(), force=False):
     timings = {"can_sample": True, "token_seconds": 0.5e-3, "host_seconds": 1.3e-3}
-    batch = Batch(**{"rows": 2, "decode_rows": 2, "longest": 50, **(batch or {})})
-    route = choose_route(batch, Report(**{**timings, **(report or {})}), cap, overlapped)
+    batch = Batch(**{"rows": 2, "decode_rows": 2, "longest": 50, "positions": 80, **(batch or {})})
+    report, settings = Report(**{**timings, **(report or {})}), Settings(max_burst=cap, force=force)
+    route = choose_route(batch, report, Times(*times), settings, overlapped)
     return route.fallback or route.burst
 
 
@@ -28,6 +30,15 @@ def test_what_shortens_a_burst():
 
 def test_the_reference_executor_bursts_at_a_given_cap():
     assert burst(report={"is_reference": True, "token_seconds": 1.0}, cap=7) == 7
+
+
+@pytest.mark.parametrize(
+    ("times", "expected"),
+    [((0, 0), 4), ((2, 3), 4), ((2, 3, True), 4), ((2, 1, True), "trial"), ((2, 1), "slower")],
+)
+def test_the_faster_path_is_taken_unless_forced(times, expected):
+    assert burst(times=times) == expected
+    assert burst(times=times, force=True) == burst(report={"is_reference": True}, times=times) == 4
 
 
 def test_what_leaves_sampling_to_the_engine():

@@ -37,6 +37,13 @@ def _with_flags(add_cli_args: Callable[..., Any]) -> Callable[..., Any]:
             "stock vLLM rather than stop.",
         )
         group.add_argument(
+            "--mpk-force",
+            action=argparse.BooleanOptionalAction,
+            default=argparse.SUPPRESS,
+            help="Take the megakernel for every step that it can run. By default a step goes to "
+            "whichever path was timed as faster for its batch and context.",
+        )
+        group.add_argument(
             "--mpk-max-burst",
             type=int,
             default=argparse.SUPPRESS,

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from vllm_mpk import _C
+from vllm_mpk.engines.vllm.settings import Settings
 
 # A burst lasts this many times the host's step. Async scheduling overlaps the two, so it needs
 # only a margin for jitter. Without it the host's time can only be diluted, here to a fifth.
@@ -16,6 +17,7 @@ class Batch:
     rows: int
     decode_rows: int  # rows past their prompt that take one token
     longest: int  # with this step's tokens
+    positions: int  # likewise, of all rows together
     has_lora: bool = False
     has_layerwise_connector: bool = False
     is_samplable: bool = True  # every setting on every row is known to be safe
@@ -27,10 +29,20 @@ class Batch:
 class Report:
     """What the worker sends back with each step's output."""
 
-    can_sample: bool = False  # the switch is on, and the engine's sampler is the ordinary one
-    is_reference: bool = False
+    enabled: bool = False  # the switch
+    can_sample: bool = False  # it is on, and the engine's sampler is the ordinary one
+    is_reference: bool = False  # its timings mean nothing
     token_seconds: float | None = None
     host_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Times:
+    """Seconds a token on steps like this one: as timed, or else the least that they can take."""
+
+    megakernel: float = 0.0
+    stock: float = 0.0
+    is_racing: bool = False  # the megakernel is timed here, and stock is yet to be
 
 
 @dataclass(frozen=True)
@@ -39,14 +51,25 @@ class Route:
     fallback: str | None = None  # why the step runs on stock; None for the megakernel
     burst: int = 0  # tokens that the kernel samples a row; 0 leaves one to the engine's sampler
 
+    @property
+    def had_choice(self) -> bool:
+        """Whether both paths could run the step."""
+        return self.fallback in (None, "trial", "slower")
 
-def choose_route(batch: Batch, report: Report, max_burst: int | None, overlapped: bool) -> Route:
+
+def choose_route(
+    batch: Batch, report: Report, times: Times, settings: Settings, overlapped: bool
+) -> Route:
+    max_burst = settings.max_burst
+    may_lose = times.megakernel > times.stock and not (settings.force or report.is_reference)
     reasons = {
         "prefill": batch.decode_rows == 0,
         "mixed": batch.decode_rows < batch.rows,
         "batch_size": batch.rows > _C.MAX_ROWS,
         "lora": batch.has_lora,
         "kv_connector": batch.has_layerwise_connector,
+        "trial": may_lose and times.is_racing,
+        "slower": may_lose,
     }
     if reason := next((reason for reason, holds in reasons.items() if holds), None):
         return Route(batch, reason)
@@ -54,7 +77,7 @@ def choose_route(batch: Batch, report: Report, max_burst: int | None, overlapped
         return Route(batch)
     if batch.could_admit:
         wanted = 1
-    elif report.is_reference and max_burst:  # its timings mean nothing
+    elif report.is_reference and max_burst:
         wanted = max_burst
     elif report.token_seconds:
         margin = OVERLAPPED_MARGIN if overlapped else SERIAL_MARGIN

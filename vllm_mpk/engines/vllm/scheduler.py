@@ -21,6 +21,7 @@ from vllm_mpk import _C
 from vllm_mpk.engines.vllm.allow_list import is_samplable
 from vllm_mpk.engines.vllm.messages import Grant, Order
 from vllm_mpk.engines.vllm.policy import Batch, Report, choose_route
+from vllm_mpk.engines.vllm.races import Races
 from vllm_mpk.engines.vllm.settings import Settings
 
 
@@ -34,9 +35,10 @@ class MpkScheduler(Scheduler):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._max_burst = Settings.of(self.vllm_config).max_burst
+        self._settings = Settings.of(self.vllm_config)
         self._overlapped = isinstance(self, AsyncScheduler)
         self._report = Report()
+        self._races = Races()
         self._unsettled = 0
         self._output_arrived: float | None = None
         self._host_seconds: deque[float] = deque(maxlen=15)
@@ -49,9 +51,9 @@ class MpkScheduler(Scheduler):
         requests = [self.requests[name] for name in step.num_scheduled_tokens]
         host = statistics.median(self._host_seconds or [0.0])
         report = replace(self._report, host_seconds=host)
-        route = choose_route(
-            self._describe(step, requests), report, self._max_burst, self._overlapped
-        )
+        batch = self._describe(step, requests)
+        times = self._races.times(batch)
+        route = choose_route(batch, report, times, self._settings, self._overlapped)
         grants = self._extend(step, route.burst) if route.burst else {}
         step.mpk_order = Order(route, grants, self._unsettled)
         self._unsettled += 1
@@ -64,6 +66,9 @@ class MpkScheduler(Scheduler):
         self._report = getattr(output, "mpk_report", self._report)
         if order := getattr(step, "mpk_order", None):
             self._unsettled -= 1
+            most = max(map(len, output.sampled_token_ids), default=0)
+            obeyed = order.route if self._report.enabled else None
+            self._races.observe(obeyed, most, self._output_arrived)
             for name, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False):
                 if name in order.grants and name in self.requests:
                     self._settle(self.requests[name], order.grants[name].budget, len(tokens))
@@ -93,6 +98,7 @@ class MpkScheduler(Scheduler):
             rows=len(requests),
             decode_rows=decoding,
             longest=max(request.num_computed_tokens for request in requests),
+            positions=sum(request.num_computed_tokens for request in requests),
             has_lora=any(request.lora_request for request in requests),
             has_layerwise_connector=self._has_layerwise_connector,
             is_samplable=small and all(map(is_samplable, requests)),

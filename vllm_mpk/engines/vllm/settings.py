@@ -15,10 +15,12 @@ class Settings:
     fallback: bool = False
     base_scheduler: str | None = None
     max_burst: int | None = None
+    force: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.fallback, bool):
-            raise TypeError(f"fallback must be True or False, not {self.fallback!r}")
+        for name, value in {"fallback": self.fallback, "force": self.force}.items():
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}")
         cap = self.max_burst
         if cap is not None and (type(cap) is not int or not 1 <= cap <= _C.MAX_BURST):
             raise ValueError(
@@ -35,6 +37,7 @@ class Settings:
 def engine_args(
     *,
     fallback: bool = False,
+    force: bool = False,
     max_burst: int | None = None,
     scheduler_cls: str | type | None = None,
     additional_config: dict[str, Any] | None = None,
@@ -43,6 +46,7 @@ def engine_args(
 
     Args:
         fallback: Serve on stock vLLM, and say why, where start-up would otherwise be refused.
+        force: Take the megakernel for every step that it can run, even where stock is faster.
         max_burst: The most tokens that one launch decodes for a request; 1 turns bursts off.
         scheduler_cls: Your own scheduler class or its qualified name. The plugin extends it.
         additional_config: Your own `additional_config`. The plugin adds its settings to a copy.
@@ -55,7 +59,8 @@ def engine_args(
         if "." in scheduler_cls.__qualname__:
             raise ValueError(f"{scheduler_cls.__qualname__} must be at the top level of a module")
         scheduler_cls = f"{scheduler_cls.__module__}.{scheduler_cls.__name__}"
-    settings = Settings(fallback, None if scheduler_cls == SCHEDULER else scheduler_cls, max_burst)
+    base_scheduler = None if scheduler_cls == SCHEDULER else scheduler_cls
+    settings = Settings(fallback, base_scheduler, max_burst, force)
     # vLLM hashes additional_config into its compile cache. Leaving defaults out keeps that warm.
     if settings != Settings():
         config[_KEY] = asdict(settings)

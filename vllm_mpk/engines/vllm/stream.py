@@ -19,7 +19,7 @@ class Session:
             max_model_len=-1,
             kv_cache_memory_bytes=1 << 30,
             gpu_memory_utilization=0.1,
-            **engine_args(),
+            **engine_args(force=True),
         )
 
     def answer(self, prompt: str, max_tokens: int) -> Iterator[str]:

@@ -96,6 +96,7 @@ class Takeover:
         """Add the switch and the timings to a step's pending output."""
         started, self._step_started = self._step_started, 0.0
         report = Report(
+            enabled=enabled,
             can_sample=enabled and self._can_sample,
             is_reference=self._decoder.backend == "reference",
             token_seconds=self._decoder.token_seconds,
