@@ -54,8 +54,7 @@ class Trials:
         if not all(torch.equal(tuned().logits, logits) for _ in range(REPEATS)):
             raise RejectedError(f"its logits vary from run to run at {case}")
         self._logits[case, UNTUNED.rounding] = expected
-        if not torch.equal(
-            self._logits.setdefault((case, candidate.tuning.rounding), logits), logits
-        ):
+        first_alike = self._logits.setdefault((case, candidate.tuning.rounding), logits)
+        if not torch.equal(first_alike, logits):
             raise RejectedError(f"its logits differ from a kernel's that rounds alike at {case}")
         return self._timer(untuned), self._timer(tuned)
