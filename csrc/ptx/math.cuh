@@ -76,8 +76,8 @@ __device__ float warp_max(float value) {
 
 // sums[16 x 8] += a[16 x 16] * b[16 x 8]. With r = lane / 4 and c = 2 * (lane % 4), a lane holds
 //   a.x = a[r][c..], a.y = a[r + 8][c..], a.z = a[r][c + 8..], a.w = a[r + 8][c + 8..],
-//   b0 = b[c..][r], b1 = b[c + 8..][r], and sums = {[r][c], [r][c + 1], [r + 8][c], [r + 8][c +
-//   1]}.
+//   b0 = b[c..][r], b1 = b[c + 8..][r],
+//   and sums = {[r][c], [r][c + 1], [r + 8][c], [r + 8][c + 1]}.
 __device__ inline void mma(float (&sums)[4], uint4 a, u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"

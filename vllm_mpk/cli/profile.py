@@ -4,10 +4,10 @@ import sys
 from pathlib import Path
 
 import torch
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from vllm_mpk.cli.common import plain_console, require_gpu
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.export import write_picture, write_trace
@@ -19,9 +19,8 @@ from vllm_mpk.runtime.decoder import Decoder
 
 
 def profile(model: str, case: Case, folder: Path) -> None:
-    if not torch.cuda.is_available():
-        sys.exit("vllm-mpk: profile times the megakernel, so it needs a GPU, and none was found.")
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    require_gpu("profile")
+    console = plain_console()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with console.status(Text(f"Compiling {model}")):

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+from vllm_mpk.cli.common import plain_console, require_gpu
 from vllm_mpk.compiler.tuning import UNTUNED, Tuning
 from vllm_mpk.frontend.graph import Graph
 from vllm_mpk.frontend.transformers import trace_causal_lm
@@ -20,9 +21,8 @@ from vllm_mpk.runtime.tunings import load_tuning, store_tuning, tuning_path
 
 
 def tune(model: str, cases: Sequence[Case], seconds: float) -> None:
-    if not torch.cuda.is_available():
-        sys.exit("vllm-mpk: tune times the megakernel, so it needs a GPU, and none was found.")
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    require_gpu("tune")
+    console = plain_console()
     console.print(f"Compiling {model} for the {torch.cuda.get_device_name()}")
     try:
         graph = trace_causal_lm(random_model(model, "cuda"))

@@ -17,21 +17,22 @@ _SAFE_SETTINGS = {
     *("skip_clone", "skip_reading_prefix_cache", "flat_logprobs", "_detokenize_logprobs"),
     *("watermarking", "_watermarking_skipped"),
 }
-_DEFAULTS = SamplingParams()
-_OTHER_SETTINGS = [name for name in SamplingParams.__struct_fields__ if name not in _SAFE_SETTINGS]
 _UNSET: tuple[object, ...] = (None, [], {})
 _COMPARABLE = (NoneType, int, float, str, list, dict)  # an array, for one, is not
+_DEFAULTS = SamplingParams()
+_OTHER_SETTINGS = {  # and the values that count as each one's default
+    name: _UNSET if getattr(_DEFAULTS, name) in _UNSET else (getattr(_DEFAULTS, name),)
+    for name in SamplingParams.__struct_fields__
+    if name not in _SAFE_SETTINGS
+}
 
 
 def is_samplable(request: Any) -> bool:
     """Every setting that is not known to be safe must be at its default."""
-
-    def is_default(name: str) -> bool:
-        value, default = getattr(request.sampling_params, name), getattr(_DEFAULTS, name)
-        alike = _UNSET if default in _UNSET else (default,)
-        return isinstance(value, _COMPARABLE) and value in alike
-
-    return not request.resumable and all(map(is_default, _OTHER_SETTINGS))
+    return not request.resumable and all(
+        isinstance(value := getattr(request.sampling_params, name), _COMPARABLE) and value in alike
+        for name, alike in _OTHER_SETTINGS.items()
+    )
 
 
 def has_ordinary_sampler(runner: Any) -> bool:

@@ -93,6 +93,7 @@ class MpkScheduler(Scheduler):
             for request, tokens in zip(requests, step.num_scheduled_tokens.values(), strict=True)
         )
         small = decoding == len(requests) <= _C.MAX_ROWS and not step.scheduled_new_reqs
+        samplable = small and all(map(is_samplable, requests))
         running, waiting = self.get_request_counts()
         return Batch(
             rows=len(requests),
@@ -101,9 +102,9 @@ class MpkScheduler(Scheduler):
             positions=sum(request.num_computed_tokens for request in requests),
             has_lora=any(request.lora_request for request in requests),
             has_layerwise_connector=self._has_layerwise_connector,
-            is_samplable=small and all(map(is_samplable, requests)),
+            is_samplable=samplable,
             could_admit=waiting > 0 and running < self.max_num_active_reqs,
-            room=self._room(requests) if small else 1,
+            room=self._room(requests) if samplable else 1,
         )
 
     def _budget(self, request: Any, burst: int) -> int:
