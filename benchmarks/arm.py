@@ -9,34 +9,34 @@ from typing import Any
 
 import torch
 import vllm
-from cases import OUTPUT_TOKENS
+from cases import positions_needed
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from vllm_mpk.measure.case import Case
 
-SPARE_POSITIONS = 64  # a row's last block is part empty
 ARRIVALS = 100
 ARRIVAL_GAP_SECONDS = (0.03, 0.09)
 ARRIVAL_PROMPT, ARRIVAL_TOKENS = 39, 128
 
 
 def kv_cache_bytes(arguments: Any, cases: list[Case]) -> int:
-    """Enough for the cases and the model's longest context, so that engines can share the GPU."""
+    """Enough for the cases and the model's longest context."""
     model, ranks = arguments.create_model_config(), vllm.config.ParallelConfig()
     heads = model.get_num_layers(ranks) * model.get_num_kv_heads(ranks)
-    needs = [sum(case.contexts) + case.rows * (OUTPUT_TOKENS + SPARE_POSITIONS) for case in cases]
-    positions = max(model.max_model_len, *needs)
+    positions = max(model.max_model_len, *map(positions_needed, cases))
     return (positions + 1024) * 2 * heads * model.get_head_size() * model.dtype.itemsize
 
 
 class Arm:
-    def __init__(self, model: str, cases: list[Case], options: dict[str, Any]) -> None:
+    def __init__(self, model: str, options: dict[str, Any], only_for: list[Case] | None) -> None:
+        """With `only_for`, its KV cache just holds those cases, so engines can share the GPU."""
         arguments = vllm.AsyncEngineArgs(
             model, load_format="dummy", skip_tokenizer_init=True, **options
         )
-        arguments.kv_cache_memory_bytes = kv_cache_bytes(arguments, cases)
-        arguments.gpu_memory_utilization = 0.01  # it would only check that this much is free
+        if only_for:
+            arguments.kv_cache_memory_bytes = kv_cache_bytes(arguments, only_for)
+            arguments.gpu_memory_utilization = 0.01  # it would only check that this much is free
         self._engine = AsyncLLM.from_engine_args(
             arguments, usage_context=UsageContext.OPENAI_API_SERVER
         )
@@ -47,27 +47,44 @@ class Arm:
         card = vllm.platforms.current_platform.get_device_name()
         return f"{card}, vLLM {vllm.__version__}, torch {torch.__version__}"
 
+    def holds(self, case: Case) -> bool:
+        config = self._engine.vllm_config
+        longest = positions_needed(Case(((1, case.longest),)))
+        return (
+            longest <= config.model_config.max_model_len
+            and positions_needed(case) <= config.cache_config.kv_cache_size_tokens
+        )
+
     def ms_per_token(self, case: Case, settings: dict[str, Any], tokens: int) -> float:
-        """A run of one token is taken off, which leaves only decode steps."""
+        """Of the row that starts last, so that every step is a decode step.
 
-        async def seconds(count: int) -> float:
-            batch = (self._request(context, count, settings) for context in case.contexts)
-            started = time.perf_counter()
-            await asyncio.gather(*batch)
-            return time.perf_counter() - started
+        The prompts are put in the prefix cache first, so that the rows start together.
+        """
 
-        return (self._run(seconds(1 + tokens)) - self._run(seconds(1))) / tokens * 1e3
+        async def batch(count: int) -> list[list[float]]:
+            rows = enumerate(case.contexts)
+            return await asyncio.gather(*(self._request(*row, count, settings) for row in rows))
+
+        self._run(batch(1))
+        first, *later = max(self._run(batch(1 + tokens)))
+        return (later[-1] - first) / sum(arrival > first for arrival in later) * 1e3
 
     def median_first_token_ms(self) -> float:
         """Requests arrive at seeded times, while earlier ones are still decoding."""
 
+        async def wait(name: int) -> float:
+            started = time.perf_counter()
+            first, *_ = await self._request(
+                name, ARRIVAL_PROMPT, ARRIVAL_TOKENS, {"temperature": 0}
+            )
+            return first - started
+
         async def stream() -> list[float]:
-            gaps, requests = random.Random(0), []
-            for _ in range(ARRIVALS):
-                request = self._request(ARRIVAL_PROMPT, ARRIVAL_TOKENS, {"temperature": 0})
-                requests.append(asyncio.create_task(request))
+            gaps, waits = random.Random(0), []
+            for nth in range(ARRIVALS):
+                waits.append(asyncio.create_task(wait(1000 + nth)))  # no batch's prompt
                 await asyncio.sleep(gaps.uniform(*ARRIVAL_GAP_SECONDS))
-            return await asyncio.gather(*requests)
+            return await asyncio.gather(*waits)
 
         return statistics.median(self._run(stream())) * 1e3
 
@@ -77,16 +94,17 @@ class Arm:
     def close(self) -> None:
         self._engine.shutdown()
 
-    async def _request(self, context: int, tokens: int, settings: dict[str, Any]) -> float:
-        """Seconds to the first token. No two prompts start alike, so none hits the prefix cache."""
-        number = next(self._requests)
-        prompt = {"prompt_token_ids": list(range(number, number + context))}
+    async def _request(
+        self, start: int, context: int, tokens: int, settings: dict[str, Any]
+    ) -> list[float]:
+        """When each token came. Prompts with different starts share no KV."""
+        prompt = {"prompt_token_ids": list(range(start, start + context))}
         delta = vllm.sampling_params.RequestOutputKind.DELTA
         sampling = vllm.SamplingParams(
             max_tokens=tokens, ignore_eos=True, output_kind=delta, **settings
         )
-        started, arrivals = time.perf_counter(), []
-        async for output in self._engine.generate(prompt, sampling, str(number)):
+        arrivals = []
+        async for output in self._engine.generate(prompt, sampling, str(next(self._requests))):
             arrivals += [time.perf_counter()] * len(output.outputs[0].token_ids)
         assert len(arrivals) == tokens
-        return arrivals[0] - started
+        return arrivals

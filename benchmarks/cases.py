@@ -1,4 +1,4 @@
-"""The command line that both benchmarks share."""
+"""The cases and the command line that the benchmarks share."""
 
 import argparse
 from pathlib import Path
@@ -7,6 +7,11 @@ from vllm_mpk.measure.case import Case
 
 MODELS = Path(__file__).parent / "models"
 OUTPUT_TOKENS = 512
+SPARE_POSITIONS = 64  # a row's last block is part empty
+
+
+def positions_needed(case: Case) -> int:
+    return sum(case.contexts) + case.rows * (OUTPUT_TOKENS + SPARE_POSITIONS)
 
 
 def model(name: str) -> str:

@@ -1,76 +1,57 @@
-"""Time decoding through vLLM, on stock and with the megakernel.
+"""Time decoding through vLLM, on stock and with the megakernel, beside the floor.
 
 The engines start side by side and are timed in turn, so all of them must fit the GPU together.
 """
 
-import multiprocessing
-import os
 import statistics
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from argparse import Namespace
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+import torch
 from cases import OUTPUT_TOKENS, parser
+from remote import Remote
 
 import vllm_mpk
+from vllm_mpk.frontend.graph import Graph
+from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.case import Case
+from vllm_mpk.measure.timing import stream_bytes_per_ms
+from vllm_mpk.measure.workload import position_bytes, random_model, weight_bytes
 
-REPEATS = 3
+WARM_UP_TOKENS = 32
 SAMPLINGS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
     "chat": {"temperature": 0.7, "top_p": 0.8, "top_k": 20},
 }
-_arm: Any = None  # in an arm's own process
 
 
-def _start(
-    model: str, cases: list[Case], options: dict[str, Any], environment: dict[str, str]
-) -> None:
-    global _arm
-    os.environ.update(environment, VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
-    from arm import Arm
-
-    _arm = Arm(model, cases, options)
-
-
-def _call(method: str, *args: Any) -> Any:
-    return getattr(_arm, method)(*args)
-
-
-class Remote:
-    """An `Arm` in a process of its own. It starts in the background."""
-
-    def __init__(self, stack: ExitStack, *arguments: Any) -> None:
-        spawn = multiprocessing.get_context("spawn")
-        self._process = ProcessPoolExecutor(1, spawn)
-        self.started = self._process.submit(_start, *arguments)
-        stack.callback(self._process.shutdown, wait=False)
-        stack.callback(self._process.submit, _call, "close")
-
-    def __call__(self, method: str, *args: Any) -> Any:
-        return self._process.submit(_call, method, *args).result()
-
-
-def row(label: str, stock: float, mpk: float) -> None:
-    print(f"| {label} | {stock:.3f} | {mpk:.3f} | {stock / mpk:.2f} |", flush=True)
+def mean_step_bytes(graph: Graph, case: Case) -> float:
+    positions = sum(case.contexts) + case.rows * OUTPUT_TOKENS / 2
+    return weight_bytes(graph) + positions * position_bytes(graph)
 
 
 def compare(
-    model: str, cases: list[Case], samplings: list[str], arms: tuple[Remote, Remote]
+    model: str, graph: Graph, arms: tuple[Remote, Remote], rate: float, args: Namespace
 ) -> None:
     print(f"\n{Path(model).name} on {arms[0]('setup')}; ms per token over {OUTPUT_TOKENS} tokens")
-    print("| Batch x prompt | Stock | Megakernel | Speed-up |\n|---|---|---|---|")
-    for case in cases:
-        for name in samplings:
-            warm_up_then_timed = [32] + [OUTPUT_TOKENS] * REPEATS
+    print("| Batch x prompt | Sampling | Stock | Megakernel | Floor | Speed-up | Dynamic tasks |")
+    print("|---" * 7 + "|")
+    for case in args.cases:
+        for name in args.samplings:
+            before = arms[1]("status")["tasks"]["dynamic"]
             _, *runs = (
                 [arm("ms_per_token", case, SAMPLINGS[name], tokens) for arm in arms]
-                for tokens in warm_up_then_timed
+                for tokens in [WARM_UP_TOKENS] + [OUTPUT_TOKENS] * args.repeats
             )
-            row(f"{case}, {name}", *map(statistics.median, zip(*runs, strict=True)))
-    row("Median ms to first token", *(arm("median_first_token_ms") for arm in arms))
+            stock, mpk = map(statistics.median, zip(*runs, strict=True))
+            times = f"{stock:.3f} | {mpk:.3f} | {mean_step_bytes(graph, case) / rate:.3f}"
+            dynamic = arms[1]("status")["tasks"]["dynamic"] - before
+            print(f"| {case} | {name} | {times} | {stock / mpk:.2f} | {dynamic:,} |", flush=True)
+    stock, mpk = (arm("median_first_token_ms") for arm in arms)
+    print(f"median ms to first token: {stock:.1f} on stock, {mpk:.1f} with the megakernel")
     print(f"mpk_status: {arms[1]('status')}", flush=True)
 
 
@@ -78,25 +59,34 @@ def main() -> None:
     options = parser(__doc__, "1x39")
     options.add_argument("--samplings", nargs="+", choices=SAMPLINGS, default=list(SAMPLINGS))
     options.add_argument("--force", action="store_true", help="as with --mpk-force")
+    options.add_argument("--repeats", type=int, default=3, help="default: %(default)s")
     args = options.parse_args()
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
         # The compile is cold, and two engines of one model do not write the same cache files.
         own_caches = {"MPK_CACHE_DIR": scratch, "VLLM_CACHE_ROOT": scratch}
+        rate = stream_bytes_per_ms()
+        torch.cuda.empty_cache()
+        print(f"stream rate {rate / 1e9:.2f} TB/s")
         pairs = {
             model: (
-                Remote(stack, model, args.cases, {}, {}),
-                Remote(
-                    stack, model, args.cases, vllm_mpk.engine_args(force=args.force), own_caches
+                stack.enter_context(closing(Remote({}, model, {}, args.cases))),
+                stack.enter_context(
+                    closing(
+                        Remote(
+                            own_caches, model, vllm_mpk.engine_args(force=args.force), args.cases
+                        )
+                    )
                 ),
             )
             for model in args.models
         }
+        graphs = {model: trace_causal_lm(random_model(model, "meta")) for model in args.models}
         for pair in pairs.values():
             for arm in pair:
                 arm.started.result()
         for model, pair in pairs.items():
-            compare(model, args.cases, args.samplings, pair)
+            compare(model, graphs[model], pair, rate, args)
 
 
 if __name__ == "__main__":

@@ -10,12 +10,14 @@ using namespace mpk;
 
 PYBIND11_MODULE(_C, module) {
   PYBIND11_NUMPY_DTYPE(Header, workspace_bytes, magic, sms, bodies, externals, buffers, operators,
-                       tasks, events, signals, end_event, counted_events);
+                       tasks, events, signals, pools, end_event, counted_events);
   PYBIND11_NUMPY_DTYPE(Buffer, offset, pitch, width, element_bytes);
   PYBIND11_NUMPY_DTYPE(Operand, buffer, external, start, size);
   PYBIND11_NUMPY_DTYPE(Operator, operands);
   PYBIND11_NUMPY_DTYPE(Tile, begin, end, part, parts);
-  PYBIND11_NUMPY_DTYPE(Task, tile, op, body, wait_event, wait_count, first_signal, signal_count);
+  PYBIND11_NUMPY_DTYPE(Arguments, size, scalar);
+  PYBIND11_NUMPY_DTYPE(Task, tile, arguments, op, body, wait_event, wait_count, first_signal,
+                       signal_count, pool);
   PYBIND11_NUMPY_DTYPE(Binding, address, strides);
   PYBIND11_NUMPY_DTYPE(Sampling, seed, temperature, top_p, min_p, top_k, budget, stops);
   PYBIND11_NUMPY_DTYPE(Step, token_ids, positions, lengths, slots, block_table, block_table_stride,
@@ -23,8 +25,8 @@ PYBIND11_MODULE(_C, module) {
   PYBIND11_NUMPY_DTYPE(Fault, wait, sm, task, event);
   PYBIND11_NUMPY_DTYPE(Span, begin_ns, end_ns, begin_cycle, end_cycle, dependency_cycles,
                        data_cycles);
-  PYBIND11_NUMPY_DTYPE(Launch, tasks, queue_starts, signals, bindings, counters, epochs, fault,
-                       end_event, end_count, counted_events, step, spans);
+  PYBIND11_NUMPY_DTYPE(Launch, tasks, queue_starts, signals, bindings, counters, epochs, pools,
+                       claims, fault, end_event, end_count, counted_events, zero, step, spans);
 
   module.attr("HEADER") = py::dtype::of<Header>();
   module.attr("BUFFER") = py::dtype::of<Buffer>();

@@ -22,7 +22,7 @@ using DevicePointer = u64;
 
 constexpr u32 kMagic = 0x314b504d;  // "MPK1"
 constexpr u32 kNone = 0xffffffff;
-constexpr int kMaxRows = 16;  // the M of one matrix instruction
+constexpr int kMaxRows = 32;  // a lane of a scheduler warp holds each
 constexpr int kMaxOperands = 10;
 constexpr int kMaxBurst = 16;
 constexpr int kMaxStops = 9;
@@ -35,7 +35,7 @@ constexpr int kSharedBytes = 227 * 1024;
 
 struct Header {
   u64 workspace_bytes;
-  u32 magic, sms, bodies, externals, buffers, operators, tasks, events, signals;
+  u32 magic, sms, bodies, externals, buffers, operators, tasks, events, signals, pools;
   u32 end_event;       // every task precedes it
   u32 counted_events;  // they come first; the waiters of the rest poll their inputs instead
 };
@@ -57,19 +57,27 @@ struct Operator {
   Operand operands[kMaxOperands];
 };
 
-// A task's share of its operator: outputs [begin, end), and of the work on them that is known
-// only at run time, every `parts`-th item starting from `part`.
+// A task's share of its operator: outputs [begin, end), and one of `parts` shares of the work on
+// them that is known only at run time.
 struct Tile {
   u32 begin, end, part, parts;
+};
+
+// Constants that a body reads at run time, so that operators can share its code.
+struct Arguments {
+  u32 size;
+  float scalar;
 };
 
 // An event fires once all `wait_count` tasks that signal it have finished. A task's signals are in
 // ascending order.
 struct Task {
   Tile tile;
+  Arguments arguments;
   u32 op, body;
   u32 wait_event, wait_count;  // kNone and 0 for a task that can start at once
   u32 first_signal, signal_count;
+  u32 pool;  // the counter that the parts of its tile claim items from, or kNone
 };
 
 // An operand's place in device memory. Strides are in elements.
@@ -124,8 +132,11 @@ struct Launch {
   DevicePointer<const Binding> bindings;  // [operators][kMaxOperands]
   DevicePointer<u32> counters;            // [counted_events][kCounterStride]
   DevicePointer<u32> epochs;              // [sms], turns finished so far
+  DevicePointer<u32> pools;               // [pools][kCounterStride], 0 between turns
+  DevicePointer<u64> claims;              // items claimed so far
   DevicePointer<Fault> fault;
   u32 end_event, end_count, counted_events;
+  u32 zero;  // which the compiler cannot know, so a dependence through it stays
   Step step;
   DevicePointer<Span> spans;  // [tasks][kWorkerWarps], for the traced kernel only
 };

@@ -99,6 +99,25 @@ inline void check_counts(const Program& program) {
             "a task waits for a count that its event does not end on, which could deadlock");
 }
 
+// A pool's items are all run, and its counter comes back to 0, only if each part is there once.
+inline void check_pools(const Program& program) {
+  require(program.header.pools <= program.header.tasks, "a pool has no task");
+  std::vector<std::vector<Tile>> pools(program.header.pools);
+  for (const Task& task : program.tasks) {
+    if (task.pool == kNone) continue;
+    require(task.pool < pools.size(), "a task names no pool");
+    pools[task.pool].push_back(task.tile);
+  }
+  for (const std::vector<Tile>& tiles : pools) {
+    std::vector<bool> seen(tiles.size());
+    for (const Tile& tile : tiles) {
+      require(tile.parts == tiles.size() && tile.begin == tiles[0].begin && !seen[tile.part],
+              "a pool does not hold each part of one tile once");
+      seen[tile.part] = true;
+    }
+  }
+}
+
 // Runs the queues as the kernel does. Finishing a task never blocks another, so if this order
 // reaches the end, every order does.
 inline void check_progress(const Program& program) {
@@ -125,6 +144,7 @@ inline void verify(std::string_view bytes) {
   check_memory(program);
   check_indices(program);
   check_counts(program);
+  check_pools(program);
   check_progress(program);
 }
 

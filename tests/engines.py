@@ -13,7 +13,7 @@ import vllm_mpk
 ON_GPU = torch.cuda.is_available()
 SMALL_ENGINE = {
     "max_model_len": 2048,
-    "max_num_seqs": 32,
+    "max_num_seqs": 40,
     "kv_cache_memory_bytes": 1 << 26,
     "logprobs_mode": "raw_logits",
     "max_logprobs": -1,

@@ -178,6 +178,18 @@ def reverse_the_signals(sections):
     signals[:] = signals[::-1].copy()
 
 
+def leave_a_pool(sections):
+    sections.tasks["pool"][np.flatnonzero(sections.tasks["pool"] == 0)[0]] = _C.NONE
+
+
+def repeat_a_part(sections):
+    sections.tasks["tile"]["part"][sections.tasks["pool"] == 0] = 0
+
+
+def claim_from_no_pool(sections):
+    sections.tasks["pool"][0] = sections.header["pools"][0]
+
+
 def overrun_the_workspace(sections):
     sections.buffers["offset"][0] = sections.header["workspace_bytes"][0]
 
@@ -191,6 +203,9 @@ def overrun_the_workspace(sections):
         (drop_a_signal, "could deadlock"),
         (wait_for_no_event, "names no event"),
         (reverse_the_signals, "out of order"),
+        (leave_a_pool, "each part of one tile once"),
+        (repeat_a_part, "each part of one tile once"),
+        (claim_from_no_pool, "names no pool"),
         (overrun_the_workspace, "outside the workspace"),
     ],
 )

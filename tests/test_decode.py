@@ -58,6 +58,7 @@ def test_layers_of_qwen3_8b_match():
     rig = Rig(make_model("qwen3", "cuda", num_hidden_layers=4, **sizes, **heads))
     assert rig.worst_error([39]) <= 1
     assert rig.worst_error([39 + 31 * row for row in range(16)]) <= 1
+    assert rig.worst_error([39 + 7 * row for row in range(32)]) <= 1
     assert rig.worst_error([4100, 7, 1500]) <= 1
 
 
@@ -72,14 +73,14 @@ def test_a_dropped_kv_page_does_not_match(rig):
     assert rig.error(rig.step(), fields=["logits"]) > 2
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 8, 9, 16])
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 8, 9, 16, 17, 25, 32])
 def test_every_batch_row_matches(rig, rows):
     assert rig.worst_error([1 + row * 37 % 101 for row in range(rows)]) <= 1
 
 
 def test_a_batch_past_the_limit_is_refused(rig):
-    with pytest.raises(ValueError, match="17 rows"):
-        rig.start([3] * 17).step()
+    with pytest.raises(ValueError, match="33 rows"):
+        rig.start([3] * 33).step()
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
@@ -87,7 +88,8 @@ def test_shapes_match(device, shape):
     names = "hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim"
     sizes = dict(zip([*names.split(), "vocab_size"], shape, strict=True))
     rig = Rig(make_model("qwen3", device, **sizes))
-    assert rig.worst_error([50, 3] * 5) <= 1
+    assert rig.worst_error([50, 3] * 10) <= 1
+    assert rig.worst_error([50]) <= 1
     assert rig.worst_error([SPLIT_FROM + 70, 3]) <= 1
 
 
@@ -129,10 +131,33 @@ def test_a_repeated_step_is_bit_identical(rig, device, pasts):
 
 
 @pytest.mark.gpu
-def test_a_row_does_not_depend_on_its_batch():
-    rig = shared_rig("cuda").start([200, 1000] + [17] * 10)
-    among_others = rig.step().logits[0]
-    assert torch.equal(rig.decoder.step(1, 201).logits[0], among_others)
+@pytest.mark.parametrize("sizes", [(1096, 9000), (3072, 5120)], ids=str)
+def test_a_row_does_not_depend_on_its_batch(sizes):
+    model = make_model("qwen3", "cuda", hidden_size=sizes[0], intermediate_size=sizes[1])
+    rig = Rig(model).start([200, 1000] + [17] * 30)
+    whole = rig.step().logits
+    for rows in (1, 2, 3, 4, 5, 16, 17):
+        assert torch.equal(rig.decoder.step(rows, 201 if rows == 1 else 1001).logits, whole[:rows])
+    for tensor in rig.inputs:
+        tensor.copy_(tensor.flip(0))
+    assert torch.equal(rig.step().logits, whole.flip(0))
+
+
+@pytest.mark.parametrize("sms", [2, 7])
+def test_ragged_attention_is_dispatched_at_run_time_to_the_same_bits(device, sms):
+    rig = Rig(make_model("qwen3", device), sms).start([5, 1200, 40, 700, 0, 9])
+    first = rig.step()
+    assert rig.error(first) <= 1
+    repeats = 1000 if device == "cuda" else 10
+    assert all(torch.equal(rig.step().logits, first.logits) for _ in range(repeats - 1))
+    # Each of two layers has two KV heads. Their first items are the program's own tasks.
+    items, parts = {2: (6, 1), 7: (10, 3)}[sms]
+    assert rig.decoder.tasks_run() == {
+        "static": repeats * rig.decoder.executors[1].program.count("tasks"),
+        "dynamic": repeats * 2 * 2 * (items - parts),
+    }
+    rig.start([700] * 6).step()
+    assert rig.decoder.tasks_run()["dynamic"] == repeats * 2 * 2 * (items - parts)
 
 
 @pytest.mark.parametrize("block_size", [16, 64])

@@ -61,7 +61,7 @@ class TestOneEngine:
             yield engine
 
     def test_every_batch_row_matches(self, engine):
-        for rows in (1, 2, 3, 8, 9, 16):
+        for rows in (1, 2, 3, 8, 9, 16, 17, 32):
             with engine.counting() as counts:
                 requests = engine.generate(prompts(*[3 + i * 7 % 23 for i in range(rows)]), 3)
             assert counts == {"tokens": 2 * rows}
@@ -69,9 +69,22 @@ class TestOneEngine:
 
     def test_a_batch_past_the_limit_runs_on_stock(self, engine):
         with engine.counting() as counts:
-            requests = engine.generate(prompts(*[4] * 17), 3)
-        assert counts == {"batch_size": 2 * 17}
+            requests = engine.generate(prompts(*[4] * 33), 3)
+        assert counts == {"batch_size": 2 * 33}
         assert engine.error(requests) <= 1
+
+    def test_the_status_counts_tasks_by_how_they_were_dispatched(self, engine):
+        def added(token_lists):
+            before = engine.status()["tasks"]
+            requests = engine.generate(token_lists, 2)
+            after = engine.status()["tasks"]
+            assert engine.error(requests) <= 1
+            return {kind: after[kind] - before[kind] for kind in after}
+
+        long, middling, short = prompts(2000, 380, 5, seed=3)
+        assert added([short]) == {"static": engine.status()["program"]["tasks"], "dynamic": 0}
+        engine.generate([long], 1)  # once it is cached, the rows below start in one step
+        assert added([long] * 9 + [middling, short])["dynamic"] > 0
 
     def test_the_check_can_fail(self, engine):
         requests = engine.generate(prompts(39), 3)

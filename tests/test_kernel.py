@@ -1,8 +1,8 @@
 """Building the kernel, which needs no GPU, and its bounded waits, which do."""
 
-import dataclasses
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -21,8 +21,8 @@ MODELS = Path(__file__).parents[1] / "benchmarks" / "models"
 ODD = {"hidden_size": 1096, "intermediate_size": 2056, "num_key_value_heads": 1, "head_dim": 128}
 
 
-def variants(model, split=True, tuning=UNTUNED):
-    return compile_program(trace_causal_lm(model), 132, split, tuning).variants
+def program(model, split=True, tuning=UNTUNED):
+    return compile_program(trace_causal_lm(model), 132, split, tuning)
 
 
 def real_shapes(name):
@@ -31,43 +31,51 @@ def real_shapes(name):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
-def assert_no_spills(variants, tuning=UNTUNED, traced=False):
-    cubin, report = build.compile_kernel(build.kernel_source(variants, tuning, traced))
+def assert_no_spills(program, row_limit, traced=False):
+    cubin, report = build.compile_kernel(build.kernel_source(program, row_limit, traced))
     assert cubin.startswith(b"\x7fELF")
     assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
     assert "warning" not in report and "setmaxnreg" not in report
 
 
+each_row_limit = pytest.mark.parametrize("row_limit", build.ROW_LIMITS)
+
+
+@each_row_limit
 @pytest.mark.parametrize(("split", "traced"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("name", ["qwen3-8b", "llama-3.2-1b"])
-def test_real_shapes_compile_without_spills(name, split, traced):
-    assert_no_spills(variants(real_shapes(name), split), traced=traced)
+def test_real_shapes_compile_without_spills(name, split, traced, row_limit):
+    assert_no_spills(program(real_shapes(name), split), row_limit, traced)
 
 
-def test_a_tuned_kernel_compiles_without_spills():
-    tuning = Tuning(poll_pause_ns=100, min_span=128, max_splits=8, ring_stages=9, fused_norms=False)
-    assert_no_spills(variants(real_shapes("qwen3-8b"), tuning=tuning), tuning)
+@each_row_limit
+def test_a_tuned_kernel_compiles_without_spills(row_limit):
+    tuning = Tuning(
+        poll_pause_ns=100, lookahead_stages=0, max_splits=8, ring_stages=9, fused_norms=False
+    )
+    assert_no_spills(program(real_shapes("qwen3-8b"), tuning=tuning), row_limit)
 
 
+@each_row_limit
 @pytest.mark.parametrize(
     ("family", "options"),
     [("qwen3", {"attention_bias": True}), ("llama", {"attention_bias": True, "mlp_bias": True})],
 )
-def test_odd_shapes_with_every_option_compile_without_spills(family, options):
-    model = make_model(family, dtype=torch.bfloat16, **ODD, **options)
+def test_odd_shapes_with_every_option_compile_without_spills(family, options, row_limit):
+    odd = program(make_model(family, dtype=torch.bfloat16, **ODD, **options))
     table = build.Variant(Rotary(128, 1.0), frozenset({"table", "output"}))
-    assert_no_spills([*variants(model), table])
+    assert_no_spills(replace(odd, variants=(*odd.variants, table)), row_limit)
 
 
 def test_only_the_traced_kernel_reads_clocks():
-    listed = variants(make_model(dtype=torch.bfloat16))
+    compiled = program(make_model(dtype=torch.bfloat16))
     options = [b"-arch=compute_90a", b"-default-device", f"-I{build.SOURCES}".encode()]
     for traced in (False, True):
-        source = build.kernel_source(listed, UNTUNED, traced).encode()
-        _, program = nvrtc.nvrtcCreateProgram(source, b"kernel.cu", 0, [], [])
-        nvrtc.nvrtcCompileProgram(program, len(options), options)
-        ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
-        nvrtc.nvrtcGetPTX(program, ptx)
+        source = build.kernel_source(compiled, 8, traced).encode()
+        _, unit = nvrtc.nvrtcCreateProgram(source, b"kernel.cu", 0, [], [])
+        nvrtc.nvrtcCompileProgram(unit, len(options), options)
+        ptx = bytearray(nvrtc.nvrtcGetPTXSize(unit)[1])
+        nvrtc.nvrtcGetPTX(unit, ptx)
         assert (b"%clock" in ptx, b"%globaltimer" in ptx) == (traced, traced)
 
 
@@ -88,13 +96,16 @@ def test_local_memory_fails_the_build():
 
 def test_the_cache_is_keyed_by_the_source(tmp_path, monkeypatch):
     monkeypatch.setenv("MPK_CACHE_DIR", str(tmp_path))
-    first = build.Variant(Rotary(64, 1.0), frozenset({"frequencies", "output"}))
-    second = first._replace(body=dataclasses.replace(first.body, scale=2.0))
-    cubin = build.build([first], UNTUNED)
+    rotary = Rotary(64, 1.0)
+    variant = build.Variant(rotary, frozenset({"frequencies", "output"}))
+    first = replace(program(make_model(dtype=torch.bfloat16)), variants=(variant,))
+    cubin = build.build(first, 8)
     (cached,) = tmp_path.iterdir()
     written = cached.stat()
-    assert build.build([first], UNTUNED) == cubin and cached.stat().st_ino == written.st_ino
-    assert build.build([second], UNTUNED) != cubin != build.build([first], Tuning(ring_stages=9))
+    assert build.build(first, 8) == cubin and cached.stat().st_ino == written.st_ino
+    scaled = replace(first, variants=(variant._replace(body=replace(rotary, scale=2.0)),))
+    tuned = replace(first, tuning=Tuning(ring_stages=9))
+    assert build.build(scaled, 8) != cubin != build.build(tuned, 8)
     assert len(list(tmp_path.iterdir())) == 3
 
 

@@ -50,7 +50,7 @@ def test_what_leaves_sampling_to_the_engine():
     [
         ({"decode_rows": 0}, "prefill"),
         ({"decode_rows": 1}, "mixed"),
-        ({"rows": 17, "decode_rows": 17}, "batch_size"),
+        ({"rows": 33, "decode_rows": 33}, "batch_size"),
         ({"has_lora": True}, "lora"),
         ({"has_layerwise_connector": True}, "kv_connector"),
     ],

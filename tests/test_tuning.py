@@ -51,7 +51,7 @@ def test_each_choice_changes_the_program_and_matches(device, change):
     rig = Rig(model, 40, tuning)
     assert rig.worst_error([tuning.split_from - 1, 5, 1100]) <= 1
     tuned, untuned = (x.decoder.executors[1].program for x in (rig, Rig(model, 40)))
-    in_kernel_only = change.keys() & {"poll_pause_ns", "ring_stages"}
+    in_kernel_only = change.keys() & {"lookahead_stages", "poll_pause_ns", "ring_stages"}
     assert in_kernel_only or (tuned.code, tuned.variants) != (untuned.code, untuned.variants)
 
 
@@ -218,7 +218,7 @@ class TestCommand:
 
     @pytest.mark.parametrize(
         ("arguments", "cause"),
-        [("--cases 9x9+8x9", "16 rows"), ("--budget 0", "positive"), ("", "needs a GPU")],
+        [("--cases 25x9+8x9", "32 rows"), ("--budget 0", "positive"), ("", "needs a GPU")],
     )
     def test_what_cannot_be_tuned_is_named(self, arguments, cause, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

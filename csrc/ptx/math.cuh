@@ -11,6 +11,12 @@ constexpr u32 kAllLanes = 0xffffffff;
 
 __host__ __device__ constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 
+template <class T>
+__device__ void swap(T& a, T& b) {
+  const T first = a;
+  a = b, b = first;
+}
+
 namespace ptx {
 
 // Volatile, or every body's lane arithmetic is hoisted out of the task loop and spills.

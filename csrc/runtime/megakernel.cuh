@@ -1,10 +1,11 @@
-// One block an SM: worker warps, a loader warp and a scheduler warp, each walking the SM's queue.
-// The generated source defines the MPK_ constants and lists the bodies that a task's `body`
-// indexes.
+// One block an SM: worker warps, and a loader, scheduler, dispatcher and prefetcher warp, each
+// walking the SM's queue. The generated source defines the MPK_ constants and lists the bodies
+// that a task's `body` indexes.
 #pragma once
 
 #include "ptx/registers.cuh"
-#include "runtime/roles.cuh"
+#include "runtime/dispatcher.cuh"
+#include "runtime/prefetcher.cuh"
 #include "runtime/scheduler.cuh"
 
 namespace mpk {
@@ -13,6 +14,7 @@ namespace mpk {
 constexpr int kWorkerRegisters = 216, kHelperRegisters = 72;
 
 __device__ inline void init_barriers(Shared& shared) {
+  constexpr int kReaders = kWorkerWarps + 1 + (kLookahead > 0);  // with the loader and prefetcher
   for (int i = 0; i < kStages; ++i) {
     shared.filled[i].init(1);
     shared.drained[i].init(kWorkerWarps);
@@ -20,11 +22,23 @@ __device__ inline void init_barriers(Shared& shared) {
   for (QueuedTask& entry : shared.queue) {
     entry.announced.init(1);
     entry.ready.init(1);
-    entry.finished.init(kWorkerWarps + 1);
+    entry.finished.init(kReaders + 1);
   }
+  for (QueuedItem& entry : shared.items) {
+    entry.given.init(1);
+    entry.loaded.init(1);
+    entry.finished.init(kReaders);
+  }
+  shared.issued = 0;
   shared.rows_ready.init(1);
   ptx::fence_async_proxy();
 }
+
+// One copy of a body's code, for the tasks whose `body` is any of these.
+template <class Code, u32... kBodies>
+struct Serving : Code {
+  static __device__ bool serves(u32 body) { return ((body == kBodies) || ...); }
+};
 
 // Past some size the compiler would leave this a call, which needs a stack.
 template <class... Bodies>
@@ -39,13 +53,12 @@ __device__ __forceinline__ void run_megakernel(const Launch& launch) {
 
   const u32 turns = max(launch.step.burst, 1u);
   const auto run_queue = [&](auto role, auto run_body) {
-    for (; role.turn < turns; ++role.turn)
-      for (u32 index = first; index < end; ++index) {
-        role.begin_task();
-        u32 body = role.current().task.body;
-        ((body-- == 0 && (run_body(Bodies{}, role), true)) || ...);
-        role.end_task();
-      }
+    while (role.queue.count < turns * (end - first)) {
+      role.begin_task();
+      const u32 body = role.current().task.body;
+      ((Bodies::serves(body) && (run_body(Bodies{}, role), true)) || ...);
+      role.end_task();
+    }
   };
   // The shuffle tells the compiler that the branch is uniform within a warp.
   const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
@@ -62,6 +75,12 @@ __device__ __forceinline__ void run_megakernel(const Launch& launch) {
       run_queue(Loader{{launch, shared}}, [](auto body, Loader& loader) { body.load(loader); });
     else if (warp == kWorkerWarps + 1)
       Scheduler{launch, shared, first, end - first, turns}.run();
+    else if (warp == kWorkerWarps + 2)
+      run_queue(Dispatcher{{launch, shared}},
+                [](auto body, Dispatcher& dispatcher) { body.dispatch(dispatcher); });
+    else if constexpr (kLookahead > 0)
+      run_queue(Prefetcher{launch, shared},
+                [](auto body, Prefetcher& prefetcher) { body.load(prefetcher); });
   }
 }
 

@@ -20,12 +20,17 @@ constexpr u32 kPollPauseNs = MPK_POLL_PAUSE_NS;
 struct Role {
   const Launch& launch;
   Shared& shared;
-  Cursor<kQueueDepth> queue{};
+  Counter<kQueueDepth> queue{};
   Cursor<kStages> ring{};
-  u32 lane = 0, turn = 0;
+  Counter<kItemDepth> items{};
+  u32 lane = 0;
 
-  __device__ QueuedTask& current() const { return shared.queue[queue.index]; }
+  __device__ QueuedTask& current() const { return shared.queue[queue.index()]; }
   __device__ Tile tile() const { return current().task.tile; }
+  __device__ Arguments arguments() const { return current().task.arguments; }
+  __device__ bool has(int slot) const {
+    return slot != kAbsent && current().operands[slot].address;
+  }
   __device__ u32 rows() const { return launch.step.rows; }
   __device__ i64 stride(int slot, int axis) const { return current().operands[slot].strides[axis]; }
 
@@ -36,13 +41,26 @@ struct Role {
   }
 
   __device__ void begin_task() {
-    await_barrier<kQueueWait>(launch, current().announced, queue.parity);
+    await_barrier<kQueueWait>(launch, current().announced, queue.parity());
     lane = ptx::lane();
   }
 
   __device__ void end_task() {
     arrive_as_warp(current().finished);
     queue.advance();
+  }
+
+  // Visits the items that the dispatcher gives this SM, for a body that has it cut the task.
+  template <class Visit>
+  __device__ void for_each_item(Visit visit, bool is_loader = false) {
+    for (bool more = true; more; items.advance()) {
+      QueuedItem& entry = shared.items[items.index()];
+      await_barrier<kQueueWait>(launch, entry.given, items.parity());
+      const Item item = entry.item;
+      if ((more = item.row != kNone)) visit(item);
+      if (is_loader) arrive_as_warp(entry.loaded);
+      arrive_as_warp(entry.finished);
+    }
   }
 
   __device__ void arrive_as_warp(ptx::Barrier& barrier) const {
@@ -53,13 +71,21 @@ struct Role {
 
 // It does not wait for a task's event, so it may read only what no task of this turn writes.
 struct Loader : Role {
-  // Needed before it reads the rows or the KV cache. A body that calls it does so in every turn.
-  __device__ void await_rows() { await_barrier<kQueueWait>(launch, shared.rows_ready, turn % 2); }
+  // These keep memory busy. More would only queue up ahead of the workers' reads.
+  static constexpr int kInFlight = 3;
+  Cursor<kStages> landed{kStages - kInFlight, 1};
+  u32 issued = 0;
+
+  template <class Visit>
+  __device__ void for_each_item(Visit visit) {
+    Role::for_each_item(visit, true);
+  }
 
   // Fills a stage with `count` rows of `bytes` each, `pitch` apart. Lane i gives row i.
   __device__ void stream_rows(const void* row, u32 count, u32 bytes, u32 pitch) {
     char* stage = await_free_stage();
     ptx::Barrier& filled = shared.filled[ring.index];
+    ptx::fence_async_proxy();  // the stage was last read, and maybe gathered, without that proxy
     if (lane == 0) filled.arrive_expecting(count * bytes);
     __syncwarp();
     if (lane < count) ptx::stream_bulk(stage + lane * pitch, row, bytes, filled);
@@ -80,6 +106,9 @@ struct Loader : Role {
   // A fresh barrier counts as having passed the lap before the first.
   __device__ char* await_free_stage() {
     await_barrier<kRingWait>(launch, shared.drained[ring.index], ring.parity ^ 1);
+    await_barrier<kRingWait>(launch, shared.filled[landed.index], landed.parity);
+    landed.advance();
+    if (kLookahead) shared.issued = ++issued;
     return shared.stages[ring.index];
   }
 };
@@ -95,7 +124,7 @@ struct Worker : Role {
   // A body calls this once, before it touches the rows, an activation or the scratch space.
   __device__ void await_inputs() {
     const Stopwatch waiting(trace.dependency_cycles);
-    await_barrier<kQueueWait>(launch, current().ready, queue.parity);
+    await_barrier<kQueueWait>(launch, current().ready, queue.parity());
   }
 
   // Repeats `attempt` until it finds its inputs written, in every lane. The event of a body that
@@ -119,10 +148,10 @@ struct Worker : Role {
   }
 
   // An arrival alone can overtake this warp's reads, and the next bulk copy would then race them.
-  __device__ void release_stage() {
-    ptx::fence_async_proxy();
-    arrive_as_warp(shared.drained[ring.index]);
-    ring.advance();
+  // So it is made to depend on `bits`, which must depend on every one of those reads. A fence
+  // would also wait for the inputs that are being fetched.
+  __device__ void release_stage_after(u32 bits) const {
+    arrive_as_warp(shared.drained[ring.index + (bits & launch.zero)]);
   }
 
   template <class T>

@@ -42,6 +42,7 @@ struct Scheduler {
     QueuedTask& entry = shared.queue[nth % kQueueDepth];
     const Task task = launch.tasks[entry.index = first + nth % count];
     entry.task = task;
+    entry.turn = nth / count;
     entry.announced.arrive_expecting(sizeof(entry.operands));
     ptx::copy_bulk(entry.operands, launch.bindings + task.op * kMaxOperands, sizeof(entry.operands),
                    entry.announced);

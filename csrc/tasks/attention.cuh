@@ -1,13 +1,14 @@
 // Paged attention for up to eight query heads of one KV head, with their norms, RoPE and the KV
-// write. The work is a list of items, one for each split of each row, dealt in turn to the
-// tile's parts.
+// write. The work is a list of items, one for each split of each row, which the tile's parts
+// share. An item's result does not depend on which of them takes it.
 //
 // The past streams through the ring, 32 positions a stage and one warp a stage. The new token
 // never passes through the cache, so the loader needs nothing from this turn and runs ahead.
 // Scores are fp32, scaled for base-2 exponentials.
 #pragma once
 
-#include "runtime/roles.cuh"
+#include "runtime/dispatcher.cuh"
+#include "runtime/prefetcher.cuh"
 #include "tasks/splits.cuh"
 
 namespace mpk {
@@ -25,10 +26,6 @@ struct Attention {
     float at[kPerLane];
   };
 
-  struct Item {
-    u32 row, split, begin, end;
-  };
-
   // One warp's online softmax. A lane holds heads 2 (lane % 4) and the next.
   struct Softmax {
     float peak[2] = {ptx::minus_infinity(), ptx::minus_infinity()};
@@ -41,17 +38,39 @@ struct Attention {
     bf16 queries[8][kHeadSize + 8];
   };
 
-  template <class Visit>
-  static __device__ void for_each_item(const Role& role, Visit visit) {
-    const Tile tile = role.tile();
-    u32 split = tile.part;  // counted on from the first split of `row`
-    for (u32 row = 0; row < role.rows(); ++row) {
-      const u32 past = role.shared.rows[row].past;
-      const Splits<Op> splits(past);
-      for (; split < splits.count; split += tile.parts)
-        visit(Item{row, split, split * splits.span, min(past, (split + 1) * splits.span)});
-      split -= splits.count;
+  // Lane i gets the id of the i-th block from `position` on, or of the item's last.
+  static __device__ int fetch_block(const Role& role, const Item& item, u32 position) {
+    const Step& step = role.launch.step;
+    const u32 last = (max(item.end, 1) - 1) / step.block_size;
+    return ptx::load(step.block_table + item.row * step.block_table_stride +
+                     min(position / step.block_size + role.lane, last));
+  }
+
+  // A lane cuts a row. Rows with longer splits come first.
+  static __device__ void dispatch(Dispatcher& dispatcher) {
+    dispatcher.await_rows();
+    const u32 row = dispatcher.lane, rows = dispatcher.rows();
+    const u32 past = dispatcher.shared.rows[min(row, rows - 1)].past;
+    const Splits<Op> splits(past);
+    u32 first = 0, count = 0;
+    for (u32 other = 0; other < rows; ++other) {
+      const u32 span = __shfl_sync(kAllLanes, splits.span, other),
+                items = __shfl_sync(kAllLanes, splits.count, other);
+      count += items;
+      if (span > splits.span || (span == splits.span && other < row)) first += items;
     }
+    const u32 longest = __reduce_max_sync(kAllLanes, splits.span),
+              shortest = __reduce_min_sync(kAllLanes, splits.span);
+    const bool is_ragged = longest > shortest + kPositions;
+    dispatcher.dispatch(count, is_ragged, [&](u32 nth, int& block) {
+      const u32 owner = __ffs(__ballot_sync(kAllLanes, nth - first < splits.count)) - 1;
+      const u32 split = nth - __shfl_sync(kAllLanes, first, owner),
+                span = __shfl_sync(kAllLanes, splits.span, owner);
+      const Item item{owner, split, split * span,
+                      min(__shfl_sync(kAllLanes, past, owner), (split + 1) * span)};
+      block = fetch_block(dispatcher, item, item.begin);
+      return item;
+    });
   }
 
   // The key and value caches have the same strides.
@@ -64,21 +83,17 @@ struct Attention {
   static __device__ void load_item(Loader& loader, const Item& item) {
     constexpr int kLanesEach = 2 * kHeadSize / 8;  // lanes that copy one position
     const u32 lane = loader.lane, block_size = loader.launch.step.block_size;
-    const int* table =
-        loader.launch.step.block_table + item.row * loader.launch.step.block_table_stride;
     const u32 column = lane % kLanesEach * 8;
     const bf16* cache =
         loader.operand(column < kHeadSize ? Op::key_cache : Op::value_cache) + column % kHeadSize;
 
-    u32 window = 0, window_end = 0;  // the lanes hold block ids [window, window_end) of the row
-    int block = 0;
+    u32 window = item.begin / block_size;  // the lanes hold the row's block ids from here on
+    int block = loader.shared.items[loader.items.index()].blocks[lane];
     for (u32 first = item.begin; first < item.end; first += kPositions) {
       // Slots past the end may hold anything, NaN included, so the last position stands in.
       const u32 position = min(first + lane, item.end - 1), page = position / block_size;
-      if (__any_sync(kAllLanes, page >= window_end)) {
-        window = first / block_size, window_end = window + 32;
-        block = ptx::load(table + min(window + lane, (item.end - 1) / block_size));
-      }
+      if (__any_sync(kAllLanes, page >= window + 32))
+        window = first / block_size, block = fetch_block(loader, item, first);
       const i64 offset =
           cache_offset(loader, __shfl_sync(kAllLanes, block, page - window), position % block_size);
       loader.gather([&](char* stage) {
@@ -93,8 +108,13 @@ struct Attention {
   }
 
   static __device__ void load(Loader& loader) {
-    loader.await_rows();
-    for_each_item(loader, [&](const Item& item) { load_item(loader, item); });
+    loader.for_each_item([&](const Item& item) { load_item(loader, item); });
+  }
+
+  static __device__ void load(Prefetcher& prefetcher) {
+    prefetcher.for_each_item([&](const Item& item) {
+      for (u32 first = item.begin; first < item.end; first += kPositions) prefetcher.skip_stage();
+    });
   }
 
   template <class T>
@@ -202,9 +222,14 @@ struct Attention {
 #pragma unroll 1
     for (u32 first = item.begin, turn = 0; first < item.end; first += kPositions, ++turn) {
       const bf16* stage = reinterpret_cast<const bf16*>(worker.await_stage());
-      if (turn % kWorkerWarps == worker.warp)
+      u32 results = 0;
+      if (turn % kWorkerWarps == worker.warp) {
         attend_stage(stage, item.end - first, lane, queries, softmax);
-      worker.release_stage();
+#pragma unroll
+        for (const auto& output : softmax.output) results |= __float_as_uint(output[0]);
+      }
+      worker.release_stage_after(results);
+      worker.ring.advance();
     }
 
 #pragma unroll
@@ -262,46 +287,57 @@ struct Attention {
     put(worker.operand(Op::value_cache) + offset, value);
   }
 
-  static __device__ void run(Worker& worker) {
-    // Warp w prepares and finishes head w. Spare warps repeat the last head and write nothing.
-    const Tile tile = worker.tile();
-    const u32 head = min(tile.begin + worker.warp, tile.end - 1),
-              kv_head = tile.begin / Op::kGroupSize;
-    const bool writes_cache = worker.warp == kWorkerWarps - 1 && tile.begin % Op::kGroupSize == 0;
-    Vector query_norm{}, key_norm{}, cos_sin{};
+  // The new token, which belongs to a row's first split.
+  struct Token {
+    float score = ptx::minus_infinity();
+    Vector value{};
+  };
+
+  // Leaves this warp's head of the row's query in the scratch space.
+  static __device__ Token begin_row(Worker& worker, const Item& item, u32 head) {
+    const u32 first_head = worker.tile().begin, kv_head = first_head / Op::kGroupSize;
+    Vector query, key, value, query_norm{}, key_norm{}, cos_sin{};
     if constexpr (Op::query_norm != kAbsent)
       query_norm = fetch(worker.operand(Op::query_norm)),
       key_norm = fetch(worker.operand(Op::key_norm));
-    worker.await_inputs();
-
-    for_each_item(worker, [&](const Item& item) {
-      Vector query, key, value;
-      worker.poll([&] {
-        query = fetch(worker.operand(Op::query, item.row) + head * kHeadSize);
-        key = fetch(worker.operand(Op::key, item.row) + kv_head * kHeadSize);
-        value = fetch(worker.operand(Op::value, item.row) + kv_head * kHeadSize);
-        if constexpr (Op::rotary != kAbsent)
-          cos_sin = fetch(worker.operand<float>(Op::rotary, item.row));
-        Written written;
+    worker.poll([&] {
+      query = fetch(worker.operand(Op::query, item.row) + head * kHeadSize);
+      key = fetch(worker.operand(Op::key, item.row) + kv_head * kHeadSize);
+      value = fetch(worker.operand(Op::value, item.row) + kv_head * kHeadSize);
+      if constexpr (Op::rotary != kAbsent)
+        cos_sin = fetch(worker.operand<float>(Op::rotary, item.row));
+      Written written;
 #pragma unroll
-        for (int j = 0; j < kPerLane; ++j)
-          written.see(query.at[j]), written.see(key.at[j]), written.see(value.at[j]),
-              written.see(cos_sin.at[j]);
-        return written.all();
-      });
-      query = prepare(query, query_norm, cos_sin);
-      key = prepare(key, key_norm, cos_sin);
-      put(worker.scratch<Scratch>().queries[worker.warp], query);
-      worker.sync();  // the queries are written, and the previous item's softmaxes have been read
+      for (int j = 0; j < kPerLane; ++j)
+        written.see(query.at[j]), written.see(key.at[j]), written.see(value.at[j]),
+            written.see(cos_sin.at[j]);
+      return written.all();
+    });
+    query = prepare(query, query_norm, cos_sin);
+    key = prepare(key, key_norm, cos_sin);
+    put(worker.scratch<Scratch>().queries[worker.warp], query);
+    if (item.split) return {};
 
-      // The new token belongs to the first split.
-      const i64 slot = worker.shared.rows[item.row].slot;
-      if (writes_cache && item.split == 0 && slot >= 0) write_cache(worker, slot, key, value);
-      const float new_score =
-          item.split == 0 ? __fmul_rn(dot(query, key), kScoreScale) : ptx::minus_infinity();
+    const i64 slot = worker.shared.rows[item.row].slot;
+    if (worker.warp == kWorkerWarps - 1 && first_head % Op::kGroupSize == 0 && slot >= 0)
+      write_cache(worker, slot, key, value);
+    return {__fmul_rn(dot(query, key), kScoreScale), value};
+  }
+
+  static __device__ void run(Worker& worker) {
+    // Warp w prepares and finishes head w. Spare warps repeat the last head and write nothing.
+    const Tile tile = worker.tile();
+    const u32 head = min(tile.begin + worker.warp, tile.end - 1);
+    u32 row = kNone;  // a row's splits come in ascending order, so its first begins it
+    worker.await_inputs();
+    worker.for_each_item([&](const Item& item) {
+      const Token token = item.row == row ? Token{} : begin_row(worker, item, head);
+      row = item.row;
+      worker.sync();  // the queries are written, and the previous item's softmaxes have been read
       attend_past(worker, item);
       worker.sync();  // the softmaxes are written, and the queries have been read
-      if (tile.begin + worker.warp < tile.end) finish_head(worker, item, head, new_score, value);
+      if (tile.begin + worker.warp < tile.end)
+        finish_head(worker, item, head, token.score, token.value);
     });
   }
 };

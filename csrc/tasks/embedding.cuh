@@ -1,14 +1,12 @@
 // output[row] = table[token of row], for the tile's columns.
 #pragma once
 
-#include "runtime/roles.cuh"
+#include "runtime/dispatcher.cuh"
 
 namespace mpk {
 
 template <class Op>
-struct Embedding {
-  static __device__ void load(Loader&) {}
-
+struct Embedding : Body {
   static __device__ void run(Worker& worker) {
     const Tile tile = worker.tile();
     worker.await_inputs();

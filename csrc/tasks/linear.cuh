@@ -1,80 +1,49 @@
 // output = residual + gate(norm(input) * weight^T + bias), each part but the product optional.
+// All of a model's projections share this one copy of the code, which keeps it in the instruction
+// cache. Its arguments are the depth and the norm's epsilon.
 //
 // A task works in passes of 64 weight rows: 64 outputs, or 32 gates and their 32 ups. A stage
-// holds 8 rows by 1,024 columns (a chunk), of which each warp takes 128. The warp keeps those
-// input columns in registers for the whole chunk, so the input needs no shared memory at any
-// depth. The warps' sums meet once a pass, in a fixed order.
+// holds a strip of 8 rows by one chunk of columns. Each warp keeps its columns of the input in
+// registers for all strips of the chunk, so the input needs no shared memory at any depth. The
+// warps' sums meet once a pass, in a fixed order. A second block of batch rows goes over the same
+// stages again, so a row's bits do not depend on the size of the batch.
 //
 // The norm's weight multiplies the input, but its scale, one number a row, waits until the end:
 // the squares are summed on the way, and the norm costs no hand-over and no pass of its own.
 #pragma once
 
-#include "runtime/roles.cuh"
+#include "runtime/dispatcher.cuh"
+#include "tasks/inputs.cuh"
 
 namespace mpk {
 
 template <class Op>
-struct Linear {
-  static constexpr bool kNormed = Op::norm != kAbsent, kGated = Op::up_weight != kAbsent;
-  static constexpr int kChunkColumns = 1024, kChunks = ceil_div(Op::kDepth, kChunkColumns);
-  static constexpr int kWarpColumns = kChunkColumns / kWorkerWarps, kSteps = kWarpColumns / 32;
+struct Linear : Body {
   static constexpr int kStripRows = 8, kStrips = 8, kPassRows = kStrips * kStripRows;
-  static constexpr int kPassOutputs = kGated ? kPassRows / 2 : kPassRows;
+  static constexpr int kRowsEach = kRowLimit > 8 ? 2 : 1;  // of a block, for a lane or a warp
   static constexpr int kPitch = kChunkColumns * sizeof(bf16) + 64;
-  static_assert(kStripRows * kPitch <= kStageBytes && Op::kDepth % 8 == 0);
+  static_assert(kStripRows * kPitch <= kStageBytes);
+  static_assert(kStrips <= kStages && kMaxRows <= 2 * kBlockRows);
+  using Operands = typename Inputs<Op>::Operands;
 
-  // A lane's eight columns of each step of 32, for batch rows lane / 4 and lane / 4 + 8. The
-  // matrix instruction expects another order of columns, but a dot product does not care as long
-  // as weights and inputs agree.
-  struct Inputs {
-    u32 column;  // of step 0, within a chunk
-    const bf16* sources[3];
-    bool live[3];
-    uint4 values[3][kSteps] = {};  // the low row, the high row and the norm's weight
+  struct Pass {
+    u32 begin, tile_end;
+    bool is_gated;
 
-    __device__ explicit Inputs(const Worker& worker)
-        : column(worker.warp * kWarpColumns + worker.lane % 4 * 8) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        sources[i] = worker.operand(Op::input, worker.lane / 4 + 8 * i) + column;
-        live[i] = worker.lane / 4 + 8 * i < worker.rows();
-      }
-      sources[2] = kNormed ? worker.operand(Op::norm) + column : nullptr;
-      live[2] = kNormed;
-    }
+    __device__ explicit Pass(const Role& role)
+        : begin(role.tile().begin), tile_end(role.tile().end), is_gated(role.has(Op::up_weight)) {}
 
-    // Past the depth a stage holds stale bytes, which may be NaN: those columns read as zero.
-    __device__ bool in_depth(u32 chunk, int step) const {
-      return Op::kDepth % kChunkColumns == 0 ||
-             chunk * kChunkColumns + column + 32 * step < Op::kDepth;
-    }
+    __device__ u32 outputs() const { return is_gated ? kPassRows / 2 : kPassRows; }
+    __device__ bool is_up(u32 pass_row) const { return pass_row >= outputs(); }
+    __device__ u32 output(u32 pass_row) const { return begin + (pass_row & (outputs() - 1)); }
+    __device__ bool has(u32 pass_row) const { return output(pass_row) < tile_end; }
+    __device__ bool is_last() const { return begin + outputs() >= tile_end; }
+    __device__ bool advance() { return (begin += outputs()) < tile_end; }
+  };
 
-    __device__ void fetch(u32 chunk, int count = 3) {
-#pragma unroll
-      for (int i = 0; i < count; ++i) {
-        const uint4* from = reinterpret_cast<const uint4*>(sources[i] + chunk * kChunkColumns);
-#pragma unroll
-        for (int step = 0; step < kSteps; ++step)
-          if (!in_depth(chunk, step))
-            values[i][step] = {};
-          else if (live[i])
-            values[i][step] = ptx::load(from + 4 * step);
-      }
-    }
-
-    // Fetches again until the chunk is written. A column's rows are written together, so while
-    // the first is missing the others are left alone, which spares the bandwidth.
-    __device__ void complete(const Worker& worker, u32 chunk) {
-      worker.poll([&] {
-        Written written;
-#pragma unroll
-        for (int step = 0; step < kSteps; ++step)
-          written.see(values[0][step]), written.see(values[1][step]);
-        const u32 missing = __ballot_sync(kAllLanes, !written.all());
-        if (!written.all() && (worker.lane < 4 || missing % 16 == 0)) fetch(chunk, 2);
-        return !missing;
-      });
-    }
+  // One warp's sums for one block of batch rows.
+  struct Sums {
+    float products[kStrips][4] = {}, squares[2] = {};
   };
 
   // What a thread adds to its outputs: pass rows `lane` and `lane + 32` of two batch rows.
@@ -84,80 +53,69 @@ struct Linear {
 
   struct Scratch {
     static constexpr int kSquares = kPassRows;  // in the padding that spreads rows over banks
-    float sums[kWorkerWarps][kMaxRows][kPassRows + 8];
+    float sums[kWorkerWarps][kBlockRows][kPassRows + 8];
   };
 
-  static __device__ u32 output_of(u32 pass, int pass_row) { return pass + pass_row % kPassOutputs; }
-  static __device__ bool is_up(int pass_row) { return kGated && pass_row >= kPassOutputs; }
-
+  template <class Loader>
   static __device__ void load(Loader& loader) {
-    const Tile tile = loader.tile();
-    if constexpr (kNormed)
-      if (loader.lane == 0)
-        ptx::prefetch_to_l2(loader.operand(Op::norm), Op::kDepth * sizeof(bf16));
-    for (u32 pass = tile.begin; pass < tile.end; pass += kPassOutputs)
+    const u32 depth = loader.arguments().size;
+    if (loader.has(Op::norm) && loader.lane == 0)
+      ptx::prefetch_to_l2(loader.operand(Op::norm), depth * sizeof(bf16));
+    Pass pass(loader);
+    do {
 #pragma unroll 1
-      for (int column = 0; column < Op::kDepth; column += kChunkColumns)
+      for (u32 column = 0; column < depth; column += kChunkColumns)
 #pragma unroll 1
-        for (int pass_row = 0; pass_row < kPassRows; pass_row += kStripRows) {
-          const u32 first = output_of(pass, pass_row);
-          if (first >= tile.end) continue;
-          const bf16* row =
-              loader.operand(is_up(pass_row) ? Op::up_weight : Op::weight, first + loader.lane);
-          loader.stream_rows(row + column, min(kStripRows, tile.end - first),
-                             min(kChunkColumns, Op::kDepth - column) * sizeof(bf16), kPitch);
+        for (u32 pass_row = 0; pass_row < kPassRows; pass_row += kStripRows) {
+          if (!pass.has(pass_row)) continue;
+          const u32 first = pass.output(pass_row);
+          const bf16* row = loader.operand(pass.is_up(pass_row) ? Op::up_weight : Op::weight,
+                                           first + loader.lane);
+          loader.stream_rows(row + column, min(kStripRows, pass.tile_end - first),
+                             min(kChunkColumns, depth - column) * sizeof(bf16), kPitch);
         }
+    } while (pass.advance());
   }
 
-  static __device__ Addends fetch_addends(const Worker& worker, u32 pass, u32 end) {
+  static __device__ Addends fetch_addends(const Worker& worker, const Pass& pass, u32 first_row) {
     Addends addends{};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const u32 output = output_of(pass, worker.lane + 32 * half);
-      if (output >= end) continue;
-      if constexpr (Op::bias != kAbsent)
+      if (!pass.has(worker.lane + 32 * half)) continue;
+      const u32 output = pass.output(worker.lane + 32 * half);
+      if (worker.has(Op::bias))
         addends.bias[half] =
-            ptx::load(worker.operand(is_up(32 * half) ? Op::up_bias : Op::bias) + output);
-      if constexpr (Op::residual != kAbsent)
+            ptx::load(worker.operand(pass.is_up(32 * half) ? Op::up_bias : Op::bias) + output);
+      if (worker.has(Op::residual))
 #pragma unroll
-        for (int i = 0; i < 2; ++i)
-          if (const u32 row = worker.warp + kWorkerWarps * i; row < worker.rows())
+        for (int i = 0; i < kRowsEach; ++i)
+          if (const u32 row = first_row + worker.warp + kWorkerWarps * i; row < worker.rows())
             addends.residual[i][half] = ptx::load(worker.operand(Op::residual, row) + output);
     }
     return addends;
   }
 
-  static __device__ void complete_addends(const Worker& worker, u32 pass, u32 end,
+  static __device__ void complete_addends(const Worker& worker, const Pass& pass, u32 first_row,
                                           Addends& addends) {
-    if constexpr (Op::residual != kAbsent)
-      worker.poll([&] {
-        Written written;
+    worker.poll([&] {
+      Written written;
 #pragma unroll
-        for (int i = 0; i < 4; ++i) written.see(addends.residual[i / 2][i % 2]);
-        if (!written.all()) addends = fetch_addends(worker, pass, end);
-        return written.all();
-      });
+      for (int i = 0; i < 2 * kRowsEach; ++i) written.see(addends.residual[i / 2][i % 2]);
+      if (!written.all()) addends = fetch_addends(worker, pass, first_row);
+      return written.all();
+    });
   }
 
-  // Turns one 16-column piece of the input into an A operand. A product of the input with its
-  // own transpose has the rows' sums of squares on its diagonal.
-  static __device__ uint4 prepare(uint4 a, u32 norm0, u32 norm1, float (&squares)[2][4]) {
-    if constexpr (!kNormed) return a;
-    ptx::mma(squares[0], a, a.x, a.z);
-    ptx::mma(squares[1], a, a.y, a.w);
-    return {ptx::multiply_pairs(a.x, norm0), ptx::multiply_pairs(a.y, norm0),
-            ptx::multiply_pairs(a.z, norm1), ptx::multiply_pairs(a.w, norm1)};
-  }
-
-  static __device__ void multiply_stage(Worker& worker, const Inputs& inputs, u32 chunk,
-                                        const uint4 (&a)[kSteps][2], float (&sums)[4]) {
-    const u32 offset = worker.lane / 4 * kPitch + inputs.column * sizeof(bf16);
+  static __device__ void multiply_stage(Worker& worker, u32 offset, u32 steps, const Operands& a,
+                                        bool is_last_use, float (&sums)[4]) {
     const uint4* row = reinterpret_cast<const uint4*>(worker.await_stage() + offset);
     uint4 weights[kSteps] = {};
+    u32 last_read = 0;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)
-      if (inputs.in_depth(chunk, step)) weights[step] = row[4 * step];
-    worker.release_stage();
+      if (Op::kWholeChunks || step < steps) last_read |= (weights[step] = row[4 * step]).w;
+    if (is_last_use) worker.release_stage_after(last_read);
+    worker.ring.advance();
 
     float second_chain[4] = {};  // matrix instructions on one accumulator serialise
 #pragma unroll
@@ -169,27 +127,51 @@ struct Linear {
     for (int i = 0; i < 4; ++i) sums[i] += second_chain[i];
   }
 
-  static __device__ void share_sums(Worker& worker, const float (&sums)[kStrips][4],
-                                    const float (&squares)[2][4]) {
-    const u32 row = worker.lane / 4, column = worker.lane % 4 * 2;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (row + 8 * i >= worker.rows()) continue;
-      float* shared = worker.scratch<Scratch>().sums[worker.warp][row + 8 * i];
+  // Adds the chunks that were fetched together. The sums follow each one to its rows of the block.
+  static __device__ void multiply_chunks(Worker& worker, const Pass& pass, const Inputs<Op>& inputs,
+                                         u32 first, const Operands& a, float2 squares,
+                                         bool is_last_use, Sums& sums) {
+    const u32 offset = worker.lane / 4 * kPitch + inputs.column * sizeof(bf16);
+#pragma unroll 1
+    for (u32 chunk = first; chunk < min(first + inputs.chunks_at_once(), inputs.chunks); ++chunk) {
+      const u32 holder = inputs.diagonal_lane(inputs.place(chunk) + inputs.row);
+      sums.squares[0] += __shfl_sync(kAllLanes, squares.x, holder);
+      sums.squares[1] += __shfl_sync(kAllLanes, squares.y, holder);
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip)
-        *reinterpret_cast<float2*>(shared + strip * kStripRows + column) = {sums[strip][2 * i],
-                                                                            sums[strip][2 * i + 1]};
-      if (kNormed && column == row / 2 * 2)
-        shared[Scratch::kSquares] = row % 2 ? squares[i][2 * i + 1] : squares[i][2 * i];
+        if (pass.has(strip * kStripRows))
+          multiply_stage(worker, offset, inputs.steps_in(chunk), a, is_last_use,
+                         sums.products[strip]);
+      const u32 next = chunk + 1 < inputs.chunks ? chunk + 1 : 0;
+      if (const u32 rows_down = inputs.place(next) - inputs.place(chunk))
+#pragma unroll
+        for (auto& products : sums.products)
+#pragma unroll
+          for (int i = 0; i < 2; ++i)
+            products[i] = __shfl_sync(kAllLanes, products[i], worker.lane - 4 * rows_down);
     }
   }
 
-  static __device__ void write_outputs(Worker& worker, u32 pass, u32 end, const Addends& addends) {
+  static __device__ void share_sums(Worker& worker, u32 first_row, const Sums& sums) {
+    const u32 row = worker.lane / 4, column = worker.lane % 4 * 2;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < kRowsEach; ++i) {
+      if (first_row + row + 8 * i >= worker.rows()) continue;
+      float* shared = worker.scratch<Scratch>().sums[worker.warp][row + 8 * i];
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip)
+        *reinterpret_cast<float2*>(shared + strip * kStripRows + column) = {
+            sums.products[strip][2 * i], sums.products[strip][2 * i + 1]};
+      if (column == 0) shared[Scratch::kSquares] = sums.squares[i];
+    }
+  }
+
+  static __device__ void write_outputs(Worker& worker, const Pass& pass, const Inputs<Op>& inputs,
+                                       u32 first_row, const Addends& addends) {
+#pragma unroll
+    for (int i = 0; i < kRowsEach; ++i) {
       const u32 row = worker.warp + kWorkerWarps * i;
-      if (row >= worker.rows()) continue;
+      if (first_row + row >= worker.rows()) continue;
       const auto total = [&](int pass_row) {
         float sum = 0;
 #pragma unroll
@@ -197,52 +179,60 @@ struct Linear {
           sum += worker.scratch<Scratch>().sums[warp][row][pass_row];
         return sum;
       };
-      const float scale =
-          kNormed ? rsqrtf(total(Scratch::kSquares) * (1.f / Op::kDepth) + Op::kEpsilon) : 1;
+      const float mean_square = __fdividef(total(Scratch::kSquares), inputs.depth);
+      const float scale = inputs.is_normed ? rsqrtf(mean_square + worker.arguments().scalar) : 1;
       float values[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         values[half] = total(worker.lane + 32 * half) * scale + ptx::widen(addends.bias[half]);
-      if (kGated) values[0] = __fdividef(values[0], 1 + __expf(-values[0])) * values[1];
+      if (pass.is_gated) values[0] = __fdividef(values[0], 1 + __expf(-values[0])) * values[1];
 #pragma unroll
-      for (int half = 0; half < kPassOutputs / 32; ++half)
-        if (const u32 output = pass + worker.lane + 32 * half; output < end)
-          ptx::store(worker.operand(Op::output, row) + output,
+      for (int half = 0; half < 2; ++half)
+        if (const u32 pass_row = worker.lane + 32 * half;
+            pass.has(pass_row) && !pass.is_up(pass_row))
+          ptx::store(worker.operand(Op::output, first_row + row) + pass.output(pass_row),
                      ptx::narrow(values[half] + ptx::widen(addends.residual[i][half])));
     }
   }
 
   static __device__ void run(Worker& worker) {
-    const Tile tile = worker.tile();
-    Inputs inputs(worker);
+    constexpr u32 blocks = ceil_div(kRowLimit, kBlockRows);
+    Pass pass(worker);
+    Inputs<Op> inputs{worker};
+    inputs.aim(0, 0);
     worker.await_inputs();
-    inputs.fetch(0);
-    for (u32 pass = tile.begin; pass < tile.end; pass += kPassOutputs) {
-      const bool last_pass = pass + kPassOutputs >= tile.end;
-      Addends addends = fetch_addends(worker, pass, tile.end);
-      float sums[kStrips][4] = {}, squares[2][4] = {};
+    inputs.fetch();
+    for (bool is_first = true; is_first || pass.advance(); is_first = false) {
+      Addends addends = fetch_addends(worker, pass, 0);
+      Sums sums, other_block;
 #pragma unroll 1
-      for (u32 chunk = 0; chunk < kChunks; ++chunk) {
-        inputs.complete(worker, chunk);
-        uint4 a[kSteps][2];
-#pragma unroll
-        for (int step = 0; step < kSteps; ++step) {
-          const uint4 low = inputs.values[0][step], high = inputs.values[1][step],
-                      norm = inputs.values[2][step];
-          a[step][0] = prepare({low.x, high.x, low.y, high.y}, norm.x, norm.y, squares);
-          a[step][1] = prepare({low.z, high.z, low.w, high.w}, norm.z, norm.w, squares);
+      for (u32 first = 0, next; first < inputs.chunks; first = next) {
+        next = first + inputs.chunks_at_once();
+        const auto first_stage = worker.ring;
+#pragma unroll 1
+        for (u32 block = 0; block < blocks; ++block) {
+          inputs.complete();
+          Operands a;
+          const float2 squares = inputs.prepare(a);
+          const bool is_last = block + 1 == blocks;
+          if (!is_last || next < inputs.chunks || !pass.is_last()) {
+            inputs.aim(!is_last ? first : next < inputs.chunks ? next : 0, is_last ? 0 : 1);
+            inputs.fetch();
+          }
+          worker.ring = first_stage;
+          multiply_chunks(worker, pass, inputs, first, a, squares, is_last, sums);
+          if (blocks > 1) swap(sums, other_block);
         }
-        if (chunk + 1 < kChunks || !last_pass) inputs.fetch(chunk + 1 < kChunks ? chunk + 1 : 0);
-#pragma unroll
-        for (int strip = 0; strip < kStrips; ++strip)
-          if (output_of(pass, strip * kStripRows) < tile.end)
-            multiply_stage(worker, inputs, chunk, a, sums[strip]);
       }
-      if (pass != tile.begin) worker.sync();  // the previous pass's sums have been read
-      share_sums(worker, sums, squares);
-      complete_addends(worker, pass, tile.end, addends);
-      worker.sync();
-      write_outputs(worker, pass, tile.end, addends);
+#pragma unroll 1
+      for (u32 row = 0; row < blocks * kBlockRows; row += kBlockRows) {
+        if (row) sums = other_block, addends = fetch_addends(worker, pass, row);
+        if (row || !is_first) worker.sync();  // the previous sums have been read
+        share_sums(worker, row, sums);
+        complete_addends(worker, pass, row, addends);
+        worker.sync();
+        write_outputs(worker, pass, inputs, row, addends);
+      }
     }
   }
 };

@@ -2,18 +2,16 @@
 // to the tile's parts. A single split has weight 1, so it comes through bit for bit.
 #pragma once
 
-#include "runtime/roles.cuh"
+#include "runtime/dispatcher.cuh"
 #include "tasks/splits.cuh"
 
 namespace mpk {
 
 template <class Op>
-struct Merge {
+struct Merge : Body {
   static constexpr int kPerLane = Op::kHeadSize / 32;
   static constexpr int kAtOnce = 16;  // splits fetched in one trip to L2
   static_assert(Op::kMaxSplits <= 32, "a lane holds each split's weight");
-
-  static __device__ void load(Loader&) {}
 
   static __device__ void run(Worker& worker) {
     const Tile tile = worker.tile();

@@ -2,14 +2,12 @@
 // this one makes the final hidden states, beside lm_head and off the critical path.
 #pragma once
 
-#include "runtime/roles.cuh"
+#include "runtime/dispatcher.cuh"
 
 namespace mpk {
 
 template <class Op>
-struct Norm {
-  static __device__ void load(Loader&) {}
-
+struct Norm : Body {
   static __device__ void run(Worker& worker) {
     const u32* weight = reinterpret_cast<const u32*>(worker.operand(Op::weight));
     worker.await_inputs();

@@ -1,14 +1,12 @@
 // Marks the batch's rows of the polled buffers as unwritten, for the next turn.
 #pragma once
 
-#include "runtime/roles.cuh"
+#include "runtime/dispatcher.cuh"
 
 namespace mpk {
 
 template <class Op>
-struct Rearm {
-  static __device__ void load(Loader&) {}
-
+struct Rearm : Body {
   static __device__ void run(Worker& worker) {
     const Tile tile = worker.tile();
     worker.await_inputs();

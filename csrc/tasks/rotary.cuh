@@ -2,12 +2,12 @@
 // model's own table or frequencies, which already hold its RoPE scaling.
 #pragma once
 
-#include "runtime/roles.cuh"
+#include "runtime/dispatcher.cuh"
 
 namespace mpk {
 
 template <class Op>
-struct Rotary {
+struct Rotary : Body {
   static constexpr int kPairs = Op::kWidth / 2;
 
   static __device__ float2 cos_sin(const Worker& worker, int position, int pair) {
@@ -25,8 +25,6 @@ struct Rotary {
       return {cosine * Op::kScale, sine * Op::kScale};
     }
   }
-
-  static __device__ void load(Loader&) {}
 
   static __device__ void run(Worker& worker) {
     worker.await_inputs();

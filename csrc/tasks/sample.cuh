@@ -5,13 +5,13 @@
 // integers, so the order of the atomics cannot change a result.
 #pragma once
 
-#include "runtime/roles.cuh"
+#include "runtime/dispatcher.cuh"
 #include "tasks/logits.cuh"
 
 namespace mpk {
 
 template <class Op>
-struct Sample {
+struct Sample : Body {
   static constexpr u32 kThreads = kWorkerWarps * 32, kSlices = ceil_div(Op::kVocabulary, Op::kSpan);
   static constexpr u32 kDigitBits = 12, kBins = 1 << kDigitBits, kOwnBins = kBins / kThreads;
   static constexpr u32 kShortlist = 384;
@@ -168,8 +168,6 @@ struct Sample {
     return block_best(worker, best);
   }
 
-  static __device__ void load(Loader&) {}
-
   static __device__ void run(Worker& worker) {
     const Tile tile = worker.tile();
     const Step& step = worker.launch.step;
@@ -177,7 +175,7 @@ struct Sample {
     if (!step.burst) return;
     for (u32 row = tile.part; row < worker.rows(); row += tile.parts) {
       if (worker.shared.rows[row].slot < 0) {
-        if (thread(worker) == 0 && worker.turn == 0) step.counts[row] = 0;
+        if (thread(worker) == 0 && worker.current().turn == 0) step.counts[row] = 0;
         continue;
       }
       const u64* summaries =
@@ -186,8 +184,8 @@ struct Sample {
       u64 best = block_best(worker, slice_best);
       if (is_filtered(step.sampling[row])) best = draw_filtered(worker, row, slice_best, best);
       if (thread(worker) == 0) {
-        step.sampled[row * step.burst + worker.turn] = token_of(best);
-        step.counts[row] = worker.turn + 1;
+        step.sampled[row * step.burst + worker.current().turn] = token_of(best);
+        step.counts[row] = worker.current().turn + 1;
       }
     }
   }

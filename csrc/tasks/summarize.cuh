@@ -2,15 +2,13 @@
 // noise, and the best of the slices is the sample. With one, it tells which slices can matter.
 #pragma once
 
-#include "runtime/roles.cuh"
+#include "runtime/dispatcher.cuh"
 #include "tasks/logits.cuh"
 
 namespace mpk {
 
 template <class Op>
-struct Summarize {
-  static __device__ void load(Loader&) {}
-
+struct Summarize : Body {
   static __device__ void run(Worker& worker) {
     const u32 slice = worker.tile().begin;
     worker.await_inputs();

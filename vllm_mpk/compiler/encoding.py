@@ -11,7 +11,7 @@ from vllm_mpk import _C
 from vllm_mpk.compiler.buffers import Workspace
 from vllm_mpk.compiler.events import Events
 from vllm_mpk.compiler.program import Program, Result, Sections, Variant
-from vllm_mpk.compiler.tasks import Operator, Task
+from vllm_mpk.compiler.tasks import Operator, Pool, Task
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.graph import Columns, Graph, Node, Weight
 
@@ -38,7 +38,8 @@ def encode(
     identities = {op: (i, variant_ids[_variant(op)]) for i, op in enumerate(operators)}
     event_ids = _number(sorted(range(len(events.producers)), key=events.polled.__contains__))
     counted_events = len(event_ids) - len(events.polled)
-    task_table, signals = _encode_tasks(tasks, events, event_ids, identities)
+    pool_ids = _number(filter(None, (task.pool for task in tasks)))
+    task_table, signals = _encode_tasks(tasks, events, event_ids, identities, pool_ids)
     queue_lengths = np.bincount([task.sm for task in tasks], minlength=sms)
 
     header = np.zeros(1, _C.HEADER)
@@ -53,6 +54,7 @@ def encode(
         "tasks": len(tasks),
         "events": len(events.producers),
         "signals": len(signals),
+        "pools": len(pool_ids),
         "end_event": counted_events - 1,
         "counted_events": counted_events,
     }.items():
@@ -117,6 +119,7 @@ def _encode_tasks(
     events: Events,
     event_ids: dict[int, int],
     identities: dict[Operator, tuple[int, int]],
+    pool_ids: dict[Pool, int],
 ) -> tuple[NDArray[np.void], list[int]]:
     signalled: list[list[int]] = [[] for _ in tasks]
     for event, number in event_ids.items():
@@ -132,9 +135,10 @@ def _encode_tasks(
             if awaited is None
             else (event_ids[awaited], len(events.producers[awaited]))
         )
-        rows.append(
-            (task.tile, *identities[task.operator], *wait, len(signals), len(signalled[index]))
-        )
+        sent = len(signals), len(signalled[index])
+        pool = pool_ids[task.pool] if task.pool else _C.NONE
+        work = task.tile, task.operator.body.arguments(), *identities[task.operator]
+        rows.append((*work, *wait, *sent, pool))
         signals += signalled[index]
-    fields = "tile op body wait_event wait_count first_signal signal_count"
+    fields = "tile arguments op body wait_event wait_count first_signal signal_count pool"
     return _table(_C.TASK, fields, rows), signals

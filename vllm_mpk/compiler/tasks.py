@@ -58,11 +58,18 @@ class Operator:
         return [output.node] if isinstance(output, Columns) else []
 
 
+Pool = tuple[Operator, int]  # the parts of the tile that begins at this output
+
+
 @dataclass(frozen=True)
 class Task:
     operator: Operator
     tile: Tile
     sm: int
+
+    @property
+    def pool(self) -> Pool | None:
+        return (self.operator, self.tile.begin) if self.operator.body.pooled else None
 
     def reads(self) -> Iterator[Columns]:
         return self._resolve(self.operator.body.reads(self.tile))

@@ -3,6 +3,11 @@
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from vllm_mpk import _C
+from vllm_mpk.ops.splits import STAGE_POSITIONS
+
+DEEPEST_RING = 11  # no more stages fit in shared memory
+
 
 def _one_of(default: int, *others: int) -> Any:
     """Stored tunings hold these values, so removing one needs a migration."""
@@ -11,15 +16,21 @@ def _one_of(default: int, *others: int) -> Any:
 
 @dataclass(frozen=True)
 class Tuning:
-    """A search tries the fields in this order, so the likeliest gains come first."""
+    """A search tries the fields in this order, so the likeliest gains come first.
+
+    The defaults follow from what an SM can hold and hide, not from the model. Shapes enter where
+    tiles are cut and placed, by the bytes that they stream.
+    """
 
     poll_pause_ns: int = _one_of(0, 100, 50, 200)  # after a poll that found its input unwritten
-    min_span: int = _one_of(256, 128, 512)  # the fewest positions in a split of attention
+    lookahead_stages: int = _one_of(4, 0, 8)  # prefetched into L2 while the ring is full
+    # The fewest positions in a split of attention. Each warp takes a stage, so fewer save no time.
+    min_span: int = _one_of(_C.WORKER_WARPS * STAGE_POSITIONS, 128, 512)
     tile_rows: int = _one_of(8, 16, 32)  # a projection's tiles are multiples of this
     # Splitting costs a hand-over. That pays once a head's past no longer fits the ring.
-    split_from: int = _one_of(384, 256, 640)
+    split_from: int = _one_of((DEEPEST_RING + 1) * STAGE_POSITIONS, 256, 640)
     max_splits: int = _one_of(32, 8)
-    ring_stages: int = _one_of(11, 9)  # no more fit in shared memory
+    ring_stages: int = _one_of(DEEPEST_RING, 9)
     fused_norms: bool = _one_of(True, False)
     polled: bool = _one_of(True, False)  # otherwise every hand-over is counted
 

@@ -36,6 +36,12 @@ def weight_bytes(graph: Graph) -> int:
     return sum(node.width * node.input.size for node in projections) * graph.dtype.itemsize
 
 
+def position_bytes(graph: Graph) -> int:
+    """Of the KV cache, over all layers."""
+    layers = [node for node in graph.nodes if isinstance(node, Attend)]
+    return sum(2 * layer.key.size for layer in layers) * graph.dtype.itemsize
+
+
 def random_context(graph: Graph, case: Case) -> Context:
     """Each row's blocks are scattered over the cache."""
     layers = [node for node in graph.nodes if isinstance(node, Attend)]
@@ -50,6 +56,5 @@ def random_context(graph: Graph, case: Case) -> Context:
             cache = torch.randn(shape, dtype=graph.dtype).transpose(1, 2)
             caches[layer.layer] = LayerCache(*cache.chunk(2, -1))
     slots = table[rows, last // BLOCK_SIZE] * BLOCK_SIZE + last % BLOCK_SIZE
-    position_bytes = sum(2 * layer.key.size for layer in layers) * graph.dtype.itemsize
     inputs = StepInputs(rows.int(), last, last.int() + 1, slots, table.int())
-    return Context(caches, inputs, sum(case.contexts) * position_bytes)
+    return Context(caches, inputs, sum(case.contexts) * position_bytes(graph))

@@ -25,7 +25,7 @@ class Attention(SplitBody):
         *("query", "key", "value", "query_norm", "key_norm", "rotary"),
         *("key_cache", "value_cache", "output"),
     )
-    polls = True
+    polls = pooled = True
 
     def __post_init__(self) -> None:
         if self.head_size not in HEAD_SIZES:
@@ -44,12 +44,15 @@ class Attention(SplitBody):
         per_head = self.head_size if self.max_splits == 1 else self.partials_per_head
         return {"output": head_columns(tile, per_head)}
 
+    def ragged_items(self, rows: list[Row]) -> int:
+        splits = [self.splits(row.past) for row in rows]
+        spans = [len(first) for first, *_ in splits]
+        return sum(map(len, splits)) if max(spans) > min(spans) + self.stage_positions else 0
+
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
-        items = [
-            (index, split, positions)
-            for index, row in enumerate(rows)
-            for split, positions in enumerate(self.splits(row.past))
-        ]
+        splits = dict(enumerate(self.splits(row.past) for row in rows))
+        longest_first = sorted(splits, key=lambda index: -len(splits[index][0]))
+        items = [(index, *split) for index in longest_first for split in enumerate(splits[index])]
         for index, split, positions in items[tile.part :: tile.parts]:
             output, log_sum = self._attend(tile, index, rows[index], positions, tensors)
             heads = tensors["output"][index].view(self.heads, self.max_splits, -1)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ Regions = dict[str, range]  # columns of activations, by operand name
 
 
 class Tile(NamedTuple):
-    """Outputs [begin, end), and every `parts`-th item of their run-time work from `part` on."""
+    """Outputs [begin, end), and one of `parts` shares of their run-time work."""
 
     begin: int
     end: int
@@ -46,6 +46,16 @@ class Body(ABC):
     float32_weights: ClassVar[tuple[str, ...]] = ()  # the others have the model's dtype
     polls: ClassVar[bool] = False  # the CUDA twin waits for each activation that it reads
     follows_all: ClassVar[bool] = False  # it starts after every earlier operator, on every SM
+    generic: ClassVar[bool] = False  # the CUDA twin sees at run time which operands it has
+    pooled: ClassVar[bool] = False  # the parts of a tile may claim its items as they fall free
+
+    def constants(self) -> dict[str, float]:
+        """What the CUDA twin is compiled for. Generic bodies share the least of each value."""
+        return asdict(self)
+
+    def arguments(self) -> tuple[int, float]:
+        """What the CUDA twin reads at run time."""
+        return 0, 0.0
 
     def cost(self) -> int:
         """Weight elements streamed. Operators that run side by side share the SMs by cost."""
@@ -61,6 +71,10 @@ class Body(ABC):
     def writes(self, tile: Tile) -> Regions:
         return {"output": range(tile.begin, tile.end)}
 
+    def ragged_items(self, rows: list[Row]) -> int:
+        """How many items a tile has, if they are too unequal to be shared evenly. Otherwise 0."""
+        return 0
+
     @abstractmethod
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
         """Compute the tile in PyTorch. Activations have one row for each of `rows`."""
@@ -74,7 +88,8 @@ def cut(size: int, granule: int, sms: int) -> list[Tile]:
     """At most `sms` tiles of nearly equal size that start on multiples of `granule`."""
     granules = ceil_div(size, granule)
     count = min(sms, granules)
-    edges = [min(size, granules * i // count * granule) for i in range(count + 1)]
+    each, heavy = divmod(granules, count)  # the heavy ones come last: the first SMs start latest
+    edges = [min(size, (i * each + max(0, i - count + heavy)) * granule) for i in range(count + 1)]
     return [Tile(edges[i], edges[i + 1]) for i in range(count)]
 
 

@@ -5,6 +5,8 @@ import torch
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.body import Body, Regions, Row, Tensors, Tile, cut, rms_norm
 
+CHUNK_COLUMNS = 1024  # of a ring stage
+
 
 @dataclass(frozen=True)
 class Linear(Body):
@@ -17,13 +19,19 @@ class Linear(Body):
     tile_rows: int
 
     operands = ("input", "norm", "weight", "bias", "up_weight", "up_bias", "residual", "output")
-    polls = True
+    polls = generic = True
 
     def __post_init__(self) -> None:
         if self.depth % 8:
             raise UnsupportedError(
                 f"a projection has {self.depth} input features, which is not a multiple of 8"
             )
+
+    def constants(self) -> dict[str, float]:
+        return {"whole_chunks": self.depth % CHUNK_COLUMNS == 0}
+
+    def arguments(self) -> tuple[int, float]:
+        return self.depth, self.epsilon
 
     def cost(self) -> int:
         return self.depth * self.outputs * (1 + self.gated)

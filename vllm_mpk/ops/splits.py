@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from vllm_mpk import _C
 from vllm_mpk.ops.body import Body, Tile, ceil_div
 
+STAGE_POSITIONS = 32  # of one KV head, in a ring stage
+
 
 @dataclass(frozen=True, kw_only=True)
 class SplitBody(Body):
@@ -14,7 +16,7 @@ class SplitBody(Body):
     max_splits: int = 1
     split_from: int = 0  # a shorter past stays whole
     min_span: int = 0
-    stage_positions: int = field(default=32, init=False)
+    stage_positions: int = field(default=STAGE_POSITIONS, init=False)
     # A partial result is a head's output, its log-sum, and padding to a whole 32-byte sector.
     partial_extra: int = field(default=8, init=False)
 
@@ -34,7 +36,7 @@ class SplitBody(Body):
     def dealt_tiles(self, sms: int, most_items: int) -> list[Tile]:
         groups = self.head_groups()
         parts = max(1, min(sms // len(groups), most_items))
-        return [Tile(g.start, g.stop, part, parts) for g in groups for part in range(parts)]
+        return [Tile(g.start, g.stop, part, parts) for part in range(parts) for g in groups]
 
     def splits(self, past: int) -> list[range]:
         """The cached positions of each split. They depend on the row's own length alone."""

@@ -3,19 +3,20 @@
 import hashlib
 import io
 import re
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from cuda import core
 from cuda.bindings import nvrtc
 
-from vllm_mpk.compiler.program import Variant
-from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk import _C
+from vllm_mpk.compiler.program import Program, Variant
 from vllm_mpk.runtime.cache import cache_folder, write_atomically
 
 SOURCES = Path(__file__).parents[1] / "csrc"
 ENTRY = "megakernel"
+ROW_LIMITS = (8, 16, _C.MAX_ROWS)  # each has a kernel: code for more rows slows fewer down
 
 _ENTRY_POINT = """
 extern "C" __global__ void __launch_bounds__(mpk::kBlockThreads, 1)
@@ -29,27 +30,40 @@ class LocalMemoryError(RuntimeError):
     """So little L1 is left beside the ring that local memory would stall every task."""
 
 
-def kernel_source(variants: Sequence[Variant], tuning: Tuning, traced: bool = False) -> str:
-    """Only constants are generated: the runtime's, a struct for each variant, and their list."""
-    names = [type(variant.body).__name__ for variant in variants]
+def kernel_source(program: Program, row_limit: int, traced: bool = False) -> str:
+    """Only constants are generated: the runtime's, a struct for each body, and their list."""
+    variants, tuning = program.variants, program.tuning
     lines = ["#define MPK_TRACE"] * traced + [
+        f"#define MPK_ROW_LIMIT {row_limit}",
         f"#define MPK_RING_STAGES {tuning.ring_stages}",
+        f"#define MPK_LOOKAHEAD_STAGES {tuning.lookahead_stages}",
         f"#define MPK_POLL_PAUSE_NS {tuning.poll_pause_ns}",
         '#include "runtime/megakernel.cuh"',
     ]
-    lines += sorted({f'#include "tasks/{name.lower()}.cuh"' for name in names})
-    for index, (body, present) in enumerate(variants):
+    bodies = []
+    for indices in _sharing_code(variants):
+        body, op = variants[indices[0]].body, f"Op{indices[0]}"
+        present = {operand for index in indices for operand in variants[index].operands}
+        fields = [variants[index].body.constants() for index in indices]
         constants = {
-            f"k{field.title().replace('_', '')}": _literal(value)
-            for field, value in asdict(body).items()
+            f"k{name.title().replace('_', '')}": _literal(min(each[name] for each in fields))
+            for name in fields[0]
         }
         for slot, operand in enumerate(body.operands):
             constants[operand] = str(slot) if operand in present else "mpk::kAbsent"
-        lines.append(f"struct Op{index} {{")
-        lines += [f"  static constexpr auto {name} = {value};" for name, value in constants.items()]
+        name = type(body).__name__
+        lines += [f'#include "tasks/{name.lower()}.cuh"', f"struct {op} {{"]
+        lines += [f"  static constexpr auto {key} = {value};" for key, value in constants.items()]
         lines.append("};")
-    bodies = ", ".join(f"mpk::{name}<Op{index}>" for index, name in enumerate(names))
-    return "\n".join(lines) + _ENTRY_POINT.format(entry=ENTRY, bodies=bodies)
+        bodies.append(f"mpk::Serving<mpk::{name}<{op}>, {', '.join(map(str, indices))}>")
+    return "\n".join(lines) + _ENTRY_POINT.format(entry=ENTRY, bodies=", ".join(bodies))
+
+
+def _sharing_code(variants: Sequence[Variant]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for index, variant in enumerate(variants):
+        groups[type(variant.body) if variant.body.generic else variant].append(index)
+    return list(groups.values())
 
 
 def _literal(value: float) -> str:
@@ -74,9 +88,9 @@ def compile_kernel(source: str) -> tuple[bytes, str]:
     return bytes(cubin.code), report
 
 
-def build(variants: Sequence[Variant], tuning: Tuning, traced: bool = False) -> bytes:
+def build(program: Program, row_limit: int, traced: bool = False) -> bytes:
     """The cubin, from the cache if this source, these headers and this NVRTC made it before."""
-    source = kernel_source(variants, tuning, traced)
+    source = kernel_source(program, row_limit, traced)
     digest = hashlib.sha256(f"{nvrtc.nvrtcVersion()[1:]}{source}".encode())
     for path in [Path(__file__), SOURCES / "program.h", *sorted(SOURCES.rglob("*.cuh"))]:
         digest.update(path.read_bytes())

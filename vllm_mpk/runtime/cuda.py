@@ -1,6 +1,9 @@
 """Runs an encoded program as the megakernel."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +14,7 @@ from vllm_mpk import _C
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.runtime.build import ENTRY, build
+from vllm_mpk.runtime.build import ENTRY, ROW_LIMITS, build
 from vllm_mpk.runtime.driver import Kernel
 from vllm_mpk.runtime.executor import Burst, Executor, StepInputs
 
@@ -39,6 +42,8 @@ class CudaExecutor(Executor):
             "bindings": self._upload(self._bindings),
             "counters": self._upload(np.zeros((counted_events, _C.COUNTER_STRIDE), "u4")),
             "epochs": self._upload(np.zeros(self._sms, "u4")),
+            "pools": self._upload(np.zeros((program.count("pools"), _C.COUNTER_STRIDE), "u4")),
+            "claims": torch.zeros(1, dtype=torch.int64, device=device),
             # Host memory stays readable after a trap.
             "fault": torch.zeros(_C.FAULT.itemsize, dtype=torch.uint8, pin_memory=True),
         }
@@ -51,7 +56,13 @@ class CudaExecutor(Executor):
         self._launch["end_count"] = np.count_nonzero(sections.signals == end)
         self._timer = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         self._bursts = self._timed_turns = 0
-        self._kernel = Kernel(build(program.variants, program.tuning), ENTRY, self._launch, device)
+        with ThreadPoolExecutor() as threads:
+            cubins = threads.map(partial(build, program), ROW_LIMITS)
+        self._kernels = [Kernel(cubin, ENTRY, self._launch, device) for cubin in cubins]
+
+    @property
+    def claims(self) -> int:
+        return int(self.memory["claims"])
 
     def bind(
         self, externals: Mapping[str, torch.Tensor], inputs: StepInputs, block_size: int
@@ -72,17 +83,18 @@ class CudaExecutor(Executor):
     def _run(self, rows: int, samplings: Sequence[Sampling], burst: Burst | None) -> None:
         step = self._launch["step"]
         step["rows"], step["burst"] = rows, burst.tokens.shape[1] if burst else 0
+        kernel = self._kernels[bisect_left(ROW_LIMITS, rows)]
         if burst is None:
-            return self._kernel.launch(self._sms, _C.BLOCK_THREADS)
+            return kernel.launch(self._sms, _C.BLOCK_THREADS)
         step["sampled"], step["counts"] = burst.tokens.data_ptr(), burst.counts.data_ptr()
         unused = (-1,) * _C.MAX_STOPS
         step["sampling"][0][list(Sampling._fields)][:rows] = [
             sampling._replace(stops=(*sampling.stops, *unused)[: _C.MAX_STOPS])
             for sampling in samplings
         ]
-        self._launch_timed(burst.tokens.shape[1])
+        self._launch_timed(kernel, burst.tokens.shape[1])
 
-    def _launch_timed(self, turns: int) -> None:
+    def _launch_timed(self, kernel: Kernel, turns: int) -> None:
         """A time is picked up once its launch has finished, so nothing waits."""
         start, stop = self._timer
         if self._timed_turns and stop.query():
@@ -90,7 +102,7 @@ class CudaExecutor(Executor):
             self._timed_turns = 0
         if timed := not self._timed_turns and self._bursts % TIMED_EVERY == 0:
             start.record()
-        self._kernel.launch(self._sms, _C.BLOCK_THREADS)
+        kernel.launch(self._sms, _C.BLOCK_THREADS)
         if timed:
             stop.record()
             self._timed_turns = turns
@@ -98,7 +110,7 @@ class CudaExecutor(Executor):
 
     def trace(self, rows: int) -> NDArray[np.void]:
         """Run a step on the traced kernel. Returns a span for each task and worker warp."""
-        cubin = build(self.program.variants, self.program.tuning, traced=True)
+        cubin = build(self.program, ROW_LIMITS[bisect_left(ROW_LIMITS, rows)], traced=True)
         kernel = Kernel(cubin, ENTRY, self._launch, self._device)
         spans = self._upload(np.zeros((self.program.count("tasks"), _C.WORKER_WARPS), _C.SPAN))
         self._launch["spans"], step = spans.data_ptr(), self._launch["step"]

@@ -102,6 +102,13 @@ class Decoder:
             raise ValueError(f"{rows} rows are outside the bound inputs' 1 to {self._max_rows}")
         return self.executors[longest > self.tuning.split_from]
 
+    def tasks_run(self) -> dict[str, int]:
+        """By how they were dispatched. This waits for the device."""
+        return {
+            "static": sum(x.turns * x.program.count("tasks") for x in self.executors),
+            "dynamic": sum(x.claims for x in self.executors),
+        }
+
     def fault(self) -> str | None:
         return next(filter(None, (executor.fault() for executor in self.executors)), None)
 

@@ -41,6 +41,7 @@ class Executor(ABC):
 
     def __init__(self, program: Program, device: torch.device) -> None:
         self.program = program
+        self.turns = 0
         size = program.count("workspace_bytes")
         self.workspace = torch.full((size,), UNWRITTEN_BYTE, dtype=torch.uint8, device=device)
         self.buffers = [
@@ -51,6 +52,11 @@ class Executor(ABC):
         ]
         logits, hidden = self._result(program.logits), self._result(program.hidden)
         self._outputs = [Outputs(logits[:n], hidden[:n]) for n in range(_C.MAX_ROWS + 1)]
+
+    @property
+    @abstractmethod
+    def claims(self) -> int:
+        """Tasks that were dispatched at run time, to whichever SM was free."""
 
     @abstractmethod
     def bind(
@@ -63,6 +69,7 @@ class Executor(ABC):
 
     def step(self, rows: int) -> Outputs:
         self._run(rows, (), None)
+        self.turns += 1
         return self._outputs[rows]
 
     def burst(self, samplings: Sequence[Sampling]) -> Burst:
@@ -71,6 +78,7 @@ class Executor(ABC):
         tokens = self.workspace.new_empty((rows, turns), dtype=torch.int64)
         burst = Burst(tokens, tokens.new_empty(rows, dtype=torch.int32), self._outputs[rows])
         self._run(rows, samplings, burst)
+        self.turns += turns
         return burst
 
     def fault(self) -> str | None:

@@ -24,6 +24,11 @@ class ReferenceExecutor(Executor):
     def __init__(self, program: Program, seed: int = 0) -> None:
         super().__init__(program, torch.device("cpu"))
         self._random = random.Random(seed)
+        self._claims = 0
+
+    @property
+    def claims(self) -> int:
+        return self._claims
 
     def bind(
         self, externals: Mapping[str, torch.Tensor], inputs: StepInputs, block_size: int
@@ -46,6 +51,7 @@ class ReferenceExecutor(Executor):
     def _run_turn(self, batch: list[Row]) -> None:
         self.workspace.fill_(UNWRITTEN_BYTE)
         written: set[int] = set()
+        claimants: dict[int, list[int]] = {}  # by pool and item
         for task in self.legal_order():
             body = self.program.variants[task["body"]].body
             buffers = self.program.sections.operators[task["op"]]["operands"]["buffer"]
@@ -60,7 +66,20 @@ class ReferenceExecutor(Executor):
                 for name, tensor, buffer in slots
                 if tensor is not None
             }
-            body.run(Tile(*task["tile"].item()), batch, tensors)
+            tile = Tile(*task["tile"].item())
+            if (items := body.ragged_items(batch)) > tile.parts:
+                for item in self._claim(tile, items, claimants.setdefault(task["pool"], [])):
+                    body.run(tile._replace(part=item, parts=items), batch, tensors)
+            else:
+                body.run(tile, batch, tensors)
+
+    def _claim(self, tile: Tile, items: int, claimants: list[int]) -> list[int]:
+        """A part has the item of its own number. Any part may be the one to claim each other."""
+        if not claimants:
+            claimed = self._random.choices(range(tile.parts), k=items - tile.parts)
+            claimants += [*range(tile.parts), *claimed]
+            self._claims += len(claimed)
+        return [item for item, part in enumerate(claimants) if part == tile.part]
 
     def legal_order(self) -> Iterator[np.void]:
         tasks, signals = self.program.sections.tasks, self.program.sections.signals.tolist()

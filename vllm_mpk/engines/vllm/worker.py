@@ -100,6 +100,7 @@ class MpkWorker(Worker):
             "tokens": self._takeover.tokens if self._takeover else 0,
             "launches": self._takeover.launches if self._takeover else 0,
             "bursts": dict(sorted(self._takeover.bursts.items())) if self._takeover else {},
+            "tasks": self._decoder.tasks_run() if self._decoder else {"static": 0, "dynamic": 0},
             "fallbacks": dict(+self._fallbacks),
             "stock_steps": dict(self._stock_steps),
             "program": self._compiled,

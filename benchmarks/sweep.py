@@ -1,0 +1,47 @@
+"""Time default routing against stock, over batch sizes and contexts.
+
+One engine runs at a time, with all of vLLM's defaults. Each case runs once, so a figure includes
+the trials that routing makes. Cases that do not fit the KV cache are left out.
+"""
+
+from contextlib import closing
+from pathlib import Path
+
+from cases import OUTPUT_TOKENS, parser
+from remote import Remote
+
+import vllm_mpk
+from vllm_mpk.measure.case import Case
+
+ROWS = (1, 8, 16, 32, 64, 128)
+CONTEXTS = (32768, 8192, 2048, 128)  # a shorter prompt is then already in the prefix cache
+GRID = " ".join(f"{rows}x{context}" for context in CONTEXTS for rows in ROWS)
+GREEDY = {"temperature": 0}
+
+
+def sweep(model: str, cases: list[Case]) -> None:
+    with closing(Remote({}, model, {}, None)) as arm:
+        setup = arm("setup")
+        stock = {x: arm("ms_per_token", x, GREEDY, OUTPUT_TOKENS) for x in cases if arm("holds", x)}
+    with closing(Remote({}, model, vllm_mpk.engine_args(), None)) as arm:
+        arm.started.result()
+        print(f"\n{Path(model).name} on {setup}; ms per token over {OUTPUT_TOKENS} tokens")
+        print("| Batch x prompt | Stock | Plugin | Speed-up | Tokens from the megakernel |")
+        print("|---" * 5 + "|")
+        for case in filter(lambda case: arm("holds", case), stock):
+            before = arm("status")["tokens"]
+            ms = arm("ms_per_token", case, GREEDY, OUTPUT_TOKENS)
+            share = (arm("status")["tokens"] - before) / (case.rows * OUTPUT_TOKENS)
+            times = f"{stock[case]:.3f} | {ms:.3f} | {stock[case] / ms:.3f}"
+            print(f"| {case} | {times} | {share:.0%} |", flush=True)
+        print(f"mpk_status: {arm('status')}", flush=True)
+
+
+def main() -> None:
+    args = parser(__doc__, f"1x39 8x39 {GRID}").parse_args()
+    for model in args.models:
+        sweep(model, args.cases)
+
+
+if __name__ == "__main__":
+    main()
