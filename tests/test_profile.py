@@ -13,6 +13,7 @@ from rich.console import Console
 
 from vllm_mpk import _C
 from vllm_mpk.cli.profile import breakdown
+from vllm_mpk.compiler import compile_program
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.export import write_picture, write_trace
@@ -104,13 +105,15 @@ def test_what_cannot_be_profiled_is_named(folder, arguments, cause, monkeypatch)
 
 
 @pytest.mark.gpu
-def test_the_command_traces_a_step(folder, tmp_path):
+def test_the_command_traces_a_step(folder, decoder, tmp_path):
     output = subprocess.check_output([*PROFILE, folder, "--output", tmp_path], text=True)
     assert all(name in output for name in OPERATORS.split())
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     tasks = [event for event in events if event["ph"] == "X"]
-    assert (
-        len({t["tid"] for t in tasks}) == torch.cuda.get_device_properties().multi_processor_count
-    )
+    sms = torch.cuda.get_device_properties().multi_processor_count
+    assert [event["tid"] for event in events if event["ph"] == "M"] == list(range(sms))
+    # So small a model leaves a few SMs without a task.
+    queues = np.diff(compile_program(decoder.graph, sms, split=False).sections.queue_starts)
+    assert np.bincount([task["tid"] for task in tasks], minlength=sms).tolist() == queues.tolist()
     assert all(0 <= t["args"]["dependency_us"] + t["args"]["data_us"] <= t["dur"] for t in tasks)
     assert (tmp_path / "timeline.png").exists()
