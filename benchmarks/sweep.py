@@ -1,7 +1,7 @@
 """Time default routing against stock, over batch sizes and contexts.
 
-One engine runs at a time, with all of vLLM's defaults. Each case runs once, so a figure includes
-the trials that routing makes. Cases that do not fit the KV cache are left out.
+One engine runs at a time, so the cases may fill the GPU. Each runs once, so a figure includes the
+trials that routing makes. Cases that do not fit the KV cache are left out.
 """
 
 from contextlib import closing
@@ -17,13 +17,18 @@ ROWS = (1, 8, 16, 32, 64, 128)
 CONTEXTS = (32768, 8192, 2048, 128)  # a shorter prompt is then already in the prefix cache
 GRID = " ".join(f"{rows}x{context}" for context in CONTEXTS for rows in ROWS)
 GREEDY = {"temperature": 0}
+# With the default, stock runs out of memory in a step of 128 prompts that hit the prefix cache.
+HEADROOM = {"gpu_memory_utilization": 0.9}
 
 
 def sweep(model: str, cases: list[Case]) -> None:
-    with closing(Remote({}, model, {}, None)) as arm:
+    stock: dict[Case, float] = {}
+    with closing(Remote({}, model, HEADROOM, None)) as arm:
         setup = arm("setup")
-        stock = {x: arm("ms_per_token", x, GREEDY, OUTPUT_TOKENS) for x in cases if arm("holds", x)}
-    with closing(Remote({}, model, vllm_mpk.engine_args(), None)) as arm:
+        for case in filter(lambda case: arm("holds", case), cases):
+            stock[case] = arm("ms_per_token", case, GREEDY, OUTPUT_TOKENS)
+            print(f"{case} takes {stock[case]:.3f} ms per token on stock", flush=True)
+    with closing(Remote({}, model, HEADROOM | vllm_mpk.engine_args(), None)) as arm:
         arm.started.result()
         print(f"\n{Path(model).name} on {setup}; ms per token over {OUTPUT_TOKENS} tokens")
         print("| Batch x prompt | Stock | Plugin | Speed-up | Tokens from the megakernel |")
