@@ -19,7 +19,7 @@ from vllm_mpk.frontend.graph import Graph
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.timing import stream_bytes_per_ms
-from vllm_mpk.measure.workload import position_bytes, random_model, weight_bytes
+from vllm_mpk.measure.workload import random_model
 
 WARM_UP_TOKENS = 32
 SAMPLINGS: dict[str, dict[str, Any]] = {
@@ -30,7 +30,7 @@ SAMPLINGS: dict[str, dict[str, Any]] = {
 
 def mean_step_bytes(graph: Graph, case: Case) -> float:
     positions = sum(case.contexts) + case.rows * OUTPUT_TOKENS / 2
-    return weight_bytes(graph) + positions * position_bytes(graph)
+    return graph.weight_bytes + positions * graph.position_bytes
 
 
 def compare(
@@ -68,19 +68,12 @@ def main() -> None:
         rate = stream_bytes_per_ms()
         torch.cuda.empty_cache()
         print(f"stream rate {rate / 1e9:.2f} TB/s")
-        pairs = {
-            model: (
-                stack.enter_context(closing(Remote({}, model, {}, args.cases))),
-                stack.enter_context(
-                    closing(
-                        Remote(
-                            own_caches, model, vllm_mpk.engine_args(force=args.force), args.cases
-                        )
-                    )
-                ),
-            )
-            for model in args.models
-        }
+
+        def start(environment: dict[str, str], model: str, options: dict[str, Any]) -> Remote:
+            return stack.enter_context(closing(Remote(environment, model, options, args.cases)))
+
+        plugin = vllm_mpk.engine_args(force=args.force)
+        pairs = {x: (start({}, x, {}), start(own_caches, x, plugin)) for x in args.models}
         graphs = {model: trace_causal_lm(random_model(model, "meta")) for model in args.models}
         for pair in pairs.values():
             for arm in pair:

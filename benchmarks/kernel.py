@@ -12,7 +12,7 @@ from cases import parser
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.timing import median_ms, stream_bytes_per_ms
-from vllm_mpk.measure.workload import random_context, random_model, weight_bytes
+from vllm_mpk.measure.workload import random_context, random_model
 from vllm_mpk.runtime.decoder import Decoder
 
 
@@ -23,7 +23,7 @@ def measure(name: str, cases: list[Case], rate: float) -> None:
     with tempfile.TemporaryDirectory() as os.environ["MPK_CACHE_DIR"]:
         decoder = Decoder(trace_causal_lm(model))
     seconds, memory = time.monotonic() - started, free - torch.cuda.mem_get_info()[0]
-    weights = weight_bytes(decoder.graph)
+    weights = decoder.graph.weight_bytes
 
     print(f"\n{Path(name).name} on {torch.cuda.get_device_name()}")
     print(f"weights {weights / 1e9:.2f} GB, stream rate {rate / 1e9:.2f} TB/s")

@@ -43,7 +43,7 @@ def sweep(model: str, cases: list[Case]) -> None:
 
 
 def main() -> None:
-    args = parser(__doc__, f"1x39 8x39 {GRID}").parse_args()
+    args = parser(__doc__, GRID).parse_args()
     for model in args.models:
         sweep(model, args.cases)
 

@@ -3,9 +3,9 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from vllm_mpk.compiler.tuning import UNTUNED
+from vllm_mpk.compiler.tuning import Tuning
 
-SPLIT_FROM = UNTUNED.split_from
+SPLIT_FROM = Tuning().split_from
 FAMILIES = ["qwen3", "qwen2", "llama"]
 SMALL = {
     "num_hidden_layers": 2,

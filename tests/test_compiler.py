@@ -12,6 +12,7 @@ from rig import Rig
 from vllm_mpk import _C, compiler
 from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.program import Sections
+from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.reference import ReferenceExecutor
@@ -99,19 +100,19 @@ def test_removing_one_producer_from_any_event_fails(monkeypatch):
             return found
 
         monkeypatch.setattr(compiler, "find_events", forgetful)
-        program = compile_program(rig.decoder.graph, 4, split=False)
+        program = compile_program(rig.decoder.graph, 4, False, Tuning())
         assert fails_in_some_order(rig, program, [7, 20])
 
 
 def test_orders_differ_from_step_to_step(graph):
-    executor = ReferenceExecutor(compile_program(graph, 8, split=False))
+    executor = ReferenceExecutor(compile_program(graph, 8, False, Tuning()))
     orders = [[task.tobytes() for task in executor.legal_order()] for _ in range(2)]
     assert orders[0] != orders[1] and sorted(orders[0]) == sorted(orders[1])
     assert len(orders[0]) == executor.program.count("tasks")
 
 
 def test_a_layer_has_five_hand_overs_and_attention_waits_only_for_its_heads(graph):
-    program = compile_program(graph, 16, split=False)
+    program = compile_program(graph, 16, False, Tuning())
     tasks = program.sections.tasks
     kinds = kinds_of(program, tasks)
     # q, k and v are one hand-over with an event for each KV head. The first is the embedding's.
@@ -124,14 +125,16 @@ def test_a_layer_has_five_hand_overs_and_attention_waits_only_for_its_heads(grap
 
 def test_only_the_polled_buffers_grow_with_depth(graph):
     deeper = trace_causal_lm(make_model("qwen3", num_hidden_layers=5))
-    sizes = [compile_program(g, 16, True).count("workspace_bytes") for g in (graph, deeper)]
+    sizes = [
+        compile_program(g, 16, True, Tuning()).count("workspace_bytes") for g in (graph, deeper)
+    ]
     qkv, attention, gated, residuals = 512, 256, 512, 2 * 256
     assert sizes[1] - sizes[0] == (qkv + attention + gated + residuals) * 4 * _C.MAX_ROWS
 
 
 @pytest.mark.parametrize("split", [False, True])
 def test_an_event_goes_uncounted_only_if_its_waiters_poll(graph, split):
-    program = compile_program(graph, 16, split)
+    program = compile_program(graph, 16, split, Tuning())
     tasks = program.sections.tasks[program.sections.tasks["wait_event"] != _C.NONE]
     counted = tasks["wait_event"] < program.count("counted_events")
     assert set(kinds_of(program, tasks[~counted])) == {"Linear", "Attention", "Norm"}
@@ -139,7 +142,7 @@ def test_an_event_goes_uncounted_only_if_its_waiters_poll(graph, split):
 
 
 def test_rearming_waits_for_every_sm():
-    program = compile_program(trace_causal_lm(make_model(vocab_size=24)), 16, split=False)
+    program = compile_program(trace_causal_lm(make_model(vocab_size=24)), 16, False, Tuning())
     *_, tasks, starts, signals = program.sections
     kinds = kinds_of(program, tasks)
     (event,) = set(tasks["wait_event"][kinds == "Rearm"])
@@ -149,7 +152,7 @@ def test_rearming_waits_for_every_sm():
 
 
 def test_compilation_is_deterministic(graph):
-    assert compile_program(graph, 16, True) == compile_program(graph, 16, True)
+    assert compile_program(graph, 16, True, Tuning()) == compile_program(graph, 16, True, Tuning())
 
 
 def swap_first_tasks(sections):
@@ -211,11 +214,11 @@ def overrun_the_workspace(sections):
 )
 def test_the_verifier_names_the_flaw(graph, edit, flaw):
     with pytest.raises(ValueError, match=flaw):
-        edited(compile_program(graph, 4, split=False), edit)
+        edited(compile_program(graph, 4, False, Tuning()), edit)
 
 
 def test_the_verifier_rejects_every_truncation(graph):
-    code = compile_program(graph, 2, split=False).code
+    code = compile_program(graph, 2, False, Tuning()).code
     for size in range(len(code)):
         with pytest.raises(ValueError, match="truncated"):
             _C.verify(code[:size])

@@ -7,6 +7,8 @@ import torch
 from models import FAMILIES, SPLIT_FROM, make_model
 from rig import Rig
 
+from vllm_mpk.compiler.tuning import Tuning
+
 LAYOUTS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
 ROPE_SCALINGS = {
     "linear": {"factor": 4.0},
@@ -31,7 +33,8 @@ SHAPES = {
 
 @functools.cache
 def shared_rig(device):
-    return Rig(make_model("qwen3", device, head_dim=128))
+    """Tuned as a large model is by default. The other rigs get a small model's defaults."""
+    return Rig(make_model("qwen3", device, head_dim=128), tuning=Tuning())
 
 
 @pytest.fixture

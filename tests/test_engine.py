@@ -46,8 +46,8 @@ def test_families_match(family, tmp_path):
 def test_a_tuning_stored_from_transformers_is_the_engines(tmp_path, monkeypatch):
     monkeypatch.setenv("MPK_CACHE_DIR", str(tmp_path))
     model = make_model("qwen2", "cuda" if ON_GPU else "cpu", vocab_size=1001)  # vLLM pads that
-    changes = {"min_span": 128, "tile_rows": 32, "fused_norms": False}
-    store_tuning(trace_causal_lm(model), Tuning(**changes))
+    changes = {"min_span": 512, "tile_rows": 32, "fused_norms": False}
+    store_tuning(trace_causal_lm(model), Tuning(lookahead_stages=0, **changes))
     with running(save(model, tmp_path / "model")) as engine:
         assert engine.status()["program"]["tuning"] == changes
         assert engine.error(engine.generate(prompts(9, 700), 3)) <= 1

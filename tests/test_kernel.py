@@ -12,7 +12,7 @@ from models import make_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vllm_mpk.compiler import compile_program
-from vllm_mpk.compiler.tuning import UNTUNED, Tuning
+from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ops.rotary import Rotary
 from vllm_mpk.runtime import build
@@ -21,8 +21,8 @@ MODELS = Path(__file__).parents[1] / "benchmarks" / "models"
 ODD = {"hidden_size": 1096, "intermediate_size": 2056, "num_key_value_heads": 1, "head_dim": 128}
 
 
-def program(model, split=True, tuning=UNTUNED):
-    return compile_program(trace_causal_lm(model), 132, split, tuning)
+def program(model, split=True, **choices):
+    return compile_program(trace_causal_lm(model), 132, split, Tuning(**choices))
 
 
 def real_shapes(name):
@@ -50,10 +50,8 @@ def test_real_shapes_compile_without_spills(name, split, traced, row_limit):
 
 @each_row_limit
 def test_a_tuned_kernel_compiles_without_spills(row_limit):
-    tuning = Tuning(
-        poll_pause_ns=100, lookahead_stages=0, max_splits=8, ring_stages=9, fused_norms=False
-    )
-    assert_no_spills(program(real_shapes("qwen3-8b"), tuning=tuning), row_limit)
+    choices = {"poll_pause_ns": 100, "lookahead_stages": 0, "max_splits": 8, "ring_stages": 9}
+    assert_no_spills(program(real_shapes("qwen3-8b"), fused_norms=False, **choices), row_limit)
 
 
 @each_row_limit

@@ -5,9 +5,9 @@ from vllm_mpk.engines.vllm.settings import Settings
 
 
 def burst(batch=None, report=None, cap=None, overlapped=True, times=(), force=False):
-    timings = {"can_sample": True, "token_seconds": 0.5e-3, "host_seconds": 1.3e-3}
+    usual = {"enabled": True, "can_sample": True, "token_seconds": 0.5e-3, "host_seconds": 1.3e-3}
     batch = Batch(**{"rows": 2, "decode_rows": 2, "longest": 50, "positions": 80, **(batch or {})})
-    report, settings = Report(**{**timings, **(report or {})}), Settings(max_burst=cap, force=force)
+    report, settings = Report(**{**usual, **(report or {})}), Settings(max_burst=cap, force=force)
     route = choose_route(batch, report, Times(*times), settings, overlapped)
     return route.fallback or route.burst
 
@@ -43,6 +43,7 @@ def test_the_faster_path_is_taken_unless_forced(times, expected):
 
 def test_what_leaves_sampling_to_the_engine():
     assert burst({"is_samplable": False}) == burst(report={"can_sample": False}) == 0
+    assert burst(report={"enabled": False}) == 0
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,12 @@ from rich.console import Console
 from vllm_mpk import _C
 from vllm_mpk.cli.profile import breakdown
 from vllm_mpk.compiler import compile_program
+from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.export import write_picture, write_trace
 from vllm_mpk.measure.timeline import Timeline
-from vllm_mpk.measure.workload import random_context, random_model, weight_bytes
+from vllm_mpk.measure.workload import random_context, random_model
 from vllm_mpk.runtime.decoder import Decoder
 
 PROFILE = [sys.executable, "-m", "vllm_mpk", "profile"]
@@ -59,7 +60,7 @@ def test_a_random_context_decodes_and_its_bytes_are_counted(decoder):
     assert inputs.lengths.tolist() == [70, 70, 5] and len(set(inputs.slots.tolist())) == 3
     decoder.bind(caches, inputs)
     assert decoder.step(3, 70).logits.isfinite().all()
-    assert weight_bytes(decoder.graph) == 2 * 256 * (layers * (512 + 256 + 3 * 512) + 1000)
+    assert decoder.graph.weight_bytes == 2 * 256 * (layers * (512 + 256 + 3 * 512) + 1000)
 
 
 def test_time_is_shared_out_by_operator_beside_its_floor(timeline):
@@ -113,7 +114,7 @@ def test_the_command_traces_a_step(folder, decoder, tmp_path):
     sms = torch.cuda.get_device_properties().multi_processor_count
     assert [event["tid"] for event in events if event["ph"] == "M"] == list(range(sms))
     # So small a model leaves a few SMs without a task.
-    queues = np.diff(compile_program(decoder.graph, sms, split=False).sections.queue_starts)
+    queues = np.diff(compile_program(decoder.graph, sms, False, Tuning()).sections.queue_starts)
     assert np.bincount([task["tid"] for task in tasks], minlength=sms).tolist() == queues.tolist()
     assert all(0 <= t["args"]["dependency_us"] + t["args"]["data_us"] <= t["dur"] for t in tasks)
     assert (tmp_path / "timeline.png").exists()

@@ -6,7 +6,8 @@ import math
 import random
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,11 +16,13 @@ from rich.console import Console
 from rig import Rig
 
 from vllm_mpk.cli.tune import tune_graph
-from vllm_mpk.compiler.tuning import CHOICES, UNTUNED, Tuning
+from vllm_mpk.compiler.costs import untuned
+from vllm_mpk.compiler.tuning import CHOICES, Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.search import RejectedError, search
 from vllm_mpk.measure.trials import Trials
+from vllm_mpk.measure.workload import random_model
 from vllm_mpk.ops.merge import Merge
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.decoder import Decoder
@@ -28,6 +31,7 @@ from vllm_mpk.runtime.tunings import load_tuning, store_tuning, tuning_path
 TUNE = [sys.executable, "-m", "vllm_mpk", "tune"]
 CHANGES = [{name: choice} for name, (_, *others) in CHOICES.items() for choice in others]
 TUNED = Tuning(min_span=128, polled=False)
+FOR_STREAMS, FOR_CHAINS = Tuning(), Tuning(lookahead_stages=0, min_span=128)
 
 
 @pytest.fixture(autouse=True)
@@ -50,9 +54,9 @@ def test_each_choice_changes_the_program_and_matches(device, change):
     model, tuning = make_model("qwen3", device), Tuning(**change)
     rig = Rig(model, 40, tuning)
     assert rig.worst_error([tuning.split_from - 1, 5, 1100]) <= 1
-    tuned, untuned = (x.decoder.executors[1].program for x in (rig, Rig(model, 40)))
+    tuned, plain = (x.decoder.executors[1].program for x in (rig, Rig(model, 40, Tuning())))
     in_kernel_only = change.keys() & {"lookahead_stages", "poll_pause_ns", "ring_stages"}
-    assert in_kernel_only or (tuned.code, tuned.variants) != (untuned.code, untuned.variants)
+    assert in_kernel_only or (tuned.code, tuned.variants) != (plain.code, plain.variants)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -66,13 +70,22 @@ def test_choices_combine_and_burst(device, seed):
     assert torch.equal(burst.tokens[:, -1], burst.last.logits.argmax(-1))
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("qwen3-0.6b", FOR_CHAINS), ("qwen3-1.7b", FOR_STREAMS), ("llama-3.2-1b", FOR_STREAMS)],
+)
+def test_the_defaults_follow_what_bounds_a_layer(name, expected):
+    folder = Path(__file__).parents[1] / "benchmarks" / "models" / name
+    assert untuned(trace_causal_lm(random_model(str(folder), "meta"))) == expected
+
+
 class TestSearch:
     def test_it_finds_gains_that_need_each_other(self):
         def time(tuning):
             unfused = not tuning.fused_norms
             return 1 - 0.01 * unfused + (-0.05 if unfused else 0.02) * (tuning.min_span == 128)
 
-        attempts = list(search(time))
+        attempts = list(search(time, Tuning(), Tuning()))
         assert [attempt.tuning for attempt in attempts if attempt.is_best] == [
             Tuning(fused_norms=False),
             Tuning(fused_norms=False, min_span=128),
@@ -80,7 +93,7 @@ class TestSearch:
         assert len({attempt.tuning for attempt in attempts}) == len(attempts)
 
     def test_noise_is_no_gain(self):
-        attempts = list(search(lambda _: 0.999))
+        attempts = list(search(lambda _: 0.999, Tuning(), Tuning()))
         assert len(attempts) == len(CHANGES) and not any(attempt.is_best for attempt in attempts)
 
     def test_a_rejected_candidate_never_wins(self):
@@ -89,7 +102,7 @@ class TestSearch:
                 raise RejectedError("wrong")
             return 0.9 if tuning.min_span == 128 else 1
 
-        first, *others = search(time, TUNED)
+        first, *others = search(time, Tuning(), TUNED)
         assert first.tuning == TUNED and not first.is_best
         assert [x.tuning for x in others if x.is_best] == [Tuning(min_span=128)]
 
@@ -144,7 +157,7 @@ class TestStore:
         assert Decoder(graph).tuning == TUNED
         for other in ({"num_hidden_layers": 2}, {"intermediate_size": 520}, {"vocab_size": 999}):
             model = make_model(**{"num_hidden_layers": 1, **other})
-            assert load_tuning(trace_causal_lm(model)) == UNTUNED
+            assert load_tuning(trace_causal_lm(model)) == FOR_CHAINS
         assert "Ignoring" not in caplog.text
 
     def test_format_1_opens(self, graph):
@@ -182,7 +195,7 @@ class TestStore:
         store_tuning(graph, TUNED)
         path = tuning_path(graph)
         path.write_bytes(content := path.read_bytes().replace(old, new))
-        assert load_tuning(graph) == UNTUNED and path.read_bytes() == content
+        assert load_tuning(graph) == FOR_CHAINS and path.read_bytes() == content
         assert str(path) in caplog.text and cause in caplog.text
 
 
@@ -197,24 +210,24 @@ class TestCommand:
 
     def test_the_winner_is_shown_and_stored(self, graph):
         output = self.run(graph, 600, lambda tuning: 2 - (tuning.min_span == 512))
-        assert load_tuning(graph) == Tuning(min_span=512)
+        assert load_tuning(graph) == replace(FOR_CHAINS, min_span=512)
         assert "min_span=512: -50.0%" in output and f"in {tuning_path(graph)}" in output
 
     def test_the_budget_ends_it_and_a_stored_tuning_must_win_again(self, graph):
         store_tuning(graph, TUNED)
         output = self.run(graph, 0, lambda tuning: 1 + (tuning == TUNED))
         assert output.count("%") == 1 and "would not fit the budget" in output
-        assert load_tuning(graph) == UNTUNED
+        assert load_tuning(graph) == FOR_CHAINS
 
     def test_an_interrupt_keeps_the_best_so_far(self, graph):
         def ms(tuning):
-            if tuning.min_span != UNTUNED.min_span:
+            if tuning.min_span != FOR_CHAINS.min_span:
                 raise KeyboardInterrupt
             return 2 - (tuning.poll_pause_ns == 100)
 
         with pytest.raises(KeyboardInterrupt):
             self.run(graph, 600, ms)
-        assert load_tuning(graph) == Tuning(poll_pause_ns=100)
+        assert load_tuning(graph) == replace(FOR_CHAINS, poll_pause_ns=100)
 
     @pytest.mark.parametrize(
         ("arguments", "cause"),

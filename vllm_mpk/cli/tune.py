@@ -10,7 +10,8 @@ from rich.progress import Progress
 from rich.table import Table
 
 from vllm_mpk.cli.common import plain_console, require_gpu
-from vllm_mpk.compiler.tuning import UNTUNED, Tuning
+from vllm_mpk.compiler.costs import untuned
+from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.graph import Graph
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.case import Case
@@ -35,10 +36,16 @@ def tune(model: str, cases: Sequence[Case], seconds: float) -> None:
 
 def tune_graph(graph: Graph, trials: Trials, seconds: float, console: Console) -> None:
     """Each gain is stored at once, so neither Ctrl-C nor a candidate that traps can lose it."""
-    best, started, last = UNTUNED, time.monotonic(), 0.0
+    best = default = untuned(graph)
+    started, last = time.monotonic(), 0.0
+
+    def describe(tuning: Tuning) -> str:
+        changes = tuning.changes_from(default).items()
+        return ", ".join(f"{name}={value}" for name, value in changes) or "the defaults"
+
     with Progress(console=console, transient=True) as progress:
         bar = progress.add_task("Searching", total=seconds)
-        for tuning, outcome, is_best in search(trials.relative_time, load_tuning(graph)):
+        for tuning, outcome, is_best in search(trials.relative_time, default, load_tuning(graph)):
             if isinstance(outcome, RejectedError):
                 console.print(f"{describe(tuning)}: rejected, since {outcome}", style="yellow")
             else:
@@ -51,17 +58,13 @@ def tune_graph(graph: Graph, trials: Trials, seconds: float, console: Console) -
                 break
             progress.update(bar, completed=(last := elapsed))
     store_tuning(graph, best)  # an earlier winner may have lost
-    if best != UNTUNED:
+    if best != default:
         console.print(_comparison(trials.times[best]))
     console.print(f"Stored {describe(best)} in {tuning_path(graph)}")
 
 
-def describe(tuning: Tuning) -> str:
-    return ", ".join(f"{name}={value}" for name, value in tuning.changes.items()) or "the defaults"
-
-
 def _comparison(times: dict[Case, tuple[float, float]]) -> Table:
     table = Table("Batch x context", "Untuned, ms", "Tuned, ms", box=None)
-    for case, (untuned, tuned) in times.items():
-        table.add_row(str(case), f"{untuned:.3f}", f"{tuned:.3f}")
+    for case, pair in times.items():
+        table.add_row(str(case), *(f"{ms:.3f}" for ms in pair))
     return table

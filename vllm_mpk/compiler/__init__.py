@@ -9,11 +9,11 @@ from vllm_mpk.compiler.polling import Arena, find_arena, rearm
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.compiler.sampler import sampler
 from vllm_mpk.compiler.splitting import split_attention
-from vllm_mpk.compiler.tuning import UNTUNED, Tuning
+from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.graph import Graph
 
 
-def compile_program(graph: Graph, sms: int, split: bool, tuning: Tuning = UNTUNED) -> Program:
+def compile_program(graph: Graph, sms: int, split: bool, tuning: Tuning) -> Program:
     """Both forms run any context. With `split`, long ones are spread over the SMs."""
     summarize, sample = sampler(graph.logits, sms)
     operators = [*fuse(graph, tuning), summarize, sample]

@@ -18,8 +18,7 @@ def _one_of(default: int, *others: int) -> Any:
 class Tuning:
     """A search tries the fields in this order, so the likeliest gains come first.
 
-    The defaults follow from what an SM can hold and hide, not from the model. Shapes enter where
-    tiles are cut and placed, by the bytes that they stream.
+    The defaults suit a step that memory bounds. `costs.untuned` adapts them to a model.
     """
 
     poll_pause_ns: int = _one_of(0, 100, 50, 200)  # after a poll that found its input unwritten
@@ -40,10 +39,8 @@ class Tuning:
             if type(value) is not type(choices[0]) or value not in choices:
                 raise ValueError(f"{name} is {value!r}, not one of {sorted(choices)}")
 
-    @property
-    def changes(self) -> dict[str, int]:
-        """The choices that are not the defaults."""
-        return {name: value for name, value in asdict(self).items() if value != CHOICES[name][0]}
+    def changes_from(self, other: "Tuning") -> dict[str, int]:
+        return {name: x for name, x in asdict(self).items() if x != getattr(other, name)}
 
     @property
     def rounding(self) -> tuple[int, ...]:
@@ -52,4 +49,3 @@ class Tuning:
 
 
 CHOICES: dict[str, tuple[Any, ...]] = {f.name: f.metadata["choices"] for f in fields(Tuning)}
-UNTUNED = Tuning()

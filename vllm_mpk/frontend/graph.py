@@ -50,6 +50,10 @@ class Project(Node):
     weight: Weight
     bias: Weight | None
 
+    @property
+    def elements(self) -> int:
+        return self.width * self.input.size
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Normalize(Node):
@@ -109,3 +113,18 @@ class Graph:
     weights: dict[str, torch.Tensor]  # the model's own storage
     dtype: torch.dtype
     device: torch.device
+
+    @property
+    def attentions(self) -> list[Attend]:
+        return [node for node in self.nodes if isinstance(node, Attend)]
+
+    @property
+    def weight_bytes(self) -> int:
+        """That a step streams."""
+        projections = [node for node in self.nodes if isinstance(node, Project)]
+        return sum(node.elements for node in projections) * self.dtype.itemsize
+
+    @property
+    def position_bytes(self) -> int:
+        """Of the KV cache, over all layers."""
+        return sum(2 * layer.key.size for layer in self.attentions) * self.dtype.itemsize

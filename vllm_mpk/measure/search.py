@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from vllm_mpk.compiler.tuning import CHOICES, UNTUNED, Tuning
+from vllm_mpk.compiler.tuning import CHOICES, Tuning
 
 LEAST_GAIN = 0.003  # a smaller one may be noise
 
@@ -19,9 +19,11 @@ class Attempt(NamedTuple):
     is_best: bool
 
 
-def search(relative_time: Callable[[Tuning], float], first: Tuning = UNTUNED) -> Iterator[Attempt]:
+def search(
+    relative_time: Callable[[Tuning], float], untuned: Tuning, first: Tuning
+) -> Iterator[Attempt]:
     """Ends when no single change to the best tuning is left to try. It may be stopped sooner."""
-    best, best_time, tried = UNTUNED, 1.0, {UNTUNED}
+    best, best_time, tried = untuned, 1.0, {untuned}
 
     def candidates() -> Iterator[Tuning]:
         yield first

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from vllm_mpk.compiler.tuning import UNTUNED, Tuning
+from vllm_mpk.compiler.costs import untuned
+from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.graph import Graph
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.search import RejectedError
@@ -26,7 +27,7 @@ Timer = Callable[[Callable[[], Any]], float]
 
 class Trials:
     def __init__(self, graph: Graph, cases: Sequence[Case], timer: Timer = median_ms) -> None:
-        self._untuned = Decoder(graph, tuning=UNTUNED)
+        self._untuned = Decoder(graph, tuning=untuned(graph))
         self._contexts = {case: random_context(graph, case) for case in cases}
         self._timer = timer
         self._logits: dict[tuple[Case, tuple[int, ...]], torch.Tensor] = {}  # by rounding
@@ -45,16 +46,16 @@ class Trials:
         context, decoders = self._contexts[case], (self._untuned, candidate)
         for decoder in decoders:
             decoder.bind(context.caches, context.inputs)
-        untuned, tuned = (partial(x.step, case.rows, case.longest) for x in decoders)
+        base, tuned = (partial(x.step, case.rows, case.longest) for x in decoders)
 
-        expected, logits = (step().logits.clone() for step in (untuned, tuned))
+        expected, logits = (step().logits.clone() for step in (base, tuned))
         error = ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
         if not error <= TOLERANCE:  # NaN fails too
             raise RejectedError(f"its logits are off by {error:.1%} at {case}")
         if not all(torch.equal(tuned().logits, logits) for _ in range(REPEATS)):
             raise RejectedError(f"its logits vary from run to run at {case}")
-        self._logits[case, UNTUNED.rounding] = expected
+        self._logits[case, self._untuned.tuning.rounding] = expected
         first_alike = self._logits.setdefault((case, candidate.tuning.rounding), logits)
         if not torch.equal(first_alike, logits):
             raise RejectedError(f"its logits differ from a kernel's that rounds alike at {case}")
-        return self._timer(untuned), self._timer(tuned)
+        return self._timer(base), self._timer(tuned)

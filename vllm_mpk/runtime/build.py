@@ -5,6 +5,7 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cuda import core
@@ -100,3 +101,10 @@ def build(program: Program, row_limit: int, traced: bool = False) -> bytes:
     cubin, _ = compile_kernel(source)
     write_atomically(cached, cubin)
     return cubin
+
+
+def build_all(programs: Sequence[Program]) -> list[dict[int, bytes]]:
+    """Each program's cubins, by row limit. They compile side by side."""
+    with ThreadPoolExecutor() as threads:
+        builds = [{rows: threads.submit(build, x, rows) for rows in ROW_LIMITS} for x in programs]
+    return [{rows: cubin.result() for rows, cubin in cubins.items()} for cubins in builds]

@@ -1,9 +1,6 @@
 """Runs an encoded program as the megakernel."""
 
-from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,8 +25,12 @@ def require_hopper(name: str, capability: tuple[int, int]) -> None:
         raise UnsupportedError(f"the GPU, {name}, is sm_{major}{minor}, and the kernel needs sm_90")
 
 
+def _row_limit(rows: int) -> int:
+    return next(limit for limit in ROW_LIMITS if rows <= limit)
+
+
 class CudaExecutor(Executor):
-    def __init__(self, program: Program, device: torch.device) -> None:
+    def __init__(self, program: Program, cubins: Mapping[int, bytes], device: torch.device) -> None:
         super().__init__(program, device)
         self._device, self._sms = device, program.count("sms")
         sections = program.sections
@@ -56,9 +57,7 @@ class CudaExecutor(Executor):
         self._launch["end_count"] = np.count_nonzero(sections.signals == end)
         self._timer = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         self._bursts = self._timed_turns = 0
-        with ThreadPoolExecutor() as threads:
-            cubins = threads.map(partial(build, program), ROW_LIMITS)
-        self._kernels = [Kernel(cubin, ENTRY, self._launch, device) for cubin in cubins]
+        self._kernels = {rows: Kernel(x, ENTRY, self._launch, device) for rows, x in cubins.items()}
 
     @property
     def claims(self) -> int:
@@ -83,7 +82,7 @@ class CudaExecutor(Executor):
     def _run(self, rows: int, samplings: Sequence[Sampling], burst: Burst | None) -> None:
         step = self._launch["step"]
         step["rows"], step["burst"] = rows, burst.tokens.shape[1] if burst else 0
-        kernel = self._kernels[bisect_left(ROW_LIMITS, rows)]
+        kernel = self._kernels[_row_limit(rows)]
         if burst is None:
             return kernel.launch(self._sms, _C.BLOCK_THREADS)
         step["sampled"], step["counts"] = burst.tokens.data_ptr(), burst.counts.data_ptr()
@@ -110,7 +109,7 @@ class CudaExecutor(Executor):
 
     def trace(self, rows: int) -> NDArray[np.void]:
         """Run a step on the traced kernel. Returns a span for each task and worker warp."""
-        cubin = build(self.program, ROW_LIMITS[bisect_left(ROW_LIMITS, rows)], traced=True)
+        cubin = build(self.program, _row_limit(rows), traced=True)
         kernel = Kernel(cubin, ENTRY, self._launch, self._device)
         spans = self._upload(np.zeros((self.program.count("tasks"), _C.WORKER_WARPS), _C.SPAN))
         self._launch["spans"], step = spans.data_ptr(), self._launch["step"]

@@ -12,6 +12,7 @@ from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.graph import Attend, Graph
 from vllm_mpk.ops.sampling import Sampling
+from vllm_mpk.runtime.build import build_all
 from vllm_mpk.runtime.cuda import CudaExecutor, require_hopper
 from vllm_mpk.runtime.executor import Burst, Executor, Outputs, StepInputs
 from vllm_mpk.runtime.reference import ReferenceExecutor
@@ -54,10 +55,12 @@ class Decoder:
             compile_program(graph, sms or REFERENCE_SMS, split, self.tuning)
             for split in (False, True)
         ]
-        self.executors: list[Executor] = [
-            CudaExecutor(program, device) if device.type == "cuda" else ReferenceExecutor(program)
-            for program in programs
-        ]
+        self.executors: list[Executor]
+        if device.type == "cuda":
+            built = zip(programs, build_all(programs), strict=True)
+            self.executors = [CudaExecutor(program, cubins, device) for program, cubins in built]
+        else:
+            self.executors = [ReferenceExecutor(program) for program in programs]
         self._max_rows = 0
         self.token_seconds: float | None = None  # measured on a recent burst
 
@@ -68,11 +71,10 @@ class Decoder:
                 raise UnsupportedError(f"{name} is not contiguous {dtype} on {self.graph.device}")
         externals = dict(self.graph.weights)
         block_size = next(iter(caches.values())).keys.shape[2]
-        for node in self.graph.nodes:
-            if isinstance(node, Attend):
-                self._check_cache(node, caches[node.layer], block_size)
-                for half, tensor in caches[node.layer]._asdict().items():
-                    externals[Cache(node.layer, half).name] = tensor
+        for node in self.graph.attentions:
+            self._check_cache(node, caches[node.layer], block_size)
+            for half, tensor in caches[node.layer]._asdict().items():
+                externals[Cache(node.layer, half).name] = tensor
         for executor in self.executors:
             executor.bind(externals, inputs, block_size)
         self._max_rows = min(_C.MAX_ROWS, *map(len, inputs))

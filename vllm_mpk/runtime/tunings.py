@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from vllm_mpk.compiler.tuning import UNTUNED, Tuning
-from vllm_mpk.frontend.graph import Attend, Graph, Project
+from vllm_mpk.compiler.costs import untuned
+from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.frontend.graph import Graph, Project
 from vllm_mpk.runtime.cache import cache_folder, write_atomically
 
 FORMAT = 1
@@ -33,10 +34,10 @@ def load_tuning(graph: Graph) -> Tuning:
     try:
         return _read(json.loads(path.read_bytes()), _key(graph))
     except FileNotFoundError:
-        return UNTUNED
+        return untuned(graph)
     except (OSError, ValueError, TypeError) as error:
         logger.warning("Ignoring the tuning in %s: %s", path, error)
-        return UNTUNED
+        return untuned(graph)
 
 
 def _read(record: object, key: dict[str, Any]) -> Tuning:
@@ -52,7 +53,7 @@ def _read(record: object, key: dict[str, Any]) -> Tuning:
 
 def _key(graph: Graph) -> dict[str, Any]:
     """Engines join projections and pad the vocabulary. None of this depends on how."""
-    layers = [node for node in graph.nodes if isinstance(node, Attend)]
+    layers = graph.attentions
     gpu = torch.cuda.get_device_properties(graph.device) if graph.device.type == "cuda" else None
     return {
         "device": f"{gpu.name}, {gpu.multi_processor_count} SMs" if gpu else graph.device.type,

@@ -30,7 +30,7 @@ class Report:
     """What the worker sends back with each step's output."""
 
     enabled: bool = False  # the switch
-    can_sample: bool = False  # it is on, and the engine's sampler is the ordinary one
+    can_sample: bool = False  # the engine's sampler is the ordinary one
     is_reference: bool = False  # its timings mean nothing
     token_seconds: float | None = None
     host_seconds: float = 0.0
@@ -73,7 +73,7 @@ def choose_route(
     }
     if reason := next((reason for reason, holds in reasons.items() if holds), None):
         return Route(batch, reason)
-    if not (batch.is_samplable and report.can_sample):
+    if not (report.enabled and report.can_sample and batch.is_samplable):
         return Route(batch)
     if batch.could_admit:
         wanted = 1

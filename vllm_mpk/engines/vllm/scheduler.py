@@ -77,7 +77,7 @@ class MpkScheduler(Scheduler):
     def _update_request_with_output(
         self, request: Any, new_token_ids: list[int], is_stale: bool = False
     ) -> tuple[list[int], bool]:
-        was_burst = len(new_token_ids) > 1 and self._report.can_sample
+        was_burst = len(new_token_ids) > 1 and self._report.enabled
         result = super()._update_request_with_output(request, new_token_ids, is_stale)
         # The sync scheduler caches a block in the step after it fills, which may never come.
         if was_burst and not self._overlapped and not is_stale:

@@ -97,7 +97,7 @@ class Takeover:
         started, self._step_started = self._step_started, 0.0
         report = Report(
             enabled=enabled,
-            can_sample=enabled and self._can_sample,
+            can_sample=self._can_sample,
             is_reference=self._decoder.backend == "reference",
             token_seconds=self._decoder.token_seconds,
             host_seconds=started and time.perf_counter() - started,

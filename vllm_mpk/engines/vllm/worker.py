@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
+from vllm_mpk.compiler.costs import untuned
 from vllm_mpk.engines.vllm import support
 from vllm_mpk.engines.vllm.settings import Settings
 from vllm_mpk.engines.vllm.skipped import SkippedBursts
@@ -124,7 +125,7 @@ class MpkWorker(Worker):
         self._compiled = {
             **{field: program.count(field) for field in ("operators", "tasks", "events", "sms")},
             "compile_seconds": round(time.monotonic() - started, 1),
-            "tuning": program.tuning.changes,
+            "tuning": program.tuning.changes_from(untuned(self._decoder.graph)),
         }
         logger.info(
             "Compiled the decode step for the %(backend)s executor in %(compile_seconds)s s: "

@@ -1,0 +1,22 @@
+"""What bounds a layer's time, and the tuning that follows from it."""
+
+from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.frontend.graph import Graph, Project
+
+# Both measured on an H100. A hand-over includes the least time of the task that it starts.
+STREAM_BYTES_PER_SECOND = 3.23e12
+HAND_OVER_SECONDS = 3.6e-6
+HAND_OVERS_A_LAYER = 5
+
+
+def untuned(graph: Graph) -> Tuning:
+    """A layer lasts as long as its stream of weights or its chain of hand-overs, which overlap.
+
+    Where the chain is the longer, the ring is never short of weights, so a prefetch only delays
+    the polls, and the SMs are free to finish attention sooner in shorter spans.
+    """
+    head = graph.logits.node
+    head_bytes = head.elements * graph.dtype.itemsize if isinstance(head, Project) else 0
+    stream = (graph.weight_bytes - head_bytes) / STREAM_BYTES_PER_SECOND
+    chain = len(graph.attentions) * HAND_OVERS_A_LAYER * HAND_OVER_SECONDS
+    return Tuning(lookahead_stages=0, min_span=128) if chain > stream else Tuning()
