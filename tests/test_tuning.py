@@ -110,7 +110,7 @@ class TestSearch:
 class TestTrials:
     @pytest.fixture
     def trials(self, graph):
-        times = itertools.cycle([2, 1, 2, 4])
+        times = itertools.cycle([9, 1, 2, 1, 2, 4, 2, 9])  # each 9 was disturbed
         return Trials(graph, [Case.parse("1x700"), Case.parse("2x9")], lambda _: next(times))
 
     @staticmethod

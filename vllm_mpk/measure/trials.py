@@ -21,12 +21,14 @@ from vllm_mpk.runtime.decoder import Decoder
 # on the reference executor, rounding moves it by up to 5% and one wrong KV page by over 50%.
 TOLERANCE = 0.15
 REPEATS = 20  # a race can move logits by less than the tolerance, but not always alike
+ROUNDS = 2  # the best counts, so one disturbed timing makes no winner
 
 Timer = Callable[[Callable[[], Any]], float]
+_TIMER = partial(median_ms, repeats=25)
 
 
 class Trials:
-    def __init__(self, graph: Graph, cases: Sequence[Case], timer: Timer = median_ms) -> None:
+    def __init__(self, graph: Graph, cases: Sequence[Case], timer: Timer = _TIMER) -> None:
         self._untuned = Decoder(graph, tuning=untuned(graph))
         self._contexts = {case: random_context(graph, case) for case in cases}
         self._timer = timer
@@ -58,4 +60,7 @@ class Trials:
         first_alike = self._logits.setdefault((case, candidate.tuning.rounding), logits)
         if not torch.equal(first_alike, logits):
             raise RejectedError(f"its logits differ from a kernel's that rounds alike at {case}")
-        return self._timer(base), self._timer(tuned)
+        bases, tuneds = zip(
+            *([self._timer(base), self._timer(tuned)] for _ in range(ROUNDS)), strict=True
+        )
+        return min(bases), min(tuneds)
