@@ -1,65 +1,21 @@
 """The commands that users run, each in processes of its own."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
-import time
-from contextlib import contextmanager, suppress
 
-import httpx
 import pytest
 import torch
 from engines import ON_GPU, save
 from models import make_model
+from servers import VLLM, VLLM_MPK, run, serving, status
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from vllm_mpk.cli.main import DEMO_MODEL
 from vllm_mpk.engines.vllm.environment import CPU_VARIABLES
 
-VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
-VLLM_MPK = [sys.executable, "-m", "vllm_mpk"]
-# vllm-mpk must find the CPU by itself, and engines run in processes of their own.
-PLAIN = {
-    name: value
-    for name, value in os.environ.items()
-    if name not in {*CPU_VARIABLES, "VLLM_ENABLE_V1_MULTIPROCESSING"}
-}
-
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     return save(make_model("qwen3", dtype=torch.bfloat16), tmp_path_factory.mktemp("qwen3"))
-
-
-def run(command, **options):
-    options = {"env": PLAIN, **options}
-    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
-
-
-@contextmanager
-def serving(command, **variables):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    env = {**PLAIN, "VLLM_SERVER_DEV_MODE": "1", **variables}  # for /collective_rpc
-    server = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], env=env)
-    try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300) as client:
-            for _ in range(600):
-                assert server.poll() is None, "the server stopped"
-                with suppress(httpx.ConnectError):
-                    if client.get("/health").is_success:
-                        break
-                time.sleep(1)
-            yield client
-    finally:
-        server.terminate()
-        server.wait(120)
-
-
-def status(client):
-    return client.post("/collective_rpc", json={"method": "mpk_status"}).json()["results"][0]
 
 
 @pytest.mark.skipif(ON_GPU, reason="free-running text is comparable only in float32, on the CPU")
