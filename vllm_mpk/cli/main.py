@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from vllm_mpk import _C
+from vllm_mpk.cli import ab
 from vllm_mpk.engines.vllm.environment import CPU_NOTICE, use_cpu_if_no_gpu
 from vllm_mpk.measure.case import Case
 
@@ -26,11 +27,13 @@ def main() -> None:
     # Everything after `serve` is vLLM's to parse, --help included.
     serving = sys.argv[1:2] == ["serve"]
     args = parser.parse_args(["serve"] if serving else None)
-    for module, extra in _NEEDS[args.command].items():
+    for module, extra in _NEEDS.get(args.command, {}).items():
         if importlib.util.find_spec(module) is None:
             sys.exit(f"vllm-mpk: {module} is not installed. The extra [{extra}] brings it.")
     if serving:
         _serve(sys.argv[2:])
+    elif args.command == "ab":
+        sys.exit(ab.run(args))
     elif args.command == "profile":
         from vllm_mpk.cli.profile import profile
 
@@ -60,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser(
         "serve", help="serve MODEL [vllm flags]: `vllm serve --executor mpk`, on the CPU if need be"
     )
+    ab.add_flags(commands.add_parser("ab", help="compare the megakernel with stock on a server"))
     profile = commands.add_parser("profile", help="show where the time of a decode step goes")
     tune = commands.add_parser("tune", help="find and store the fastest program for this GPU")
     for command in (profile, tune):
