@@ -36,7 +36,7 @@ def test_installing_moves_neither_vllm_nor_torch(wheel):
     (name,) = (name for name in wheel.namelist() if name.endswith("/METADATA"))
     requirements = map(Requirement, message_from_bytes(wheel.read(name)).get_all("Requires-Dist"))
     always = {r.name: r.specifier for r in requirements if r.marker is None}
-    assert "vllm" not in always and not always["torch"]
+    assert not always.keys() & {"vllm", "torch"} and not any("<" in str(x) for x in always.values())
 
 
 def test_the_demo_runs_from_the_wheel(wheel, tmp_path):

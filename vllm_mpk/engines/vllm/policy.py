@@ -10,6 +10,10 @@ from vllm_mpk.engines.vllm.settings import Settings
 # only a margin for jitter. Without it the host's time can only be diluted, here to a fifth.
 OVERLAPPED_MARGIN = 1.5
 SERIAL_MARGIN = 4.0
+REASONS = (  # why a step runs on stock; the worker gives the last two
+    *("prefill", "mixed", "batch_size", "lora", "kv_connector", "trial", "slower"),
+    *("disabled", "unsupported"),
+)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The plugin's settings, and how they travel in vLLM's configuration. vLLM is not imported."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from vllm_mpk import _C
@@ -33,6 +33,28 @@ class Settings:
         """From vLLM's engine arguments or configuration."""
         return Settings(**(config.additional_config or {}).get(_KEY, {}))
 
+    def added_to(self, additional_config: dict[str, Any] | None) -> dict[str, Any]:
+        """Returns a copy."""
+        if _KEY in (config := dict(additional_config or {})):
+            raise ValueError(
+                f"additional_config[{_KEY!r}] is reserved: use the --mpk-* flags or engine_args()"
+            )
+        # vLLM hashes additional_config into its compile cache. Leaving defaults out keeps it warm.
+        return config if self == Settings() else {**config, _KEY: asdict(self)}
+
+    def engine_args(
+        self, scheduler_cls: str | type | None, additional_config: dict[str, Any] | None
+    ) -> dict[str, Any]:
+        """These settings take the place of any in `additional_config`."""
+        if isinstance(scheduler_cls, type):
+            if "." in (name := scheduler_cls.__qualname__):
+                raise ValueError(f"{name} must be at the top level of a module")
+            scheduler_cls = f"{scheduler_cls.__module__}.{name}"
+        ours = self if scheduler_cls == SCHEDULER else replace(self, base_scheduler=scheduler_cls)
+        theirs = {key: value for key, value in (additional_config or {}).items() if key != _KEY}
+        config = ours.added_to(theirs)
+        return {"worker_cls": WORKER, "scheduler_cls": SCHEDULER, "additional_config": config}
+
 
 def engine_args(
     *,
@@ -51,17 +73,5 @@ def engine_args(
         scheduler_cls: Your own scheduler class or its qualified name. The plugin extends it.
         additional_config: Your own `additional_config`. The plugin adds its settings to a copy.
     """
-    if _KEY in (config := dict(additional_config or {})):
-        raise ValueError(
-            f"additional_config[{_KEY!r}] is reserved: use the --mpk-* flags or engine_args()"
-        )
-    if isinstance(scheduler_cls, type):
-        if "." in scheduler_cls.__qualname__:
-            raise ValueError(f"{scheduler_cls.__qualname__} must be at the top level of a module")
-        scheduler_cls = f"{scheduler_cls.__module__}.{scheduler_cls.__name__}"
-    base_scheduler = None if scheduler_cls == SCHEDULER else scheduler_cls
-    settings = Settings(fallback, base_scheduler, max_burst, force)
-    # vLLM hashes additional_config into its compile cache. Leaving defaults out keeps that warm.
-    if settings != Settings():
-        config[_KEY] = asdict(settings)
-    return {"worker_cls": WORKER, "scheduler_cls": SCHEDULER, "additional_config": config}
+    settings = Settings(fallback=fallback, max_burst=max_burst, force=force)
+    return settings.engine_args(scheduler_cls, settings.added_to(additional_config))

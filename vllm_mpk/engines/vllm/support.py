@@ -41,8 +41,8 @@ def _causes(config: Any) -> Iterator[str]:
     model, offload = config.model_config, config.offload_config
     if config.scheduler_config.scheduler_cls != SCHEDULER:
         yield "its scheduler was replaced; pass yours as engine_args(scheduler_cls=...)"
-    if (ranks := config.parallel_config.world_size_across_dp) > 1:
-        yield f"there is more than one rank ({ranks}: tensor, pipeline or data parallelism)"
+    if (ranks := config.parallel_config.world_size) > 1:
+        yield f"there is more than one rank to a model ({ranks}: tensor or pipeline parallelism)"
     if model.quantization or config.quant_config:
         yield f"the model uses quantization ({model.quantization})"
     if config.cache_config.cache_dtype not in ("auto", str(model.dtype).removeprefix("torch.")):

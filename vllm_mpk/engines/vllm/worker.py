@@ -1,11 +1,13 @@
 """vLLM's worker, extended: it compiles the model, obeys each step's route and keeps the counts."""
 
+import functools
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import torch
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
@@ -97,6 +99,7 @@ class MpkWorker(Worker):
         return {
             "enabled": self._enabled,
             "backend": self._decoder and self._decoder.backend,
+            "device": self._device_name,
             "declined": self._declined,
             "tokens": self._takeover.tokens if self._takeover else 0,
             "launches": self._takeover.launches if self._takeover else 0,
@@ -115,6 +118,10 @@ class MpkWorker(Worker):
             raise UnsupportedError(f"the megakernel was declined at start-up: {self._declined}")
         self._enabled = enabled
         return self.mpk_status()
+
+    @functools.cached_property
+    def _device_name(self) -> str:
+        return "cpu" if current_platform.is_cpu() else torch.cuda.get_device_name(self.device)
 
     def _compile(self) -> None:
         from vllm_mpk.engines.vllm.model import trace_model

@@ -1,0 +1,73 @@
+"""`--executor mpk` and the `--mpk-*` flags, turned into vLLM's own arguments."""
+
+import argparse
+from typing import Any
+
+import vllm.envs
+
+from vllm_mpk.engines.vllm.settings import WORKER, Settings
+
+MIDDLEWARE = "vllm_mpk.engines.vllm.server.MpkMiddleware"
+
+
+def add_flags(parser: argparse.ArgumentParser, has_executor: bool) -> None:
+    group = parser.add_argument_group(
+        "MPK", "Decode in one persistent kernel (vllm-mpk).", argument_default=argparse.SUPPRESS
+    )
+    if not has_executor:
+        group.add_argument(
+            "--executor",
+            choices=["mpk"],
+            help="Run decode steps in a megakernel compiled from the loaded model.",
+        )
+    group.add_argument(
+        "--mpk-fallback",
+        action=argparse.BooleanOptionalAction,
+        help="If the megakernel cannot run this model or configuration, say why and serve on "
+        "stock vLLM rather than stop.",
+    )
+    group.add_argument(
+        "--mpk-force",
+        action=argparse.BooleanOptionalAction,
+        help="Take the megakernel for every step that it can run. By default a step goes to "
+        "whichever path was timed as faster for its batch and context.",
+    )
+    group.add_argument(
+        "--mpk-max-burst",
+        type=int,
+        metavar="K",
+        help="The most tokens that one launch decodes for a request; 1 turns bursts off. By "
+        "default a burst is just long enough to hide vLLM's host loop.",
+    )
+
+
+def apply_flags(args: argparse.Namespace, has_executor: bool) -> None:
+    """It comes after parsing, so that no order of flags lets another undo ours.
+
+    Only vLLM's own arguments are left, since its other processes read them before plugins load.
+    """
+    given = {name[4:]: vars(args).pop(name) for name in list(vars(args)) if name.startswith("mpk_")}
+    if getattr(args, "executor", None) != "mpk":
+        for name in (name for name, value in given.items() if value is not False):
+            raise SystemExit(f"--mpk-{name.replace('_', '-')} needs --executor mpk")
+        return
+    try:
+        if given:
+            args.additional_config = Settings(**given).added_to(args.additional_config)
+        if not has_executor:
+            select(args)
+    except ValueError as error:
+        raise SystemExit(str(error)) from None
+    is_python_server = hasattr(args, "middleware") and not vllm.envs.VLLM_USE_RUST_FRONTEND
+    if is_python_server and MIDDLEWARE not in args.middleware:
+        args.middleware = [MIDDLEWARE, *args.middleware]  # innermost: the operator's see our routes
+
+
+def select(args: Any) -> None:
+    """Make these parsed or engine arguments decode with the megakernel, if they do not yet."""
+    if args.worker_cls not in ("auto", WORKER):
+        raise ValueError(
+            f"--executor mpk brings its own worker, so --worker-cls {args.worker_cls} "
+            "cannot be used with it (--worker-extension-cls can)"
+        )
+    vars(args).update(Settings.of(args).engine_args(args.scheduler_cls, args.additional_config))
