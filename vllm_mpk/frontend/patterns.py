@@ -80,6 +80,18 @@ def _wave(function: str, expression: Expression, x: Located) -> tuple[Weight, fl
     return None
 
 
+def _angles(builder: Builder, cos: Expression, sin: Expression, x: Located) -> graph.Angles | None:
+    """The node whose cosines and sines these are for each of x: computed, or from a table."""
+    if (wave := _wave("cos", cos, x)) and wave == _wave("sin", sin, x):
+        return builder.angles(*wave)
+    match cos, sin:
+        case Elements(graph.Angles(width) as angles) as cosines, Elements() as sines:
+            first = x.token * width + x.column % (width // 2)
+            if cosines.are(angles, first) and sines.are(angles, first + width // 2):
+                return angles
+    return None
+
+
 def _is_half_rotation(turned: Expression, x: Elements, column: torch.Tensor, half: int) -> bool:
     """Whether `turned` is cat(-second half, first half) of each of x's heads."""
     direction = torch.where(column % (2 * half) < half, 1, -1)
@@ -93,9 +105,9 @@ def _rope(builder: Builder, expression: Apply) -> Expression | None:
         for (x, cos), (turned, sin) in product(_operands("mul", first), _operands("mul", second)):
             if not (isinstance(x, Elements) and (source := locate(x))):
                 continue
-            wave = _wave("cos", cos, source)
-            if wave and wave == _wave("sin", sin, source):
-                frequencies, scale = wave
-                if _is_half_rotation(turned, x, source.column, frequencies.size):
-                    return builder.rotate(x, builder.angles(frequencies, scale))
+            angles = _angles(builder, cos, sin, source)
+            if not angles or source.columns.size % angles.width:  # half of a head is no operator
+                continue
+            if _is_half_rotation(turned, x, source.column, angles.width // 2):
+                return builder.rotate(x, angles)
     return None

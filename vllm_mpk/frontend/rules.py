@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.frontend.builder import Builder
+from vllm_mpk.frontend.builder import Builder, matrix, require_input
 from vllm_mpk.frontend.expressions import (
+    TOKENS,
     Apply,
     Elements,
     Empty,
@@ -78,7 +79,26 @@ def _transpose(builder: Builder, x: Any) -> Any:
 
 
 def _negate(builder: Builder, x: Any) -> Expression:
-    return Elements(x.source, x.index, -x.sign) if isinstance(x, Elements) else Apply("neg", (x,))
+    match x:
+        case Elements(source, index, sign):
+            return Elements(source, index, -sign)
+        case Apply("mul", (first, second)):
+            return Apply("mul", (_negate(builder, first), second))
+    return Apply("neg", (x,))
+
+
+def _concatenate(builder: Builder, parts: Sequence[Expression], dim: int = 0) -> Expression:
+    """Pieces that were computed apart may spell one operator together."""
+    whole = concatenate([part for part in parts if 0 not in _shape(part)], dim)
+    return recognise(builder, whole) if isinstance(whole, Apply) else whole
+
+
+def _rows_at_positions(builder: Builder, table: Any, dim: int, positions: Any) -> Elements:
+    if dim != 0:
+        raise UnsupportedError(f"unknown operator: a choice of columns of {describe(table)}")
+    require_input(positions, StepInput.POSITIONS)
+    angles = builder.angles(matrix(table, transposed=False))
+    return Elements.of(angles, (TOKENS, angles.width))
 
 
 def _outer_product(builder: Builder, left: Any, right: Any) -> Expression:
@@ -114,9 +134,11 @@ RULES: dict[str, Rule] = {
     "aten.t": _transpose,
     "aten._to_copy": _cast,
     "aten.neg": _negate,
+    "aten.sub": lambda builder, x, y: _apply(builder, "add", x, _negate(builder, y)),
     "aten.mean": _mean,
     "aten.bmm": _outer_product,
-    "aten.cat": lambda builder, parts, dim=0: concatenate(parts, dim),
+    "aten.cat": _concatenate,
+    "aten.index_select": _rows_at_positions,
     "aten.empty": lambda builder, shape, **layout: Elements.of(Empty(), shape),
     "aten.embedding": lambda builder, table, ids, padding_row=-1: builder.embed(table, ids),
     "aten.mm": lambda builder, x, weight: builder.project(x, weight),

@@ -6,6 +6,8 @@ from typing import Any
 from vllm import SamplingParams
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
+from vllm_mpk.engines.vllm.versions import release
+
 _SAFE_SETTINGS = {
     # The kernel honours these.
     *("temperature", "top_k", "top_p", "min_p", "seed", "max_tokens", "ignore_eos"),
@@ -29,20 +31,18 @@ _OTHER_SETTINGS = {  # and the values that count as each one's default
 
 def is_samplable(request: Any) -> bool:
     """Every setting that is not known to be safe must be at its default."""
-    return not request.resumable and all(
-        isinstance(value := getattr(request.sampling_params, name), _COMPARABLE) and value in alike
+    settings = request.sampling_params
+    return not (request.resumable or release().needs_own_sampler(settings)) and all(
+        isinstance(value := getattr(settings, name), _COMPARABLE) and value in alike
         for name, alike in _OTHER_SETTINGS.items()
     )
 
 
 def has_ordinary_sampler(runner: Any) -> bool:
     sampler = runner.sampler
-    built_in = "vllm.v1.worker.gpu.sample."
     return (
         type(sampler) is Sampler
-        and all(type(step).__module__.startswith(built_in) for step in sampler.logits_processors)
-        and not (sampler.use_fp64_gumbel or sampler.compute_nans or sampler.return_sampling_mask)
-        and sampler.trace_replay_state is None
-        and runner.masked_token_ids is None
+        and not (sampler.use_fp64_gumbel or sampler.compute_nans)
+        and not release().changes_sampling(runner)
         and runner.vllm_config.kv_transfer_config is None  # connectors count scheduled tokens
     )

@@ -13,6 +13,8 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import sampler
 
+from vllm_mpk.engines.vllm.versions import release
+
 __all__ = ["Worker"]
 
 
@@ -92,7 +94,10 @@ def _sample(
 _gumbel_sample, sampler.gumbel_sample = sampler.gumbel_sample, _sample
 topk_topp_sampler.HAS_TRITON = False  # that kernel crashes the interpreter; vLLM has a torch path
 
+_operators = torch.library.Library("_C", "FRAGMENT")
 if not hasattr(torch.ops._C, "init_cpu_memory_env"):  # binds memory to a NUMA node, for speed
-    _operators = torch.library.Library("_C", "FRAGMENT")
     _operators.define("init_cpu_memory_env(int[] nodes) -> ()")
     _operators.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
+for _name in release().unused_cpu_operators:
+    if not hasattr(torch.ops._C, _name):
+        _operators.define(f"{_name}(Tensor(a!) output, Tensor input) -> ()")

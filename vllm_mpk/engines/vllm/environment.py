@@ -2,6 +2,8 @@
 
 import os
 
+from vllm_mpk.engines.vllm.versions import release
+
 CPU_VARIABLES = {
     "VLLM_TARGET_DEVICE": "cpu",
     "CUDA_VISIBLE_DEVICES": "",
@@ -13,10 +15,15 @@ CPU_NOTICE = (
 )
 
 
+def use_cpu() -> None:
+    os.environ.update(CPU_VARIABLES)
+    release().use_cpu_platform()
+
+
 def use_cpu_if_no_gpu() -> bool:
     import torch
 
     if torch.cuda.device_count():
         return False
-    os.environ.update(CPU_VARIABLES)
+    use_cpu()
     return True

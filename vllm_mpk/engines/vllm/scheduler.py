@@ -23,6 +23,7 @@ from vllm_mpk.engines.vllm.messages import Grant, Order
 from vllm_mpk.engines.vllm.policy import Batch, Report, choose_route
 from vllm_mpk.engines.vllm.races import Races
 from vllm_mpk.engines.vllm.settings import Settings
+from vllm_mpk.engines.vllm.versions import release
 
 
 class MpkScheduler(Scheduler):
@@ -40,10 +41,12 @@ class MpkScheduler(Scheduler):
         self._report = Report()
         self._races = Races()
         self._unsettled = 0
+        self._uncached: set[str] = set()  # a burst may have filled blocks of theirs
         self._output_arrived: float | None = None
         self._host_seconds: deque[float] = deque(maxlen=15)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        release().hold_finishing(self, filter(self._is_finishing, self.running))
         step = super().schedule(*args, **kwargs)
         arrived, self._output_arrived = self._output_arrived, None
         if not step.num_scheduled_tokens:
@@ -74,13 +77,11 @@ class MpkScheduler(Scheduler):
                     self._settle(self.requests[name], order.grants[name].budget, len(tokens))
         return super().update_from_output(step, output)
 
-    def _update_request_with_output(
-        self, request: Any, new_token_ids: list[int], is_stale: bool = False
-    ) -> tuple[list[int], bool]:
-        was_burst = len(new_token_ids) > 1 and self._report.enabled
-        result = super()._update_request_with_output(request, new_token_ids, is_stale)
+    def _update_request_with_output(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        result = super()._update_request_with_output(request, *args, **kwargs)
         # The sync scheduler caches a block in the step after it fills, which may never come.
-        if was_burst and not self._overlapped and not is_stale:
+        if request.request_id in self._uncached:
+            self._uncached.remove(request.request_id)
             self.kv_cache_manager.cache_blocks(request, request.num_computed_tokens)
         return result
 
@@ -103,13 +104,19 @@ class MpkScheduler(Scheduler):
             has_lora=any(request.lora_request for request in requests),
             has_layerwise_connector=self._has_layerwise_connector,
             is_samplable=samplable,
-            could_admit=waiting > 0 and running < self.max_num_active_reqs,
+            could_admit=waiting > 0 and running < release().most_running(self),
             room=self._room(requests) if samplable else 1,
         )
 
     def _budget(self, request: Any, burst: int) -> int:
-        limit = min(request.num_prompt_tokens + request.max_tokens, self.max_model_len)
-        return max(1, min(burst, limit - request.num_computed_tokens))
+        return max(1, min(burst, self._limit(request) - request.num_computed_tokens))
+
+    def _limit(self, request: Any) -> int:
+        return min(request.num_prompt_tokens + request.max_tokens, self.max_model_len)
+
+    def _is_finishing(self, request: Any) -> bool:
+        is_bursting = request.num_output_placeholders > 1
+        return is_bursting and request.num_computed_tokens + 1 >= self._limit(request)
 
     def _room(self, requests: list[Any]) -> int:
         """The longest burst that leaves each row a slot for each step that can overlap it.
@@ -132,7 +139,7 @@ class MpkScheduler(Scheduler):
         for index, name in enumerate(cached.req_ids):
             request = self.requests[name]
             budget, settings = self._budget(request, burst), request.sampling_params
-            stops = {settings.eos_token_id, *settings.stop_token_ids_set} - {None}
+            stops = {settings.eos_token_id, *(settings.stop_token_ids or ())} - {None}
             grants[name] = Grant(budget, tuple(stops))
             if extra := budget - 1:
                 (added,) = self.kv_cache_manager.allocate_slots(request, extra).get_block_ids()
@@ -140,17 +147,18 @@ class MpkScheduler(Scheduler):
                 cached.new_block_ids[index] = (earlier + added,) if earlier or added else None
                 self._book(request, extra)
                 request.num_in_flight_tokens += extra
-                request.num_output_placeholder_steps += extra * self._overlapped
+                release().count_steps_in_flight(request, extra * self._overlapped)
         return grants
 
     def _settle(self, request: Any, budget: int, decoded: int) -> None:
         """Leave the request as if a step of one token were returning `decoded` tokens."""
         request.num_in_flight_tokens -= budget - 1
-        if request.num_stale_output_tokens:  # preempted since, which reset its other counts
-            request.num_stale_output_tokens -= budget - 1
-        elif not request.is_finished():
-            request.num_output_placeholder_steps -= (budget - 1) * self._overlapped
+        was_preempted = release().settle_preempted(request, budget, decoded, self._overlapped)
+        if not (was_preempted or request.is_finished()):
+            release().count_steps_in_flight(request, (1 - budget) * self._overlapped)
             self._book(request, decoded - budget)
+            if decoded > 1 and not self._overlapped:
+                self._uncached.add(request.request_id)
 
     def _book(self, request: Any, tokens: int) -> None:
         request.num_computed_tokens += tokens

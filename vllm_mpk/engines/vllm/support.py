@@ -7,11 +7,10 @@ import vllm
 from vllm.platforms import current_platform
 
 from vllm_mpk.engines.vllm.settings import SCHEDULER
+from vllm_mpk.engines.vllm.versions import TESTED, release
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.cuda import require_hopper
 from vllm_mpk.runtime.decoder import require_dtype
-
-TESTED_VERSIONS = ("0.35.0",)
 
 
 def refusal(cause: UnsupportedError) -> UnsupportedError:
@@ -23,12 +22,12 @@ def refusal(cause: UnsupportedError) -> UnsupportedError:
 
 
 def is_tested_version() -> bool:
-    return vllm.__version__.partition("+")[0] in TESTED_VERSIONS
+    return vllm.__version__.partition("+")[0] in TESTED
 
 
 def require_supported(config: Any) -> None:
     if not is_tested_version():
-        tested = ", ".join(TESTED_VERSIONS)
+        tested = ", ".join(TESTED)
         raise UnsupportedError(f"vLLM {vllm.__version__} is untested (tested: {tested})")
     if cause := next(_causes(config), None):
         raise UnsupportedError(cause)
@@ -56,10 +55,10 @@ def _causes(config: Any) -> Iterator[str]:
         "prompt embedding input": model.enable_prompt_embeds,
         "diffusion decoding": config.diffusion_config,
         "weight offloading": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
-        "auxiliary model output": config.aux_output_config.enabled,
         "batch invariance (VLLM_BATCH_INVARIANT)": vllm.envs.VLLM_BATCH_INVARIANT,
     }
     yield from (f"{feature} is not supported" for feature, used in features.items() if used)
+    yield from release().unsupported(config)
 
 
 def use_cpu_defaults(engine: Any) -> None:

@@ -15,6 +15,7 @@ from vllm_mpk import _C
 from vllm_mpk.engines.vllm.allow_list import has_ordinary_sampler
 from vllm_mpk.engines.vllm.messages import Grant, Order, ReportingOutput
 from vllm_mpk.engines.vllm.policy import Report
+from vllm_mpk.engines.vllm.versions import release
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.decoder import Decoder, LayerCache
@@ -53,7 +54,9 @@ class Takeover:
         self._divert(graphs, "dispatch", self._dispatch)
         self._divert(graphs, "run_fullgraph", self._launch)
         self._stock_metadata = self._divert(state, "prepare_attn", self._metadata)
-        self._stock_logits, state.compute_sample_logits = state.compute_sample_logits, self._head
+        head = release().logits_method(runner)
+        self._stock_logits = getattr(*head)
+        setattr(*head, self._head)
         self._stock_sample, runner.sample = runner.sample, self._sample
 
     @property
@@ -69,8 +72,7 @@ class Takeover:
             raise UnsupportedError(
                 f"the KV cache has {tables.num_kv_cache_groups} groups of layers"
             )
-        # These views are in the scheduler's blocks, as the tables are. A layer's own may not be.
-        caches = runner.kv_caches_by_layer
+        caches = release().kv_caches(runner)
         if any(x.dim() != 4 or x.shape[2] != tables.block_sizes[0] for x in caches.values()):
             raise UnsupportedError("the attention back end cuts the KV cache into smaller blocks")
         self._decoder.bind(
