@@ -1,13 +1,90 @@
-"""`vllm-mpk ab`: its flags."""
+"""`vllm-mpk ab`: its flags. The work is in `vllm_mpk.ab`, which loads when the command runs."""
 
 import argparse
+import math
+import signal
+from collections.abc import Callable
 from pathlib import Path
+
+from vllm_mpk.ab.plan import FULL
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--url", action="append", required=True, help="the server")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="where to write the reports")
+    parser.epilog = (
+        "Exit status: 0 done, 1 could not run, 2 bad flags, 3 missed --min-speedup, "
+        "128 + N stopped by signal N."
+    )
+    add = parser.add_argument
+    add(
+        "--url",
+        action="append",
+        required=True,
+        help="once: flip this server's switch, and restore it; "
+        "twice: compare two servers as they are, with the first as the baseline",
+    )
+    add("--api-key", metavar="KEY", help="default: $OPENAI_API_KEY")
+    add("--model", help="default: the server's first")
+    add(
+        "--concurrency",
+        nargs="+",
+        type=_at_least(1),
+        metavar="N",
+        help=f"requests in flight; default: {' '.join(map(str, FULL.concurrency))}",
+    )
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--prompts", type=Path, metavar="FILE", help="JSONL, ShareGPT JSON or one prompt a line"
+    )
+    source.add_argument(
+        "--input-len",
+        type=_at_least(1),
+        metavar="N",
+        help=f"tokens in a synthetic prompt; default: {FULL.input_len}",
+    )
+    add(
+        "--output-len",
+        type=_at_least(2),  # TPOT starts at the second token
+        metavar="N",
+        help=f"tokens in an answer, or with --prompts the most; default: {FULL.output_len}",
+    )
+    add(
+        "--rounds",
+        type=_at_least(2),
+        metavar="N",
+        help=f"at each concurrency, rounded up to an even number; default: {FULL.rounds}",
+    )
+    add("--quick", action="store_true", help="size the load to end within about two minutes")
+    add("--out", type=Path, metavar="DIR", help="write report.json and report.html here")
+    add(
+        "--min-speedup",
+        type=_ratio,
+        metavar="X",
+        help="exit with 3 unless the speed-up's whole interval reaches X at every concurrency",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    raise SystemExit("vllm-mpk: ab cannot measure yet.")
+    try:
+        from vllm_mpk.ab.command import ab
+
+        return ab(args)
+    except KeyboardInterrupt:  # only while no switch is flipped: the experiment handles its own
+        return 128 + signal.SIGINT
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+        return int(text)
+
+    return number
+
+
+def _ratio(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive ratio, such as 1.1")

@@ -1,0 +1,94 @@
+"""The figures against vLLM's own, and the verdict on simulated rounds."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from vllm.benchmarks.lib.endpoint_request_func import RequestFuncOutput
+from vllm.benchmarks.serve import calculate_metrics
+
+from vllm_mpk.ab.experiment import Round, Turn
+from vllm_mpk.ab.findings import gate
+from vllm_mpk.ab.levels import level
+from vllm_mpk.ab.load import Reply
+from vllm_mpk.ab.metrics import figures
+from vllm_mpk.ab.plan import QUICK, fitted
+from vllm_mpk.ab.prompts import Prompt
+from vllm_mpk.ab.speedup import speedup
+
+PROMPT = Prompt([1, 2, 3])
+
+
+def test_the_figures_are_those_of_vllm_bench_serve():
+    random = np.random.default_rng(0)
+    replies, outputs = [Reply(PROMPT, error="failed")], [RequestFuncOutput(success=False)]
+    for chunks in range(1, 30):
+        ttft, *itl = gaps = random.uniform(0.01, 0.2, chunks)
+        tokens = 1 + int(random.integers(1, 5, chunks - 1).sum())  # in bursts
+        replies.append(Reply(PROMPT, list(gaps.cumsum()), prompt_tokens=3, tokens=tokens))
+        times = {"ttft": ttft, "itl": itl, "latency": gaps.sum()}
+        outputs.append(RequestFuncOutput(success=True, prompt_len=3, output_tokens=tokens, **times))
+    theirs = vars(calculate_metrics([], outputs, 7.0, None, [99], {})[0])
+    ours = figures(replies, 7.0)
+    for name in ("ttft_ms", "tpot_ms", "itl_ms", "e2el_ms"):
+        expected = {kind: theirs[f"{kind}_{name}"] for kind in ("mean", "median")}
+        expected["p99"] = theirs[f"percentiles_{name}"][0][1]
+        assert ours.pop(name) == pytest.approx(expected)
+    theirs.update(input_tokens=theirs["total_input"], output_tokens=theirs["total_output"])
+    assert ours == pytest.approx({name: theirs[name] for name in ours})
+
+
+def simulated(truth, noise, rounds):
+    ratios = truth * np.random.default_rng(1).lognormal(0, noise, (1000, rounds))
+    return [speedup(list(run)) for run in ratios]
+
+
+@pytest.mark.parametrize("rounds", [2, 4, 8])
+def test_the_interval_covers_the_truth_95_times_in_100(rounds):
+    covered = sum(gain.low < 1.2 < gain.high for gain in simulated(1.2, 0.05, rounds))
+    assert 930 < covered < 970
+
+
+@pytest.mark.parametrize(
+    ("truth", "noise", "rounds", "verdict", "least"),
+    [
+        (1, 0.2, 4, "no difference", 940),  # a busy CPU
+        (1, 0.01, 8, "no difference", 995),
+        (1.003, 0.0005, 8, "no difference", 1000),  # significant on a GPU, and of no account
+        (1.02, 0.003, 8, "faster", 995),
+        (1.25, 0.05, 4, "faster", 990),
+        (0.9, 0.02, 8, "slower", 995),
+    ],
+)
+def test_verdicts_in_a_thousand_runs(truth, noise, rounds, verdict, least):
+    assert Counter(gain.verdict for gain in simulated(truth, noise, rounds))[verdict] >= least
+
+
+def test_rounds_are_paired_so_that_drift_cancels():
+    def turn(tpot, text):
+        return Turn([Reply(PROMPT, [0.5, 0.5 + 10 * tpot], text, tokens=11)], 1.0, None)
+
+    rounds = [
+        Round(1, drift % 2, [turn(0.006 * drift, "a b c"), turn(0.004 * drift, "a b d")])
+        for drift in (1, 2, 5, 10)
+    ]
+    entry = level(rounds, redact=str)
+    assert entry["speedup"] == pytest.approx(
+        {"ratio": 1.5, "low": 1.5, "high": 1.5, "verdict": "faster"}
+    )
+    sample = {"prompt": "3 random tokens", "shared": "a b ", "endings": ["c", "d"]}
+    assert entry["agreement"]["samples"][0] == sample
+
+
+def test_the_gate_needs_the_whole_interval_at_every_concurrency():
+    levels = [{"concurrency": 1, "speedup": {"ratio": 1.3, "low": 1.2}}]
+    report = {"plan": {"concurrency": [1]}, "levels": levels, "problems": []}
+    assert gate(report, 1.2)["passed"] and not gate(report, 1.25)["passed"]
+    assert not gate({**report, "plan": {"concurrency": [1, 4]}}, 1.2)["passed"]
+
+
+def test_quick_fills_its_time_on_a_slow_server_and_is_unchanged_on_a_fast_one():
+    slow = fitted(QUICK, 100, first_token=2.0, later_token=1.0)
+    assert 70 < (slow.rounds + 1) * (2.0 + slow.output_len - 1) < 100
+    assert replace(slow, output_len=QUICK.output_len) == fitted(QUICK, 100, 0.1, 0.024) == QUICK

@@ -1,0 +1,123 @@
+"""The sentences and tables that the terminal and the page share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_mpk.ab.findings import Report
+
+ITL_NOTE = (
+    "One streamed chunk may hold several tokens, and ITL is the time between chunks. "
+    "Compare TPOT, which counts tokens."
+)
+TEXT_COLUMNS = ("Verdict", "Arm", "Stage", "Error")  # the others hold numbers
+_LATENCIES = {"TTFT": "ttft_ms", "TPOT": "tpot_ms", "ITL": "itl_ms", "End to end": "e2el_ms"}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+
+
+def headline(report: Report) -> str:
+    baseline, candidate = (arm["name"] for arm in report["arms"])
+    baseline = baseline if baseline == "stock" else f"the {baseline}"
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for level in report["levels"]:
+        if level["speedup"]:
+            groups.setdefault(level["speedup"]["verdict"], []).append(level)
+    if not groups:
+        return "Too few rounds for a verdict."
+    sentences = []
+    for verdict, levels in groups.items():
+        where = "at concurrency " + _listed([str(level["concurrency"]) for level in levels])
+        ratios = [level["speedup"]["ratio"] for level in levels]
+        span = " to ".join(dict.fromkeys(_times(end(ratios)) for end in (min, max)))
+        wording = {
+            "faster": f"The {candidate} is {span} as fast as {baseline} {where}.",
+            "slower": f"The {candidate} is slower {where}, at {span} the speed of {baseline}.",
+            "no difference": f"No difference {where}.",
+        }
+        sentences.append(wording[verdict])
+    return " ".join(sentences)
+
+
+def setting(report: Report) -> str:
+    plan, arms = report["plan"], report["arms"]
+    models = " and ".join(dict.fromkeys(arm["model"] for arm in arms))
+    devices = " and ".join(dict.fromkeys(arm["device"] for arm in arms if arm["device"]))
+    load = f"{plan['input_len']} random tokens in, {plan['output_len']} out"
+    if plan["prompts"]:
+        load = f"prompts from {plan['prompts']}, up to {plan['output_len']} tokens out"
+    return " · ".join(filter(None, (models, devices, load)))
+
+
+def gate_line(gate: dict[str, Any]) -> str:
+    outcome = "met" if gate["passed"] else "missed: " + "; ".join(gate["misses"])
+    return f"--min-speedup {gate['min_speedup']:g} {outcome}."
+
+
+def tables(report: Report) -> list[Table]:
+    return [t for t in (_speedups(report), _latencies(report), _failures(report)) if t.rows]
+
+
+def _speedups(report: Report) -> Table:
+    rows = []
+    for level in report["levels"]:
+        gain, counters = level["speedup"], level["arms"][1]["counters"]
+        rows.append(
+            [
+                str(level["concurrency"]),
+                gain["verdict"] if gain else "too few rounds",
+                _times(gain["ratio"], digits=3) if gain else "-",
+                f"{gain['low']:.3f} to {gain['high']:.3f}" if gain else "-",
+                str(len(level["rounds"])),
+                f"{counters['megakernel_share']:.1%}" if counters else "-",
+                "{identical} of {compared}".format(**level["agreement"]),
+            ]
+        )
+    columns = ["Concurrency", "Verdict", "Speed-up", "95% interval", "Rounds"]
+    return Table("Speed-up in TPOT", [*columns, "Megakernel tokens", "Same output"], rows)
+
+
+def _latencies(report: Report) -> Table:
+    rows = [
+        [
+            str(level["concurrency"]),
+            arm["name"],
+            *(_spread(figures[key]) for key in _LATENCIES.values()),
+            f"{figures['output_throughput']:,.1f}",
+            f"{figures['failed']} of {figures['failed'] + figures['completed']}",
+        ]
+        for level in report["levels"]
+        for arm, figures in zip(report["arms"], level["arms"], strict=True)
+    ]
+    columns = ["Concurrency", "Arm", *_LATENCIES, "Tokens/s", "Failed"]
+    return Table("Latency in ms (median / p99) and output throughput", columns, rows)
+
+
+def _failures(report: Report) -> Table:
+    rows = [
+        [
+            *(str(failure[key]) for key in ("concurrency", "arm", "stage", "count")),
+            ": ".join(filter(None, (failure["place"], failure["error"]))),
+        ]
+        for failure in report["failures"]
+    ]
+    return Table("Failed requests", ["Concurrency", "Arm", "Stage", "Count", "Error"], rows)
+
+
+def _spread(ms: dict[str, float] | None) -> str:
+    if not ms:
+        return "-"
+    digits = 2 if ms["median"] < 100 else 0
+    return f"{ms['median']:,.{digits}f} / {ms['p99']:,.{digits}f}"
+
+
+def _times(ratio: float, digits: int = 2) -> str:
+    return f"{ratio:.{digits}f}\N{MULTIPLICATION SIGN}"
+
+
+def _listed(items: list[str]) -> str:
+    return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))

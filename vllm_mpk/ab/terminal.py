@@ -1,0 +1,91 @@
+"""Progress on stderr, and the report on stdout."""
+
+import os
+from collections import Counter
+from contextlib import suppress
+
+from rich import progress
+from rich.console import Console
+from rich.table import Table
+
+from vllm_mpk.ab import summary
+from vllm_mpk.ab.experiment import Round
+from vllm_mpk.ab.findings import Report
+from vllm_mpk.ab.levels import round_entry
+from vllm_mpk.ab.plan import Plan
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends a `tee`. Rich would exit here, before the reports are written."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+def _console(stderr: bool = False) -> Console:
+    """Prints a server's words as they are. A log has no width that should fold a table."""
+    plain = _Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if not plain.is_terminal:
+        plain.width = 140
+    return plain
+
+
+class Progress:
+    """A bar for a terminal, and a line a round, which a log keeps too."""
+
+    def __init__(self, plan: Plan, names: list[str]) -> None:
+        self.bar = progress.Progress(
+            progress.BarColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.description}"),
+            console=_console(stderr=True),
+            transient=True,
+            refresh_per_second=1,  # drawing takes the interpreter from the timing of chunks
+        )
+        self._task = self.bar.add_task("", total=plan.rounds * len(plan.concurrency))
+        self._rounds, self._names = plan.rounds, names
+        self._done = Counter[int]()
+
+    def on_stage(self, stage: str) -> None:
+        self.bar.update(self._task, description=stage)
+
+    def on_round(self, round_: Round) -> None:
+        self._done[round_.concurrency] += 1
+        tpots = ", ".join(
+            f"{name} {ms:.2f} ms" if ms else f"{name} none"
+            for name, ms in zip(self._names, round_entry(round_)["tpot_ms"], strict=True)
+        )
+        number = f"{self._done[round_.concurrency]}/{self._rounds}"
+        self.bar.console.print(f"Concurrency {round_.concurrency}, round {number}: TPOT {tpots}")
+        self.bar.advance(self._task)
+
+
+def tell(message: object) -> None:
+    with suppress(OSError):  # after SIGHUP the terminal is gone
+        _console(stderr=True).print(f"vllm-mpk: {message}")
+
+
+def show(report: Report) -> None:
+    out = _console()
+    out.print(summary.setting(report))
+    for table in summary.tables(report):
+        out.print(f"\n{table.title}", style="bold")
+        out.print(_drawn(table), soft_wrap=False)
+    out.print(f"\n{summary.ITL_NOTE}", style="dim")
+    for note in report["notes"]:
+        out.print(note, style="yellow")
+    for problem in report["problems"]:
+        out.print(problem, style="red")
+    out.print(f"\n{summary.headline(report)}", style="bold")
+    if gate := report["gate"]:
+        out.print(summary.gate_line(gate), style="green" if gate["passed"] else "red")
+
+
+def _drawn(table: summary.Table) -> Table:
+    drawn = Table(box=None, pad_edge=False)
+    for column in table.columns:
+        is_text = column in summary.TEXT_COLUMNS
+        drawn.add_column(column, justify="left" if is_text else "right", overflow="fold")
+    for row in table.rows:
+        drawn.add_row(*row)
+    return drawn
