@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -7,7 +8,8 @@ from vllm_mpk.engines.vllm.environment import use_cpu_if_no_gpu
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # test_commands.py covers separate processes
-use_cpu_if_no_gpu()
+if find_spec("vllm"):
+    use_cpu_if_no_gpu()
 
 
 def pytest_runtest_setup(item):

@@ -11,6 +11,7 @@ from cuda.bindings import nvrtc
 from models import make_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from vllm_mpk import UnsupportedError
 from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
@@ -88,7 +89,7 @@ def test_local_memory_fails_the_build():
       for (int i = 0; i < 64; ++i) local[x[i]] = i;
       *x = local[*x];
     }"""
-    with pytest.raises(RuntimeError, match="local memory"):
+    with pytest.raises(UnsupportedError, match="local memory"):
         build.compile_kernel(source)
 
 
@@ -97,14 +98,24 @@ def test_the_cache_is_keyed_by_the_source(tmp_path, monkeypatch):
     rotary = Rotary(64, 1.0)
     variant = build.Variant(rotary, frozenset({"frequencies", "output"}))
     first = replace(program(make_model(dtype=torch.bfloat16)), variants=(variant,))
-    cubin = build.build(first, 8)
+    cubin, was_cached = build.build(first, 8)
     (cached,) = tmp_path.iterdir()
-    written = cached.stat()
-    assert build.build(first, 8) == cubin and cached.stat().st_ino == written.st_ino
+    assert not was_cached and build.build(first, 8) == (cubin, True)
+    assert cached.stat().st_mode & 0o777 == 0o644
     scaled = replace(first, variants=(variant._replace(body=replace(rotary, scale=2.0)),))
     tuned = replace(first, tuning=Tuning(ring_stages=9))
-    assert build.build(scaled, 8) != cubin != build.build(tuned, 8)
+    assert build.build(scaled, 8).code != cubin != build.build(tuned, 8).code
     assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_cache_that_cannot_be_written_only_costs_a_compile(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()  # permissions would not stop root
+    monkeypatch.setenv("MPK_CACHE_DIR", str(tmp_path / "file"))
+    variant = build.Variant(Rotary(64, 1.0), frozenset({"frequencies", "output"}))
+    small = replace(program(make_model(dtype=torch.bfloat16)), variants=(variant,))
+    assert build.build(small, 8).code.startswith(b"\x7fELF") and "cannot be stored" in caplog.text
+    with pytest.raises(OSError, match="file"):
+        build.build(small, 8, must_store=True)
 
 
 DROPS = {

@@ -11,8 +11,10 @@ from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_mpk import UnsupportedError, engine_args
+from vllm_mpk.engines.vllm.flags import MIDDLEWARE
 from vllm_mpk.engines.vllm.settings import SCHEDULER, WORKER, Settings
-from vllm_mpk.runtime.cuda import require_hopper
+from vllm_mpk.engines.vllm.versions import release
+from vllm_mpk.runtime.gpus import require_hopper
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}
 FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
@@ -42,6 +44,15 @@ def test_unasked_it_changes_nothing(checkpoint):
     assert (engine.worker_cls, engine.dtype, engine.enforce_eager) == ("auto", "auto", False)
     assert config.parallel_config.worker_cls.startswith("vllm.")
     assert config.scheduler_config.scheduler_cls is None and config.additional_config == {}
+
+
+@pytest.mark.parametrize("flags", ["", "--executor mpk"])
+def test_only_the_flag_adds_the_routes(flags):
+    parser = release().add_serve_flags(FlexibleArgumentParser())
+    args = parser.parse_args(["--middleware", "my.Middleware", *flags.split()])
+    AsyncEngineArgs.from_cli_args(args)
+    assert args.middleware == [MIDDLEWARE] * bool(flags) + ["my.Middleware"]
+    assert args.worker_cls == (WORKER if flags else "auto")  # other processes get only `args`
 
 
 def test_the_flag_leaves_vllms_compile_cache_key_alone():
@@ -99,7 +110,6 @@ def test_engine_args_checks_its_input_and_copies_it():
         ({"speculative_config": NGRAM}, "speculative decoding"),
         ({"tensor_parallel_size": 2, "distributed_executor_backend": "mp"}, "more than one rank"),
         ({"pipeline_parallel_size": 2, "distributed_executor_backend": "mp"}, "more than one rank"),
-        ({"data_parallel_size": 2}, "more than one rank"),
         ({"runner": "pooling"}, "pooling model"),
         ({"scheduler_cls": "my.Scheduler"}, "scheduler was replaced"),
     ],

@@ -1,6 +1,5 @@
 """`vllm-mpk demo`: one prompt through real vLLM, with the task graph's size and the counters."""
 
-import os
 import sys
 from typing import Any
 
@@ -8,19 +7,12 @@ from rich.table import Table
 from rich.text import Text
 
 from vllm_mpk.cli.common import plain_console
-from vllm_mpk.engines.vllm.environment import CPU_NOTICE, use_cpu_if_no_gpu
+from vllm_mpk.engines.vllm.environment import CPU_NOTICE, use_cpu_if_no_gpu, use_quiet_loopback
 
 
 def demo(model: str, prompt: str, max_tokens: int) -> None:
     console = plain_console()
-    for name, value in {
-        "VLLM_LOGGING_LEVEL": "ERROR",
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_NO_USAGE_STATS": "1",
-    }.items():
-        os.environ.setdefault(name, value)
-
+    use_quiet_loopback()
     console.print("[1/3] Importing vLLM")
     with console.status(""):
         if use_cpu_if_no_gpu():

@@ -11,14 +11,13 @@ from vllm_mpk import _C
 from vllm_mpk.cli import ab
 from vllm_mpk.engines.vllm.environment import CPU_NOTICE, use_cpu_if_no_gpu
 from vllm_mpk.measure.case import Case
+from vllm_mpk.runtime.gpus import KNOWN
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TUNED_CASES = "1x256 1x1024 8x512 4x4096"
-_NEEDS = {  # by command, the extra that brings each module
-    "demo": {"vllm": "vllm"},
-    "serve": {"vllm": "vllm"},
-    "profile": {"matplotlib": "profile", "transformers": "profile"},
-    "tune": {"transformers": "profile"},
+_NEEDS = {  # by command, a module and the extra that brings it
+    **dict.fromkeys(("demo", "serve", "check", "build"), ("vllm", "vllm")),
+    **dict.fromkeys(("profile", "tune"), ("transformers", "profile")),
 }
 
 
@@ -26,12 +25,21 @@ def main() -> None:
     parser = _parser()
     # Everything after `serve` is vLLM's to parse, --help included.
     serving = sys.argv[1:2] == ["serve"]
-    args = parser.parse_args(["serve"] if serving else None)
-    for module, extra in _NEEDS.get(args.command, {}).items():
-        if importlib.util.find_spec(module) is None:
-            sys.exit(f"vllm-mpk: {module} is not installed. The extra [{extra}] brings it.")
+    args, for_vllm = parser.parse_known_args(["serve"] if serving else None)
+    if for_vllm and args.command not in ("check", "build"):
+        parser.error(f"unrecognized arguments: {' '.join(for_vllm)}")
+    if (need := _NEEDS.get(args.command)) and not importlib.util.find_spec(need[0]):
+        parser.exit(2, "vllm-mpk: {} is not installed. The extra [{}] brings it.\n".format(*need))
     if serving:
         _serve(sys.argv[2:])
+    elif args.command == "check":
+        from vllm_mpk.cli.check import check
+
+        sys.exit(check(for_vllm, args.gpu, args.json))
+    elif args.command == "build":
+        from vllm_mpk.cli.check import build
+
+        sys.exit(build(for_vllm, args.gpu))
     elif args.command == "ab":
         sys.exit(ab.run(args))
     elif args.command == "profile":
@@ -63,6 +71,17 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser(
         "serve", help="serve MODEL [vllm flags]: `vllm serve --executor mpk`, on the CPU if need be"
     )
+    for name, purpose in {
+        "check": "say whether a server would run on the megakernel; needs no weights or GPU",
+        "build": "fill the kernel cache for a server; needs no weights or GPU",
+    }.items():
+        usage = "%(prog)s MODEL [vllm serve's flags] [options]"
+        command = commands.add_parser(
+            name, help=purpose, description=purpose, usage=usage, allow_abbrev=False
+        )
+        command.add_argument("--gpu", choices=KNOWN, type=str.lower, help="default: the one here")
+        if name == "check":
+            command.add_argument("--json", action="store_true", help="print one JSON object")
     ab.add_flags(commands.add_parser("ab", help="compare the megakernel with stock on a server"))
     profile = commands.add_parser("profile", help="show where the time of a decode step goes")
     tune = commands.add_parser("tune", help="find and store the fastest program for this GPU")

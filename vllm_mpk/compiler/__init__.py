@@ -26,3 +26,8 @@ def compile_program(graph: Graph, sms: int, split: bool, tuning: Tuning) -> Prog
     events = find_events(tasks, set(arena.members))
     workspace = allocate(tasks, events, arena, graph)
     return encode(graph, operators, tasks, events, workspace, sms, tuning)
+
+
+def compile_programs(graph: Graph, sms: int, tuning: Tuning) -> list[Program]:
+    """For short contexts, then for long ones."""
+    return [compile_program(graph, sms, split, tuning) for split in (False, True)]

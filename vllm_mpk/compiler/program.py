@@ -76,6 +76,10 @@ class Program:
             take(np.uint32, counts["signals"]),
         )
 
+    @property
+    def size(self) -> dict[str, int]:
+        return {field: self.count(field) for field in ("operators", "tasks", "events", "sms")}
+
     def count(self, field: str) -> int:
         """A field of the header."""
         return int(self.sections.header[0][field])

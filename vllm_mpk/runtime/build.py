@@ -2,17 +2,22 @@
 
 import hashlib
 import io
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from cuda import core
 from cuda.bindings import nvrtc
 
 from vllm_mpk import _C
 from vllm_mpk.compiler.program import Program, Variant
+from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.cache import cache_folder, write_atomically
 
 SOURCES = Path(__file__).parents[1] / "csrc"
@@ -27,7 +32,15 @@ extern "C" __global__ void __launch_bounds__(mpk::kBlockThreads, 1)
 """
 
 
-class LocalMemoryError(RuntimeError):
+logger = logging.getLogger(__name__)
+
+
+class Cubin(NamedTuple):
+    code: bytes
+    was_cached: bool
+
+
+class LocalMemoryError(UnsupportedError):
     """So little L1 is left beside the ring that local memory would stall every task."""
 
 
@@ -89,22 +102,35 @@ def compile_kernel(source: str) -> tuple[bytes, str]:
     return bytes(cubin.code), report
 
 
-def build(program: Program, row_limit: int, traced: bool = False) -> bytes:
+def build(
+    program: Program, row_limit: int, traced: bool = False, must_store: bool = False
+) -> Cubin:
     """The cubin, from the cache if this source, these headers and this NVRTC made it before."""
     source = kernel_source(program, row_limit, traced)
     digest = hashlib.sha256(f"{nvrtc.nvrtcVersion()[1:]}{source}".encode())
     for path in [Path(__file__), SOURCES / "program.h", *sorted(SOURCES.rglob("*.cuh"))]:
         digest.update(path.read_bytes())
     cached = cache_folder() / f"{digest.hexdigest()[:32]}.cubin"
-    if cached.exists():
-        return cached.read_bytes()
+    with suppress(OSError):
+        return Cubin(cached.read_bytes(), was_cached=True)
     cubin, _ = compile_kernel(source)
-    write_atomically(cached, cubin)
-    return cubin
+    try:
+        write_atomically(cached, cubin)
+    except OSError as error:
+        if must_store:
+            raise
+        logger.warning("A kernel is not in the cache, and cannot be stored there: %s", error)
+    return Cubin(cubin, was_cached=False)
 
 
-def build_all(programs: Sequence[Program]) -> list[dict[int, bytes]]:
+def build_all(programs: Sequence[Program], must_store: bool = False) -> list[dict[int, Cubin]]:
     """Each program's cubins, by row limit. They compile side by side."""
+    one = partial(build, must_store=must_store)
     with ThreadPoolExecutor() as threads:
-        builds = [{rows: threads.submit(build, x, rows) for rows in ROW_LIMITS} for x in programs]
+        builds = [{rows: threads.submit(one, x, rows) for rows in ROW_LIMITS} for x in programs]
     return [{rows: cubin.result() for rows, cubin in cubins.items()} for cubins in builds]
+
+
+def count_kernels(builds: Sequence[dict[int, Cubin]]) -> dict[str, int]:
+    cached = [cubin.was_cached for cubins in builds for cubin in cubins.values()]
+    return {"compiled": cached.count(False), "cached": cached.count(True)}

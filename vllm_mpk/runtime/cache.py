@@ -14,4 +14,5 @@ def write_atomically(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
         draft.write(content)
+        os.fchmod(draft.fileno(), 0o644)  # an image is built by one user and run by another
     Path(draft.name).replace(path)

@@ -11,7 +11,7 @@ from vllm_mpk import _C
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.runtime.build import ENTRY, ROW_LIMITS, build
+from vllm_mpk.runtime.build import ENTRY, ROW_LIMITS, Cubin, build
 from vllm_mpk.runtime.driver import Kernel
 from vllm_mpk.runtime.executor import Burst, Executor, StepInputs
 
@@ -19,18 +19,12 @@ TIMED_EVERY = 8  # bursts: timing one costs a few microseconds
 TRACED_STEPS = 20  # the last is kept, when caches and clocks have settled
 
 
-def require_hopper(name: str, capability: tuple[int, int]) -> None:
-    if capability != (9, 0):
-        major, minor = capability
-        raise UnsupportedError(f"the GPU, {name}, is sm_{major}{minor}, and the kernel needs sm_90")
-
-
 def _row_limit(rows: int) -> int:
     return next(limit for limit in ROW_LIMITS if rows <= limit)
 
 
 class CudaExecutor(Executor):
-    def __init__(self, program: Program, cubins: Mapping[int, bytes], device: torch.device) -> None:
+    def __init__(self, program: Program, cubins: Mapping[int, Cubin], device: torch.device) -> None:
         super().__init__(program, device)
         self._device, self._sms = device, program.count("sms")
         sections = program.sections
@@ -57,7 +51,9 @@ class CudaExecutor(Executor):
         self._launch["end_count"] = np.count_nonzero(sections.signals == end)
         self._timer = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         self._bursts = self._timed_turns = 0
-        self._kernels = {rows: Kernel(x, ENTRY, self._launch, device) for rows, x in cubins.items()}
+        self._kernels = {
+            rows: Kernel(x.code, ENTRY, self._launch, device) for rows, x in cubins.items()
+        }
 
     @property
     def claims(self) -> int:
@@ -110,7 +106,7 @@ class CudaExecutor(Executor):
     def trace(self, rows: int) -> NDArray[np.void]:
         """Run a step on the traced kernel. Returns a span for each task and worker warp."""
         cubin = build(self.program, _row_limit(rows), traced=True)
-        kernel = Kernel(cubin, ENTRY, self._launch, self._device)
+        kernel = Kernel(cubin.code, ENTRY, self._launch, self._device)
         spans = self._upload(np.zeros((self.program.count("tasks"), _C.WORKER_WARPS), _C.SPAN))
         self._launch["spans"], step = spans.data_ptr(), self._launch["step"]
         step["rows"], step["burst"] = rows, 0

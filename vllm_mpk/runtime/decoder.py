@@ -1,20 +1,22 @@
 """A model's decode step, compiled and ready to run. This is what engines use."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from vllm_mpk import _C
-from vllm_mpk.compiler import compile_program
+from vllm_mpk.compiler import compile_programs
 from vllm_mpk.compiler.tasks import Cache
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.graph import Attend, Graph
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.runtime.build import build_all
-from vllm_mpk.runtime.cuda import CudaExecutor, require_hopper
+from vllm_mpk.runtime.build import build_all, count_kernels
+from vllm_mpk.runtime.cuda import CudaExecutor
 from vllm_mpk.runtime.executor import Burst, Executor, Outputs, StepInputs
+from vllm_mpk.runtime.gpus import Gpu, require_hopper
 from vllm_mpk.runtime.reference import ReferenceExecutor
 from vllm_mpk.runtime.tunings import load_tuning
 
@@ -45,22 +47,19 @@ class Decoder:
         """Without a tuning, it takes the one stored for these shapes and this device."""
         device = graph.device
         require_dtype(graph.dtype, device.type)
-        if device.type == "cuda":
-            gpu = torch.cuda.get_device_properties(device)
-            require_hopper(gpu.name, (gpu.major, gpu.minor))
-            sms = sms or gpu.multi_processor_count
         self.graph, self.tuning = graph, tuning or load_tuning(graph)
-        self.backend = "cuda" if device.type == "cuda" else "reference"
-        programs = [
-            compile_program(graph, sms or REFERENCE_SMS, split, self.tuning)
-            for split in (False, True)
-        ]
         self.executors: list[Executor]
         if device.type == "cuda":
-            built = zip(programs, build_all(programs), strict=True)
-            self.executors = [CudaExecutor(program, cubins, device) for program, cubins in built]
+            gpu = Gpu.of(torch.cuda.get_device_properties(device))
+            require_hopper(gpu.name, gpu.capability)
+            programs = compile_programs(graph, sms or gpu.sms, self.tuning)
+            self.backend, cubins = "cuda", build_all(programs)
+            self.executors = list(map(partial(CudaExecutor, device=device), programs, cubins))
         else:
-            self.executors = [ReferenceExecutor(program) for program in programs]
+            programs = compile_programs(graph, sms or REFERENCE_SMS, self.tuning)
+            self.backend, cubins = "reference", []
+            self.executors = list(map(ReferenceExecutor, programs))
+        self.kernels = count_kernels(cubins)
         self._max_rows = 0
         self.token_seconds: float | None = None  # measured on a recent burst
 

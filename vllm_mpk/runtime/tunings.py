@@ -13,26 +13,28 @@ from vllm_mpk.compiler.costs import untuned
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.graph import Graph, Project
 from vllm_mpk.runtime.cache import cache_folder, write_atomically
+from vllm_mpk.runtime.gpus import Gpu
 
 FORMAT = 1
 
 logger = logging.getLogger(__name__)
 
 
-def tuning_path(graph: Graph) -> Path:
-    digest = hashlib.sha256(json.dumps(_key(graph)).encode()).hexdigest()
+def tuning_path(graph: Graph, gpu: Gpu | None = None) -> Path:
+    digest = hashlib.sha256(json.dumps(_key(graph, gpu)).encode()).hexdigest()
     return cache_folder() / "tunings" / f"{digest[:16]}.json"
 
 
-def store_tuning(graph: Graph, tuning: Tuning) -> None:
-    record = {"format": FORMAT, "key": _key(graph), "tuning": asdict(tuning)}
-    write_atomically(tuning_path(graph), json.dumps(record, indent=2).encode())
+def store_tuning(graph: Graph, tuning: Tuning, gpu: Gpu | None = None) -> None:
+    record = {"format": FORMAT, "key": _key(graph, gpu), "tuning": asdict(tuning)}
+    write_atomically(tuning_path(graph, gpu), json.dumps(record, indent=2).encode())
 
 
-def load_tuning(graph: Graph) -> Tuning:
-    path = tuning_path(graph)
+def load_tuning(graph: Graph, gpu: Gpu | None = None) -> Tuning:
+    """For this GPU, or else for the device that holds the weights."""
+    path = tuning_path(graph, gpu)
     try:
-        return _read(json.loads(path.read_bytes()), _key(graph))
+        return _read(json.loads(path.read_bytes()), _key(graph, gpu))
     except FileNotFoundError:
         return untuned(graph)
     except (OSError, ValueError, TypeError) as error:
@@ -51,12 +53,13 @@ def _read(record: object, key: dict[str, Any]) -> Tuning:
     raise ValueError("it does not hold a format, a key and a tuning")
 
 
-def _key(graph: Graph) -> dict[str, Any]:
+def _key(graph: Graph, gpu: Gpu | None = None) -> dict[str, Any]:
     """Engines join projections and pad the vocabulary. None of this depends on how."""
     layers = graph.attentions
-    gpu = torch.cuda.get_device_properties(graph.device) if graph.device.type == "cuda" else None
+    if gpu is None and graph.device.type == "cuda":
+        gpu = Gpu.of(torch.cuda.get_device_properties(graph.device))
     return {
-        "device": f"{gpu.name}, {gpu.multi_processor_count} SMs" if gpu else graph.device.type,
+        "device": f"{gpu.name}, {gpu.sms} SMs" if gpu else graph.device.type,
         "layers": len(layers),
         "heads": sorted({node.query.size // node.head_size for node in layers}),
         "kv_heads": sorted({node.key.size // node.head_size for node in layers}),

@@ -1,4 +1,4 @@
-"""Points vLLM at the CPU where there is no GPU. vLLM reads this when it is first imported."""
+"""Variables that point vLLM at the CPU, or quieten it. It reads them when first imported."""
 
 import os
 
@@ -13,6 +13,17 @@ CPU_VARIABLES = {
 CPU_NOTICE = (
     "No GPU found. Decoding runs on the reference executor, which shows correctness, not speed."
 )
+
+
+def use_quiet_loopback() -> None:
+    """For commands that run vLLM for their own ends. The user's settings win."""
+    for name, value in {
+        "VLLM_LOGGING_LEVEL": "ERROR",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+    }.items():
+        os.environ.setdefault(name, value)
 
 
 def use_cpu() -> None:

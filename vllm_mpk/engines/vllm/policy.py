@@ -10,10 +10,17 @@ from vllm_mpk.engines.vllm.settings import Settings
 # only a margin for jitter. Without it the host's time can only be diluted, here to a fifth.
 OVERLAPPED_MARGIN = 1.5
 SERIAL_MARGIN = 4.0
-REASONS = (  # why a step runs on stock; the worker gives the last two
-    *("prefill", "mixed", "batch_size", "lora", "kv_connector", "trial", "slower"),
-    *("disabled", "unsupported"),
-)
+REASONS = {  # why a step runs on stock; the worker gives the last two
+    "prefill": "it has only prompt tokens",
+    "mixed": "it has prompt tokens beside decoding requests",
+    "batch_size": f"it has more than {_C.MAX_ROWS} requests",
+    "lora": "it has a request with a LoRA adapter",
+    "kv_connector": "the KV connector works layer by layer, so this is every step",
+    "trial": "it is used to time stock",
+    "slower": "stock was timed as faster for its batch and context",
+    "disabled": "the switch is off",
+    "unsupported": "--mpk-fallback put the server on stock",
+}
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ extends that step from blocks that are free. The extra tokens are booked as vLLM
 flight, and what was not decoded is given back when the output arrives.
 """
 
-import functools
 import statistics
 import time
 from collections import deque
@@ -23,6 +22,7 @@ from vllm_mpk.engines.vllm.messages import Grant, Order
 from vllm_mpk.engines.vllm.policy import Batch, Report, choose_route
 from vllm_mpk.engines.vllm.races import Races
 from vllm_mpk.engines.vllm.settings import Settings
+from vllm_mpk.engines.vllm.support import has_layerwise_connector
 from vllm_mpk.engines.vllm.versions import release
 
 
@@ -38,6 +38,7 @@ class MpkScheduler(Scheduler):
         super().__init__(**kwargs)
         self._settings = Settings.of(self.vllm_config)
         self._overlapped = isinstance(self, AsyncScheduler)
+        self._has_layerwise_connector = has_layerwise_connector(self.vllm_config)
         self._report = Report()
         self._races = Races()
         self._unsettled = 0
@@ -163,10 +164,3 @@ class MpkScheduler(Scheduler):
     def _book(self, request: Any, tokens: int) -> None:
         request.num_computed_tokens += tokens
         request.num_output_placeholders += tokens * self._overlapped
-
-    @functools.cached_property
-    def _has_layerwise_connector(self) -> bool:
-        """Such a connector runs Python between layers. vLLM's full graphs rule it out too."""
-        return self.connector is not None and self.connector.requires_piecewise_for_cudagraph(
-            self.vllm_config.kv_transfer_config.kv_connector_extra_config
-        )

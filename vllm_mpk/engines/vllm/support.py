@@ -1,6 +1,7 @@
 """What can be said from vLLM's configuration alone. The front end judges the model itself."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import vllm
@@ -9,8 +10,8 @@ from vllm.platforms import current_platform
 from vllm_mpk.engines.vllm.settings import SCHEDULER
 from vllm_mpk.engines.vllm.versions import TESTED, release
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.runtime.cuda import require_hopper
 from vllm_mpk.runtime.decoder import require_dtype
+from vllm_mpk.runtime.gpus import require_hopper
 
 
 def refusal(cause: UnsupportedError) -> UnsupportedError:
@@ -25,18 +26,46 @@ def is_tested_version() -> bool:
     return vllm.__version__.partition("+")[0] in TESTED
 
 
-def require_supported(config: Any) -> None:
+def require_tested_version() -> None:
     if not is_tested_version():
-        tested = ", ".join(TESTED)
-        raise UnsupportedError(f"vLLM {vllm.__version__} is untested (tested: {tested})")
-    if cause := next(_causes(config), None):
+        raise UnsupportedError(f"vLLM {vllm.__version__} is untested (tested: {', '.join(TESTED)})")
+
+
+def require_supported(config: Any) -> None:
+    """On the device that vLLM is using."""
+    require_tested_version()
+    gpu = None
+    if current_platform.is_cuda():
+        gpu = current_platform.get_device_name(), current_platform.get_device_capability()
+    elif not current_platform.is_cpu():
+        raise UnsupportedError(f"the device is {current_platform.device_name}, not an NVIDIA GPU")
+    if cause := next(causes(config, gpu), None):
         raise UnsupportedError(cause)
-    require_dtype(config.model_config.dtype, current_platform.device_type)
-    if not current_platform.is_cpu():
-        require_hopper(current_platform.get_device_name(), current_platform.get_device_capability())
 
 
-def _causes(config: Any) -> Iterator[str]:
+def causes(config: Any, gpu: tuple[str, tuple[int, int]] | None) -> Iterator[str]:
+    """Of a refusal, on the GPU of this name and capability, or else on the CPU."""
+    yield from _config_causes(config)
+    checks = [partial(require_dtype, config.model_config.dtype, "cuda" if gpu else "cpu")]
+    for check in [*checks, partial(require_hopper, *gpu)] if gpu else checks:
+        try:
+            check()
+        except UnsupportedError as cause:
+            yield str(cause)
+
+
+def has_layerwise_connector(config: Any) -> bool:
+    """Such a connector runs Python between layers. vLLM's full graphs rule it out too."""
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    transfer = config.kv_transfer_config
+    if transfer is None or not transfer.is_kv_transfer_instance:
+        return False
+    connector = KVConnectorFactory.get_connector_class(transfer)
+    return connector.requires_piecewise_for_cudagraph(transfer.kv_connector_extra_config)
+
+
+def _config_causes(config: Any) -> Iterator[str]:
     model, offload = config.model_config, config.offload_config
     if config.scheduler_config.scheduler_cls != SCHEDULER:
         yield "its scheduler was replaced; pass yours as engine_args(scheduler_cls=...)"

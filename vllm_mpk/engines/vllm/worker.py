@@ -130,14 +130,16 @@ class MpkWorker(Worker):
         self._decoder = Decoder(trace_model(self.model_runner.get_model(), self.vllm_config))
         program = self._decoder.executors[0].program
         self._compiled = {
-            **{field: program.count(field) for field in ("operators", "tasks", "events", "sms")},
+            **program.size,
+            "kernels": self._decoder.kernels,
             "compile_seconds": round(time.monotonic() - started, 1),
             "tuning": program.tuning.changes_from(untuned(self._decoder.graph)),
         }
         logger.info(
             "Compiled the decode step for the %(backend)s executor in %(compile_seconds)s s: "
-            "%(operators)d operators, %(tasks)d tasks, %(events)d events, %(sms)d SMs.",
-            {"backend": self._decoder.backend, **self._compiled},
+            "%(operators)d operators, %(tasks)d tasks, %(events)d events, %(sms)d SMs; "
+            "%(compiled)d kernels compiled, %(cached)d from the cache.",
+            {"backend": self._decoder.backend, **self._compiled, **self._decoder.kernels},
         )
         if self._decoder.backend == "reference":
             logger.warning("No GPU: the reference executor shows correctness, not speed.")

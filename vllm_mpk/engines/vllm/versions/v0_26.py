@@ -17,6 +17,7 @@ class Release026(Release):
         *("silu_and_mul", "mul_and_silu", "gelu_and_mul", "gelu_tanh_and_mul"),
         *("gelu_new", "gelu_fast", "gelu_quick", "relu_squared"),
     )
+    own_sampler_requests = ("those with stop strings or a seed",)
 
     def use_cpu_platform(self) -> None:
         """It ignores VLLM_TARGET_DEVICE, so a platform plugin is put on the path of this process

@@ -7,6 +7,7 @@ from typing import Any
 
 class Release:
     unused_cpu_operators: tuple[str, ...] = ()  # that layers look up all the same
+    own_sampler_requests: tuple[str, ...] = ()  # `needs_own_sampler`, in words
 
     def use_cpu_platform(self) -> None:
         """Whatever it takes beyond `CPU_VARIABLES`."""

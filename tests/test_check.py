@@ -1,0 +1,153 @@
+"""`vllm-mpk check` and `vllm-mpk build`, which get a configuration and nothing else."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from engines import ON_GPU, prompts, running, save
+from models import FAMILIES, SMALL, make_model
+from servers import PLAIN, VLLM_MPK, run
+from transformers import AutoConfig
+
+from vllm_mpk.compiler import compile_programs
+from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.runtime.build import build_all, count_kernels
+from vllm_mpk.runtime.gpus import KNOWN, Gpu
+from vllm_mpk.runtime.tunings import load_tuning, store_tuning
+
+QWEN3_8B = str(Path(__file__).parents[1] / "benchmarks/models/qwen3-8b")
+H100 = KNOWN["h100"]
+USUAL = ["prefill", "mixed", "batch_size", "trial", "slower"]
+MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+SLIDING = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}
+FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
+LAYERWISE = {
+    "kv_connector": "IdleConnector",
+    "kv_connector_module_path": "extensions",
+    "kv_role": "kv_both",
+    "kv_connector_extra_config": {"layerwise": True},
+}
+
+
+def config_only(folder, family="qwen3", **overrides):
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
+
+    options = {"dtype": "bfloat16", "architectures": [CLASSES[family]], **SMALL, **overrides}
+    AutoConfig.for_model(family, **options).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.every_release
+@pytest.mark.skipif(ON_GPU, reason="it needs vLLM on its CPU platform, as the command has it")
+class TestForecast:
+    @staticmethod
+    def of(model, flags="", gpu=H100):
+        from vllm_mpk.engines.vllm.forecast import forecast
+
+        return forecast([model, *(flags.split() if isinstance(flags, str) else flags)], gpu)
+
+    @pytest.mark.parametrize("family", [*FAMILIES, "mistral"])
+    def test_the_operators_decide_and_not_the_name(self, family, tmp_path):
+        forecast = self.of(config_only(tmp_path, family, sliding_window=None))
+        assert forecast.causes == [] and list(forecast.fallbacks) == USUAL
+        assert forecast.weight_bytes == 2 * 256 * (2 * (512 + 256 + 3 * 512) + 1024)
+
+    @pytest.mark.parametrize(
+        ("family", "options", "flags", "causes"),
+        [
+            ("llama", {"hidden_act": "gelu"}, "", ["aten.gelu"]),
+            ("qwen3", {"head_dim": 32}, "", ["head size 32"]),
+            ("qwen3", SLIDING, "", ["sliding window"]),
+            ("qwen3_moe", MOE, "", ["mixture of experts"]),
+            ("qwen3", FP8, "", ["quantization (fp8)"]),
+            ("qwen3", {"dtype": "float16"}, "--mpk-fallback", ["torch.float16"]),
+            ("qwen3", {}, "--dtype float32", ["torch.float32"]),
+            ("qwen3", {}, "-tp 2 --kv-cache-dtype fp8", ["more than one rank", "KV cache"]),
+        ],
+    )
+    def test_every_cause_is_named(self, family, options, flags, causes, tmp_path):
+        found = self.of(config_only(tmp_path, family, **options), flags).causes
+        assert all(any(cause in text for text in found) for cause in causes), found
+
+    def test_another_gpu_or_vllm_is_named(self, tmp_path, monkeypatch):
+        (cause,) = self.of(config_only(tmp_path), gpu=KNOWN["a100"]).causes
+        assert "A100" in cause and "sm_80" in cause
+        monkeypatch.setattr("vllm.__version__", "0.99.0")
+        (cause,) = self.of(str(tmp_path)).causes
+        assert "0.99.0 is untested" in cause
+
+    def test_a_deployments_usual_flags_are_taken(self, tmp_path):
+        (yaml := tmp_path / "serve.yaml").write_text("executor: mpk\nmax-num-seqs: 32\n")
+        flags = (
+            f"--config {yaml} --port 9 --api-key k --enable-lora --mpk-force --enable-sleep-mode "
+            "--attention-backend FLASH_ATTN --gpu-memory-utilization 0.9 --async-scheduling -dp 2"
+        )
+        forecast = self.of(config_only(tmp_path), flags)
+        assert forecast.causes == [] and list(forecast.fallbacks) == ["prefill", "mixed", "lora"]
+
+    def test_what_keeps_requests_out_of_bursts_is_named(self, tmp_path):
+        (tmp_path / "generation_config.json").write_text('{"repetition_penalty": 1.05}')
+        forecast = self.of(config_only(tmp_path), ["--kv-transfer-config", json.dumps(LAYERWISE)])
+        assert "kv_connector" in forecast.fallbacks
+        assert "KV connector" in forecast.own_sampler[0] and "1.05" in forecast.own_sampler[1]
+
+
+class TestCheck:
+    def test_a_supported_model_gets_its_floor(self):
+        done = run([*VLLM_MPK, "check", QWEN3_8B, "--json", "--gpu-memory-utilization", "0.9"])
+        report = json.loads(done.stdout)
+        assert done.returncode == 0 and report["supported"] and report["gpu_assumed"] != ON_GPU
+        assert report["floor_ms"] == pytest.approx(15.14 / 3.23, rel=0.01)
+        assert report["floor_ms_per_1000_positions"] == pytest.approx(0.1475 / 3.23, rel=0.01)
+
+    def test_a_declined_one_exits_with_1(self, tmp_path):
+        model = config_only(tmp_path / "[bold]", "llama", hidden_act="gelu")
+        done = run([*VLLM_MPK, "check", "--gpu", "H200", model], env={**PLAIN, "COLUMNS": "300"})
+        assert done.returncode == 1 and all(x in done.stdout for x in (model, "H200", "aten.gelu"))
+
+    @pytest.mark.parametrize(
+        ("arguments", "cause"), [("{} --json", "config.json"), ("--json", "no model was named")]
+    )
+    def test_what_cannot_be_checked_exits_with_2(self, arguments, cause, tmp_path):
+        done = run([*VLLM_MPK, "check", "--gpu", "h100", *arguments.format(tmp_path).split()])
+        assert done.returncode == 2 and "Traceback" not in done.stderr
+        assert cause in json.loads(done.stdout)["error"] and cause in done.stderr
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize("family", ["qwen3", "llama"])
+def test_a_built_cache_holds_the_kernels_that_an_engine_needs(family, tmp_path, monkeypatch):
+    from vllm_mpk.frontend.transformers import trace_causal_lm
+
+    monkeypatch.setenv("MPK_CACHE_DIR", cache := str(tmp_path / "cache"))
+    model = make_model(family, dtype=torch.bfloat16)
+    store_tuning(trace_causal_lm(model), Tuning(ring_stages=9), H100)
+    path = save(model, tmp_path / "model")
+    hidden = {**PLAIN, "MPK_CACHE_DIR": cache, "CUDA_VISIBLE_DEVICES": ""}
+    done = run([*VLLM_MPK, "build", path, "--gpu", "h100"], env=hidden)
+    assert "6 compiled, 0 already there" in done.stdout, done.stderr
+    with running(path, dtype="bfloat16") as engine:
+        if ON_GPU:
+            counts = engine.status()["program"]["kernels"]
+            assert engine.error(engine.generate(prompts(9), 3)) <= 1
+        else:
+            (graph,) = engine.llm.collective_rpc(lambda worker: worker._decoder.graph)
+            tuning = load_tuning(graph, H100)
+            assert tuning.ring_stages == 9
+            counts = count_kernels(build_all(compile_programs(graph, H100.sms, tuning)))
+    assert counts == {"compiled": 0, "cached": 6}
+
+
+def test_build_needs_to_know_the_gpu():
+    done = run([*VLLM_MPK, "build", QWEN3_8B], env={**PLAIN, "CUDA_VISIBLE_DEVICES": ""})
+    assert done.returncode == 2 and "--gpu h100" in done.stderr
+
+
+@pytest.mark.gpu
+def test_the_table_agrees_with_the_card():
+    here = Gpu.of(torch.cuda.get_device_properties(0))
+    (known,) = (gpu for gpu in KNOWN.values() if gpu.name == here.name)
+    assert known[:3] == here[:3] and known.floor_ms(10**9) == pytest.approx(
+        here.floor_ms(10**9), 0.03
+    )

@@ -1,0 +1,129 @@
+"""`vllm-mpk check` and `vllm-mpk build`: what can be done for a server before it has a GPU."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from rich.table import Table
+from rich.text import Text
+
+from vllm_mpk.cli.common import plain_console
+from vllm_mpk.engines.vllm.environment import use_cpu, use_quiet_loopback
+from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.runtime.cache import cache_folder
+from vllm_mpk.runtime.gpus import KNOWN, Gpu, find_gpu
+
+if TYPE_CHECKING:
+    from vllm_mpk.engines.vllm.forecast import Forecast
+
+DECLINED, FAILED = 1, 2  # exit statuses
+USUAL_GPU = "h100"
+
+
+def check(arguments: Sequence[str], gpu_name: str | None, as_json: bool) -> int:
+    gpu = KNOWN[gpu_name] if gpu_name else find_gpu()
+    try:
+        report = _report(_forecast(arguments, gpu or KNOWN[USUAL_GPU]), gpu is None)
+    except Exception as error:  # vLLM has many kinds for a model or flag that it cannot take
+        if as_json:
+            print(json.dumps({"supported": None, "error": str(error)}, indent=2))
+        return _fail(FAILED, f"could not check this: {error}")
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        plain_console().print(_table(report), soft_wrap=False)
+    return 0 if report["supported"] else DECLINED
+
+
+def build(arguments: Sequence[str], gpu_name: str | None) -> int:
+    from vllm_mpk.runtime.build import build_all, count_kernels
+
+    if not (gpu := KNOWN[gpu_name] if gpu_name else find_gpu()):
+        return _fail(FAILED, f"no GPU was found, so name one, as in --gpu {USUAL_GPU}")
+    try:
+        forecast = _forecast(arguments, gpu)
+        if forecast.causes:
+            raise UnsupportedError("; ".join(forecast.causes))
+        counts = count_kernels(build_all(forecast.programs, must_store=True))
+    except UnsupportedError as cause:
+        return _fail(DECLINED, f"the megakernel cannot run this: {cause}")
+    except Exception as error:
+        return _fail(FAILED, f"could not build this: {error}")
+    print(
+        f"{cache_folder()} holds the kernels of {forecast.model} for the {gpu.name}: "
+        f"{counts['compiled']} compiled, {counts['cached']} already there."
+    )
+    return 0
+
+
+def _fail(status: int, message: str) -> int:
+    print(f"vllm-mpk: {message}", file=sys.stderr)
+    return status
+
+
+def _forecast(arguments: Sequence[str], gpu: Gpu) -> "Forecast":
+    use_quiet_loopback()
+    use_cpu()
+    with _stdout_to_stderr():
+        from vllm_mpk.engines.vllm.forecast import forecast
+
+        return forecast(arguments, gpu)
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """By descriptor, since native libraries print too."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
+def _report(forecast: "Forecast", is_gpu_assumed: bool) -> dict[str, Any]:
+    gpu, runs = forecast.gpu, not forecast.causes
+    floors = {
+        "floor_ms": forecast.weight_bytes,
+        "floor_ms_per_1000_positions": 1000 * forecast.position_bytes,
+    }
+    return {
+        "supported": runs,
+        "causes": forecast.causes,
+        "model": forecast.model,
+        "vllm": forecast.vllm,
+        "gpu": gpu.name,
+        "gpu_assumed": is_gpu_assumed,
+        **{key: round(gpu.floor_ms(size), 4) if runs else None for key, size in floors.items()},
+        "program": forecast.programs[0].size if runs else None,
+        "fallbacks": forecast.fallbacks,
+        "vllm_samples": forecast.own_sampler,
+    }
+
+
+def _table(report: dict[str, Any]) -> Table:
+    rows = {
+        "Model": [report["model"] or "not read"],
+        "vLLM": [report["vllm"]],
+        "GPU": [report["gpu"] + report["gpu_assumed"] * " (assumed: none was found; see --gpu)"],
+    }
+    if report["supported"]:
+        size = "{operators:,} operators in {tasks:,} tasks".format(**report["program"])
+        floor = "{floor_ms:.2f} ms per token, and {floor_ms_per_1000_positions:.3f} more"
+        rows |= {
+            "Megakernel": [f"runs it: {size}"],
+            "Floor": [f"{floor.format(**report)} for each 1,000 tokens of context in the batch"],
+            "Steps on stock": [f"{key}: {steps}" for key, steps in report["fallbacks"].items()],
+            "Requests without bursts": report["vllm_samples"],
+        }
+    else:
+        rows |= {"Megakernel": ["cannot run it"], "Because": report["causes"]}
+    table = Table.grid(padding=(0, 2))
+    for name, lines in rows.items():
+        table.add_row(Text(name, "bold"), Text("\n".join(lines), overflow="fold"))
+    return table

@@ -1,0 +1,55 @@
+"""What the compiler needs to know of a GPU, whether or not one is here."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+from vllm_mpk.errors import UnsupportedError
+
+STREAMED_SHARE = 3.23 / 3.352  # of the peak rate, as measured on an H100
+
+
+class Gpu(NamedTuple):
+    name: str  # as the driver gives it
+    capability: tuple[int, int]
+    sms: int
+    peak_bytes_per_second: float
+
+    @staticmethod
+    def of(properties: Any) -> "Gpu":
+        """From torch's device properties."""
+        peak = 2e3 * properties.memory_clock_rate * properties.memory_bus_width / 8
+        capability = properties.major, properties.minor
+        return Gpu(properties.name, capability, properties.multi_processor_count, peak)
+
+    def floor_ms(self, bytes_read: int) -> float:
+        return 1e3 * bytes_read / (STREAMED_SHARE * self.peak_bytes_per_second)
+
+
+KNOWN = {  # from NVIDIA's data sheets
+    "h100": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 3.352e12),
+    "h100-pcie": Gpu("NVIDIA H100 PCIe", (9, 0), 114, 2.0e12),
+    "h100-nvl": Gpu("NVIDIA H100 NVL", (9, 0), 132, 3.9e12),
+    "h200": Gpu("NVIDIA H200", (9, 0), 132, 4.8e12),
+    "a100": Gpu("NVIDIA A100-SXM4-80GB", (8, 0), 108, 2.039e12),
+    "l40s": Gpu("NVIDIA L40S", (8, 9), 142, 0.864e12),
+    "b200": Gpu("NVIDIA B200", (10, 0), 148, 8.0e12),
+}
+
+
+def require_hopper(name: str, capability: tuple[int, int]) -> None:
+    if capability != (9, 0):
+        major, minor = capability
+        raise UnsupportedError(f"the GPU, {name}, is sm_{major}{minor}, and the kernel needs sm_90")
+
+
+def find_gpu() -> Gpu | None:
+    """The first visible one. Another process asks, so that this one can still hide it from vLLM."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_first_gpu).result()
+
+
+def _first_gpu() -> Gpu | None:
+    import torch
+
+    return Gpu.of(torch.cuda.get_device_properties(0)) if torch.cuda.is_available() else None
