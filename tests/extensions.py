@@ -1,5 +1,7 @@
 """An operator's own additions to vLLM, which the plugin must work beside."""
 
+import os
+
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
@@ -33,3 +35,20 @@ class IdleConnector(KVConnectorBase_V1):
 
     start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _ignore
     update_state_after_alloc = _ignore
+
+
+async def stamp(request, call_next):
+    """Middleware that tells which API server process answered."""
+    response = await call_next(request)
+    response.headers["x-process"] = str(os.getpid())
+    return response
+
+
+class Endpoint:
+    name, required_tasks = "mine", None
+
+    def attach_router(self, app):
+        app.get("/v1/mine")(lambda: "mine")
+
+    async def init_state(self, engine_client, state, args):
+        pass
