@@ -179,6 +179,31 @@ class TestOneEngine:
         assert [len(request.outputs[0].token_ids) - 1 for request in ours] == list(offsets)
         assert_all_blocks_free(engine)
 
+    @pytest.mark.every_release
+    @pytest.mark.parametrize("kind", ["max_tokens", "model length", "token", "string", "seed"])
+    def test_a_client_gets_what_single_steps_give(self, engine, kind):
+        offsets = range(1, K + 3)
+        inputs = prompts(*(63 - n if kind == "model length" else 5 for n in offsets))
+        greedy = {"max_tokens": 12, "temperature": 0}
+        free = generate(engine, inputs, **greedy)
+        stops = [r.outputs[0].token_ids[n] for r, n in zip(free, offsets, strict=True)]
+        each = [
+            {
+                "max_tokens": {"max_tokens": n + 1},
+                "model length": {},
+                "token": {"stop_token_ids": [stop]},
+                "string": {"stop": [f" w{stop}"]},
+                "seed": {"temperature": 1.0, "seed": n},
+            }[kind]
+            for n, stop in zip(offsets, stops, strict=True)
+        ]
+        with engine.counting() as counts:
+            ours = generate(engine, inputs, each, **greedy)
+        assert seen(ours) == seen(single_stepped(engine, inputs, each, **greedy))
+        assert counts.keys() == {"tokens"}
+        if kind in ("max_tokens", "model length"):  # no step follows the last burst
+            assert counts["tokens"] == sum(offsets)
+
     def test_eos_at_every_offset(self, engine):
         # Tokens depend on the seed almost alone at this temperature, so the noise tells which
         # seed draws EOS at which offset.
@@ -211,6 +236,7 @@ class TestOneEngine:
         assert [list(chunk.token_ids) for chunk in chunks] == [tokens[:1], tokens[1:5]]
         assert "".join(chunk.text for chunk in chunks) == "".join(f" w{t}" for t in tokens[:4])
 
+    @pytest.mark.every_release
     def test_a_prefix_hit_on_generated_tokens_matches(self, engine):
         with expecting_bursts(engine):
             (first,) = generate(engine, prompts(12), max_tokens=22, temperature=0)
@@ -277,6 +303,7 @@ class TestOneEngine:
         assert len(requests[4].outputs) == 2
         assert json.loads(requests[5].outputs[0].text.replace(" ", "")) in ("w1", "w2")
 
+    @pytest.mark.every_release
     def test_the_switch_may_flip_between_any_two_steps(self, engine, monkeypatch):
         core, lengths = engine.llm.llm_engine, []
         runner = core.model_executor.driver_worker.worker.model_runner
@@ -310,10 +337,13 @@ def test_output_does_not_depend_on_the_cap(checkpoint, overlapped):
     assert all(output == outputs[0] for output in outputs)
 
 
-@pytest.mark.parametrize("depth", [1, 2, 3])  # steps in flight
+@pytest.mark.parametrize(  # steps in flight
+    "depth", [*(pytest.param(n, marks=pytest.mark.every_release) for n in (1, 2)), 3]
+)
 def test_a_small_pool_preempts_as_stock_does_and_survivors_match(checkpoint, depth):
     options = {"num_gpu_blocks_override": 9, "disable_log_stats": False}
-    with bursting(checkpoint, depth > 1, async_scheduling_depth=max(depth, 2), **options) as engine:
+    options["async_scheduling_depth"] = depth if depth > 2 else None
+    with bursting(checkpoint, depth > 1, **options) as engine:
         core = engine.llm.llm_engine
 
         def preemptions():
@@ -345,20 +375,28 @@ def test_a_small_pool_preempts_as_stock_does_and_survivors_match(checkpoint, dep
         assert_greedy_for(checkpoint, finished)
 
 
-def test_a_request_preempted_in_mid_burst_matches(checkpoint, overlapped):
+@pytest.mark.every_release
+@pytest.mark.parametrize("cause", ["cache reset", "no blocks"])
+def test_a_request_preempted_in_mid_burst_matches(checkpoint, overlapped, cause):
     with bursting(checkpoint, overlapped) as engine:
         core = engine.llm.llm_engine
         sampling = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
         core.add_request("reset", {"prompt_token_ids": prompts(9)[0]}, sampling)
-        steps = 0
+        (request,), steps = scheduler_of(engine).requests.values(), 0
         while core.has_unfinished_requests():
-            outputs, steps = core.step(), steps + 1
-            if steps == 3:
-                assert core.reset_prefix_cache(reset_running_requests=True)
-        assert len(outputs[0].outputs[0].token_ids) == 40
+            assert steps < 100
+            with pytest.MonkeyPatch.context() as patch:
+                if steps == 3 and cause == "cache reset":
+                    assert core.reset_prefix_cache(reset_running_requests=True)
+                elif steps == 3:
+                    blocks = scheduler_of(engine).kv_cache_manager
+                    patch.setattr(blocks, "allocate_slots", lambda *args, **kwargs: None)
+                outputs, steps = core.step(), steps + 1
+        assert request.num_preemptions == 1 and len(outputs[0].outputs[0].token_ids) == 40
         assert_greedy_for(checkpoint, outputs)
 
 
+@pytest.mark.every_release
 def test_unforced_steps_go_to_the_faster_path_and_match(checkpoint, overlapped, monkeypatch):
     from vllm_mpk.engines.vllm import takeover
 

@@ -30,6 +30,7 @@ def checkpoint(tmp_path_factory):
     return save(make_model("qwen3"), tmp_path_factory.mktemp("qwen3"))
 
 
+@pytest.mark.every_release
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families_match(family, tmp_path):
     model = make_model(family, max_position_embeddings=2048, **VARIANTS[family])
@@ -53,6 +54,7 @@ def test_a_tuning_stored_from_transformers_is_the_engines(tmp_path, monkeypatch)
         assert engine.error(engine.generate(prompts(9, 700), 3)) <= 1
 
 
+@pytest.mark.every_release
 class TestOneEngine:
     @pytest.fixture(scope="class")
     @classmethod
@@ -165,6 +167,16 @@ def test_stock_reads_the_kv_that_the_megakernel_wrote(checkpoint, layout, block_
         assert engine.error([first, second]) <= 1
 
 
+@pytest.mark.every_release
+def test_one_kv_head_matches(tmp_path):
+    """Each half of its key is then a run of columns, as a whole head is."""
+    with running(save(make_model("llama", num_key_value_heads=1), tmp_path)) as engine:
+        with engine.counting() as counts:
+            requests = engine.generate(prompts(39), 4)
+        assert counts == {"tokens": 3} and engine.error(requests) <= 1
+
+
+@pytest.mark.every_release
 def test_preempted_requests_match(checkpoint):
     options = {"block_size": 16, "num_gpu_blocks_override": 9, "max_model_len": 64}
     with running(checkpoint, disable_log_stats=False, **options) as engine:
@@ -224,6 +236,7 @@ def test_only_a_layerwise_kv_connector_keeps_steps_on_stock(checkpoint, layerwis
         assert engine.error(requests) <= 1
 
 
+@pytest.mark.every_release
 def test_the_callers_scheduler_and_config_are_kept(checkpoint):
     from extensions import CountingScheduler
 

@@ -98,6 +98,4 @@ _operators = torch.library.Library("_C", "FRAGMENT")
 if not hasattr(torch.ops._C, "init_cpu_memory_env"):  # binds memory to a NUMA node, for speed
     _operators.define("init_cpu_memory_env(int[] nodes) -> ()")
     _operators.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
-for _name in release().unused_cpu_operators:
-    if not hasattr(torch.ops._C, _name):
-        _operators.define(f"{_name}(Tensor(a!) output, Tensor input) -> ()")
+release().patch_for_cpu(_operators)

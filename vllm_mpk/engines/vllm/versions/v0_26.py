@@ -3,9 +3,15 @@ import sys
 from argparse import ArgumentParser
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from vllm_mpk.engines.vllm.versions.v0_35 import Release
+
+_ACTIVATIONS = (  # layers look these operators up, even if they never call them
+    *("silu_and_mul", "mul_and_silu", "gelu_and_mul", "gelu_tanh_and_mul"),
+    *("gelu_new", "gelu_fast", "gelu_quick", "relu_squared"),
+)
 
 
 def cpu_platform() -> str:
@@ -13,10 +19,6 @@ def cpu_platform() -> str:
 
 
 class Release026(Release):
-    unused_cpu_operators = (
-        *("silu_and_mul", "mul_and_silu", "gelu_and_mul", "gelu_tanh_and_mul"),
-        *("gelu_new", "gelu_fast", "gelu_quick", "relu_squared"),
-    )
     own_sampler_requests = ("those with stop strings or a seed",)
 
     def use_cpu_platform(self) -> None:
@@ -25,6 +27,17 @@ class Release026(Release):
         folder = str(Path(__file__).with_name("cpu_platform"))
         sys.path.append(folder)
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), folder]))
+
+    def patch_for_cpu(self, operators: Any) -> None:
+        import torch
+        from vllm.triton_utils import tl
+        from vllm.v1.worker.gpu.sample import gumbel
+
+        for name in _ACTIVATIONS:
+            if not hasattr(torch.ops._C, name):
+                operators.define(f"{name}(Tensor(a!) output, Tensor input) -> ()")
+        # Triton's interpreter has no device library.
+        gumbel.tldevice = SimpleNamespace(log1p=lambda x: tl.log(1 + x.to(tl.float64)).to(x.dtype))
 
     def add_serve_flags(self, parser: ArgumentParser) -> Any:
         from vllm.entrypoints.openai.cli_args import make_arg_parser

@@ -6,11 +6,13 @@ from typing import Any
 
 
 class Release:
-    unused_cpu_operators: tuple[str, ...] = ()  # that layers look up all the same
     own_sampler_requests: tuple[str, ...] = ()  # `needs_own_sampler`, in words
 
     def use_cpu_platform(self) -> None:
         """Whatever it takes beyond `CPU_VARIABLES`."""
+
+    def patch_for_cpu(self, operators: Any) -> None:
+        """Whatever it takes beyond cpu.py, whose library of operators this is."""
 
     def add_serve_flags(self, parser: ArgumentParser) -> Any:
         from vllm.entrypoints.common.cli_args import make_arg_parser
