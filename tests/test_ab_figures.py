@@ -1,7 +1,7 @@
 """The figures against vLLM's own, and the verdict on simulated rounds."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -29,7 +29,7 @@ def test_the_figures_are_those_of_vllm_bench_serve():
         replies.append(Reply(PROMPT, list(gaps.cumsum()), prompt_tokens=3, tokens=tokens))
         times = {"ttft": ttft, "itl": itl, "latency": gaps.sum()}
         outputs.append(RequestFuncOutput(success=True, prompt_len=3, output_tokens=tokens, **times))
-    theirs = vars(calculate_metrics([], outputs, 7.0, None, [99], {})[0])
+    theirs = asdict(calculate_metrics([], outputs, 7.0, None, [99], {})[0])
     ours = figures(replies, 7.0)
     for name in ("ttft_ms", "tpot_ms", "itl_ms", "e2el_ms"):
         expected = {kind: theirs[f"{kind}_{name}"] for kind in ("mean", "median")}
@@ -53,8 +53,8 @@ def test_the_interval_covers_the_truth_95_times_in_100(rounds):
 @pytest.mark.parametrize(
     ("truth", "noise", "rounds", "verdict", "least"),
     [
-        (1, 0.2, 4, "no difference", 940),  # a busy CPU
-        (1, 0.01, 8, "no difference", 995),
+        (1, 0.2, 4, "no difference", 930),  # a busy CPU
+        (1, 0.01, 8, "no difference", 985),
         (1.003, 0.0005, 8, "no difference", 1000),  # significant on a GPU, and of no account
         (1.02, 0.003, 8, "faster", 995),
         (1.25, 0.05, 4, "faster", 990),
@@ -79,6 +79,12 @@ def test_rounds_are_paired_so_that_drift_cancels():
     )
     sample = {"prompt": "3 random tokens", "shared": "a b ", "endings": ["c", "d"]}
     assert entry["agreement"]["samples"][0] == sample
+
+
+def test_outputs_without_text_are_not_counted_as_the_same():
+    turn = Turn([Reply(PROMPT, [1, 2], text, tokens=2) for text in ("", "a")], 1.0, None)
+    agreement = level([Round(1, 0, [turn, turn])], redact=str)["agreement"]
+    assert (agreement["identical"], agreement["compared"]) == (1, 1)
 
 
 def test_the_gate_needs_the_whole_interval_at_every_concurrency():

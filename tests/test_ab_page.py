@@ -59,7 +59,7 @@ def report():
 
 def test_format_1_renders_and_another_is_refused(report):
     html = render(report)
-    for text in ("1.240 to 1.260", "6.25 / 6.30", "98.9%", "4 of 5", "1 of 6", "7 trial"):
+    for text in ("1.240 to 1.260", "6.25/6.30", "98.9%", "4 of 5", "814/820", "7 trial"):
         assert text in html
     with pytest.raises(ValueError, match="format 1, not 2"):
         render({**report, "format": 2})

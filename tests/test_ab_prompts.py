@@ -13,7 +13,7 @@ ANSWER = {"role": "assistant", "content": "Fine."}
 SHAREGPT = [
     {"conversations": []},
     *(
-        {"conversations": [{"from": "gpt", "value": "Hi."}, {"from": "human", "value": text}]}
+        {"conversations": [{"from": "gpt", "value": "Hi."}, {"from": "Human", "value": text}]}
         for text in TEXTS
     ),
 ]
@@ -54,6 +54,7 @@ def test_every_format_reads_alike_however_it_was_saved(tmp_path, name, encoding,
         (b'{"messages": ["a"]}', "line 1: expected"),
         (b'[\n{"prompt": "a"},\n{"prompt" "b"}\n]', "line 3: not JSON"),
         (b'[{"prompt": "a"}, {"conversations": [{"from": "human"}]}]', "entry 2: expected"),
+        (b'[{"conversations": [{"from": "me", "value": "a"}]}]', "entry 1: .from. is 'me'"),
         ("one\ncafé au lait".encode("cp1252"), "line 2: not UTF-8"),
         (b"\n\n", "holds no prompts"),
     ],

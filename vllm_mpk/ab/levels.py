@@ -11,7 +11,7 @@ from vllm_mpk.ab.metrics import figures, median_tpot
 from vllm_mpk.ab.speedup import speedup
 
 _SAMPLES = 2
-_EXCERPT = 160  # characters
+_EXCERPT = 100  # characters
 
 
 def level(rounds: list[Round], redact: Callable[[str], str]) -> dict[str, Any]:
@@ -58,7 +58,8 @@ def _agreement(rounds: list[Round], redact: Callable[[str], str]) -> dict[str, A
         (a, b)
         for round_ in rounds
         for a, b in zip(*(turn.replies for turn in round_.turns), strict=True)
-        if not (a.error or b.error)
+        # A server without a tokenizer sends no text, and that is not agreement.
+        if (a.text or b.text) and not (a.error or b.error)
     ]
     differing = [(a, b) for a, b in pairs if a.text != b.text]
     return {

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from vllm_mpk.ab.findings import Report
+from vllm_mpk.ab.summary import rounded
 
 _COLORS = ("#9aa5b1", "#2563eb")  # the baseline's and the candidate's
 _INK = "#1f2933"
@@ -16,7 +17,7 @@ _INK = "#1f2933"
 def plots(report: Report) -> bytes:
     levels, names = report["levels"], [arm["name"] for arm in report["arms"]]
     figure = Figure(figsize=(11.5, 3.4), layout="constrained")
-    gain, tpot, throughput = figure.subplots(1, 3)
+    gain, tpot, throughput = figure.subplots(1, 3, gridspec_kw={"wspace": 0.06})
     _speedups(gain, levels, report["plan"]["band"])
     arms = [[level["arms"][i] for level in levels] for i in (0, 1)]
     _bars(tpot, [[(f["tpot_ms"] or {}).get("median", np.nan) for f in arm] for arm in arms])
@@ -59,9 +60,5 @@ def _speedups(axes: Axes, levels: list[dict[str, Any]], band: float) -> None:
 def _bars(axes: Axes, arms: list[list[float]]) -> None:
     for values, color, shift in zip(arms, _COLORS, (-0.21, 0.21), strict=True):
         bars = axes.bar(np.arange(len(values)) + shift, values, width=0.4, color=color)
-        axes.bar_label(bars, fmt=_label, padding=2, fontsize=8, color=_INK)
+        axes.bar_label(bars, fmt=rounded, padding=2, fontsize=7.5, color=_INK)
     axes.margins(y=0.12)
-
-
-def _label(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"

@@ -13,6 +13,8 @@ from typing import Any
 from vllm_mpk.ab.errors import CannotRunError
 
 TOKENS = range(100, 1000)  # in any vocabulary, and above the usual special tokens
+_PEOPLE = ("human", "user")
+_MACHINES = ("system", "gpt", "assistant", "chatgpt", "bing", "bard")
 _OPENS_JSON = re.compile(r'\s*(\{\s*"|\[\s*[{"])')  # "[INST] Hello" is a plain line
 
 
@@ -95,14 +97,22 @@ def _prompt(entry: Any, place: str) -> Prompt | None:
             if messages:
                 return Prompt(messages, is_chat=True, place=place)
         case {"conversations": list(turns)} if _all_have(turns, "from", "value"):
-            asked = [turn["value"] for turn in turns if turn["from"] in ("human", "user")]
-            if not asked:  # ShareGPT itself has such fragments
-                return None
-            return Prompt([{"role": "user", "content": asked[0]}], is_chat=True, place=place)
+            return _first_question(turns, place)
     raise ValueError(
         f'{place}: expected a "prompt" with text, "messages" with a role each and a question, '
         'or "conversations" with a "from" and a "value" each'
     )
+
+
+def _first_question(turns: list[dict[str, str]], place: str) -> Prompt | None:
+    """None for a conversation in which no one asks anything, of which ShareGPT itself has some."""
+    for turn in turns:
+        speaker = turn["from"].strip().lower()
+        if speaker not in _PEOPLE + _MACHINES:
+            raise ValueError(f'{place}: "from" is {turn["from"]!r}, and not "human" or "gpt"')
+        if speaker in _PEOPLE and turn["value"].strip():
+            return Prompt([{"role": "user", "content": turn["value"]}], is_chat=True, place=place)
+    return None
 
 
 def _all_have(turns: list[Any], *keys: str) -> bool:

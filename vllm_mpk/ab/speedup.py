@@ -27,8 +27,9 @@ def speedup(ratios: list[float]) -> Speedup | None:
     means = np.random.default_rng(0).choice(logs, (_RESAMPLES, rounds)).mean(axis=1)
     half_width = _standard_errors(rounds) * means.std()
     low, ratio, high = (math.exp(logs.mean() + side * half_width) for side in (-1, 0, 1))
-    verdict = "faster" if low > 1 + BAND else "slower" if high < 1 - BAND else "no difference"
-    return Speedup(ratio, low, high, verdict)
+    if low <= 1 <= high or abs(ratio - 1) <= BAND:
+        return Speedup(ratio, low, high, "no difference")
+    return Speedup(ratio, low, high, "faster" if ratio > 1 else "slower")
 
 
 @functools.cache

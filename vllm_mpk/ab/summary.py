@@ -58,6 +58,11 @@ def gate_line(gate: dict[str, Any]) -> str:
     return f"--min-speedup {gate['min_speedup']:g} {outcome}."
 
 
+def rounded(value: float) -> str:
+    """To three digits or more."""
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
 def tables(report: Report) -> list[Table]:
     return [t for t in (_speedups(report), _latencies(report), _failures(report)) if t.rows]
 
@@ -87,14 +92,14 @@ def _latencies(report: Report) -> Table:
             str(level["concurrency"]),
             arm["name"],
             *(_spread(figures[key]) for key in _LATENCIES.values()),
-            f"{figures['output_throughput']:,.1f}",
-            f"{figures['failed']} of {figures['failed'] + figures['completed']}",
+            rounded(figures["output_throughput"]),
+            str(figures["failed"]),
         ]
         for level in report["levels"]
         for arm, figures in zip(report["arms"], level["arms"], strict=True)
     ]
     columns = ["Concurrency", "Arm", *_LATENCIES, "Tokens/s", "Failed"]
-    return Table("Latency in ms (median / p99) and output throughput", columns, rows)
+    return Table("Latency in ms (median/p99) and output throughput", columns, rows)
 
 
 def _failures(report: Report) -> Table:
@@ -111,8 +116,7 @@ def _failures(report: Report) -> Table:
 def _spread(ms: dict[str, float] | None) -> str:
     if not ms:
         return "-"
-    digits = 2 if ms["median"] < 100 else 0
-    return f"{ms['median']:,.{digits}f} / {ms['p99']:,.{digits}f}"
+    return f"{rounded(ms['median'])}/{rounded(ms['p99'])}"
 
 
 def _times(ratio: float, digits: int = 2) -> str:

@@ -1,6 +1,8 @@
 """Progress on stderr, and the report on stdout."""
 
+import io
 import os
+import sys
 from collections import Counter
 from contextlib import suppress
 
@@ -13,6 +15,8 @@ from vllm_mpk.ab.experiment import Round
 from vllm_mpk.ab.findings import Report
 from vllm_mpk.ab.levels import round_entry
 from vllm_mpk.ab.plan import Plan
+
+_SHORTER = {"Concurrency": "Conc.", "Megakernel tokens": "Megakernel"}  # to fit 80 columns
 
 
 class _Console(Console):
@@ -66,6 +70,8 @@ def tell(message: object) -> None:
 
 
 def show(report: Report) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # for a locale that is not UTF-8
     out = _console()
     out.print(summary.setting(report))
     for table in summary.tables(report):
@@ -82,10 +88,11 @@ def show(report: Report) -> None:
 
 
 def _drawn(table: summary.Table) -> Table:
-    drawn = Table(box=None, pad_edge=False)
+    drawn = Table(box=None, padding=(0, 1, 0, 0), pad_edge=False)
     for column in table.columns:
         is_text = column in summary.TEXT_COLUMNS
-        drawn.add_column(column, justify="left" if is_text else "right", overflow="fold")
+        title = _SHORTER.get(column, column)
+        drawn.add_column(title, justify="left" if is_text else "right", overflow="fold")
     for row in table.rows:
         drawn.add_row(*row)
     return drawn
