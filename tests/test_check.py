@@ -56,7 +56,7 @@ class TestForecast:
     @pytest.mark.parametrize(
         ("family", "options", "flags", "causes"),
         [
-            ("llama", {"hidden_act": "gelu"}, "", ["aten.gelu"]),
+            ("gpt2", {}, "", ["unknown operator"]),
             ("qwen3", {"head_dim": 32}, "", ["head size 32"]),
             ("qwen3", SLIDING, "", ["sliding window"]),
             ("qwen3_moe", MOE, "", ["mixture of experts"]),

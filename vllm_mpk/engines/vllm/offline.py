@@ -36,6 +36,7 @@ def serve_config(arguments: Sequence[str]) -> Any:
 def trace_on_meta(config: Any) -> Graph:
     import vllm_mpk.engines.vllm.cpu  # noqa: F401, I001 (it must patch vLLM first)
     from vllm import distributed
+    from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -53,5 +54,6 @@ def trace_on_meta(config: Any) -> Graph:
                 module.cpu_linear = torch.nn.functional.linear
             return trace_model(model, config)
         finally:
+            _ROPE_DICT.clear()  # a later model would be given these meta tables
             distributed.destroy_model_parallel()
             distributed.destroy_distributed_environment()
