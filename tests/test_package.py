@@ -1,5 +1,6 @@
 """The wheel, installed outside the checkout."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -33,7 +34,7 @@ def test_the_cuda_sources_ship(wheel):
 
 
 def test_installing_moves_neither_vllm_nor_torch(wheel):
-    (name,) = (name for name in wheel.namelist() if name.endswith("/METADATA"))
+    (name,) = (name for name in wheel.namelist() if re.fullmatch("[^/]+/METADATA", name))
     requirements = map(Requirement, message_from_bytes(wheel.read(name)).get_all("Requires-Dist"))
     always = {r.name: r.specifier for r in requirements if r.marker is None}
     assert not always.keys() & {"vllm", "torch"} and not any("<" in str(x) for x in always.values())

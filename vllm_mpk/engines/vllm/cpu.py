@@ -17,6 +17,11 @@ from vllm_mpk.engines.vllm.versions import release
 
 __all__ = ["Worker"]
 
+_ACTIVATIONS = (  # layers look these operators up, even if they never call them
+    *("silu_and_mul", "mul_and_silu", "gelu_and_mul", "gelu_tanh_and_mul"),
+    *("gelu_new", "gelu_fast", "gelu_quick", "relu_squared"),
+)
+
 
 class MetadataBuilder(cpu_attn.CPUAttentionMetadataBuilder):
     def build(self, common_prefix_len: int, common_attn_metadata: Any, **hints: Any) -> Any:
@@ -98,4 +103,7 @@ _operators = torch.library.Library("_C", "FRAGMENT")
 if not hasattr(torch.ops._C, "init_cpu_memory_env"):  # binds memory to a NUMA node, for speed
     _operators.define("init_cpu_memory_env(int[] nodes) -> ()")
     _operators.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
-release().patch_for_cpu(_operators)
+for _name in _ACTIVATIONS:
+    if not hasattr(torch.ops._C, _name):
+        _operators.define(f"{_name}(Tensor(a!) output, Tensor input) -> ()")
+release().patch_for_cpu()

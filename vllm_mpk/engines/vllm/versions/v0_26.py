@@ -8,11 +8,6 @@ from typing import Any
 
 from vllm_mpk.engines.vllm.versions.v0_35 import Release
 
-_ACTIVATIONS = (  # layers look these operators up, even if they never call them
-    *("silu_and_mul", "mul_and_silu", "gelu_and_mul", "gelu_tanh_and_mul"),
-    *("gelu_new", "gelu_fast", "gelu_quick", "relu_squared"),
-)
-
 
 def cpu_platform() -> str:
     return "vllm.platforms.cpu.CpuPlatform"
@@ -28,14 +23,10 @@ class Release026(Release):
         sys.path.append(folder)
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), folder]))
 
-    def patch_for_cpu(self, operators: Any) -> None:
-        import torch
+    def patch_for_cpu(self) -> None:
         from vllm.triton_utils import tl
         from vllm.v1.worker.gpu.sample import gumbel
 
-        for name in _ACTIVATIONS:
-            if not hasattr(torch.ops._C, name):
-                operators.define(f"{name}(Tensor(a!) output, Tensor input) -> ()")
         # Triton's interpreter has no device library.
         gumbel.tldevice = SimpleNamespace(log1p=lambda x: tl.log(1 + x.to(tl.float64)).to(x.dtype))
 

@@ -11,8 +11,8 @@ class Release:
     def use_cpu_platform(self) -> None:
         """Whatever it takes beyond `CPU_VARIABLES`."""
 
-    def patch_for_cpu(self, operators: Any) -> None:
-        """Whatever it takes beyond cpu.py, whose library of operators this is."""
+    def patch_for_cpu(self) -> None:
+        """Whatever it takes beyond cpu.py."""
 
     def add_serve_flags(self, parser: ArgumentParser) -> Any:
         from vllm.entrypoints.common.cli_args import make_arg_parser
