@@ -53,6 +53,8 @@ def running(path, mpk=None, **options):
     finally:
         vars(engine).pop("llm").llm_engine.engine_core.shutdown()
         gc.collect()
+        # vLLM 0.26 would give the next engine this one's pool, which is freed.
+        type(vllm.platforms.current_platform)._global_graph_pool = None
 
 
 class Engine:

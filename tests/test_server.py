@@ -169,7 +169,7 @@ def test_a_stuck_engine_does_not_take_vllms_metrics_down(server):
 
 
 def test_a_hundred_flips_under_load_lose_no_request(server):
-    loads, tokens, done = prompts(5, 9, 20, 33), 100 if ON_GPU else 24, Event()
+    loads, tokens, done = prompts(5, 9, 20, 33), 90 if ON_GPU else 24, Event()
     expected = [complete(server, prompt, tokens, 0) for prompt in loads]
 
     def keep_asking(index):

@@ -39,6 +39,8 @@ class MpkScheduler(Scheduler):
         self._settings = Settings.of(self.vllm_config)
         self._overlapped = isinstance(self, AsyncScheduler)
         self._has_layerwise_connector = has_layerwise_connector(self.vllm_config)
+        # Read once: some of vLLM's configuration is computed, in milliseconds, at each access.
+        self._overlapping_steps = max(1, self.vllm_config.max_concurrent_batches - 1)
         self._report = Report()
         self._races = Races()
         self._unsettled = 0
@@ -125,7 +127,7 @@ class MpkScheduler(Scheduler):
         Those are scheduled before this one's finished rows free their blocks. Without the spare
         slots they could preempt where stock, one token at a time, would not have.
         """
-        spare = max(1, self.vllm_config.max_concurrent_batches - 1)
+        spare = self._overlapping_steps
 
         def blocks(request: Any, burst: int) -> int:
             slots = request.num_computed_tokens + self._budget(request, burst + spare) - 1

@@ -24,10 +24,10 @@ from vllm_mpk.runtime.executor import Burst, StepInputs
 
 def warm_up_bursts(runner: Any) -> None:
     """vLLM's bookkeeping kernel is specialised to a burst's length: 1, 16, or any other."""
-    no_request = torch.full((1,), -1, device=runner.device)
-    counts = no_request.int()
+    counts = torch.full((1,), -1, dtype=torch.int32, device=runner.device)
+    no_request = release().as_request_indices(counts)
     for length in (2, _C.MAX_BURST):
-        tokens, starts = no_request.new_zeros(1, length), runner.input_buffers.query_start_loc
+        tokens, starts = counts.long().repeat(1, length), runner.input_buffers.query_start_loc
         runner.postprocess_sampled(no_request, tokens, counts, counts, starts)
 
 

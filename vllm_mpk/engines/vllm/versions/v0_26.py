@@ -47,6 +47,9 @@ class Release026(Release):
     def logits_method(self, runner: Any) -> tuple[Any, str]:
         return runner.model, "compute_logits"
 
+    def as_request_indices(self, tensor: Any) -> Any:
+        return tensor.int()
+
     def changes_sampling(self, runner: Any) -> bool:
         return False  # what could takes the V1 runner
 

@@ -33,6 +33,9 @@ class Release:
         """The owner and the name of what the sampler's logits come from."""
         return runner.model_state, "compute_sample_logits"
 
+    def as_request_indices(self, tensor: Any) -> Any:
+        return tensor.long()
+
     def changes_sampling(self, runner: Any) -> bool:
         sampler, built_in = runner.sampler, "vllm.v1.worker.gpu.sample."
         return (
