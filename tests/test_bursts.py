@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 
 import pytest
 import torch
@@ -326,6 +327,22 @@ class TestOneEngine:
         assert counts["disabled"] > 0 and sum(counts.values()) == 49
         assert all(on_device == on_host for on_device, on_host in lengths)
         assert_greedy_for(engine.path, outputs)
+
+    @pytest.mark.every_release
+    def test_a_step_reads_none_of_vllms_computed_configuration(self, engine, monkeypatch):
+        """One such property scans the installed packages."""
+        config, readers = type(engine.llm.llm_engine.vllm_config), set()
+
+        def watched(self, name):
+            if isinstance(getattr(config, name, None), property):
+                readers.add(sys._getframe(1).f_globals["__name__"])
+            return object.__getattribute__(self, name)
+
+        with monkeypatch.context() as patch, expecting_bursts(engine):
+            patch.setattr(config, "__getattribute__", watched)
+            assert engine.llm.llm_engine.vllm_config.max_concurrent_batches
+            generate(engine, prompts(9), max_tokens=20, temperature=0)
+        assert __name__ in readers and not any(x.startswith("vllm_mpk") for x in readers)
 
 
 def test_output_does_not_depend_on_the_cap(checkpoint, overlapped):
