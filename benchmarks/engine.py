@@ -29,8 +29,7 @@ SAMPLINGS: dict[str, dict[str, Any]] = {
 
 
 def mean_step_bytes(graph: Graph, case: Case) -> float:
-    positions = sum(case.contexts) + case.rows * OUTPUT_TOKENS / 2
-    return graph.weight_bytes + positions * graph.position_bytes
+    return graph.weight_bytes + sum(graph.kv_bytes(x + OUTPUT_TOKENS // 2) for x in case.contexts)
 
 
 def compare(

@@ -1,12 +1,14 @@
 """Real vLLM engines over small checkpoints, and their logits against transformers."""
 
+import functools
 import gc
 from contextlib import contextmanager
+from importlib.util import find_spec, module_from_spec
 
 import torch
-from models import error_ratio
+from models import attention_for, error_ratio
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedTokenizerFast
 
 import vllm_mpk
 
@@ -88,7 +90,10 @@ class Engine:
 
     def error(self, requests):
         """At most 1 if every step's logits match. The references are fed the engine's tokens."""
-        model = AutoModelForCausalLM.from_pretrained(self.path, dtype=torch.float32)
+        config = AutoConfig.from_pretrained(self.path)
+        model = unpatched(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]).from_pretrained(
+            self.path, dtype=torch.float32, **attention_for(config)
+        )
         ours, exact, prefixes = [], [], []
         for request in requests:
             start = len(request.prompt_token_ids)
@@ -98,10 +103,20 @@ class Engine:
                 exact.append(model(torch.tensor([tokens])).logits[0, start - 1 : -1])
             prefixes += [tokens[:end] for end in range(start, len(tokens))]
         stock = None
-        if ON_GPU:  # one token from a prompt is a prefill, so stock makes it, from its own KV
+        if (
+            self.llm.model_config.dtype != torch.float32
+        ):  # one token from a prompt is a prefill, so stock makes it, from its own KV
             self.llm.reset_prefix_cache()
             stock = torch.cat([logits_of(request) for request in self.generate(prefixes, 1)])
         return error_ratio(torch.cat(ours), torch.cat(exact), stock)
+
+
+@functools.cache
+def unpatched(model_class):
+    """vLLM alters the transformers classes that it serves, so the reference takes a fresh copy."""
+    spec = find_spec(model_class.__module__)
+    spec.loader.exec_module(module := module_from_spec(spec))
+    return getattr(module, model_class.__name__)
 
 
 def logits_of(request):

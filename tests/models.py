@@ -18,6 +18,43 @@ SMALL = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": False,
 }
+_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}  # the defaults are past 1,000
+_GEMMA = {"head_dim": 256, "query_pre_attn_scalar": 144, "sliding_window": 24}
+# What is particular to each of the other families, at values that make every detail count.
+OTHERS = {
+    "mistral": {"sliding_window": 24},
+    "phi3": {**_IDS, "hidden_size": 384, "head_dim": 96, "sliding_window": 500},
+    "phi3 with partial RoPE": {
+        **_IDS,
+        "hidden_size": 512,
+        "head_dim": 128,
+        "partial_rotary_factor": 0.75,
+    },
+    "gemma2": {
+        **_GEMMA,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+        "tie_word_embeddings": True,
+    },
+    "gemma3_text": {
+        **_GEMMA,
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+        "num_key_value_heads": 1,
+    },
+    "granite": {
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.22,
+        "attention_multiplier": 0.2,
+        "logits_scaling": 8.0,
+    },
+    "olmo2": _IDS,
+    "smollm3": {**_IDS, "no_rope_layers": [1, 0]},
+}
+
+
+def make_other(name, *args, **overrides):
+    return make_model(name.split()[0], *args, **{**OTHERS[name], **overrides})
 
 
 def make_model(family="qwen3", device="cpu", dtype=None, **overrides):
@@ -26,7 +63,8 @@ def make_model(family="qwen3", device="cpu", dtype=None, **overrides):
     dtype = dtype or (torch.float32 if device == "cpu" else torch.bfloat16)
     config = AutoConfig.for_model(family, **{**SMALL, **overrides})
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, **attention_for(config))
+    model.eval().requires_grad_(False)
     generator = torch.Generator(device).manual_seed(0)
     for name, weight in model.named_parameters():
         values = torch.randn(weight.shape, generator=generator, device=device)
@@ -34,13 +72,19 @@ def make_model(family="qwen3", device="cpu", dtype=None, **overrides):
             values *= 0.1
             values[:, 5::97] *= 8
         elif "norm" in name:
-            values = 1.2 + 0.2 * values
+            values = (0.2 if "gemma" in family else 1.2) + 0.2 * values  # Gemma adds the 1 itself
         elif "bias" in name:
             values *= 0.3
         else:
             values *= weight.shape[1] ** -0.5
         weight.copy_(values.bfloat16())
     return model
+
+
+def attention_for(config):
+    """transformers' default attention ignores a soft cap."""
+    is_capped = getattr(config, "attn_logit_softcapping", None)
+    return {"attn_implementation": "eager" if is_capped else "sdpa"}
 
 
 def rms(x):

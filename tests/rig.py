@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from models import error_ratio
+from transformers import DynamicCache
 
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.runtime.decoder import Decoder, LayerCache
@@ -22,10 +23,9 @@ def forward(model, tokens, positions):
         input_ids=tokens[None],
         position_ids=positions[None],
         attention_mask=torch.ones_like(tokens)[None],
-        use_cache=True,
+        past_key_values=(cache := DynamicCache()),  # which keeps what has left a window
         output_hidden_states=True,
     )
-    cache = getattr(output, "cache", None) or output.past_key_values
     kv = torch.stack([torch.cat([layer.keys[0], layer.values[0]], -1) for layer in cache.layers])
     return Forward(output.logits[0].float(), output.hidden_states[-1][0].float(), kv)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from engines import ON_GPU, prompts, running, save
-from models import FAMILIES, SMALL, make_model
+from models import FAMILIES, OTHERS, SMALL, make_model
 from servers import PLAIN, VLLM_MPK, run
 from transformers import AutoConfig
 
@@ -20,7 +20,6 @@ QWEN3_8B = str(Path(__file__).parents[1] / "benchmarks/models/qwen3-8b")
 H100 = KNOWN["h100"]
 USUAL = ["prefill", "mixed", "batch_size", "trial", "slower"]
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-SLIDING = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}
 FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
 LAYERWISE = {
     "kv_connector": "IdleConnector",
@@ -53,16 +52,18 @@ class TestForecast:
         assert forecast.causes == [] and list(forecast.fallbacks) == USUAL
         assert forecast.weight_bytes == 2 * 256 * (2 * (512 + 256 + 3 * 512) + 1024)
 
+    @pytest.mark.parametrize("name", ["gemma2", "granite", "phi3"])
+    def test_other_families_need_no_weights_either(self, name, tmp_path):
+        assert self.of(config_only(tmp_path, name, **OTHERS[name])).causes == []
+
     @pytest.mark.parametrize(
         ("family", "options", "flags", "causes"),
         [
             ("gpt2", {}, "", ["unknown operator"]),
             ("qwen3", {"head_dim": 32}, "", ["head size 32"]),
-            ("qwen3", SLIDING, "", ["sliding window"]),
             ("qwen3_moe", MOE, "", ["mixture of experts"]),
             ("qwen3", FP8, "", ["quantization (fp8)"]),
-            ("qwen3", {"dtype": "float16"}, "--mpk-fallback", ["torch.float16"]),
-            ("qwen3", {}, "--dtype float32", ["torch.float32"]),
+            ("qwen3", {}, "--dtype float32 --mpk-fallback", ["torch.float32"]),
             ("qwen3", {}, "-tp 2 --kv-cache-dtype fp8", ["more than one rank", "KV cache"]),
         ],
     )

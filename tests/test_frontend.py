@@ -28,7 +28,7 @@ def test_the_graph_holds_the_models_own_operators_and_storage():
         "Project": 2 * 7 + 1,
         "Rotate": 2 * 2,
         "Attend": 2,
-        "GatedSilu": 2,
+        "Gated": 2,
         "Add": 2 * 2,
     }
     for name, weight in model.named_parameters():
@@ -36,19 +36,19 @@ def test_the_graph_holds_the_models_own_operators_and_storage():
 
 
 def test_an_architecture_that_no_code_names_matches():
-    assert Rig(make_model("mistral", sliding_window=None)).worst_error([9, 30]) <= 1
+    assert Rig(make_model("gemma")).worst_error([9, 30]) <= 1
 
 
 @pytest.mark.parametrize(
     ("family", "options", "cause"),
     [
         ("llama", {"hidden_act": "gelu"}, "unknown operator: aten.gelu"),
-        ("mistral", {"sliding_window": 16}, "sliding window"),
-        ("llama", {"head_dim": 96}, "head size 96"),
+        ("llama", {"head_dim": 80}, "head size 80"),
+        ("llama", {"head_dim": 512}, "head size 512"),
         ("llama", {"intermediate_size": 100}, "100 input features"),
-        ("llama", {"dtype": torch.float16}, "float16"),
-        ("granite", {"residual_multiplier": 0.5}, r"unknown operator: .*mul\(Project, 0.5\)"),
-        ("olmo2", {"eos_token_id": 2}, "unknown operator: (Add|Normalize)"),
+        ("llama", {"dtype": torch.float64}, "float64"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
+        ("cohere", {"bos_token_id": 1, "eos_token_id": 2}, "unknown operator"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "cannot be traced"),
     ],
 )
@@ -79,8 +79,19 @@ def test_arithmetic_that_only_looks_like_rope_is_declined(lookalike, monkeypatch
         lambda y: torch.cat([y[:, 1:], y[:, :1]], 1),
         lambda y: -y,
         lambda y: torch.add(y, y, alpha=2),
+        lambda y: (y.view(-1).mul_(2), y)[1],
+        lambda y: y.tanh().tanh(),
+        lambda y: y + 1,
     ],
-    ids=["columns permuted", "tokens permuted", "negated", "scaled add"],
+    ids=[
+        "columns permuted",
+        "tokens permuted",
+        "negated",
+        "scaled add",
+        "scaled through a view",
+        "capped twice",
+        "shifted",
+    ],
 )
 def test_no_detail_of_a_model_is_dropped(tamper):
     model = make_model("llama")

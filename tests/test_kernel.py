@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from cuda.bindings import nvrtc
-from models import make_model
+from models import OTHERS, make_model, make_other
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vllm_mpk import UnsupportedError
@@ -64,6 +64,16 @@ def test_odd_shapes_with_every_option_compile_without_spills(family, options, ro
     odd = program(make_model(family, dtype=torch.bfloat16, **ODD, **options))
     table = build.Variant(Rotary(128, 1.0), frozenset({"table", "output"}))
     assert_no_spills(replace(odd, variants=(*odd.variants, table)), row_limit)
+
+
+@pytest.mark.parametrize("row_limit", [8, 32])
+@pytest.mark.parametrize("name", [*OTHERS, "float16"])
+def test_every_familys_operators_compile_without_spills(name, row_limit):
+    if name == "float16":
+        model = make_model(dtype=torch.float16, **ODD)
+    else:
+        model = make_other(name, dtype=torch.bfloat16)
+    assert_no_spills(program(model), row_limit)
 
 
 def test_only_the_traced_kernel_reads_clocks():

@@ -16,7 +16,6 @@ from vllm_mpk.engines.vllm.settings import SCHEDULER, WORKER, Settings
 from vllm_mpk.engines.vllm.versions import release
 from vllm_mpk.runtime.gpus import require_hopper
 
-SLIDING = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0}
 FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
 
@@ -104,7 +103,6 @@ def test_engine_args_checks_its_input_and_copies_it():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"dtype": "float16"}, "dtype is torch.float16"),
         ({"hf_overrides": FP8, "dtype": "bfloat16"}, r"quantization \(fp8\)"),
         ({"kv_cache_dtype": "fp8"}, "KV cache has its own dtype"),
         ({"speculative_config": NGRAM}, "speculative decoding"),
@@ -138,7 +136,7 @@ def test_an_untested_vllm_stops_start_up_or_serves_on_stock(checkpoint, monkeypa
 @pytest.mark.parametrize(
     ("family", "options", "cause"),
     [
-        ("qwen3", SLIDING, "uses a sliding window"),
+        ("qwen3", {"head_dim": 32}, "head size 32"),
         ("llama", {"hidden_act": "gelu"}, "unknown operator: aten.gelu"),
     ],
 )

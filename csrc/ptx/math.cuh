@@ -1,12 +1,19 @@
-// bf16 arithmetic, warp reductions and tensor-core instructions.
-// A u32 holds two bf16, the first in its low half.
+// Arithmetic in the model's dtype, warp reductions and tensor-core instructions.
+// A u32 holds two values, the first in its low half.
 #pragma once
 
 #include "ptx/memory.cuh"
 
+#if MPK_FLOAT16
+#define MPK_HALF "f16"
+#else
+#define MPK_HALF "bf16"
+#endif
+
 namespace mpk {
 
-using bf16 = u16;
+using Half = u16;  // a bfloat16, or a float16
+constexpr bool kFloat16 = MPK_FLOAT16;
 constexpr u32 kAllLanes = 0xffffffff;
 
 __host__ __device__ constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
@@ -27,25 +34,42 @@ __device__ inline u32 lane() {
 }
 
 __device__ inline float minus_infinity() { return __uint_as_float(0xff800000); }
-__device__ inline float widen(bf16 value) { return __uint_as_float(u32{value} << 16); }
+
+__device__ inline float widen(Half value) {
+  float result = __uint_as_float(u32{value} << 16);
+  if constexpr (kFloat16) asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value));
+  return result;
+}
+
 __device__ inline float2 widen_pair(u32 pair) { return {widen(pair), widen(pair >> 16)}; }
 
-__device__ inline bf16 narrow(float value) {
-  bf16 result;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result) : "f"(value));
+__device__ inline Half narrow(float value) {
+  Half result;
+  asm("cvt.rn." MPK_HALF ".f32 %0, %1;" : "=h"(result) : "f"(value));
+  return result;
+}
+
+__device__ inline Half round_up_to_float16(float value) {
+  Half result;
+  asm("cvt.rp.f16.f32 %0, %1;" : "=h"(result) : "f"(value));
   return result;
 }
 
 __device__ inline u32 narrow_pair(float first, float second) {
   u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  asm("cvt.rn." MPK_HALF "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   return pair;
 }
 
 __device__ inline u32 multiply_pairs(u32 a, u32 b) {
   u32 pair;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  asm("mul.rn." MPK_HALF "x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
   return pair;
+}
+
+__device__ inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  asm("fma.rn." MPK_HALF "x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
 }
 
 // Of each half, as unsigned integers.
@@ -85,7 +109,8 @@ __device__ float warp_max(float value) {
 //   b0 = b[c..][r], b1 = b[c + 8..][r],
 //   and sums = {[r][c], [r][c + 1], [r + 8][c], [r + 8][c + 1]}.
 __device__ inline void mma(float (&sums)[4], uint4 a, u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." MPK_HALF "." MPK_HALF
+      ".f32"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));

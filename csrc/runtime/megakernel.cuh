@@ -55,7 +55,7 @@ __device__ __forceinline__ void run_megakernel(const Launch& launch) {
   const auto run_queue = [&](auto role, auto run_body) {
     while (role.queue.count < turns * (end - first)) {
       role.begin_task();
-      const u32 body = role.current().task.body;
+      const u32 body = role.body();
       ((Bodies::serves(body) && (run_body(Bodies{}, role), true)) || ...);
       role.end_task();
     }

@@ -15,8 +15,8 @@ constexpr u32 kUnwrittenPair = kUnwritten * 0x10001u;
 struct Written {
   u32 highest = 0;
 
-  __device__ void see(bf16 value) { highest = ptx::max_halves(highest, value); }
-  __device__ void see(float value) { see(static_cast<bf16>(__float_as_uint(value) >> 16)); }
+  __device__ void see(Half value) { highest = ptx::max_halves(highest, value); }
+  __device__ void see(float value) { see(static_cast<Half>(__float_as_uint(value) >> 16)); }
   __device__ void see(u32 pair) { highest = ptx::max_halves(highest, pair); }
   __device__ void see(uint4 pairs) { see(pairs.x), see(pairs.y), see(pairs.z), see(pairs.w); }
 
@@ -24,6 +24,11 @@ struct Written {
     return highest >> 16 != kUnwritten && static_cast<u16>(highest) != kUnwritten;
   }
 };
+
+// Converting a float16 would give kUnwritten the bits of any other NaN.
+__device__ inline float widen_polled(Half value) {
+  return kFloat16 && value == kUnwritten ? __uint_as_float(kUnwrittenPair) : ptx::widen(value);
+}
 
 // For bits that are copied and not computed. A NaN stays one.
 __device__ inline uint4 never_unwritten(uint4 pairs) {

@@ -27,6 +27,7 @@ struct Role {
 
   __device__ QueuedTask& current() const { return shared.queue[queue.index()]; }
   __device__ Tile tile() const { return current().task.tile; }
+  __device__ u32 body() const { return current().task.body; }
   __device__ Arguments arguments() const { return current().task.arguments; }
   __device__ bool has(int slot) const {
     return slot != kAbsent && current().operands[slot].address;
@@ -35,7 +36,7 @@ struct Role {
   __device__ i64 stride(int slot, int axis) const { return current().operands[slot].strides[axis]; }
 
   // The start of an operand's row.
-  template <class T = bf16>
+  template <class T = Half>
   __device__ T* operand(int slot, i64 row = 0) const {
     return reinterpret_cast<T*>(current().operands[slot].address) + row * stride(slot, 0);
   }
@@ -43,9 +44,11 @@ struct Role {
   __device__ void begin_task() {
     await_barrier<kQueueWait>(launch, current().announced, queue.parity());
     lane = ptx::lane();
+    jitter();
   }
 
   __device__ void end_task() {
+    jitter();
     arrive_as_warp(current().finished);
     queue.advance();
   }

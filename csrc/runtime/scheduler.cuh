@@ -72,6 +72,7 @@ struct Scheduler {
     __syncwarp();
 
     await_barrier<kQueueWait>(launch, entry.finished, nth / kQueueDepth % 2);
+    jitter();
     for (u32 next = lane + 32; event < launch.counted_events; next += 32) {
       ptx::increment_release(launch.counters + event * kCounterStride);
       event = next < task.signal_count ? signals[next] : kNone;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ptx/barrier.cuh"
+#include "ptx/clock.cuh"
 
 namespace mpk {
 
@@ -10,6 +11,14 @@ namespace mpk {
 // and the event is what gets reported.
 constexpr u32 kEventPolls = 1u << 22;
 constexpr u32 kBarrierPolls = 1u << 29;
+
+// Stress tests define MPK_JITTER, and a warp then sleeps here at random.
+__device__ inline void jitter() {
+#ifdef MPK_JITTER
+  const u32 noise = __shfl_sync(0xffffffff, (ptx::cycles() + blockIdx.x) * 0x9e3779b1, 0);
+  if (noise >> 28 == 0) __nanosleep(noise >> 8 & 0x3fff);
+#endif
+}
 
 // The trap fails the stream, so nothing that this step computed can be read.
 __device__ inline void give_up(Fault* fault, Wait wait, u32 task = kNone, u32 event = kNone) {

@@ -2,13 +2,14 @@
 // write. The work is a list of items, one for each split of each row, which the tile's parts
 // share. An item's result does not depend on which of them takes it.
 //
-// The past streams through the ring, 32 positions a stage and one warp a stage. The new token
+// The past streams through the ring, up to 32 positions a stage and one warp a stage. The new token
 // never passes through the cache, so the loader needs nothing from this turn and runs ahead.
 // Scores are fp32, scaled for base-2 exponentials.
 #pragma once
 
 #include "runtime/dispatcher.cuh"
 #include "runtime/prefetcher.cuh"
+#include "tasks/head.cuh"
 #include "tasks/splits.cuh"
 
 namespace mpk {
@@ -18,13 +19,10 @@ struct Attention {
   static constexpr int kHeadSize = Op::kHeadSize, kPositions = Op::kStagePositions;
   static constexpr int kPerLane = kHeadSize / 32;
   static constexpr int kPitch = 2 * kHeadSize + 8;  // a position's key, its value, and padding
-  static constexpr float kScoreScale = Op::kScale * 1.4426950408889634f;
-  static_assert(kPositions == 32 && kPositions * kPitch * sizeof(bf16) <= kStageBytes);
-
-  // Element j of a lane is element lane + 32 j of the head, so RoPE's pairs share a lane.
-  struct Vector {
-    float at[kPerLane];
-  };
+  static constexpr int kTiles = kPositions / 16;    // of the matrix instruction, in a stage
+  static constexpr float kLog2E = 1.4426950408889634f;
+  static_assert(kPositions <= 32 && kPositions * kPitch * sizeof(Half) <= kStageBytes);
+  using Vector = Head<Op>;
 
   // One warp's online softmax. A lane holds heads 2 (lane % 4) and the next.
   struct Softmax {
@@ -34,16 +32,23 @@ struct Attention {
 
   struct Scratch {
     static constexpr int kPeak = kHeadSize, kSum = kHeadSize + 1;
-    float softmax[kWorkerWarps][8][kHeadSize + 4];
-    bf16 queries[8][kHeadSize + 8];
+    float softmax[kWorkerWarps][Op::kTaskHeads][kHeadSize + 4];
+    Half queries[8][kHeadSize + 8];
   };
+
+  static __device__ const int* blocks_of(const Role& role, u32 row) {
+    const Step& step = role.launch.step;
+    if constexpr (Op::block_table != kAbsent)
+      return role.operand<int>(Op::block_table, row);
+    else
+      return step.block_table + row * step.block_table_stride;
+  }
 
   // Lane i gets the id of the i-th block from `position` on, or of the item's last.
   static __device__ int fetch_block(const Role& role, const Item& item, u32 position) {
     const Step& step = role.launch.step;
     const u32 last = (max(item.end, 1) - 1) / step.block_size;
-    return ptx::load(step.block_table + item.row * step.block_table_stride +
-                     min(position / step.block_size + role.lane, last));
+    return ptx::load(blocks_of(role, item.row) + min(position / step.block_size + role.lane, last));
   }
 
   // A lane cuts a row. Rows with longer splits come first.
@@ -66,8 +71,9 @@ struct Attention {
       const u32 owner = __ffs(__ballot_sync(kAllLanes, nth - first < splits.count)) - 1;
       const u32 split = nth - __shfl_sync(kAllLanes, first, owner),
                 span = __shfl_sync(kAllLanes, splits.span, owner);
-      const Item item{owner, split, split * span,
-                      min(__shfl_sync(kAllLanes, past, owner), (split + 1) * span)};
+      const u32 offset = split * span, end = __shfl_sync(kAllLanes, past, owner);
+      const u32 begin = window_start<Op>(end) + offset;
+      const Item item{owner, split, begin, min(end, begin + span)};
       block = fetch_block(dispatcher, item, item.begin);
       return item;
     });
@@ -81,11 +87,18 @@ struct Attention {
   }
 
   static __device__ void load_item(Loader& loader, const Item& item) {
-    constexpr int kLanesEach = 2 * kHeadSize / 8;  // lanes that copy one position
+    // A position is copied in pieces of eight columns, by half a warp or a whole one.
+    constexpr int kPieces = 2 * kHeadSize / 8, kLanesEach = kPieces > 16 ? 32 : 16;
+    constexpr int kPiecesEach = ceil_div(kPieces, kLanesEach);
     const u32 lane = loader.lane, block_size = loader.launch.step.block_size;
-    const u32 column = lane % kLanesEach * 8;
-    const bf16* cache =
-        loader.operand(column < kHeadSize ? Op::key_cache : Op::value_cache) + column % kHeadSize;
+    u32 columns[kPiecesEach];
+    const Half* caches[kPiecesEach];
+#pragma unroll
+    for (int j = 0; j < kPiecesEach; ++j) {
+      const u32 column = columns[j] = (lane % kLanesEach + kLanesEach * j) * 8;
+      caches[j] =
+          loader.operand(column < kHeadSize ? Op::key_cache : Op::value_cache) + column % kHeadSize;
+    }
 
     u32 window = item.begin / block_size;  // the lanes hold the row's block ids from here on
     int block = loader.shared.items[loader.items.index()].blocks[lane];
@@ -98,10 +111,14 @@ struct Attention {
           cache_offset(loader, __shfl_sync(kAllLanes, block, page - window), position % block_size);
       loader.gather([&](char* stage) {
 #pragma unroll 16
-        for (int i = 0; i < kLanesEach; ++i) {
+        for (int i = 0; i < kPositions * kLanesEach / 32; ++i) {
           const int held = i * (32 / kLanesEach) + lane / kLanesEach;
-          ptx::copy_16(reinterpret_cast<bf16*>(stage) + held * kPitch + column,
-                       cache + __shfl_sync(kAllLanes, offset, held));
+          Half* to = reinterpret_cast<Half*>(stage) + held * kPitch + columns[0];
+          const i64 from = __shfl_sync(kAllLanes, offset, held);
+#pragma unroll
+          for (int j = 0; j < kPiecesEach; ++j)
+            if (kPieces % kLanesEach == 0 || columns[j] < 2 * kHeadSize)
+              ptx::copy_16(to + 8 * kLanesEach * j, caches[j] + from);
         }
       });
     }
@@ -117,62 +134,22 @@ struct Attention {
     });
   }
 
-  template <class T>
-  static __device__ Vector fetch(const T* head) {
-    Vector vector;
-    head += ptx::lane();
-#pragma unroll
-    for (int j = 0; j < kPerLane; ++j) {
-      const T value = ptx::load(head + 32 * j);
-      if constexpr (sizeof(T) == sizeof(float))
-        vector.at[j] = value;
-      else
-        vector.at[j] = ptx::widen(value);
-    }
-    return vector;
-  }
-
-  static __device__ void put(bf16* head, const Vector& vector) {
-    head += ptx::lane();
-#pragma unroll
-    for (int j = 0; j < kPerLane; ++j) head[32 * j] = ptx::narrow(vector.at[j]);
-  }
-
-  static __device__ float dot(const Vector& a, const Vector& b) {
-    float sum = 0;
-#pragma unroll
-    for (int j = 0; j < kPerLane; ++j) sum += a.at[j] * b.at[j];
-    return ptx::warp_sum(sum);
-  }
-
-  // Norm and RoPE. The result is rounded to bf16, as later steps will find it in the cache.
-  static __device__ Vector prepare(Vector x, const Vector& norm, const Vector& cos_sin) {
-    if constexpr (Op::query_norm != kAbsent) {
-      const float scale = rsqrtf(dot(x, x) * (1.f / kHeadSize) + Op::kEpsilon);
-#pragma unroll
-      for (int j = 0; j < kPerLane; ++j) x.at[j] *= scale * norm.at[j];
-    }
-    if constexpr (Op::rotary != kAbsent)
-#pragma unroll
-      for (int j = 0, k = kPerLane / 2; k < kPerLane; ++j, ++k) {
-        const float first = x.at[j], second = x.at[k], cosine = cos_sin.at[j], sine = cos_sin.at[k];
-        x.at[j] = fmaf(first, cosine, -__fmul_rn(second, sine));
-        x.at[k] = fmaf(second, cosine, __fmul_rn(first, sine));
-      }
-#pragma unroll
-    for (int j = 0; j < kPerLane; ++j) x.at[j] = ptx::widen(ptx::narrow(x.at[j]));
-    return x;
+  static __device__ float to_score(float product) {
+    if constexpr (Op::kSoftCap != 0)
+      return __fmul_rn(tanhf(product * (Op::kScale / Op::kSoftCap)), Op::kSoftCap * kLog2E);
+    else
+      return __fmul_rn(product, Op::kScale * kLog2E);
   }
 
   // Both products are transposed, so that the eight heads are the instruction's narrow side.
-  static __device__ void attend_stage(const bf16* stage, u32 positions, u32 lane,
+  static __device__ void attend_stage(const Half* stage, u32 positions, u32 lane,
                                       const uint4 (&queries)[kPerLane], Softmax& softmax) {
-    float scores[2][4] = {};
+    float scores[kTiles][4] = {};
 #pragma unroll
     for (int j = 0; j < kPerLane; ++j)
 #pragma unroll
-      for (int m = 0; m < 2; ++m) {
-        const bf16* keys = stage + (16 * m + lane % 16) * kPitch + 32 * j + lane / 16 * 8;
+      for (int m = 0; m < kTiles; ++m) {
+        const Half* keys = stage + (16 * m + lane % 16) * kPitch + 32 * j + lane / 16 * 8;
         ptx::mma(scores[m], ptx::load_matrices(keys), queries[j].x, queries[j].y);
         ptx::mma(scores[m], ptx::load_matrices(keys + 16), queries[j].z, queries[j].w);
       }
@@ -182,14 +159,14 @@ struct Attention {
       const auto score = [&](int i) -> float& { return scores[i / 2][i % 2 * 2 + head]; };
       float peak = softmax.peak[head], sum = 0;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+      for (int i = 0; i < 2 * kTiles; ++i) {
         const bool live = 8 * i + lane / 4 < positions;
-        score(i) = live ? __fmul_rn(score(i), kScoreScale) : ptx::minus_infinity();
+        score(i) = live ? to_score(score(i)) : ptx::minus_infinity();
         peak = fmaxf(peak, score(i));
       }
       peak = ptx::warp_max</*kStride=*/4>(peak);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sum += score(i) = ptx::exp2(score(i) - peak);
+      for (int i = 0; i < 2 * kTiles; ++i) sum += score(i) = ptx::exp2(score(i) - peak);
       const float decay = ptx::exp2(softmax.peak[head] - peak);
       softmax.peak[head] = peak;
       softmax.sum[head] = fmaf(softmax.sum[head], decay, sum);
@@ -198,10 +175,10 @@ struct Attention {
     }
 
 #pragma unroll
-    for (int m = 0; m < 2; ++m) {
+    for (int m = 0; m < kTiles; ++m) {
       const u32 first = ptx::transpose(ptx::narrow_pair(scores[m][0], scores[m][1]));
       const u32 second = ptx::transpose(ptx::narrow_pair(scores[m][2], scores[m][3]));
-      const bf16* values =
+      const Half* values =
           stage + (16 * m + lane / 16 * 8 + lane % 8) * kPitch + kHeadSize + lane / 8 % 2 * 8;
 #pragma unroll
       for (int i = 0; i < kHeadSize / 16; ++i)
@@ -221,7 +198,7 @@ struct Attention {
     Softmax softmax;
 #pragma unroll 1
     for (u32 first = item.begin, turn = 0; first < item.end; first += kPositions, ++turn) {
-      const bf16* stage = reinterpret_cast<const bf16*>(worker.await_stage());
+      const Half* stage = reinterpret_cast<const Half*>(worker.await_stage());
       u32 results = 0;
       if (turn % kWorkerWarps == worker.warp) {
         attend_stage(stage, item.end - first, lane, queries, softmax);
@@ -234,12 +211,14 @@ struct Attention {
 
 #pragma unroll
     for (int head = 0; head < 2; ++head) {
-      float* shared = scratch.softmax[worker.warp][lane % 4 * 2 + head];
+      const bool is_real = Op::kTaskHeads == 8 || lane % 4 * 2 < Op::kTaskHeads;
+      float* shared = scratch.softmax[worker.warp][is_real ? lane % 4 * 2 + head : 0];
 #pragma unroll
       for (int i = 0; i < kHeadSize / 8; ++i)
-        shared[8 * i + lane / 4] = softmax.output[i / 2][i % 2 * 2 + head];
-      shared[Scratch::kPeak] = softmax.peak[head];
-      shared[Scratch::kSum] = ptx::warp_sum</*kStride=*/4>(softmax.sum[head]);
+        if (is_real) shared[8 * i + lane / 4] = softmax.output[i / 2][i % 2 * 2 + head];
+      if (is_real) shared[Scratch::kPeak] = softmax.peak[head];
+      const float sum = ptx::warp_sum</*kStride=*/4>(softmax.sum[head]);
+      if (is_real) shared[Scratch::kSum] = sum;
     }
   }
 
@@ -267,7 +246,7 @@ struct Attention {
     for (int j = 0; j < kPerLane; ++j) result.at[j] = __fdividef(result.at[j], sum);
 
     if constexpr (Op::kMaxSplits == 1) {
-      bf16* output = worker.operand(Op::output, item.row) + head * kHeadSize + worker.lane;
+      Half* output = worker.operand(Op::output, item.row) + head * kHeadSize + worker.lane;
 #pragma unroll
       for (int j = 0; j < kPerLane; ++j) ptx::store(output + 32 * j, ptx::narrow(result.at[j]));
     } else {
@@ -279,12 +258,16 @@ struct Attention {
     }
   }
 
-  static __device__ void write_cache(Worker& worker, i64 slot, const Vector& key,
+  // The step's slot is in the step's block table. In another table, only its block differs.
+  static __device__ void write_cache(Worker& worker, u32 row, i64 slot, const Vector& key,
                                      const Vector& value) {
     const u32 block_size = worker.launch.step.block_size;  // slots fit 32 bits; offsets do not
-    const i64 offset = cache_offset(worker, u32(slot) / block_size, u32(slot) % block_size);
-    put(worker.operand(Op::key_cache) + offset, key);
-    put(worker.operand(Op::value_cache) + offset, value);
+    u32 block = u32(slot) / block_size;
+    if constexpr (Op::block_table != kAbsent)
+      block = ptx::load(blocks_of(worker, row) + worker.shared.rows[row].past / block_size);
+    const i64 offset = cache_offset(worker, block, u32(slot) % block_size);
+    key.put(worker.operand(Op::key_cache) + offset);
+    value.put(worker.operand(Op::value_cache) + offset);
   }
 
   // The new token, which belongs to a row's first split.
@@ -298,14 +281,15 @@ struct Attention {
     const u32 first_head = worker.tile().begin, kv_head = first_head / Op::kGroupSize;
     Vector query, key, value, query_norm{}, key_norm{}, cos_sin{};
     if constexpr (Op::query_norm != kAbsent)
-      query_norm = fetch(worker.operand(Op::query_norm)),
-      key_norm = fetch(worker.operand(Op::key_norm));
+      query_norm = Vector::fetch(worker.operand(Op::query_norm)),
+      key_norm = Vector::fetch(worker.operand(Op::key_norm));
     worker.poll([&] {
-      query = fetch(worker.operand(Op::query, item.row) + head * kHeadSize);
-      key = fetch(worker.operand(Op::key, item.row) + kv_head * kHeadSize);
-      value = fetch(worker.operand(Op::value, item.row) + kv_head * kHeadSize);
+      query = Vector::fetch(worker.operand(Op::query, item.row) + head * kHeadSize);
+      key = Vector::fetch(worker.operand(Op::key, item.row) + kv_head * kHeadSize);
+      value = Vector::fetch(worker.operand(Op::value, item.row) + kv_head * kHeadSize);
       if constexpr (Op::rotary != kAbsent)
-        cos_sin = fetch(worker.operand<float>(Op::rotary, item.row));
+        cos_sin =
+            Vector::template fetch<Op::kRotaryWidth>(worker.operand<float>(Op::rotary, item.row));
       Written written;
 #pragma unroll
       for (int j = 0; j < kPerLane; ++j)
@@ -313,15 +297,15 @@ struct Attention {
             written.see(cos_sin.at[j]);
       return written.all();
     });
-    query = prepare(query, query_norm, cos_sin);
-    key = prepare(key, key_norm, cos_sin);
-    put(worker.scratch<Scratch>().queries[worker.warp], query);
+    query = query.prepared(query_norm, cos_sin);
+    key = key.prepared(key_norm, cos_sin);
+    query.put(worker.scratch<Scratch>().queries[worker.warp]);
     if (item.split) return {};
 
     const i64 slot = worker.shared.rows[item.row].slot;
     if (worker.warp == kWorkerWarps - 1 && first_head % Op::kGroupSize == 0 && slot >= 0)
-      write_cache(worker, slot, key, value);
-    return {__fmul_rn(dot(query, key), kScoreScale), value};
+      write_cache(worker, item.row, slot, key, value);
+    return {to_score(query.dot(key)), value};
   }
 
   static __device__ void run(Worker& worker) {

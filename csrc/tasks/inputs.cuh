@@ -88,8 +88,7 @@ struct Inputs {
     const auto normalize = [&](uint4& x, u32 norm0, u32 norm1) {
       ptx::mma(squares[0], x, x.x, x.z);
       ptx::mma(squares[1], x, x.y, x.w);
-      x = {ptx::multiply_pairs(x.x, norm0), ptx::multiply_pairs(x.y, norm0),
-           ptx::multiply_pairs(x.z, norm1), ptx::multiply_pairs(x.w, norm1)};
+      x = {weigh(x.x, norm0), weigh(x.y, norm0), weigh(x.z, norm1), weigh(x.w, norm1)};
     };
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -103,6 +102,12 @@ struct Inputs {
   static __device__ u32 diagonal_lane(u32 row) { return 4 * row + row / 2; }
 
  private:
+  // x * weight, or x * (1 + weight) without rounding that sum, which would lose the low bits.
+  __device__ u32 weigh(u32 x, u32 weight) const {
+    return Op::norm_offset(worker.body()) ? ptx::multiply_add_pairs(x, weight, x)
+                                          : ptx::multiply_pairs(x, weight);
+  }
+
   // A row that is not in the batch may keep old values, since its results are never used.
   static __device__ void load(uint4 (&into)[kSteps], const uint4* from, u32 steps) {
 #pragma unroll

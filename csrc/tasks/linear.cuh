@@ -1,6 +1,6 @@
-// output = residual + gate(norm(input) * weight^T + bias), each part but the product optional.
-// All of a model's projections share this one copy of the code, which keeps it in the instruction
-// cache. Its arguments are the depth and the norm's epsilon.
+// output = residual + cap(scale * gate(norm(input) * weight^T + bias)), all but the product
+// optional. All of a model's projections share this one copy of the code, which keeps it in the
+// instruction cache. Its arguments are the depth and the norm's epsilon.
 //
 // A task works in passes of 64 weight rows: 64 outputs, or 32 gates and their 32 ups. A stage
 // holds a strip of 8 rows by one chunk of columns. Each warp keeps its columns of the input in
@@ -21,7 +21,7 @@ template <class Op>
 struct Linear : Body {
   static constexpr int kStripRows = 8, kStrips = 8, kPassRows = kStrips * kStripRows;
   static constexpr int kRowsEach = kRowLimit > 8 ? 2 : 1;  // of a block, for a lane or a warp
-  static constexpr int kPitch = kChunkColumns * sizeof(bf16) + 64;
+  static constexpr int kPitch = kChunkColumns * sizeof(Half) + 64;
   static_assert(kStripRows * kPitch <= kStageBytes);
   static_assert(kStrips <= kStages && kMaxRows <= 2 * kBlockRows);
   using Operands = typename Inputs<Op>::Operands;
@@ -48,7 +48,7 @@ struct Linear : Body {
 
   // What a thread adds to its outputs: pass rows `lane` and `lane + 32` of two batch rows.
   struct Addends {
-    bf16 bias[2], residual[2][2];
+    Half bias[2], residual[2][2];
   };
 
   struct Scratch {
@@ -60,7 +60,7 @@ struct Linear : Body {
   static __device__ void load(Loader& loader) {
     const u32 depth = loader.arguments().size;
     if (loader.has(Op::norm) && loader.lane == 0)
-      ptx::prefetch_to_l2(loader.operand(Op::norm), depth * sizeof(bf16));
+      ptx::prefetch_to_l2(loader.operand(Op::norm), depth * sizeof(Half));
     Pass pass(loader);
     do {
 #pragma unroll 1
@@ -69,10 +69,10 @@ struct Linear : Body {
         for (u32 pass_row = 0; pass_row < kPassRows; pass_row += kStripRows) {
           if (!pass.has(pass_row)) continue;
           const u32 first = pass.output(pass_row);
-          const bf16* row = loader.operand(pass.is_up(pass_row) ? Op::up_weight : Op::weight,
+          const Half* row = loader.operand(pass.is_up(pass_row) ? Op::up_weight : Op::weight,
                                            first + loader.lane);
           loader.stream_rows(row + column, min(kStripRows, pass.tile_end - first),
-                             min(kChunkColumns, depth - column) * sizeof(bf16), kPitch);
+                             min(kChunkColumns, depth - column) * sizeof(Half), kPitch);
         }
     } while (pass.advance());
   }
@@ -131,7 +131,7 @@ struct Linear : Body {
   static __device__ void multiply_chunks(Worker& worker, const Pass& pass, const Inputs<Op>& inputs,
                                          u32 first, const Operands& a, float2 squares,
                                          bool is_last_use, Sums& sums) {
-    const u32 offset = worker.lane / 4 * kPitch + inputs.column * sizeof(bf16);
+    const u32 offset = worker.lane / 4 * kPitch + inputs.column * sizeof(Half);
 #pragma unroll 1
     for (u32 chunk = first; chunk < min(first + inputs.chunks_at_once(), inputs.chunks); ++chunk) {
       const u32 holder = inputs.diagonal_lane(inputs.place(chunk) + inputs.row);
@@ -166,6 +166,18 @@ struct Linear : Body {
     }
   }
 
+  // In the tanh approximation a GELU is, like a SiLU, its argument times a sigmoid.
+  static __device__ float gate(const Worker& worker, float x) {
+    const float logit = Op::is_gelu(worker.body()) ? x * (1.5957691f + 0.071354814f * x * x) : x;
+    return __fdividef(x, 1 + __expf(-logit));
+  }
+
+  static __device__ float scale_and_cap(const Worker& worker, float x) {
+    const float scale = Op::scale(worker.body()), cap = Op::soft_cap(worker.body());
+    if (scale != 1) x *= scale;
+    return cap ? cap * tanhf(x) : x;
+  }
+
   static __device__ void write_outputs(Worker& worker, const Pass& pass, const Inputs<Op>& inputs,
                                        u32 first_row, const Addends& addends) {
 #pragma unroll
@@ -185,13 +197,14 @@ struct Linear : Body {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         values[half] = total(worker.lane + 32 * half) * scale + ptx::widen(addends.bias[half]);
-      if (pass.is_gated) values[0] = __fdividef(values[0], 1 + __expf(-values[0])) * values[1];
+      if (pass.is_gated) values[0] = gate(worker, values[0]) * values[1];
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         if (const u32 pass_row = worker.lane + 32 * half;
             pass.has(pass_row) && !pass.is_up(pass_row))
           ptx::store(worker.operand(Op::output, first_row + row) + pass.output(pass_row),
-                     ptx::narrow(values[half] + ptx::widen(addends.residual[i][half])));
+                     ptx::narrow(scale_and_cap(worker, values[half]) +
+                                 ptx::widen(addends.residual[i][half])));
     }
   }
 

@@ -6,13 +6,18 @@
 namespace mpk {
 
 // A rank orders by value, and equal values by lower token first, so no two ranks are equal.
-// A logit is a bf16, which makes its rank 36 bits wide.
+// A logit is a Half, which makes its rank 36 bits wide.
 constexpr int kTokenBits = 20;
 constexpr u32 kTokenMask = (1u << kTokenBits) - 1;
 
 __device__ inline u32 ordered_bits(float value) {
   const u32 bits = __float_as_uint(value + 0.f);  // -0 equals 0
   return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+// Both kinds of Half are a sign and a magnitude, so their bits are in the same order.
+__device__ inline u32 ordered_half(Half bits) {
+  return ordered_bits(__uint_as_float(u32{bits} << 16)) >> 16;
 }
 
 __device__ inline u64 make_rank(u32 order, u32 token) {
@@ -30,7 +35,9 @@ __device__ inline float logit_of(u64 rank) {
 // The lowest rank of a logit that is at least `value`.
 __device__ inline u64 rank_floor(float value) {
   const u64 bits = ordered_bits(value);
-  return (bits >> 31 ? bits + 0xffff : bits) >> 16 << kTokenBits;
+  return (kFloat16 ? ordered_half(ptx::round_up_to_float16(value))
+                   : (bits >> 31 ? bits + 0xffff : bits) >> 16)
+         << kTokenBits;
 }
 
 // Gumbel noise from a murmur3 hash of the seed, position and token, as vLLM draws it.
@@ -61,7 +68,7 @@ struct Noise {
 
 // A warp visits the rank of each real token of a slice. Rows are padded, so whole loads are safe.
 template <class Op, class Visit>
-__device__ void for_each_rank(const bf16* logits, u32 slice, u32 lane, Visit visit) {
+__device__ void for_each_rank(const Half* logits, u32 slice, u32 lane, Visit visit) {
   constexpr u32 kStride = 32 * 8,
                 kLoads = Op::kSpan > 5 * kStride ? 5 : ceil_div(Op::kSpan, kStride);
   const u32 end = min((slice + 1) * Op::kSpan, Op::kVocabulary);
@@ -81,7 +88,7 @@ __device__ void for_each_rank(const bf16* logits, u32 slice, u32 lane, Visit vis
 #pragma unroll
       for (u32 i = 0; i < 8; ++i)
         if (Op::kVocabulary % 8 == 0 || token + i < end)
-          visit(make_rank(ordered_bits(ptx::widen(pairs[i / 2] >> i % 2 * 16)) >> 16, token + i));
+          visit(make_rank(ordered_half(pairs[i / 2] >> i % 2 * 16), token + i));
     }
   }
 }

@@ -10,7 +10,7 @@ namespace mpk {
 template <class Op>
 struct Merge : Body {
   static constexpr int kPerLane = Op::kHeadSize / 32;
-  static constexpr int kAtOnce = 16;  // splits fetched in one trip to L2
+  static constexpr int kAtOnce = kPerLane > 4 ? 8 : 16;  // splits fetched in one trip to L2
   static_assert(Op::kMaxSplits <= 32, "a lane holds each split's weight");
 
   static __device__ void run(Worker& worker) {
@@ -48,7 +48,7 @@ struct Merge : Body {
             merged[j] = fmaf(split_weight, outputs[i][j], merged[j]);
         }
       }
-      bf16* output = worker.operand(Op::output, row) + head * Op::kHeadSize;
+      Half* output = worker.operand(Op::output, row) + head * Op::kHeadSize;
 #pragma unroll
       for (int j = 0; j < kPerLane; ++j) ptx::store(output + lane + 32 * j, ptx::narrow(merged[j]));
     }

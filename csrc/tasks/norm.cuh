@@ -1,5 +1,6 @@
-// RMS norm of whole rows, a warp a row. Norms that feed a projection are usually folded into it;
-// this one makes the final hidden states, beside lm_head and off the critical path.
+// output = residual + norm(input), a warp a row. Each tile sums the squares of the whole row.
+// A norm that feeds a projection is usually folded into it instead. An untiled one makes the final
+// hidden states, beside lm_head and off the critical path.
 #pragma once
 
 #include "runtime/dispatcher.cuh"
@@ -8,7 +9,16 @@ namespace mpk {
 
 template <class Op>
 struct Norm : Body {
+  static constexpr int kAtOnce = Op::kTiled ? 32 : 4;  // pairs that a lane fetches in one trip
+
+  static __device__ const u32* residual(const Worker& worker, u32 row) {
+    return reinterpret_cast<const u32*>(worker.operand(Op::residual, row));
+  }
+
   static __device__ void run(Worker& worker) {
+    // Tiles start on multiples of 32 pairs, so a lane reads again only what it saw written.
+    const u32 begin = Op::kTiled ? worker.tile().begin / 2 : 0,
+              end = (Op::kTiled ? worker.tile().end : Op::kWidth) / 2;
     const u32* weight = reinterpret_cast<const u32*>(worker.operand(Op::weight));
     worker.await_inputs();
     for (u32 row = worker.warp; row < worker.rows(); row += kWorkerWarps) {
@@ -17,8 +27,11 @@ struct Norm : Body {
       float squares;
       worker.poll([&] {
         Written written;
+        if constexpr (Op::residual != kAbsent)
+          for (u32 pair = begin + worker.lane; pair < end; pair += 32)
+            written.see(ptx::load(residual(worker, row) + pair));
         squares = 0;
-#pragma unroll 4
+#pragma unroll kAtOnce
         for (u32 pair = worker.lane; pair < Op::kWidth / 2; pair += 32) {
           const u32 bits = ptx::load(input + pair);
           const float2 x = ptx::widen_pair(bits);
@@ -29,10 +42,17 @@ struct Norm : Body {
       });
       const float scale = rsqrtf(ptx::warp_sum(squares) * (1.f / Op::kWidth) + Op::kEpsilon);
 #pragma unroll 1
-      for (u32 pair = worker.lane; pair < Op::kWidth / 2; pair += 32) {
-        const float2 x = ptx::widen_pair(ptx::load(input + pair)),
-                     gain = ptx::widen_pair(ptx::load(weight + pair));
-        ptx::store(output + pair, ptx::narrow_pair(x.x * scale * gain.x, x.y * scale * gain.y));
+      for (u32 pair = begin + worker.lane; pair < end; pair += 32) {
+        const float2 x = ptx::widen_pair(ptx::load(input + pair));
+        float2 gain = ptx::widen_pair(ptx::load(weight + pair));
+        if constexpr (Op::kOffset != 0) gain = {gain.x + Op::kOffset, gain.y + Op::kOffset};
+        u32* to = output + pair;
+        float2 y = {x.x * scale * gain.x, x.y * scale * gain.y};
+        if constexpr (Op::residual != kAbsent) {
+          const float2 addend = ptx::widen_pair(ptx::load(residual(worker, row) + pair));
+          y = {y.x + addend.x, y.y + addend.y};
+        }
+        ptx::store(to, ptx::narrow_pair(y.x, y.y));
       }
     }
   }

@@ -11,7 +11,7 @@ struct Rearm : Body {
     const Tile tile = worker.tile();
     worker.await_inputs();
     for (u32 row = 0; row < worker.rows(); ++row) {
-      bf16* output = worker.operand(Op::output, row);
+      Half* output = worker.operand(Op::output, row);
       for (u32 column = tile.begin + 8 * (32 * worker.warp + worker.lane); column < tile.end;
            column += 8 * 32 * kWorkerWarps)
         ptx::store(reinterpret_cast<uint4*>(output + column),

@@ -12,7 +12,7 @@ struct Rotary : Body {
 
   static __device__ float2 cos_sin(const Worker& worker, int position, int pair) {
     if constexpr (Op::table != kAbsent) {
-      const bf16* entry = worker.operand(Op::table, position);
+      const Half* entry = worker.operand(Op::table, position);
       return {ptx::widen(ptx::load(entry + pair)), ptx::widen(ptx::load(entry + kPairs + pair))};
     } else {
       // The angle is rounded to fp32 as the model rounds it. Reducing it in fp64 keeps it

@@ -28,7 +28,7 @@ struct Sample : Body {
   // The ranks still in the running: those from `cut` up.
   struct Candidates {
     Worker& worker;
-    const bf16* logits;
+    const Half* logits;
     u64 top, cut;
     bool shortlisted;
 

@@ -16,7 +16,7 @@ struct Summarize : Body {
     for (u32 row = worker.warp; row < worker.rows(); row += kWorkerWarps) {
       const Sampling& sampling = worker.launch.step.sampling[row];
       const Noise noise(sampling, worker.shared.rows[row].position);
-      const bf16* logits = worker.operand(Op::logits, row);
+      const Half* logits = worker.operand(Op::logits, row);
       u64 best = 0;
       if (sampling.temperature > 0 && !is_filtered(sampling))
         for_each_rank<Op>(logits, slice, worker.lane,

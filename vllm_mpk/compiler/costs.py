@@ -15,8 +15,8 @@ def untuned(graph: Graph) -> Tuning:
     Where the chain is the longer, the ring is never short of weights, so a prefetch only delays
     the polls, and the SMs are free to finish attention sooner in shorter spans.
     """
-    head = graph.logits.node
-    head_bytes = head.elements * graph.dtype.itemsize if isinstance(head, Project) else 0
+    *_, head = (node for node in graph.nodes if isinstance(node, Project))
+    head_bytes = head.elements * graph.dtype.itemsize
     stream = (graph.weight_bytes - head_bytes) / STREAM_BYTES_PER_SECOND
     chain = len(graph.attentions) * HAND_OVERS_A_LAYER * HAND_OVER_SECONDS
     return Tuning(lookahead_stages=0, min_span=128) if chain > stream else Tuning()

@@ -1,5 +1,8 @@
 """Folds norms, RoPE, activations and residuals into their neighbours, to save hand-overs."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 
 from vllm_mpk.compiler.tasks import Cache, Operator
@@ -15,15 +18,18 @@ from vllm_mpk.ops.norm import Norm
 from vllm_mpk.ops.rotary import Rotary
 
 Operands = dict[str, Columns | Weight | Cache | None]
+Lowered = tuple[Body, Operands]
 
 
 def fuse(model: Graph, tuning: Tuning) -> list[Operator]:
     """One operator for each node whose value is needed in memory, producers first."""
+    if model.dtype == torch.float16:  # a fused norm scales last, and float16 could overflow first
+        tuning = replace(tuning, fused_norms=False)
     needed = {model.hidden.node, model.logits.node}
     operators = []
     for node in reversed(model.nodes):
         if node in needed:
-            body, operands = _lower(node, tuning)
+            body, operands = _lower(node, model, tuning)
             present = {name: value for name, value in operands.items() if value is not None}
             operator = Operator(body, {**present, "output": node.whole})
             _check_dtypes(operator, model)
@@ -32,42 +38,70 @@ def fuse(model: Graph, tuning: Tuning) -> list[Operator]:
     return operators[::-1]
 
 
-def _lower(node: Node, tuning: Tuning) -> tuple[Body, Operands]:
+def _lower(node: Node, model: Graph, tuning: Tuning) -> Lowered:
     match node:
         case graph.Embed():
-            return Embedding(node.width), {"table": node.table}
+            return _embedding(node, 1.0)
+        case graph.Scale(input=Columns(graph.Embed() as embed) as x) if x.is_whole:
+            return _embedding(embed, node.factor)
         case graph.Angles():
             operands: Operands = {"table": node.table, "frequencies": node.frequencies}
             return Rotary(node.width, node.scale), operands
-        case graph.Normalize() if node.weight.size == node.width:
-            return Norm(node.width, node.epsilon), {"input": node.input, "weight": node.weight}
         case graph.Attend():
-            return _attention(node)
-        case graph.Project():
-            return _linear(tuning, node.whole)
-        case graph.Add() if isinstance(node.right.node, graph.Project):
-            return _linear(tuning, node.right, residual=node.left)
-        case graph.Add() if isinstance(node.left.node, graph.Project):
-            return _linear(tuning, node.left, residual=node.right)
-        case graph.GatedSilu(
+            # An engine keeps layers with different windows in different blocks.
+            return _attention(node, own_blocks=len({x.window for x in model.attentions}) > 1)
+        case graph.Gated(
             gate=Columns(graph.Project() as gate), up=Columns(graph.Project() as up)
         ) if gate.input == up.input and (gate.bias is None) == (up.bias is None):
-            return _linear(tuning, node.gate, up=node.up)
+            return _linear(tuning, node.gate, up=node.up, gelu=node.gelu)
+    for x, residual in _as_sums(node):
+        outputs, scale, cap = _peel_scale(x)
+        if isinstance(outputs.node, graph.Project):
+            return _linear(tuning, outputs, residual=residual, scale=scale, soft_cap=cap)
+        if norm := _peel_norm(x, x.size)[1]:
+            tiled = node is not model.hidden.node
+            operands = {"input": norm.input, "weight": norm.weight, "residual": residual}
+            return Norm(node.width, norm.offset, norm.epsilon, tiled), operands
     raise UnsupportedError(
         f"unknown operator: {type(node).__name__} where no projection or attention can take it in"
     )
 
 
-def _peel_norm(x: Columns, group: int) -> tuple[Columns, Weight | None, float]:
+def _as_sums(node: Node) -> list[tuple[Columns, Columns | None]]:
+    """The ways to read a node as a value and a residual."""
+    if isinstance(node, graph.Add):
+        return [(node.right, node.left), (node.left, node.right)]
+    return [(node.whole, None)]
+
+
+def _peel_norm(x: Columns, group: int) -> tuple[Columns, graph.Normalize | None]:
     if isinstance(norm := x.node, graph.Normalize) and x.is_whole and norm.weight.size == group:
-        return norm.input, norm.weight, norm.epsilon
-    return x, None, 0.0
+        return norm.input, norm
+    return x, None
 
 
-def _peel_rope(x: Columns) -> tuple[Columns, graph.Angles | None]:
-    if isinstance(x.node, graph.Rotate) and x.is_whole:
+def _peel_rope(x: Columns, head_size: int) -> tuple[Columns, graph.Angles | None]:
+    if isinstance(x.node, graph.Rotate) and x.is_whole and x.node.head_size == head_size:
         return x.node.input, x.node.angles
     return x, None
+
+
+def _peel_scale(x: Columns) -> tuple[Columns, float, float]:
+    """x as scale * y, or as cap * tanh(scale * y). Returns y, the scale, and the cap or 0."""
+    scale = 1.0
+    while x.is_whole and isinstance(node := x.node, graph.Scale) and isinstance(node.factor, float):
+        x, scale = node.input, scale * node.factor
+    if x.is_whole and isinstance(x.node, graph.Tanh) and scale:
+        y, inner_scale, inner_cap = _peel_scale(x.node.input)
+        if not inner_cap:
+            return y, inner_scale, scale
+    return x, scale, 0.0
+
+
+def _embedding(node: graph.Embed, factor: float | Weight) -> Lowered:
+    if isinstance(factor, Weight):
+        return Embedding(node.width, 1.0), {"table": node.table, "factor": factor}
+    return Embedding(node.width, factor), {"table": node.table}
 
 
 def _parameters(outputs: Columns) -> tuple[Weight, Weight | None]:
@@ -78,42 +112,58 @@ def _parameters(outputs: Columns) -> tuple[Weight, Weight | None]:
 
 
 def _linear(
-    tuning: Tuning, outputs: Columns, up: Columns | None = None, residual: Columns | None = None
-) -> tuple[Body, Operands]:
+    tuning: Tuning,
+    outputs: Columns,
+    up: Columns | None = None,
+    residual: Columns | None = None,
+    **epilogue: Any,
+) -> Lowered:
     assert isinstance(outputs.node, graph.Project)
     x = outputs.node.input
-    source, norm, epsilon = _peel_norm(x, x.size) if tuning.fused_norms else (x, None, 0.0)
-    operands: Operands = {"input": source, "norm": norm, "residual": residual}
+    source, norm = _peel_norm(x, x.size) if tuning.fused_norms else (x, None)
+    gain = norm.weight if norm else None
+    operands: Operands = {"input": source, "norm": gain, "residual": residual}
     operands["weight"], operands["bias"] = _parameters(outputs)
     if up:
         operands["up_weight"], operands["up_bias"] = _parameters(up)
-    return Linear(source.size, outputs.size, up is not None, epsilon, tuning.tile_rows), operands
+    options = {"gated": up is not None, **_norm_fields(norm), **epilogue}
+    return Linear(source.size, outputs.size, tuning.tile_rows, **options), operands
 
 
-def _attention(node: graph.Attend) -> tuple[Body, Operands]:
-    (query, angles), (key, key_angles) = _peel_rope(node.query), _peel_rope(node.key)
-    query, query_norm, epsilon = _peel_norm(query, node.head_size)
-    key, key_norm, key_epsilon = _peel_norm(key, node.head_size)
-    if (angles, query_norm is None, epsilon) != (key_angles, key_norm is None, key_epsilon):
-        raise UnsupportedError(f"{node.layer} treats queries and keys differently")
-    if angles and angles.width != node.head_size:
-        raise UnsupportedError(f"{node.layer} has partial RoPE")
+def _norm_fields(norm: graph.Normalize | None) -> dict[str, Any]:
+    return {"norm_offset": norm.offset, "epsilon": norm.epsilon} if norm else {}
+
+
+def _attention(node: graph.Attend, own_blocks: bool) -> Lowered:
+    size = node.head_size
+    (query, angles), (key, key_angles) = _peel_rope(node.query, size), _peel_rope(node.key, size)
+    if angles is not key_angles:
+        raise UnsupportedError(f"{node.layer} turns queries and keys differently")
+    (raw_query, query_norm), (raw_key, key_norm) = _peel_norm(query, size), _peel_norm(key, size)
+    if query_norm and key_norm and _norm_fields(query_norm) == _norm_fields(key_norm):
+        query, key = raw_query, raw_key
+    else:
+        query_norm = key_norm = None
     body = Attention(
-        heads=node.width // node.head_size,
+        heads=node.width // size,
         group_size=node.query.size // node.key.size,
-        head_size=node.head_size,
+        head_size=size,
+        window=node.window,
         scale=node.scale,
-        epsilon=epsilon,
+        soft_cap=node.soft_cap,
+        rotary_width=angles.width if angles else 0,
+        **_norm_fields(query_norm),
     )
     return body, {
         "query": query,
         "key": key,
         "value": node.value,
-        "query_norm": query_norm,
-        "key_norm": key_norm,
+        "query_norm": query_norm.weight if query_norm else None,
+        "key_norm": key_norm.weight if key_norm else None,
         "rotary": angles.whole if angles else None,
         "key_cache": Cache(node.layer, "keys"),
         "value_cache": Cache(node.layer, "values"),
+        "block_table": Cache(node.layer, "block_table") if own_blocks else None,
     }
 
 

@@ -1,6 +1,6 @@
 """Spreads attention over the SMs, at the price of one more hand-over a layer."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from vllm_mpk.compiler.tasks import Operator, Partials
 from vllm_mpk.compiler.tuning import Tuning
@@ -18,9 +18,8 @@ def _split(operator: Operator, sms: int, tuning: Tuning) -> list[Operator]:
     splits = min(sms // len(body.head_groups()), tuning.max_splits)
     if splits < 2:
         return [operator]
-    cuts = {"max_splits": splits, "split_from": tuning.split_from, "min_span": tuning.min_span}
-    body = replace(body, **cuts)
-    merge = Merge(heads=body.heads, group_size=body.group_size, head_size=body.head_size, **cuts)
+    body = replace(body, max_splits=splits, split_from=tuning.split_from, min_span=tuning.min_span)
+    merge = Merge(**{field.name: getattr(body, field.name) for field in fields(Merge)})
     partials = Partials(body.heads * body.partials_per_head).whole
     return [
         Operator(body, {**operator.operands, "output": partials}),

@@ -13,14 +13,14 @@ ROW_ALIGNMENT = 128  # bytes: rows share no cache line
 
 @dataclass(frozen=True)
 class Cache:
-    """One half of a layer's paged KV cache: [blocks, KV heads, block size, head size]."""
+    """A layer's paged keys, its values, or its own block table."""
 
     layer: str
-    half: str
+    part: str
 
     @property
     def name(self) -> str:
-        return f"{self.layer}:{self.half}"
+        return f"{self.layer}:{self.part}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,6 +8,7 @@ from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend import graph
 from vllm_mpk.frontend.expressions import (
     TOKENS,
+    Apply,
     Elements,
     Located,
     Matrix,
@@ -41,6 +42,14 @@ def vector(value: Any) -> Weight:
             if value.are(weight, torch.arange(weight.size).expand_as(index)):
                 return weight
     raise UnsupportedError(f"unknown operator: {describe(value)} in place of a weight")
+
+
+def gain(value: Any) -> tuple[Weight, float]:
+    """A norm's weight, and what the model adds to it: 0 or 1."""
+    match value:
+        case Apply("add", (weight, 1.0) | (1.0, weight)):
+            return vector(weight), 1.0
+    return vector(value), 0.0
 
 
 def matrix(value: Any, transposed: bool) -> Weight:
@@ -88,10 +97,10 @@ class Builder:
         return Elements.of(node, (*x.index.shape[:-1], node.width))
 
     def normalize(self, x: Any, weight: Any, epsilon: float) -> Elements:
-        source, gain = activation(x), vector(weight)
-        if not source.has_groups_on_last_axis() or x.index.shape[-1] != gain.size:
-            raise UnsupportedError(f"unknown operator: {gain.name} normalises scattered columns")
-        node = graph.Normalize(source.columns.size, source.columns, gain, epsilon)
+        source, (gains, offset) = activation(x), gain(weight)
+        if not source.has_groups_on_last_axis() or x.index.shape[-1] != gains.size:
+            raise UnsupportedError(f"unknown operator: {gains.name} normalises scattered columns")
+        node = graph.Normalize(source.columns.size, source.columns, gains, offset, epsilon)
         return self.add_like(source, node)
 
     def sum(self, left: Any, right: Any) -> Elements:
@@ -111,14 +120,17 @@ class Builder:
             self._angles[weight, scale] = self.add(node)
         return self._angles[weight, scale]
 
-    def rotate(self, x: Any, angles: graph.Angles) -> Elements:
+    def rotate(self, x: Any, angles: graph.Angles, head_size: int) -> Elements:
         source = activation(x)
-        return self.add_like(source, graph.Rotate(source.columns.size, source.columns, angles))
+        node = graph.Rotate(source.columns.size, source.columns, angles, head_size)
+        return self.add_like(source, node)
 
-    def attend(self, query: Any, key: Any, value: Any, layer: str, scale: float) -> graph.Attend:
+    def attend(
+        self, query: Any, key: Any, value: Any, layer: str, scale: float, window: int, cap: float
+    ) -> graph.Attend:
         """The three are [tokens, heads, head size]."""
         head_size = query.index.shape[-1] if isinstance(query, Elements) else 0
         q, k, v = columns(query), columns(key), columns(value)
         if k.size != v.size:
             raise UnsupportedError(f"{layer} has keys and values of different sizes")
-        return self.add(graph.Attend(q.size, q, k, v, layer, head_size, scale))
+        return self.add(graph.Attend(q.size, q, k, v, layer, head_size, scale, window, float(cap)))

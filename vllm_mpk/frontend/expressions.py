@@ -4,9 +4,10 @@ A tensor is described by where each of its elements comes from. Views are applie
 indices, so rules check what a model computes and never how it spells its reshapes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -118,6 +119,12 @@ def locate(value: Any) -> Located | None:
     return located if (uses == 1).all() else None
 
 
+def operands(function: str, expression: Expression) -> Iterator[tuple[Expression, ...]]:
+    """The arguments of a commutative function, in both orders."""
+    if isinstance(expression, Apply) and expression.function == function:
+        yield from permutations(expression.args)
+
+
 def rearrange(value: Expression, view: Callable[[torch.Tensor], torch.Tensor]) -> Expression:
     match value:
         case Elements(source, index, sign):
@@ -140,7 +147,7 @@ def concatenate(parts: Sequence[Expression], dim: int) -> Expression:
         return Apply(calls[0].function, tuple(concatenate(arg, dim) for arg in args))
     if all(isinstance(part, float) and part == parts[0] for part in parts):
         return parts[0]
-    raise UnsupportedError("unknown operator: cat of different tensors (partial RoPE, perhaps)")
+    raise UnsupportedError("unknown operator: cat of different tensors")
 
 
 def describe(value: Any) -> str:

@@ -57,10 +57,11 @@ class Project(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Normalize(Node):
-    """RMS norm of each group of `weight.size` columns."""
+    """RMS norm of each group of `weight.size` columns, times `offset + weight`."""
 
     input: Columns
     weight: Weight
+    offset: float
     epsilon: float
 
 
@@ -71,9 +72,23 @@ class Add(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class GatedSilu(Node):
+class Scale(Node):
+    input: Columns
+    factor: float | Weight  # of one element
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tanh(Node):
+    input: Columns
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gated(Node):
+    """`up` times the SiLU of `gate`, or its GELU in the tanh approximation."""
+
     gate: Columns
     up: Columns
+    gelu: bool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -87,10 +102,11 @@ class Angles(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Rotate(Node):
-    """RoPE over whole heads of `angles.width`, pairing each head's halves."""
+    """RoPE over the first `angles.width` columns of each head, pairing their halves."""
 
     input: Columns
     angles: Angles
+    head_size: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -103,6 +119,8 @@ class Attend(Node):
     layer: str
     head_size: int
     scale: float
+    window: int  # the latest positions that it sees, its own among them; 0 for all
+    soft_cap: float  # a score becomes cap * tanh(score / cap), unless this is 0
 
 
 @dataclass(frozen=True)
@@ -124,7 +142,8 @@ class Graph:
         projections = [node for node in self.nodes if isinstance(node, Project)]
         return sum(node.elements for node in projections) * self.dtype.itemsize
 
-    @property
-    def position_bytes(self) -> int:
-        """Of the KV cache, over all layers."""
-        return sum(2 * layer.key.size for layer in self.attentions) * self.dtype.itemsize
+    def kv_bytes(self, context: int) -> int:
+        """That a step reads for a row with this many positions."""
+        return self.dtype.itemsize * sum(
+            2 * layer.key.size * min(context, layer.window or context) for layer in self.attentions
+        )

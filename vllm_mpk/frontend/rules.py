@@ -22,9 +22,12 @@ from vllm_mpk.frontend.expressions import (
     rearrange,
 )
 from vllm_mpk.frontend.patterns import recognise
+from vllm_mpk.frontend.rope import partial_rope
 
 # Called with the builder and the operator's own arguments, tensors among them made symbolic.
 Rule = Callable[..., Any]
+
+HALVES = (torch.bfloat16, torch.float16)
 
 
 def _shape(value: Any) -> torch.Size:
@@ -69,7 +72,7 @@ def _cast(builder: Builder, x: Any, dtype: torch.dtype | None = None, **layout: 
     """The kernel chooses its own precision, so casts that only round are dropped."""
     is_input = isinstance(x, Elements) and isinstance(x.source, StepInput)
     exact = (torch.int64, torch.int32, torch.float32)
-    if dtype is None or dtype in (exact if is_input else (torch.float32, torch.bfloat16)):
+    if dtype is None or dtype in (exact if is_input else (torch.float32, *HALVES)):
         return x
     raise UnsupportedError(f"unknown operator: a cast of {describe(x)} to {dtype}")
 
@@ -89,15 +92,35 @@ def _negate(builder: Builder, x: Any) -> Expression:
 
 def _concatenate(builder: Builder, parts: Sequence[Expression], dim: int = 0) -> Expression:
     """Pieces that were computed apart may spell one operator together."""
-    whole = concatenate([part for part in parts if 0 not in _shape(part)], dim)
+    parts = [part for part in parts if 0 not in _shape(part)]
+    is_pair = len(parts) == 2 and dim in (-1, len(_shape(parts[0])) - 1)
+    if is_pair and (rotated := partial_rope(builder, *parts)):
+        return rotated
+    whole = concatenate(parts, dim)
     return recognise(builder, whole) if isinstance(whole, Apply) else whole
+
+
+def _divide(builder: Builder, x: Any, divisor: Any) -> Expression:
+    if not isinstance(divisor, int | float):
+        raise UnsupportedError(f"unknown operator: a division by {describe(divisor)}")
+    return _apply(builder, "mul", x, 1 / divisor)
+
+
+def _gelu(builder: Builder, x: Any, approximate: str = "none") -> Expression:
+    if approximate != "tanh":
+        raise UnsupportedError("unknown operator: aten.gelu without the tanh approximation")
+    return _apply(builder, "gelu", x)
 
 
 def _rows_at_positions(builder: Builder, table: Any, dim: int, positions: Any) -> Elements:
     if dim != 0:
         raise UnsupportedError(f"unknown operator: a choice of columns of {describe(table)}")
+    rows = matrix(table, transposed=False)
+    match positions:
+        case Apply("add", (unshifted, float() as shift)) if 0 <= shift < rows.size:
+            positions, rows = unshifted, rows.rows(int(shift), rows.size - int(shift))
     require_input(positions, StepInput.POSITIONS)
-    angles = builder.angles(matrix(table, transposed=False))
+    angles = builder.angles(rows)
     return Elements.of(angles, (TOKENS, angles.width))
 
 
@@ -129,12 +152,16 @@ RULES: dict[str, Rule] = {
     **{f"aten.{name}": _split(getattr(aten, name)) for name in ("split", "split_with_sizes")},
     **{
         f"aten.{name}": _elementwise(name)
-        for name in ("add", "mul", "pow", "rsqrt", "silu", "cos", "sin")
+        for name in ("add", "mul", "pow", "rsqrt", "silu", "cos", "sin", "tanh")
     },
+    "aten.repeat": _view(aten.repeat),
     "aten.t": _transpose,
     "aten._to_copy": _cast,
     "aten.neg": _negate,
     "aten.sub": lambda builder, x, y: _apply(builder, "add", x, _negate(builder, y)),
+    "aten.div": _divide,
+    "aten.gelu": _gelu,
+    "aten.full_like": lambda builder, x, value, **layout: float(value),
     "aten.mean": _mean,
     "aten.bmm": _outer_product,
     "aten.cat": _concatenate,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.builder import Builder, columns
@@ -22,12 +23,13 @@ Forward = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tenso
 def trace(model: nn.Module, forward: Forward, rules: Mapping[str, Rule]) -> Graph:
     """`rules` cover the caller's own operators, attention among them. Nothing is run or copied."""
     weights, traced = _record(model, forward)
-    builder = Builder(weights)
     inputs = [
         *(_symbol(name, tensor) for name, tensor in weights.items()),
         Elements.of(StepInput.TOKEN_IDS, [TOKENS]),
         Elements.of(StepInput.POSITIONS, [TOKENS]),
     ]
+    weights = {name: torch.atleast_1d(tensor) for name, tensor in weights.items()}
+    builder = Builder(weights)
     hidden, logits = _interpret(traced, inputs, builder, {**RULES, **rules})
     sample = traced.graph.output_node().all_input_nodes[0].meta["val"]
     return Graph(
@@ -92,20 +94,38 @@ def _interpret(
         if node.op == "get_attr":
             values[node] = operator.attrgetter(node.target)(traced)
         elif node.op == "call_function":
+            if _is_in_place(node.target):
+                _require_no_stale_alias(node)
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = _call(node.target, args, kwargs, builder, rules)
     return fx.map_arg(traced.graph.output_node().args[0], values.__getitem__)
+
+
+def _is_in_place(target: Any) -> bool:
+    return str(getattr(target, "overloadpacket", "")).endswith("_")
+
+
+def _require_no_stale_alias(update: fx.Node) -> None:
+    """The update is read as if it made a copy, which holds if no earlier view is used again."""
+
+    def storage(node: fx.Node) -> StorageWeakRef:
+        return StorageWeakRef(node.meta["val"].untyped_storage())
+
+    earlier = [x for x in update.graph.nodes if x < update and torch.is_tensor(x.meta.get("val"))]
+    aliases = [x for x in earlier if storage(x) == storage(update)]
+    if any(x.op == "placeholder" or any(user > update for user in x.users) for x in aliases):
+        raise UnsupportedError(f"unknown operator: {update.target} of a tensor that is shared")
 
 
 def _call(target: Any, args: Any, kwargs: Any, builder: Builder, rules: Mapping[str, Rule]) -> Any:
     if target is operator.getitem:
         return args[0][args[1]]
     name = str(getattr(target, "overloadpacket", target))
-    if name not in rules:
+    if not (rule := rules.get(name.removesuffix("_"))):
         raise UnsupportedError(f"unknown operator: {name}")
     try:
         # An argument that the rule does not name could change what the operator computes.
-        inspect.signature(rules[name]).bind(builder, *args, **kwargs)
+        inspect.signature(rule).bind(builder, *args, **kwargs)
     except TypeError as error:
         raise UnsupportedError(f"unknown operator: this form of {target} ({error})") from None
-    return rules[name](builder, *args, **kwargs)
+    return rule(builder, *args, **kwargs)

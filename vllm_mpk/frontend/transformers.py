@@ -12,16 +12,17 @@ from vllm_mpk.frontend.graph import Graph
 from vllm_mpk.frontend.trace import trace
 
 _IMPLEMENTATION = "vllm_mpk_trace"
-_UNSUPPORTED = {
-    "sliding_window": "a sliding window",
-    "softcap": "a soft cap",
-    "s_aux": "sinks",
-}
 
 
 @torch.library.custom_op("vllm_mpk::attention", mutates_args=())
 def _attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layer: str, scale: float
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    layer: str,
+    scale: float,
+    window: int,
+    soft_cap: float,
 ) -> torch.Tensor:
     raise RuntimeError("vllm_mpk::attention exists only in traces")
 
@@ -38,11 +39,13 @@ def _attention_forward(
     scaling: float,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    for option, feature in _UNSUPPORTED.items():
-        if options.get(option) is not None:
-            raise UnsupportedError(f"attention layer {module.layer_idx} has {feature}")
+    if options.get("s_aux") is not None:
+        raise UnsupportedError(f"attention layer {module.layer_idx} has sinks")
+    if not module.is_causal:
+        raise UnsupportedError(f"attention layer {module.layer_idx} is not causal")
+    window, cap = options.get("sliding_window") or 0, options.get("softcap") or 0.0
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    return _attention(query, key, value, str(module.layer_idx), scaling), None
+    return _attention(query, key, value, str(module.layer_idx), scaling, window, cap), None
 
 
 def _attention_rule(builder: Builder, query: Any, *args: Any) -> Elements:

@@ -45,4 +45,4 @@ def random_context(graph: Graph, case: Case) -> Context:
             caches[layer.layer] = LayerCache(*cache.chunk(2, -1))
     slots = table[rows, last // BLOCK_SIZE] * BLOCK_SIZE + last % BLOCK_SIZE
     inputs = StepInputs(rows.int(), last, last.int() + 1, slots, table.int())
-    return Context(caches, inputs, sum(case.contexts) * graph.position_bytes)
+    return Context(caches, inputs, sum(map(graph.kv_bytes, case.contexts)))

@@ -8,7 +8,7 @@ from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.body import Regions, Row, Tensors, Tile, rms_norm
 from vllm_mpk.ops.splits import SplitBody, head_columns
 
-HEAD_SIZES = (64, 128)
+HEAD_SIZES = (64, 96, 128, 256)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,11 +19,14 @@ class Attention(SplitBody):
     """
 
     scale: float
-    epsilon: float
+    soft_cap: float = 0.0
+    rotary_width: int = 0
+    norm_offset: float = 0.0
+    epsilon: float = 0.0
 
     operands = (
         *("query", "key", "value", "query_norm", "key_norm", "rotary"),
-        *("key_cache", "value_cache", "output"),
+        *("key_cache", "value_cache", "output", "block_table"),
     )
     polls = pooled = True
 
@@ -38,7 +41,7 @@ class Attention(SplitBody):
         first = tile.begin // self.group_size * self.head_size
         kv = range(first, first + self.head_size)
         query = head_columns(tile, self.head_size)
-        return {"query": query, "key": kv, "value": kv, "rotary": range(self.head_size)}
+        return {"query": query, "key": kv, "value": kv, "rotary": range(self.rotary_width)}
 
     def writes(self, tile: Tile) -> Regions:
         per_head = self.head_size if self.max_splits == 1 else self.partials_per_head
@@ -54,7 +57,7 @@ class Attention(SplitBody):
         longest_first = sorted(splits, key=lambda index: -len(splits[index][0]))
         items = [(index, *split) for index in longest_first for split in enumerate(splits[index])]
         for index, split, positions in items[tile.part :: tile.parts]:
-            output, log_sum = self._attend(tile, index, rows[index], positions, tensors)
+            output, log_sum = self._attend(tile, index, rows[index], split, positions, tensors)
             heads = tensors["output"][index].view(self.heads, self.max_splits, -1)
             result = heads[tile.begin : tile.end, split]
             result[:, : self.head_size] = output
@@ -62,31 +65,38 @@ class Attention(SplitBody):
                 result[:, self.head_size] = log_sum / math.log(2)
 
     def _attend(
-        self, tile: Tile, index: int, row: Row, positions: range, tensors: Tensors
+        self, tile: Tile, index: int, row: Row, split: int, positions: range, tensors: Tensors
     ) -> tuple[torch.Tensor, torch.Tensor]:
         kv_head = tile.begin // self.group_size
         query = self._heads("query", index, tensors)[tile.begin : tile.end]
         key_cache, value_cache = tensors["key_cache"], tensors["value_cache"]
         block_size = key_cache.shape[2]
         past = torch.arange(positions.start, positions.stop)
-        at = (row.blocks[past // block_size], kv_head, past % block_size)
+        blocks = tensors["block_table"][index].long() if "block_table" in tensors else row.blocks
+        at = (blocks[past // block_size], kv_head, past % block_size)
         keys, values = key_cache[at], value_cache[at]
-        if positions.start == 0:  # the new token belongs to the first split
+        if split == 0:  # the new token belongs to the first split
             key = self._heads("key", index, tensors)[kv_head]
             value = tensors["value"][index].view(-1, self.head_size)[kv_head]
             keys, values = torch.cat([keys, key[None]]), torch.cat([values, value[None]])
             if row.slot >= 0 and tile.begin % self.group_size == 0:
-                slot = (row.slot // block_size, kv_head, row.slot % block_size)
+                has_own = "block_table" in tensors
+                block = int(blocks[row.past // block_size]) if has_own else row.slot // block_size
+                slot = (block, kv_head, row.slot % block_size)
                 key_cache[slot], value_cache[slot] = key, value
         scores = query.float() @ keys.float().T * self.scale
+        if self.soft_cap:
+            scores = self.soft_cap * (scores / self.soft_cap).tanh()
         return scores.softmax(-1) @ values.float(), scores.logsumexp(-1)
 
     def _heads(self, name: str, index: int, tensors: Tensors) -> torch.Tensor:
         """A row's queries or keys after their norm and RoPE."""
         x = tensors[name][index].view(-1, self.head_size).float()
         if f"{name}_norm" in tensors:
-            x = rms_norm(x, tensors[f"{name}_norm"], self.epsilon)
+            x = rms_norm(x, tensors[f"{name}_norm"], self.norm_offset, self.epsilon)
         if "rotary" in tensors:
-            (first, second), (cos, sin) = x.chunk(2, -1), tensors["rotary"][index].chunk(2)
-            x = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+            first, second = x[:, : self.rotary_width].chunk(2, -1)
+            cos, sin = tensors["rotary"][index].chunk(2)
+            turned = first * cos - second * sin, second * cos + first * sin
+            x = torch.cat([*turned, x[:, self.rotary_width :]], -1)
         return x.to(tensors[name].dtype)

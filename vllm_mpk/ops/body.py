@@ -53,6 +53,13 @@ class Body(ABC):
         """What the CUDA twin is compiled for. Generic bodies share the least of each value."""
         return asdict(self)
 
+    def options(self) -> dict[str, float | None]:
+        """What may differ between generic bodies that share code. None means that any will do.
+
+        The twin sees `scale` as `Op::scale(body)`, which is a constant if all agree.
+        """
+        return {}
+
     def arguments(self) -> tuple[int, float]:
         """What the CUDA twin reads at run time."""
         return 0, 0.0
@@ -93,6 +100,6 @@ def cut(size: int, granule: int, sms: int) -> list[Tile]:
     return [Tile(edges[i], edges[i + 1]) for i in range(count)]
 
 
-def rms_norm(x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+def rms_norm(x: torch.Tensor, weight: torch.Tensor, offset: float, epsilon: float) -> torch.Tensor:
     x = x.float()
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight.float()
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * (offset + weight.float())

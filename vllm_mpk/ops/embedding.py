@@ -5,9 +5,12 @@ from vllm_mpk.ops.body import Body, Regions, Row, Tensors, Tile, cut
 
 @dataclass(frozen=True)
 class Embedding(Body):
-    width: int
+    """A table's row, times a constant or a weight of one element."""
 
-    operands = ("table", "output")
+    width: int
+    scale: float
+
+    operands = ("table", "output", "factor")
 
     def cost(self) -> int:
         return self.width
@@ -20,4 +23,6 @@ class Embedding(Body):
 
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
         span = slice(tile.begin, tile.end)
-        tensors["output"][:, span] = tensors["table"][[row.token for row in rows], span]
+        scale = tensors["factor"].float() if "factor" in tensors else self.scale
+        entries = tensors["table"][[row.token for row in rows], span]
+        tensors["output"][:, span] = entries.float() * scale

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
 import torch
+from torch.nn.functional import gelu, silu
 
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.body import Body, Regions, Row, Tensors, Tile, cut, rms_norm
@@ -10,13 +11,18 @@ CHUNK_COLUMNS = 1024  # of a ring stage
 
 @dataclass(frozen=True)
 class Linear(Body):
-    """A projection, with an optional norm before it, and bias, SiLU gate and residual after."""
+    """A projection. Before it may come a norm, and after it, in this order, a bias, a gate, a
+    scale, `soft_cap * tanh` and a residual."""
 
     depth: int
     outputs: int
-    gated: bool
-    epsilon: float
     tile_rows: int
+    norm_offset: float | None = None  # None without a norm
+    epsilon: float = 0.0
+    gated: bool = False
+    gelu: bool = False  # otherwise the gate is a SiLU
+    scale: float = 1.0
+    soft_cap: float = 0.0
 
     operands = ("input", "norm", "weight", "bias", "up_weight", "up_bias", "residual", "output")
     polls = generic = True
@@ -29,6 +35,14 @@ class Linear(Body):
 
     def constants(self) -> dict[str, float]:
         return {"whole_chunks": self.depth % CHUNK_COLUMNS == 0}
+
+    def options(self) -> dict[str, float | None]:
+        return {
+            "norm_offset": self.norm_offset,
+            "is_gelu": self.gelu if self.gated else None,
+            "scale": self.scale,
+            "soft_cap": self.soft_cap,
+        }
 
     def arguments(self) -> tuple[int, float]:
         return self.depth, self.epsilon
@@ -45,8 +59,8 @@ class Linear(Body):
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
         span = slice(tile.begin, tile.end)
         x = tensors["input"].float()
-        if "norm" in tensors:
-            x = rms_norm(x, tensors["norm"], self.epsilon)
+        if self.norm_offset is not None:
+            x = rms_norm(x, tensors["norm"], self.norm_offset, self.epsilon)
 
         def project(weight: str, bias: str) -> torch.Tensor:
             product = x @ tensors[weight][span].float().T
@@ -54,7 +68,9 @@ class Linear(Body):
 
         y = project("weight", "bias")
         if self.gated:
-            y = torch.nn.functional.silu(y) * project("up_weight", "up_bias")
+            gate = gelu(y, approximate="tanh") if self.gelu else silu(y)
+            y = gate * project("up_weight", "up_bias")
+        y = self.soft_cap * (y * self.scale).tanh() if self.soft_cap else y * self.scale
         if "residual" in tensors:
             y += tensors["residual"][:, span]
         tensors["output"][:, span] = y

@@ -1,11 +1,13 @@
 """How attention is cut over heads and positions. The twin of csrc/tasks/splits.cuh."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from vllm_mpk import _C
 from vllm_mpk.ops.body import Body, Tile, ceil_div
 
 STAGE_POSITIONS = 32  # of one KV head, in a ring stage
+# A partial result is a head's output, its log-sum, and padding to a whole 32-byte sector.
+PARTIAL_EXTRA = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,20 +15,31 @@ class SplitBody(Body):
     heads: int
     group_size: int  # query heads for each KV head
     head_size: int
+    window: int = 0
     max_splits: int = 1
     split_from: int = 0  # a shorter past stays whole
     min_span: int = 0
-    stage_positions: int = field(default=STAGE_POSITIONS, init=False)
-    # A partial result is a head's output, its log-sum, and padding to a whole 32-byte sector.
-    partial_extra: int = field(default=8, init=False)
+
+    def constants(self) -> dict[str, float]:
+        derived = {"stage_positions": self.stage_positions, "task_heads": self.task_heads}
+        return {**super().constants(), **derived, "partial_extra": PARTIAL_EXTRA}
+
+    @property
+    def stage_positions(self) -> int:
+        return STAGE_POSITIONS // ceil_div(self.head_size, 128)
+
+    @property
+    def task_heads(self) -> int:
+        """Each takes a warp, and its size in the scratch space."""
+        return _C.WORKER_WARPS // ceil_div(self.head_size, 128)
 
     @property
     def partials_per_head(self) -> int:
-        return self.max_splits * (self.head_size + self.partial_extra)
+        return self.max_splits * (self.head_size + PARTIAL_EXTRA)
 
     def head_groups(self) -> list[range]:
-        """Query heads that share a KV head and fit one task, which has a warp for each."""
-        size = ceil_div(self.group_size, ceil_div(self.group_size, _C.WORKER_WARPS))
+        """Query heads that share a KV head and fit one task."""
+        size = ceil_div(self.group_size, ceil_div(self.group_size, self.task_heads))
         return [
             range(begin, min(begin + size, first + self.group_size))
             for first in range(0, self.heads, self.group_size)
@@ -40,11 +53,12 @@ class SplitBody(Body):
 
     def splits(self, past: int) -> list[range]:
         """The cached positions of each split. They depend on the row's own length alone."""
-        if self.max_splits == 1 or past < self.split_from:
-            return [range(past)]
-        stages = ceil_div(past, self.max_splits * self.stage_positions)
+        seen = range(past)[max(0, past + 1 - self.window) if self.window else 0 :]
+        if self.max_splits == 1 or len(seen) < self.split_from:
+            return [seen]
+        stages = ceil_div(len(seen), self.max_splits * self.stage_positions)
         span = max(stages * self.stage_positions, self.min_span)
-        return [range(begin, min(past, begin + span)) for begin in range(0, past, span)]
+        return [seen[begin : begin + span] for begin in range(0, len(seen), span)]
 
 
 def head_columns(tile: Tile, per_head: int) -> range:

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from cuda import core
 from cuda.bindings import nvrtc
 
@@ -48,6 +49,7 @@ def kernel_source(program: Program, row_limit: int, traced: bool = False) -> str
     """Only constants are generated: the runtime's, a struct for each body, and their list."""
     variants, tuning = program.variants, program.tuning
     lines = ["#define MPK_TRACE"] * traced + [
+        f"#define MPK_FLOAT16 {int(program.dtype == torch.float16)}",
         f"#define MPK_ROW_LIMIT {row_limit}",
         f"#define MPK_RING_STAGES {tuning.ring_stages}",
         f"#define MPK_LOOKAHEAD_STAGES {tuning.lookahead_stages}",
@@ -68,6 +70,9 @@ def kernel_source(program: Program, row_limit: int, traced: bool = False) -> str
         name = type(body).__name__
         lines += [f'#include "tasks/{name.lower()}.cuh"', f"struct {op} {{"]
         lines += [f"  static constexpr auto {key} = {value};" for key, value in constants.items()]
+        for option in body.options():
+            choice = _choice({index: variants[index].body.options()[option] for index in indices})
+            lines.append(f"  static constexpr auto {option}(mpk::u32 body) {{ return {choice}; }}")
         lines.append("};")
         bodies.append(f"mpk::Serving<mpk::{name}<{op}>, {', '.join(map(str, indices))}>")
     return "\n".join(lines) + _ENTRY_POINT.format(entry=ENTRY, bodies=", ".join(bodies))
@@ -78,6 +83,12 @@ def _sharing_code(variants: Sequence[Variant]) -> list[list[int]]:
     for index, variant in enumerate(variants):
         groups[type(variant.body) if variant.body.generic else variant].append(index)
     return list(groups.values())
+
+
+def _choice(by_body: dict[int, float | None]) -> str:
+    values = {body: _literal(value) for body, value in by_body.items() if value is not None}
+    usual = next(iter(values.values()), "0")
+    return "".join(f"body == {body} ? {x} : " for body, x in values.items() if x != usual) + usual
 
 
 def _literal(value: float) -> str:

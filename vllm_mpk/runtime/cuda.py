@@ -65,7 +65,8 @@ class CudaExecutor(Executor):
         for index, operands in enumerate(self.resolve(externals)):
             for binding, tensor in zip(self._bindings[index], operands, strict=True):
                 if tensor is not None:
-                    self._require_streamable(tensor)
+                    if tensor.is_floating_point():  # a block table is read an entry at a time
+                        self._require_streamable(tensor)
                     binding["address"] = tensor.data_ptr()
                     binding["strides"] = (*tensor.stride(), 0, 0)[:3]
         self.memory["bindings"].copy_(self._upload(self._bindings))

@@ -21,7 +21,10 @@ from vllm_mpk.runtime.reference import ReferenceExecutor
 from vllm_mpk.runtime.tunings import load_tuning
 
 REFERENCE_SMS = 8  # enough for a real task graph, and few enough for Python to run
-DTYPES = {"cuda": (torch.bfloat16,), "cpu": (torch.bfloat16, torch.float32)}
+DTYPES = {
+    "cuda": (torch.bfloat16, torch.float16),
+    "cpu": (torch.bfloat16, torch.float16, torch.float32),
+}
 _INPUT_DTYPES = (torch.int32, torch.int64, torch.int32, torch.int64, torch.int32)
 
 
@@ -30,6 +33,7 @@ class LayerCache(NamedTuple):
 
     keys: torch.Tensor
     values: torch.Tensor
+    block_table: torch.Tensor | None = None  # if it is not the step's
 
 
 def require_dtype(dtype: torch.dtype, device_type: str) -> None:
@@ -71,9 +75,15 @@ class Decoder:
         externals = dict(self.graph.weights)
         block_size = next(iter(caches.values())).keys.shape[2]
         for node in self.graph.attentions:
-            self._check_cache(node, caches[node.layer], block_size)
-            for half, tensor in caches[node.layer]._asdict().items():
-                externals[Cache(node.layer, half).name] = tensor
+            self._check_cache(node, cache := caches[node.layer], block_size)
+            table = inputs.block_table if cache.block_table is None else cache.block_table
+            for part, tensor in cache._replace(block_table=table)._asdict().items():
+                externals[Cache(node.layer, part).name] = tensor
+            has_own = Cache(node.layer, "block_table").name in self.executors[0].program.externals
+            if not (has_own or table.is_set_to(inputs.block_table)):
+                raise UnsupportedError(
+                    "the KV cache keeps layers with one window in several groups"
+                )
         for executor in self.executors:
             executor.bind(externals, inputs, block_size)
         self._max_rows = min(_C.MAX_ROWS, *map(len, inputs))
@@ -116,7 +126,7 @@ class Decoder:
     def _check_cache(self, node: Attend, cache: LayerCache, block_size: int) -> None:
         shape = (node.key.size // node.head_size, block_size, node.head_size)
         expected = (shape, self.graph.dtype, cache.keys.stride())
-        if any((x.shape[1:], x.dtype, x.stride()) != expected for x in cache):
+        if any((x.shape[1:], x.dtype, x.stride()) != expected for x in (cache.keys, cache.values)):
             raise UnsupportedError(
                 f"the KV cache of {node.layer} has blocks of {cache.keys.dtype} "
                 f"{list(cache.keys.shape[1:])}, not {self.graph.dtype} {list(shape)}"

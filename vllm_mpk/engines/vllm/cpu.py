@@ -54,21 +54,26 @@ class TorchAttention(cpu_attn.CPUAttentionBackendImpl):
         output: torch.Tensor,
         **scales: Any,
     ) -> torch.Tensor:
-        if self.logits_soft_cap or self.alibi_slopes is not None or self.sinks is not None:
-            raise NotImplementedError("soft caps, ALiBi and attention sinks need a GPU")
+        if self.alibi_slopes is not None or self.sinks is not None:
+            raise NotImplementedError("ALiBi and attention sinks need a GPU")
         if batch is None:  # a dummy run
             return output.zero_()
         block_size, starts = cache.shape[2], batch.query_start_loc.tolist()
         for row, length in enumerate(batch.seq_lens[: batch.num_reqs].tolist()):
             tokens = slice(starts[row], starts[row + 1])
-            at = torch.arange(length)
+            window = layer.sliding_window or length
+            # Blocks before the window may have been freed.
+            at = torch.arange(max(0, length - (tokens.stop - tokens.start) + 1 - window), length)
             entries = cache[batch.block_table_tensor[row, at // block_size], :, at % block_size]
             age = at[tokens.start - tokens.stop :, None] - at
-            visible = (age >= 0) & (age < (layer.sliding_window or length))
-            q, k, v = (x.transpose(0, 1) for x in (query[tokens], *entries.chunk(2, -1)))
-            output[tokens] = torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, attn_mask=visible, scale=self.scale, enable_gqa=True
-            ).transpose(0, 1)
+            visible = (age >= 0) & (age < window)
+            keys, values = entries.float().chunk(2, -1)
+            queries = query[tokens].float().unflatten(1, (keys.shape[1], -1))
+            scores = torch.einsum("thgd,phd->hgtp", queries, keys) * self.scale
+            if cap := self.logits_soft_cap:
+                scores = cap * (scores / cap).tanh()
+            weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+            output[tokens] = torch.einsum("hgtp,phd->thgd", weights, values).flatten(1, 2)
         return output
 
 

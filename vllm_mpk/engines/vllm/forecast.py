@@ -46,7 +46,7 @@ def forecast(arguments: Sequence[str], gpu: Gpu) -> Forecast:
     except UnsupportedError as cause:
         result.causes.append(str(cause))
         return result
-    result.weight_bytes, result.position_bytes = graph.weight_bytes, graph.position_bytes
+    result.weight_bytes, result.position_bytes = graph.weight_bytes, graph.kv_bytes(1)
     result.fallbacks = {reason: REASONS[reason] for reason in _reasons(config)}
     result.own_sampler = list(_own_sampler(config))
     return result

@@ -65,8 +65,6 @@ def _require_plain_attention(name: str, layer: Any) -> None:
     if type(layer) is not Attention:
         raise UnsupportedError(f"unknown operator: {type(layer).__name__} ({name})")
     features = {
-        "a sliding window": layer.sliding_window is not None,
-        "a soft cap": bool(getattr(layer.impl, "logits_soft_cap", None)),
         "ALiBi": getattr(layer.impl, "alibi_slopes", None) is not None,
         "attention sinks": layer.has_sink,
         "another layer's KV cache": layer.kv_sharing_target_layer_name is not None,
@@ -92,7 +90,9 @@ def _attention(
     name = getattr(layer_name, "value", layer_name)
     if not isinstance(output.source, Empty) or output_scale is not None:
         raise UnsupportedError(f"unknown operator: {name} with a fused output")
-    output.source.content = builder.attend(query, key, value, name, layers[name].impl.scale)
+    layer = layers[name]
+    window, cap = layer.sliding_window or 0, getattr(layer.impl, "logits_soft_cap", None) or 0.0
+    output.source.content = builder.attend(query, key, value, name, layer.impl.scale, window, cap)
 
 
 def _rms_norm(
@@ -115,9 +115,7 @@ def _rotary_embedding(
     angles = builder.angles(matrix(table, transposed=False))
     if not is_neox or not all(activation(x).is_token_major for x in (query, key)):
         raise UnsupportedError("unknown operator: interleaved RoPE")
-    if angles.width != size:
-        raise UnsupportedError("unknown operator: partial RoPE")
-    return builder.rotate(query, angles), builder.rotate(key, angles)
+    return builder.rotate(query, angles, size), builder.rotate(key, angles, size)
 
 
 _RULES: dict[str, Rule] = {

@@ -5,6 +5,7 @@ extends that step from blocks that are free. The extra tokens are booked as vLLM
 flight, and what was not decoded is given back when the output arrives.
 """
 
+import operator
 import statistics
 import time
 from collections import deque
@@ -133,7 +134,8 @@ class MpkScheduler(Scheduler):
             slots = request.num_computed_tokens + self._budget(request, burst + spare) - 1
             return cdiv(slots, self.block_size) - cdiv(request.num_computed_tokens, self.block_size)
 
-        free = self.kv_cache_manager.block_pool.get_num_free_blocks()
+        manager = self.kv_cache_manager
+        free = manager.block_pool.get_num_free_blocks() // manager.num_kv_cache_groups
         bursts = range(_C.MAX_BURST, 1, -1)
         return next((k for k in bursts if sum(blocks(r, k) for r in requests) <= free), 1)
 
@@ -145,9 +147,10 @@ class MpkScheduler(Scheduler):
             stops = {settings.eos_token_id, *(settings.stop_token_ids or ())} - {None}
             grants[name] = Grant(budget, tuple(stops))
             if extra := budget - 1:
-                (added,) = self.kv_cache_manager.allocate_slots(request, extra).get_block_ids()
-                (earlier,) = cached.new_block_ids[index] or ([],)
-                cached.new_block_ids[index] = (earlier + added,) if earlier or added else None
+                added = self.kv_cache_manager.allocate_slots(request, extra).get_block_ids()
+                if earlier := cached.new_block_ids[index]:
+                    added = tuple(map(operator.add, earlier, added))
+                cached.new_block_ids[index] = added if any(added) else None
                 self._book(request, extra)
                 request.num_in_flight_tokens += extra
                 release().count_steps_in_flight(request, extra * self._overlapped)

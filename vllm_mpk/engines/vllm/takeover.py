@@ -13,13 +13,13 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from vllm_mpk import _C
 from vllm_mpk.engines.vllm.allow_list import has_ordinary_sampler
+from vllm_mpk.engines.vllm.memory import layer_caches, step_inputs
 from vllm_mpk.engines.vllm.messages import Grant, Order, ReportingOutput
 from vllm_mpk.engines.vllm.policy import Report
 from vllm_mpk.engines.vllm.versions import release
-from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.runtime.decoder import Decoder, LayerCache
-from vllm_mpk.runtime.executor import Burst, StepInputs
+from vllm_mpk.runtime.decoder import Decoder
+from vllm_mpk.runtime.executor import Burst
 
 
 def warm_up_bursts(runner: Any) -> None:
@@ -66,25 +66,7 @@ class Takeover:
 
     def bind(self) -> None:
         """Follow the runner's KV cache. Its views are rebuilt when it gets its final size."""
-        runner = self._runner
-        inputs, tables = runner.input_buffers, runner.block_tables
-        if tables.num_kv_cache_groups != 1:
-            raise UnsupportedError(
-                f"the KV cache has {tables.num_kv_cache_groups} groups of layers"
-            )
-        caches = release().kv_caches(runner)
-        if any(x.dim() != 4 or x.shape[2] != tables.block_sizes[0] for x in caches.values()):
-            raise UnsupportedError("the attention back end cuts the KV cache into smaller blocks")
-        self._decoder.bind(
-            {name: LayerCache(*cache.chunk(2, -1)) for name, cache in caches.items()},
-            StepInputs(
-                inputs.input_ids,
-                inputs.positions,
-                inputs.seq_lens,
-                tables.slot_mappings[0],
-                tables.input_block_tables[0],
-            ),
-        )
+        self._decoder.bind(layer_caches(self._runner), step_inputs(self._runner))
 
     @contextmanager
     def step(self, order: Order) -> Iterator[None]:
