@@ -2,6 +2,7 @@
 
 import os
 
+import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
@@ -35,6 +36,20 @@ class IdleConnector(KVConnectorBase_V1):
 
     start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _ignore
     update_state_after_alloc = _ignore
+
+
+class Saboteur:
+    """A worker extension."""
+
+    def drop_signal(self):
+        executor = self._decoder.executors[0]
+        if self._decoder.backend == "cuda":
+            executor.memory["counters"].view(torch.int32)[0] -= 1
+        else:
+            sections = executor.program.sections
+            signals = sections.signals.copy()
+            signals[(signals == 0).argmax()] = executor.program.count("events")
+            vars(executor.program)["sections"] = sections._replace(signals=signals)
 
 
 async def stamp(request, call_next):

@@ -64,6 +64,7 @@ class TestForecast:
             ("qwen3_moe", MOE, "", ["mixture of experts"]),
             ("qwen3", FP8, "", ["quantization (fp8)"]),
             ("qwen3", {}, "--dtype float32 --mpk-fallback", ["torch.float32"]),
+            ("qwen3", {}, "--attention-backend FLASHINFER", ["back end FLASHINFER"]),
             ("qwen3", {}, "-tp 2 --kv-cache-dtype fp8", ["more than one rank", "KV cache"]),
         ],
     )

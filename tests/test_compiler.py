@@ -1,28 +1,31 @@
 """Properties of compiled programs, on seeded random shapes and in random legal orders."""
 
-import dataclasses
 import random
 
 import numpy as np
 import pytest
 import torch
-from models import FAMILIES, SPLIT_FROM, make_model
+from models import FAMILIES, OTHERS, SMALL, SPLIT_FROM, make_model
+from programs import kinds_of, without_wait
 from rig import Rig
 
 from vllm_mpk import _C, compiler
 from vllm_mpk.compiler import compile_program
-from vllm_mpk.compiler.program import Sections
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.reference import ReferenceExecutor
 
+SHAPE = {*SMALL, "layer_types", "no_rope_layers"}
+
 
 def random_case(seed):
     draw = random.Random(seed)
     kv_heads, group = draw.randint(1, 3), draw.choice([1, 2, 3, 9])
+    family = draw.choice(FAMILIES if seed < 20 else [x for x in OTHERS if " " not in x])
     model = make_model(
-        draw.choice(FAMILIES),
+        family,
+        **{k: v for k, v in OTHERS.get(family, {}).items() if k not in SHAPE},
         num_hidden_layers=draw.randint(1, 3),
         hidden_size=8 * kv_heads * group * draw.randint(1, 4),
         intermediate_size=8 * draw.randint(1, 40),
@@ -37,23 +40,6 @@ def random_case(seed):
     return Rig(model, sms=draw.randint(1, 24)), pasts
 
 
-def edited(program, edit):
-    sections = Sections(*(section.copy() for section in program.sections))
-    edit(sections)
-    return dataclasses.replace(program, code=sections.to_bytes())
-
-
-def kinds_of(program, tasks):
-    return np.array([type(variant.body).__name__ for variant in program.variants])[tasks["body"]]
-
-
-def without_wait(program, index):
-    def edit(sections):
-        sections.tasks["wait_event"][index], sections.tasks["wait_count"][index] = _C.NONE, 0
-
-    return edited(program, edit)
-
-
 def fails_in_some_order(rig, program, pasts, orders=60):
     rig.decoder.executors = [ReferenceExecutor(program)] * 2
     rig.start(pasts)
@@ -64,17 +50,24 @@ def fails_in_some_order(rig, program, pasts, orders=60):
     )
 
 
+@pytest.fixture
+def unverified(monkeypatch):
+    """The reference executor must find a race by itself too."""
+    monkeypatch.setattr("vllm_mpk.compiler.program.check_hazards", lambda program: None)
+
+
 @pytest.fixture(scope="module")
 def graph():
     return trace_causal_lm(make_model("qwen3", num_hidden_layers=4))
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(32))
 def test_random_shapes_match_in_random_orders(seed):
     rig, pasts = random_case(seed)
     assert rig.worst_error(pasts, steps=4) <= 1
 
 
+@pytest.mark.usefixtures("unverified")
 @pytest.mark.parametrize("seed", range(4))
 def test_removing_any_operators_wait_fails(seed):
     rig, _ = random_case(seed)
@@ -87,6 +80,7 @@ def test_removing_any_operators_wait_fails(seed):
         assert fails_in_some_order(rig, without_wait(program, index), [7, 20])
 
 
+@pytest.mark.usefixtures("unverified")
 def test_removing_one_producer_from_any_event_fails(monkeypatch):
     rig = Rig(make_model("qwen3", num_hidden_layers=1, hidden_size=512), sms=4)
     find_events = compiler.find_events
@@ -153,72 +147,3 @@ def test_rearming_waits_for_every_sm():
 
 def test_compilation_is_deterministic(graph):
     assert compile_program(graph, 16, True, Tuning()) == compile_program(graph, 16, True, Tuning())
-
-
-def swap_first_tasks(sections):
-    sections.tasks[[0, 1]] = sections.tasks[[1, 0]]
-
-
-def raise_a_count(sections):
-    sections.tasks["wait_count"][1] += 1
-
-
-def lower_a_count(sections):
-    sections.tasks["wait_count"][2] -= 1
-
-
-def drop_a_signal(sections):
-    sections.tasks["signal_count"][0] = 0
-
-
-def wait_for_no_event(sections):
-    sections.tasks["wait_event"][1] = sections.header["events"][0]
-
-
-def reverse_the_signals(sections):
-    task = sections.tasks[sections.tasks["signal_count"].argmax()]
-    signals = sections.signals[task["first_signal"] :][: task["signal_count"]]
-    signals[:] = signals[::-1].copy()
-
-
-def leave_a_pool(sections):
-    sections.tasks["pool"][np.flatnonzero(sections.tasks["pool"] == 0)[0]] = _C.NONE
-
-
-def repeat_a_part(sections):
-    sections.tasks["tile"]["part"][sections.tasks["pool"] == 0] = 0
-
-
-def claim_from_no_pool(sections):
-    sections.tasks["pool"][0] = sections.header["pools"][0]
-
-
-def overrun_the_workspace(sections):
-    sections.buffers["offset"][0] = sections.header["workspace_bytes"][0]
-
-
-@pytest.mark.parametrize(
-    ("edit", "flaw"),
-    [
-        (swap_first_tasks, "deadlock: task 0 on SM 0 waits forever"),
-        (raise_a_count, "could deadlock"),
-        (lower_a_count, "could deadlock"),
-        (drop_a_signal, "could deadlock"),
-        (wait_for_no_event, "names no event"),
-        (reverse_the_signals, "out of order"),
-        (leave_a_pool, "each part of one tile once"),
-        (repeat_a_part, "each part of one tile once"),
-        (claim_from_no_pool, "names no pool"),
-        (overrun_the_workspace, "outside the workspace"),
-    ],
-)
-def test_the_verifier_names_the_flaw(graph, edit, flaw):
-    with pytest.raises(ValueError, match=flaw):
-        edited(compile_program(graph, 4, False, Tuning()), edit)
-
-
-def test_the_verifier_rejects_every_truncation(graph):
-    code = compile_program(graph, 2, False, Tuning()).code
-    for size in range(len(code)):
-        with pytest.raises(ValueError, match="truncated"):
-            _C.verify(code[:size])

@@ -2,13 +2,14 @@
 
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from cuda.bindings import nvrtc
 from models import OTHERS, make_model, make_other
+from rig import Rig
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vllm_mpk import UnsupportedError
@@ -63,7 +64,8 @@ def test_a_tuned_kernel_compiles_without_spills(row_limit):
 def test_odd_shapes_with_every_option_compile_without_spills(family, options, row_limit):
     odd = program(make_model(family, dtype=torch.bfloat16, **ODD, **options))
     table = build.Variant(Rotary(128, 1.0), frozenset({"table", "output"}))
-    assert_no_spills(replace(odd, variants=(*odd.variants, table)), row_limit)
+    variants = (*odd.variants, table)
+    assert_no_spills(SimpleNamespace(**{**vars(odd), "variants": variants}), row_limit)
 
 
 @pytest.mark.parametrize("row_limit", [8, 32])
@@ -88,6 +90,13 @@ def test_only_the_traced_kernel_reads_clocks():
         assert (b"%clock" in ptx, b"%globaltimer" in ptx) == (traced, traced)
 
 
+def test_the_kernel_with_injected_delays_compiles():
+    source = build.kernel_source(program(make_model(dtype=torch.bfloat16)), 32)
+    assert (
+        build.compile_kernel(f"#define MPK_JITTER\n{source}")[0] != build.compile_kernel(source)[0]
+    )
+
+
 def test_the_stream_kernel_compiles():
     cubin, _ = build.compile_kernel((build.SOURCES / "stream.cu").read_text())
     assert b".text.stream" in cubin
@@ -101,31 +110,6 @@ def test_local_memory_fails_the_build():
     }"""
     with pytest.raises(UnsupportedError, match="local memory"):
         build.compile_kernel(source)
-
-
-def test_the_cache_is_keyed_by_the_source(tmp_path, monkeypatch):
-    monkeypatch.setenv("MPK_CACHE_DIR", str(tmp_path))
-    rotary = Rotary(64, 1.0)
-    variant = build.Variant(rotary, frozenset({"frequencies", "output"}))
-    first = replace(program(make_model(dtype=torch.bfloat16)), variants=(variant,))
-    cubin, was_cached = build.build(first, 8)
-    (cached,) = tmp_path.iterdir()
-    assert not was_cached and build.build(first, 8) == (cubin, True)
-    assert cached.stat().st_mode & 0o777 == 0o644
-    scaled = replace(first, variants=(variant._replace(body=replace(rotary, scale=2.0)),))
-    tuned = replace(first, tuning=Tuning(ring_stages=9))
-    assert build.build(scaled, 8).code != cubin != build.build(tuned, 8).code
-    assert len(list(tmp_path.iterdir())) == 3
-
-
-def test_a_cache_that_cannot_be_written_only_costs_a_compile(tmp_path, monkeypatch, caplog):
-    (tmp_path / "file").touch()  # permissions would not stop root
-    monkeypatch.setenv("MPK_CACHE_DIR", str(tmp_path / "file"))
-    variant = build.Variant(Rotary(64, 1.0), frozenset({"frequencies", "output"}))
-    small = replace(program(make_model(dtype=torch.bfloat16)), variants=(variant,))
-    assert build.build(small, 8).code.startswith(b"\x7fELF") and "cannot be stored" in caplog.text
-    with pytest.raises(OSError, match="file"):
-        build.build(small, 8, must_store=True)
 
 
 DROPS = {
@@ -159,3 +143,27 @@ def test_a_dropped_hand_over_ends_in_a_named_time_out(drop):
     )
     assert "The megakernel timed out: SM" in done.stdout, done.stderr
     assert "waited for event" in done.stdout
+
+
+@pytest.mark.gpu
+def test_more_blocks_than_can_be_resident_are_refused():
+    sms = torch.cuda.get_device_properties(0).multi_processor_count
+    with pytest.raises(UnsupportedError, match=f"{sms + 1} blocks cannot all be resident"):
+        Rig(make_model(device="cuda"), sms + 1).start([5]).step()
+
+
+@pytest.mark.gpu
+def test_a_competing_stream_only_delays_a_step():
+    rig = Rig(make_model(device="cuda")).start([5, 700])
+    expected, matrix = rig.step().logits, torch.ones(8192, 8192, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(20):
+            matrix @ matrix
+    assert all(torch.equal(rig.step().logits, expected) for _ in range(50))
+
+
+@pytest.mark.gpu
+def test_delayed_blocks_and_counters_that_wrap_change_no_bit():
+    stress = [sys.executable, Path(__file__).parents[1] / "benchmarks/stress.py", "--steps", "3000"]
+    assert "3,000 steps, all bit-identical" in subprocess.check_output(stress, text=True)

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from vllm_mpk import _C
+from vllm_mpk.compiler.hazards import check_hazards
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.ops.body import Body
 
@@ -42,7 +43,7 @@ class Sections(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """Only programs that passed the verifier exist."""
+    """Only programs that passed the verifiers exist: of deadlock, and of races."""
 
     code: bytes
     variants: tuple[Variant, ...]  # what a task's `body` indexes
@@ -54,6 +55,7 @@ class Program:
 
     def __post_init__(self) -> None:
         _C.verify(self.code)
+        check_hazards(self)
 
     @cached_property
     def sections(self) -> Sections:

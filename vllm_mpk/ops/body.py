@@ -45,6 +45,7 @@ class Body(ABC):
     operands: ClassVar[tuple[str, ...]]
     float32_weights: ClassVar[tuple[str, ...]] = ()  # the others have the model's dtype
     polls: ClassVar[bool] = False  # the CUDA twin waits for each activation that it reads
+    awaits_all_rows: ClassVar[tuple[str, ...]] = ()  # of these, before it writes any row
     follows_all: ClassVar[bool] = False  # it starts after every earlier operator, on every SM
     generic: ClassVar[bool] = False  # the CUDA twin sees at run time which operands it has
     pooled: ClassVar[bool] = False  # the parts of a tile may claim its items as they fall free

@@ -7,7 +7,6 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from cuda.bindings import nvrtc
 from vllm_mpk import _C
 from vllm_mpk.compiler.program import Program, Variant
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.runtime.cache import cache_folder, write_atomically
+from vllm_mpk.runtime.cache import cache_folder, read_sealed, write_sealed
 
 SOURCES = Path(__file__).parents[1] / "csrc"
 ENTRY = "megakernel"
@@ -122,11 +121,11 @@ def build(
     for path in [Path(__file__), SOURCES / "program.h", *sorted(SOURCES.rglob("*.cuh"))]:
         digest.update(path.read_bytes())
     cached = cache_folder() / f"{digest.hexdigest()[:32]}.cubin"
-    with suppress(OSError):
-        return Cubin(cached.read_bytes(), was_cached=True)
+    if code := read_sealed(cached):
+        return Cubin(code, was_cached=True)
     cubin, _ = compile_kernel(source)
     try:
-        write_atomically(cached, cubin)
+        write_sealed(cached, cubin)
     except OSError as error:
         if must_store:
             raise

@@ -24,6 +24,8 @@ def _row_limit(rows: int) -> int:
 
 
 class CudaExecutor(Executor):
+    row_limits = ROW_LIMITS
+
     def __init__(self, program: Program, cubins: Mapping[int, Cubin], device: torch.device) -> None:
         super().__init__(program, device)
         self._device, self._sms = device, program.count("sms")
@@ -115,19 +117,10 @@ class CudaExecutor(Executor):
             kernel.launch(self._sms, _C.BLOCK_THREADS)
         return spans.cpu().numpy().view(_C.SPAN).reshape(-1, _C.WORKER_WARPS)
 
-    def fault(self) -> str | None:
-        fault = self._fault[0]
-        if fault["wait"] == _C.EVENT_WAIT and fault["task"] == _C.NONE:
-            awaited = f"event {fault['event']}, which ends a turn"
-        elif fault["wait"] == _C.EVENT_WAIT:
-            task = self.program.sections.tasks[fault["task"]]
-            body = type(self.program.variants[task["body"]].body).__name__
-            awaited = f"event {fault['event']}, which starts task {fault['task']} ({body})"
-        elif fault["wait"]:
-            awaited = {_C.QUEUE_WAIT: "its task queue", _C.RING_WAIT: "its ring"}[fault["wait"]]
-        else:
-            return None
-        return f"The megakernel timed out: SM {fault['sm']} waited for {awaited}."
+    def forget(self) -> None:
+        super().forget()
+        self.memory["claims"].zero_()
+        self._bursts = self._timed_turns = 0
 
     def _upload(self, array: NDArray[Any]) -> torch.Tensor:
         return torch.frombuffer(bytearray(array.tobytes()), dtype=torch.uint8).to(self._device)

@@ -8,6 +8,7 @@ from cuda.bindings import driver
 from numpy.typing import NDArray
 
 from vllm_mpk import _C
+from vllm_mpk.errors import UnsupportedError
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -29,11 +30,13 @@ class Kernel:
         self._pointers = np.array([argument.ctypes.data], np.uint64)
 
     def launch(self, blocks: int, threads: int) -> None:
-        """On torch's current stream. Being cooperative, it fails unless all blocks are resident."""
+        """On torch's current stream. It is cooperative, so the driver first checks that all blocks
+        fit the SMs that this process may use."""
         stream = torch.cuda.current_stream(self._device).cuda_stream
         shape = (blocks, 1, 1, threads, 1, 1)
-        _checked(
-            driver.cuLaunchCooperativeKernel(
-                self._function, *shape, _C.SHARED_BYTES, stream, self._pointers.ctypes.data
-            )
+        result = driver.cuLaunchCooperativeKernel(
+            self._function, *shape, _C.SHARED_BYTES, stream, self._pointers.ctypes.data
         )
+        if result[0] == driver.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE:
+            raise UnsupportedError(f"{blocks} blocks cannot all be resident on this process's SMs")
+        _checked(result)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from vllm_mpk import _C
@@ -37,11 +38,13 @@ class Burst(NamedTuple):
 
 
 class Executor(ABC):
+    row_limits: tuple[int, ...]  # batches that between them run all of its code
     token_seconds: float | None = None  # a recent burst's time for each turn
 
     def __init__(self, program: Program, device: torch.device) -> None:
         self.program = program
         self.turns = 0
+        self._fault = np.zeros(1, _C.FAULT)  # never cleared
         size = program.count("workspace_bytes")
         self.workspace = torch.full((size,), UNWRITTEN_BYTE, dtype=torch.uint8, device=device)
         self.buffers = [
@@ -81,9 +84,23 @@ class Executor(ABC):
         self.turns += turns
         return burst
 
+    def forget(self) -> None:
+        """Leave the steps so far out of the counts and timings."""
+        self.turns, self.token_seconds = 0, None
+
     def fault(self) -> str | None:
         """The wait that ran out and stopped an earlier step, if one did."""
-        return None
+        wait, sm, task, event = self._fault[0][["wait", "sm", "task", "event"]].item()
+        if wait == _C.EVENT_WAIT and task == _C.NONE:
+            awaited = f"event {event}, which ends a turn"
+        elif wait == _C.EVENT_WAIT:
+            body = self.program.variants[self.program.sections.tasks["body"][task]].body
+            awaited = f"event {event}, which starts task {task} ({type(body).__name__})"
+        elif wait:
+            awaited = {_C.QUEUE_WAIT: "its task queue", _C.RING_WAIT: "its ring"}[wait]
+        else:
+            return None
+        return f"The megakernel timed out: SM {sm} waited for {awaited}."
 
     def resolve(self, externals: Mapping[str, torch.Tensor]) -> list[list[torch.Tensor | None]]:
         """Every operator's operands, by slot."""

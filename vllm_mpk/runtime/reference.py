@@ -21,6 +21,8 @@ class ReferenceExecutor(Executor):
     The SMs' queues are ignored: events alone must keep a program right, wherever its tasks run.
     """
 
+    row_limits = (4,)  # any would do, and more rows take long
+
     def __init__(self, program: Program, seed: int = 0) -> None:
         super().__init__(program, torch.device("cpu"))
         self._random = random.Random(seed)
@@ -29,6 +31,10 @@ class ReferenceExecutor(Executor):
     @property
     def claims(self) -> int:
         return self._claims
+
+    def forget(self) -> None:
+        super().forget()
+        self._claims = 0
 
     def bind(
         self, externals: Mapping[str, torch.Tensor], inputs: StepInputs, block_size: int
@@ -100,6 +106,15 @@ class ReferenceExecutor(Executor):
                 started = waiting.pop((event, counters[event]), [])
                 self._random.shuffle(started)
                 ready += started
+        if waiting:
+            nearest = min(waiting, key=lambda wait: wait[1] - counters[wait[0]])
+            self._give_up(waiting[nearest][0], nearest[0])
+
+    def _give_up(self, task: int, event: int) -> None:
+        """As the kernel does: it leaves the names, and fails with a bare error."""
+        sm = self.program.sections.queue_starts.searchsorted(task, "right") - 1
+        self._fault[["wait", "sm", "task", "event"]] = _C.EVENT_WAIT, sm, task, event
+        raise RuntimeError("the step did not finish")
 
     def _first_turn(self, index: int, sampling: Sampling | None) -> Row:
         token, position, length, slot, blocks = (tensor[index] for tensor in self._inputs)

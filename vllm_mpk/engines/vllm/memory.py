@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm_mpk.engines.vllm.support import backend_causes
 from vllm_mpk.engines.vllm.versions import release
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.decoder import LayerCache
@@ -20,6 +21,7 @@ def step_inputs(runner: Any) -> StepInputs:
 
 
 def layer_caches(runner: Any) -> dict[str, LayerCache]:
+    _require_tested(runner)
     tables, caches = runner.block_tables, release().kv_caches(runner)
     if len(sizes := set(tables.block_sizes)) > 1:
         raise UnsupportedError(f"the KV cache has blocks of several sizes: {sorted(sizes)}")
@@ -31,3 +33,12 @@ def layer_caches(runner: Any) -> dict[str, LayerCache]:
         for group, table in groups
         for name in group.layer_names
     }
+
+
+def _require_tested(runner: Any) -> None:
+    for name in {group.backend.get_name() for groups in runner.attn_groups for group in groups}:
+        if cause := next(backend_causes(name), None):
+            raise UnsupportedError(cause)
+    layout = release().kv_layout(runner.vllm_config)
+    if layout not in release().kv_layouts and runner.device.type != "cpu":  # cpu.py sets its own
+        raise UnsupportedError(f"the KV cache layout {layout} is untested")

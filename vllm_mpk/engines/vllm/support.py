@@ -13,6 +13,8 @@ from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.decoder import require_dtype
 from vllm_mpk.runtime.gpus import require_hopper
 
+ATTENTION_BACKENDS = ("FLASH_ATTN", "TRITON_ATTN", "CPU_ATTN")
+
 
 def refusal(cause: UnsupportedError) -> UnsupportedError:
     """The one message that stops start-up."""
@@ -87,7 +89,15 @@ def _config_causes(config: Any) -> Iterator[str]:
         "batch invariance (VLLM_BATCH_INVARIANT)": vllm.envs.VLLM_BATCH_INVARIANT,
     }
     yield from (f"{feature} is not supported" for feature, used in features.items() if used)
+    if backend := config.attention_config.backend:
+        yield from backend_causes(backend.name)
     yield from release().unsupported(config)
+
+
+def backend_causes(name: str) -> Iterator[str]:
+    """Another back end may give a cache of the same shape another meaning."""
+    if name not in ATTENTION_BACKENDS:
+        yield f"the attention back end {name} is untested (use --attention-backend FLASH_ATTN)"
 
 
 def use_cpu_defaults(engine: Any) -> None:

@@ -13,7 +13,6 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from vllm_mpk import _C
 from vllm_mpk.engines.vllm.allow_list import has_ordinary_sampler
-from vllm_mpk.engines.vllm.memory import layer_caches, step_inputs
 from vllm_mpk.engines.vllm.messages import Grant, Order, ReportingOutput
 from vllm_mpk.engines.vllm.policy import Report
 from vllm_mpk.engines.vllm.versions import release
@@ -35,7 +34,7 @@ class Takeover:
     """The runner still prepares inputs. Its graphs stay captured for other steps."""
 
     def __init__(self, runner: Any, decoder: Decoder) -> None:
-        """Needs the runner's KV cache, and must come after its graphs are captured."""
+        """The decoder is bound to the runner's memory, and the runner's graphs are captured."""
         self._runner, self._decoder = runner, decoder
         self._order: Order | None = None
         self._inputs: Any = None
@@ -48,7 +47,6 @@ class Takeover:
         self._burst_tokens = torch.zeros(_C.MAX_ROWS, dtype=torch.int64, device=runner.device)
         self.launches = 0
         self.bursts: Counter[int] = Counter()
-        self.bind()
 
         graphs, state = runner.cudagraph_manager, runner.model_state
         self._divert(graphs, "dispatch", self._dispatch)
@@ -63,10 +61,6 @@ class Takeover:
     def tokens(self) -> int:
         """This waits for the device."""
         return self._forward_tokens + int(self._burst_tokens.sum())
-
-    def bind(self) -> None:
-        """Follow the runner's KV cache. Its views are rebuilt when it gets its final size."""
-        self._decoder.bind(layer_caches(self._runner), step_inputs(self._runner))
 
     @contextmanager
     def step(self, order: Order) -> Iterator[None]:

@@ -13,10 +13,13 @@ from vllm.platforms import current_platform
 
 from vllm_mpk.compiler.costs import untuned
 from vllm_mpk.engines.vllm import support
+from vllm_mpk.engines.vllm.faults import name_faults_of, naming_faults
 from vllm_mpk.engines.vllm.settings import Settings
 from vllm_mpk.engines.vllm.skipped import SkippedBursts
+from vllm_mpk.engines.vllm.versions import release
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.decoder import Decoder
+from vllm_mpk.runtime.self_check import self_check
 
 if current_platform.is_cpu():
     from vllm_mpk.engines.vllm.cpu import Worker
@@ -54,20 +57,23 @@ class MpkWorker(Worker):
     def compile_or_warm_up_model(self) -> Any:
         if not self._decoder:
             return super().compile_or_warm_up_model()
-        from vllm_mpk.engines.vllm.takeover import Takeover, warm_up_bursts
+        from vllm_mpk.engines.vllm.takeover import warm_up_bursts
 
         warm_up_bursts(self.model_runner)
         times = super().compile_or_warm_up_model()
-        with self._declining():
-            self._takeover = Takeover(self.model_runner, self._decoder)
+        if not release().extends_kv_cache(self.vllm_config):
+            self._take_over()
         return times
 
     def extend_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().extend_kv_cache(*args, **kwargs)
-        if self._takeover:
-            self._takeover.bind()
+        self._take_over()
 
     def execute_model(self, scheduler_output: Any) -> Any:
+        with naming_faults(self._decoder):
+            return self._obey(scheduler_output)
+
+    def _obey(self, scheduler_output: Any) -> Any:
         if (order := getattr(scheduler_output, "mpk_order", None)) is None:
             return super().execute_model(scheduler_output)
         route = order.route
@@ -83,13 +89,15 @@ class MpkWorker(Worker):
         return super().execute_model(scheduler_output)
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
-        output = super().sample_tokens(*args, **kwargs)
-        if self._takeover and output is not None:
+        with naming_faults(self._decoder):
+            output = super().sample_tokens(*args, **kwargs)
+        if self._decoder and self._takeover and output is not None:
             self._takeover.report_in(output, self._enabled)
+            name_faults_of(output, self._decoder)
         return output
 
     def shutdown(self) -> None:
-        # A time-out surfaces in vLLM as a bare CUDA error, and the engine then shuts down.
+        # vLLM may have met the CUDA error outside a step.
         if self._decoder and (fault := self._decoder.fault()):
             logger.error(fault)
         self._decoder = self._takeover = None
@@ -143,6 +151,23 @@ class MpkWorker(Worker):
         )
         if self._decoder.backend == "reference":
             logger.warning("No GPU: the reference executor shows correctness, not speed.")
+
+    def _take_over(self) -> None:
+        """Once the KV cache has its final size and place, and only if the self-check passes."""
+        if not (decoder := self._decoder):
+            return
+        from vllm_mpk.engines.vllm.memory import layer_caches, step_inputs
+        from vllm_mpk.engines.vllm.scratch import decode_on_stock
+        from vllm_mpk.engines.vllm.takeover import Takeover
+
+        with self._declining(), naming_faults(decoder):
+            memory = layer_caches(self.model_runner), step_inputs(self.model_runner)
+            decoder.bind(*memory)
+            split = max(decoder.tuning.split_from, 2 * decoder.tuning.min_span)
+            logits = decode_on_stock(self, max(decoder.executors[0].row_limits), split)
+            errors = self._compiled["self_check"] = self_check(decoder, *memory, logits)
+            logger.info("The start-up check passed. Worst errors against stock: %s", errors)
+            self._takeover = Takeover(self.model_runner, decoder)
 
     @contextmanager
     def _declining(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ def cpu_platform() -> str:
 
 class Release026(Release):
     own_sampler_requests = ("those with stop strings or a seed",)
+    kv_layouts = ("NHD",)
 
     def use_cpu_platform(self) -> None:
         """It ignores VLLM_TARGET_DEVICE, so a platform plugin is put on the path of this process
@@ -39,6 +40,16 @@ class Release026(Release):
         if not config.use_v2_model_runner:
             features = ", ".join(config._get_v2_model_runner_unsupported_features())
             yield f"vLLM chose its V1 model runner{features and f', for {features}'}"
+
+    def extends_kv_cache(self, config: Any) -> bool:
+        return False
+
+    def kv_layout(self, config: Any) -> str:
+        from vllm.config import set_current_vllm_config
+        from vllm.v1.attention.backends.utils import get_kv_cache_layout
+
+        with set_current_vllm_config(config):
+            return get_kv_cache_layout()
 
     def kv_caches(self, runner: Any) -> dict[str, Any]:
         layers = runner.compilation_config.static_forward_context

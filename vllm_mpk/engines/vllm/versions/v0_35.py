@@ -7,6 +7,7 @@ from typing import Any
 
 class Release:
     own_sampler_requests: tuple[str, ...] = ()  # `needs_own_sampler`, in words
+    kv_layouts: tuple[str, ...] = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")  # tested
 
     def use_cpu_platform(self) -> None:
         """Whatever it takes beyond `CPU_VARIABLES`."""
@@ -24,6 +25,13 @@ class Release:
             yield "auxiliary model output is not supported"
 
     # The model runner
+
+    def extends_kv_cache(self, config: Any) -> bool:
+        """Whether the cache gets its final size after warm-up."""
+        return config.cache_config.enable_extensible_kv_cache
+
+    def kv_layout(self, config: Any) -> str:
+        return config.cache_config.get_resolved_kv_cache_layout().name
 
     def kv_caches(self, runner: Any) -> dict[str, Any]:
         """By layer. These views are in the scheduler's blocks; a layer's own may not be."""

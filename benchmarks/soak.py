@@ -1,0 +1,127 @@
+"""Puts a server under mixed load: every kind of sampling, aborts, preemption and switch flips.
+It fails if a request is lost or memory grows. Other arguments go to `vllm-mpk serve`."""
+
+import argparse
+import json
+import random
+import socket
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import httpx
+import psutil
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+
+SETTINGS: list[dict[str, Any]] = [
+    {"temperature": 0},
+    {"temperature": 1},
+    {"temperature": 0.7, "top_p": 0.8, "top_k": 20},
+    {"min_p": 0.1, "seed": 7},
+    {"n": 2},
+    {"stop": ["no such text"]},
+    {"presence_penalty": 0.5, "repetition_penalty": 1.1},
+    {"logprobs": 2},
+    {"logit_bias": {"5": 2}, "min_tokens": 1},
+]
+WEIGHTS = [12, 12, 12, 12, 6, 6, 1, 1, 1]  # one of the last three keeps its whole step from bursts
+ABORTED_SHARE, FLIP_SECONDS, FLAT_MIB = 0.1, 1.0, 64
+POOL = "--max-model-len 1024 --block-size 16 --num-gpu-blocks-override 200"  # it must preempt
+
+
+@contextmanager
+def serving(flags: list[str]) -> Iterator[tuple[httpx.Client, psutil.Process]]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    address = f"--host 127.0.0.1 --port {port} --disable-uvicorn-access-log"
+    command = [sys.executable, "-m", "vllm_mpk", "serve", *flags, *f"{POOL} {address}".split()]
+    with (
+        subprocess.Popen(command, stdout=sys.stderr) as server,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300) as client,
+    ):
+        try:
+            while not is_up(client):
+                if server.poll() is not None:
+                    sys.exit("The server did not start.")
+                time.sleep(1)
+            yield client, psutil.Process(server.pid)
+        finally:
+            server.terminate()
+
+
+def is_up(client: httpx.Client) -> bool:
+    with suppress(httpx.ConnectError):
+        return client.get("/health").is_success
+    return False
+
+
+def ask(client: httpx.Client, draw: random.Random, most_tokens: int) -> str:
+    (settings,), tokens = draw.choices(SETTINGS, WEIGHTS), draw.randint(2, most_tokens)
+    prompt = draw.choices(range(10, 500), k=draw.choice([8, 100, 700]))
+    request = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, **settings}
+    request |= {"stream": True, "stream_options": {"include_usage": True}}
+    aborts, usage = draw.random() < ABORTED_SHARE, None
+    with suppress(httpx.HTTPError), client.stream("POST", "/v1/completions", json=request) as reply:
+        for line in reply.raise_for_status().iter_lines():
+            if aborts:
+                return "aborted"
+            if line.startswith("data: {"):
+                usage = json.loads(line.removeprefix("data: ")).get("usage")
+    is_whole = usage and usage["completion_tokens"] == tokens * settings.get("n", 1)
+    return "whole" if is_whole else "lost"
+
+
+def memory_mib(server: psutil.Process) -> dict[str, int]:
+    free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
+    host = sum(process.memory_info().rss for process in [server, *server.children(recursive=True)])
+    return {"host": host >> 20, "gpu": (total - free) >> 20}
+
+
+def preemptions(client: httpx.Client) -> int:
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    samples = (sample for family in families for sample in family.samples)
+    return int(sum(x.value for x in samples if x.name == "vllm:num_preemptions_total"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--seconds", type=float, default=300)
+    parser.add_argument("--users", type=int, default=16)
+    parser.add_argument("--most-tokens", type=int, default=256)
+    args, flags = parser.parse_known_args()
+    with serving(flags) as (client, server), ThreadPoolExecutor(args.users) as threads:
+        end, memory, outcomes = time.monotonic() + args.seconds, [], Counter[str]()
+
+        def user(seed: int) -> Counter[str]:
+            draw, own = random.Random(seed), Counter[str]()
+            while time.monotonic() < end:
+                own[ask(client, draw, args.most_tokens)] += 1
+            return own
+
+        users = threads.map(user, range(args.users))
+        while time.monotonic() < end:
+            client.post("/v1/mpk/enable", json={"enabled": len(memory) % 4 > 0}).raise_for_status()
+            memory.append(memory_mib(server))
+            time.sleep(FLIP_SECONDS)
+        outcomes = sum(users, outcomes)
+        status, preempted = client.get("/v1/mpk/status").json(), preemptions(client)
+    warm, last = memory[len(memory) // 3], memory[-1]
+    print(
+        f"{status['device']}: {dict(outcomes)}, {preempted} preemptions, {len(memory) // 2} flips"
+    )
+    print(f"{status['tokens']:,} megakernel tokens; on stock: {status['fallbacks']}")
+    print(f"MiB after a third of the time: {warm}; at the end: {last}")
+    if outcomes["lost"] or any(last[kind] - warm[kind] > FLAT_MIB for kind in last):
+        sys.exit(f"A request was lost, or memory grew by more than {FLAT_MIB} MiB.")
+    if not (status["tokens"] and preempted and outcomes["aborted"]):
+        sys.exit("The load did not reach the megakernel, a preemption and an abort.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""The kernel cache, through what befalls disks and processes."""
+
+import os
+import pwd
+import resource
+import signal
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.ops.rotary import Rotary
+from vllm_mpk.runtime import build
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("MPK_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+def small_kernel(scale=1.0, must_store=False, **choices):
+    variant = build.Variant(Rotary(64, scale), frozenset({"frequencies", "output"}))
+    program = SimpleNamespace(variants=[variant], tuning=Tuning(**choices), dtype=torch.bfloat16)
+    return build.build(program, 8, must_store=must_store)
+
+
+def test_it_is_keyed_by_the_source(folder):
+    cubin, was_cached = small_kernel()
+    (cached,) = folder.iterdir()
+    assert not was_cached and small_kernel() == (cubin, True)
+    assert cached.stat().st_mode & 0o777 == 0o644
+    assert small_kernel(scale=2.0).code != cubin != small_kernel(ring_stages=9).code
+    assert len(list(folder.iterdir())) == 3
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda x: b"", lambda x: x[:-1], lambda x: x[:4096], lambda x: x[:900] + b"?" + x[901:]],
+    ids=["emptied", "one byte short", "truncated", "one byte changed"],
+)
+def test_a_damaged_file_is_replaced(folder, damage):
+    cubin, _ = small_kernel()
+    (cached,) = folder.iterdir()
+    cached.write_bytes(damage(cached.read_bytes()))
+    assert [small_kernel(), small_kernel()] == [(cubin, False), (cubin, True)]
+
+
+def die_while_storing():
+    Path.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL)
+    small_kernel()
+
+
+def test_two_starts_at_once_follow_a_killed_one(folder):
+    processes = get_context("spawn")
+    (killed := processes.Process(target=die_while_storing)).start()
+    killed.join()
+    assert killed.exitcode == -signal.SIGKILL and not list(folder.glob("*.cubin"))
+    with ProcessPoolExecutor(2, processes) as pool:
+        first, second = pool.map(small_kernel, [1.0, 1.0])
+    assert small_kernel() == (first.code, True) and first.code == second.code
+
+
+def test_a_full_disk_costs_a_compile_and_leaves_nothing(folder, caplog):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))  # a write then fails half-way
+    try:
+        cubin, _ = small_kernel()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert cubin.startswith(b"\x7fELF") and "cannot be stored" in caplog.text
+    assert not list(folder.iterdir())
+
+
+def test_a_home_that_cannot_be_written_costs_a_compile(folder, monkeypatch, caplog):
+    (folder / "file").touch()  # permissions would not stop root
+    monkeypatch.setenv("HOME", str(folder / "file"))
+    monkeypatch.delenv("MPK_CACHE_DIR")
+    assert small_kernel().code.startswith(b"\x7fELF") and "cannot be stored" in caplog.text
+    with pytest.raises(OSError, match="file"):
+        small_kernel(must_store=True)
+
+
+def test_a_user_with_no_home_gets_a_kernel(folder, monkeypatch):
+    for variable in ("MPK_CACHE_DIR", "HOME"):
+        monkeypatch.delenv(variable)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    monkeypatch.chdir(folder)
+    assert small_kernel().code.startswith(b"\x7fELF")

@@ -1,0 +1,83 @@
+"""What operators do to a running engine."""
+
+import gc
+import weakref
+
+import pytest
+from engines import prompts, running, save
+from models import make_model, make_other
+from test_bursts import assert_greedy_for, bursting, expecting_bursts, generate
+
+
+def other_weights(family):
+    model = make_model(family)
+    for weight in model.parameters():
+        weight.copy_(weight.roll(1, -1))
+    return model
+
+
+def assert_decodes(engine, seed):
+    with engine.counting() as counts:
+        requests = engine.generate(prompts(20, 33, seed=seed), 4)
+    assert counts == {"tokens": 6} and engine.error(requests) <= 1
+
+
+def reload(engine, path):
+    engine.llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
+    engine.llm.reset_prefix_cache()
+    engine.path = path
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize("family", ["qwen3", "llama"])  # vLLM's own model, and transformers'
+def test_reloaded_weights_are_the_ones_read(family, tmp_path):
+    second = save(other_weights(family), tmp_path / "second")
+    with running(save(make_model(family), tmp_path / "first")) as engine:
+        before = engine.generate(prompts(20), 4)
+        reload(engine, second)
+        assert_decodes(engine, 0)
+        assert engine.error(before) > 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("level", [1, 2])
+def test_an_engine_that_slept_is_as_a_fresh_one(level, tmp_path):
+    second = save(other_weights("qwen3"), tmp_path / "second")
+    with running(save(make_model(), tmp_path / "first"), enable_sleep_mode=True) as engine:
+        assert_decodes(engine, 0)
+        engine.llm.sleep(level)
+        engine.llm.wake_up()
+        if level == 2:  # the weights were discarded
+            reload(engine, second)
+        assert_decodes(engine, 1)
+
+
+@pytest.mark.every_release
+def test_chunks_of_a_prompt_run_on_stock_beside_a_decoding_request(tmp_path):
+    options = {"max_num_batched_tokens": 64, "enable_chunked_prefill": True}
+    with running(save(make_model(), tmp_path), **options) as engine:
+        with engine.counting() as counts:
+            requests = engine.generate(prompts(5, 186), 8)
+        assert counts == {"mixed": 3, "tokens": 11} and engine.error(requests) <= 1
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize("overlapped", [False, True], ids=["sync", "async"])
+def test_bursts_cross_windows_in_several_kv_groups(overlapped, tmp_path):
+    """The pool holds whole contexts for few rows, so blocks that left a window are reused."""
+    path = save(make_other("gemma3_text", head_dim=64), tmp_path)
+    with bursting(path, overlapped, max_model_len=128, num_gpu_blocks_override=40) as engine:
+        with expecting_bursts(engine):
+            requests = generate(engine, prompts(9, 30, 47), max_tokens=60, temperature=0)
+        assert_greedy_for(path, requests)
+        again = [[*x.prompt_token_ids, *x.outputs[0].token_ids] for x in requests]
+        assert_greedy_for(path, generate(engine, again, max_tokens=9, temperature=0))
+
+
+def test_a_shutdown_lets_go_of_the_decoder(tmp_path):
+    with running(save(make_model(), tmp_path)) as engine:
+        assert_decodes(engine, 0)
+        (decoder,) = engine.llm.collective_rpc(lambda worker: weakref.ref(worker._decoder))
+        assert decoder()
+    gc.collect()
+    assert decoder() is None

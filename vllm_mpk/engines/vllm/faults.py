@@ -1,0 +1,34 @@
+"""A time-out reaches vLLM as a bare CUDA error, at whichever call comes next. This names it."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vllm_mpk.errors import KernelTimeoutError
+from vllm_mpk.runtime.decoder import Decoder
+
+
+@contextmanager
+def naming_faults(decoder: Decoder | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if decoder and (fault := decoder.fault()):
+            raise KernelTimeoutError(fault) from error
+        raise
+
+
+def name_faults_of(output: Any, decoder: Decoder) -> None:
+    """For a step's pending output. A method set on the instance would make a reference cycle,
+    and keep the step's tensors until a collection."""
+    output.__class__, output.mpk_decoder = _naming(output.__class__), decoder
+
+
+@functools.cache
+def _naming(base: Any) -> type:
+    def get_output(self: Any) -> Any:
+        with naming_faults(self.mpk_decoder):
+            return base.get_output(self)
+
+    return type(base.__name__, (base,), {"get_output": get_output})

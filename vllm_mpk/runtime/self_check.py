@@ -1,0 +1,90 @@
+"""Runs a step that an engine has just run itself, on every kernel, and compares the results."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.ops.sampling import Sampling
+from vllm_mpk.runtime.decoder import Decoder, LayerCache
+from vllm_mpk.runtime.executor import StepInputs
+
+# Of a row's RMS error over its RMS value. In SmolLM2-135M, bf16 rounding gives 3%, and 6% at worst.
+TYPICAL_LIMIT, WORST_LIMIT = 0.15, 0.4
+
+
+@torch.inference_mode()
+def self_check(
+    decoder: Decoder, caches: Mapping[str, LayerCache], inputs: StepInputs, logits: torch.Tensor
+) -> dict[str, float]:
+    """The decoder is bound to the step's inputs, and the caches hold the KV that it wrote.
+
+    Returns the worst errors, or raises UnsupportedError with them.
+    """
+    written = _NewEntries(caches, inputs, len(logits))
+    kv, worst = written.read(), {"logits": 0.0, "kv": 0.0}
+    if not (logits.isfinite().all() and kv.isfinite().all()):
+        raise UnsupportedError("the start-up check has no reference: stock gave NaN or infinity")
+    for executor in decoder.executors:
+        for rows in sorted({min(limit, len(logits)) for limit in executor.row_limits}):
+            written.clear()
+            tokens, _, (ours, _) = executor.burst([Sampling()] * rows)
+            errors = {
+                "logits": _errors(_centred(ours), _centred(logits[:rows]), logits.dtype),
+                "kv": _errors(written.read()[:, :rows], kv[:, :rows], logits.dtype),
+            }
+            _require_close(errors, rows)
+            if not torch.equal(tokens[:, 0], ours.argmax(-1)):
+                raise UnsupportedError("the start-up check failed: greedy tokens are not the best")
+            worst = {name: max(worst[name], round(x.max().item(), 4)) for name, x in errors.items()}
+        executor.forget()
+    return worst
+
+
+class _NewEntries:
+    """The step's own keys and values, in every layer."""
+
+    def __init__(self, caches: Mapping[str, LayerCache], inputs: StepInputs, rows: int) -> None:
+        self._caches, self._inputs = caches, inputs
+        self._past = inputs.lengths[:rows].long() - 1
+
+    def read(self) -> torch.Tensor:
+        """[2 * layers, rows, the widest layer's columns]"""
+        entries = [half[block, :, offset].flatten(1).T for half, block, offset in self._places()]
+        return torch.nn.utils.rnn.pad_sequence(entries, batch_first=True).transpose(1, 2).float()
+
+    def clear(self) -> None:
+        for half, block, offset in self._places():
+            half[block, :, offset] = 0
+
+    def _places(self) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+        for keys, values, own_table in self._caches.values():
+            table = self._inputs.block_table if own_table is None else own_table
+            page, offset = self._past // keys.shape[2], self._past % keys.shape[2]
+            block = table.gather(1, page[:, None])[:, 0].long()
+            yield from ((half, block, offset) for half in (keys, values))
+
+
+def _centred(logits: torch.Tensor) -> torch.Tensor:
+    """A shift of all logits changes nothing, and would hide an error."""
+    return logits.float() - logits.float().mean(-1, keepdim=True)
+
+
+def _errors(ours: torch.Tensor, stock: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """By row. Values too small for the dtype have no precision to compare."""
+    error, size = (x.square().mean(-1).sqrt() for x in (ours - stock, stock))
+    return (error / (size + torch.finfo(dtype).tiny)).nan_to_num(torch.inf, torch.inf)
+
+
+def _require_close(errors: dict[str, torch.Tensor], rows: int) -> None:
+    figures = {
+        name: (x.median(-1).values.max().item(), x.max().item()) for name, x in errors.items()
+    }
+    if any(typical > TYPICAL_LIMIT or worst > WORST_LIMIT for typical, worst in figures.values()):
+        found = " and ".join(
+            f"{name} by {a:.1%} ({b:.1%} at worst)" for name, (a, b) in figures.items()
+        )
+        raise UnsupportedError(
+            f"the start-up check failed: over {rows} rows it differs from stock in {found}, "
+            f"and the limit is {TYPICAL_LIMIT:.0%} ({WORST_LIMIT:.0%} at worst)"
+        )
