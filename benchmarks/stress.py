@@ -23,7 +23,7 @@ from vllm_mpk.runtime.executor import Executor
 
 SHAPES = Path(__file__).parent / "models/qwen3-0.6b"
 # Ragged, so that attention is dispatched dynamically. Each has room for a burst in its last block.
-CONTEXTS = tuple(64 * (row * 7 % 11) + 1 + row for row in range(1, _C.MAX_ROWS + 1))
+CASE = Case(tuple((1, 64 * (row * 7 % 11) + 1 + row) for row in range(1, _C.MAX_ROWS + 1)))
 BURSTS = (1, 4, 16)
 TURNS_TO_WRAP = 1000
 
@@ -57,7 +57,7 @@ def main() -> None:
     config = AutoConfig.from_pretrained(SHAPES, num_hidden_layers=2, vocab_size=4096, **ids)
     with torch.device("cuda"):
         graph = trace_causal_lm(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
-    decoder, (caches, inputs, _) = Decoder(graph), random_context(graph, Case(CONTEXTS))
+    decoder, (caches, inputs, _) = Decoder(graph), random_context(graph, CASE)
     decoder.bind(caches, inputs)
     expected = {
         (which, turns): run(executor, _C.MAX_ROWS, turns).clone()
