@@ -96,7 +96,8 @@ def main() -> None:
     parser.add_argument("--most-tokens", type=int, default=256)
     args, flags = parser.parse_known_args()
     with serving(flags) as (client, server), ThreadPoolExecutor(args.users) as threads:
-        end, memory, outcomes = time.monotonic() + args.seconds, [], Counter[str]()
+        end = time.monotonic() + args.seconds
+        memory: list[dict[str, int]] = []
 
         def user(seed: int) -> Counter[str]:
             draw, own = random.Random(seed), Counter[str]()
@@ -109,7 +110,7 @@ def main() -> None:
             client.post("/v1/mpk/enable", json={"enabled": len(memory) % 4 > 0}).raise_for_status()
             memory.append(memory_mib(server))
             time.sleep(FLIP_SECONDS)
-        outcomes = sum(users, outcomes)
+        outcomes = sum(users, Counter[str]())
         status, preempted = client.get("/v1/mpk/status").json(), preemptions(client)
     warm, last = memory[len(memory) // 3], memory[-1]
     print(

@@ -76,9 +76,10 @@ def test_a_full_disk_costs_a_compile_and_leaves_nothing(folder, caplog):
     assert not list(folder.iterdir())
 
 
-def test_a_home_that_cannot_be_written_costs_a_compile(folder, monkeypatch, caplog):
+def test_neither_nvcc_nor_a_writable_home_is_needed(folder, monkeypatch, caplog):
     (folder / "file").touch()  # permissions would not stop root
-    monkeypatch.setenv("HOME", str(folder / "file"))
+    for variable in ("HOME", "PATH", "CUDA_HOME"):
+        monkeypatch.setenv(variable, str(folder / "file"))
     monkeypatch.delenv("MPK_CACHE_DIR")
     assert small_kernel().code.startswith(b"\x7fELF") and "cannot be stored" in caplog.text
     with pytest.raises(OSError, match="file"):

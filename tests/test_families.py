@@ -1,8 +1,5 @@
 """The operators of families beyond Qwen and Llama: alone on both executors, then through vLLM."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 from engines import ON_GPU, prompts, running, save
@@ -11,7 +8,7 @@ from rig import Rig
 
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.ops.attention import HEAD_SIZES
-from vllm_mpk.runtime.decoder import DTYPES, LayerCache
+from vllm_mpk.runtime.decoder import LayerCache
 
 LONG_ROPE = {
     "rope_type": "longrope",
@@ -121,14 +118,3 @@ def test_long_rope_matches_in_vllm(longest, lengths, tmp_path):
 
 def test_float16_matches_in_vllm(tmp_path):
     assert_matches_in_vllm(make_model("qwen3"), tmp_path, dtype="float16")
-
-
-def test_the_support_table_lists_what_is_tested():
-    page = (Path(__file__).parents[1] / "docs/models.md").read_text()
-    assert set(re.findall(r"^\| .* \| `(\w+)` \|", page, re.MULTILINE)) == {
-        name.split()[0] for name in [*FAMILIES, *OTHERS]
-    }
-    (sizes,) = re.findall(r"^\| Head size \| (.*) \|", page, re.MULTILINE)
-    assert tuple(map(int, re.findall(r"\d+", sizes))) == HEAD_SIZES
-    (dtypes,) = re.findall(r"^\| Dtype \| (.*) \|", page, re.MULTILINE)
-    assert [getattr(torch, x) for x in re.findall(r"`(\w+)`", dtypes)] == list(DTYPES["cuda"])

@@ -1,12 +1,20 @@
 """What operators do to a running engine."""
 
 import gc
+import logging
 import weakref
+from itertools import product
 
 import pytest
 from engines import prompts, running, save
 from models import make_model, make_other
 from test_bursts import assert_greedy_for, bursting, expecting_bursts, generate
+
+
+@pytest.fixture
+def caplog_vllm(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    return caplog
 
 
 def other_weights(family):
@@ -72,6 +80,17 @@ def test_bursts_cross_windows_in_several_kv_groups(overlapped, tmp_path):
         assert_greedy_for(path, requests)
         again = [[*x.prompt_token_ids, *x.outputs[0].token_ids] for x in requests]
         assert_greedy_for(path, generate(engine, again, max_tokens=9, temperature=0))
+
+
+@pytest.mark.gpu
+@pytest.mark.every_release
+def test_no_shape_compiles_after_start_up(tmp_path, monkeypatch, caplog_vllm):
+    with bursting(save(make_model(), tmp_path), True, 16, max_model_len=1024) as engine:
+        monkeypatch.setattr("vllm_mpk.runtime.build.core.Program", None)
+        for rows, length, tokens in product((1, 9, 17), (5, 600), (4, 40)):
+            generate(engine, prompts(*[length] * rows), max_tokens=tokens, temperature=0)
+        assert len(engine.status()["bursts"]) > 2
+    assert "_post_update_kernel" not in caplog_vllm.text  # the one that bursts specialise
 
 
 def test_a_shutdown_lets_go_of_the_decoder(tmp_path):

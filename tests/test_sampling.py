@@ -23,13 +23,13 @@ SETTINGS = {
 
 
 @functools.cache
-def shared_rig(device, vocabulary=1000, layers=2):
-    return Rig(make_model("qwen3", device, vocab_size=vocabulary, num_hidden_layers=layers))
+def shared_rig(device, vocabulary=1000, layers=2, dtype=None):
+    return Rig(make_model("qwen3", device, dtype, vocab_size=vocabulary, num_hidden_layers=layers))
 
 
-def with_logits(device, logits):
+def with_logits(device, logits, dtype=None):
     """Sixteen equal rows whose logits are about these, and the logits as they come out."""
-    rig = shared_rig(device, len(logits), 1).start([0] * 16)
+    rig = shared_rig(device, len(logits), 1, dtype).start([0] * 16)
     rig.inputs.token_ids[:] = 1
     hidden = rig.step().hidden[0].float()
     rig.model.lm_head.weight[:] = logits.to(device)[:, None] * hidden / hidden.square().sum()
@@ -103,9 +103,10 @@ def test_greedy_takes_the_first_of_equal_logits(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("spread", [0, 1e-2, 1, 4, 40])
 @pytest.mark.parametrize("vocabulary", [1001, 151936])
-def test_the_kernel_draws_what_sorting_draws(vocabulary, spread):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_kernel_draws_what_sorting_draws(vocabulary, spread, dtype):
     noise = torch.randn(vocabulary, generator=torch.Generator().manual_seed(0))
-    rig, logits = with_logits("cuda", spread * (noise - 1))
+    rig, logits = with_logits("cuda", spread * (noise - 1), dtype)
     for sampling in [
         *SETTINGS.values(),
         *(CHAT._replace(top_k=k) for k in (0, 1, 120, 132, 133, 900, vocabulary - 1)),
