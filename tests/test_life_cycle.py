@@ -93,6 +93,18 @@ def test_no_shape_compiles_after_start_up(tmp_path, monkeypatch, caplog_vllm):
     assert "_post_update_kernel" not in caplog_vllm.text  # the one that bursts specialise
 
 
+def test_an_output_that_carries_iteration_timings_carries_the_report_too(tmp_path, monkeypatch):
+    """Only on a GPU does vLLM time iterations, and wrap an output so."""
+    from vllm.v1.worker.iteration_timing import _WithIterationRecords
+
+    from vllm_mpk.engines.vllm.worker import Worker
+
+    sample = Worker.sample_tokens
+    monkeypatch.setattr(Worker, "sample_tokens", lambda *x: _WithIterationRecords(sample(*x), []))
+    with bursting(save(make_model(), tmp_path), True) as engine, expecting_bursts(engine):
+        generate(engine, prompts(9), max_tokens=20, temperature=0)
+
+
 def test_a_shutdown_lets_go_of_the_decoder(tmp_path):
     with running(save(make_model(), tmp_path)) as engine:
         assert_decodes(engine, 0)

@@ -174,9 +174,40 @@ def run_another_body(program, sections):
     sections.tasks["body"][first_of(program, "Linear")] = 0
 
 
+def swap_two_pools(program, sections):
+    tasks = sections.tasks
+    first, *_, last = np.flatnonzero(
+        (tasks["pool"] != _C.NONE) & (tasks["tile"]["begin"] == 0) & (tasks["tile"]["part"] == 1)
+    )
+    tasks["pool"][[first, last]] = tasks["pool"][[last, first]]
+
+
+def drop_the_pools(program, sections):
+    sections.tasks["pool"] = _C.NONE
+
+
+def read_deeper(program, sections):
+    sections.tasks["arguments"]["size"][first_of(program, "Linear")] *= 2
+
+
+def take_a_norm_from_a_buffer(program, sections):
+    operands = sections.operators["operands"][sections.tasks["op"][first_of(program, "Linear")]]
+    operands[Linear.operands.index("norm")] = operands[Linear.operands.index("output")]
+
+
+def share_a_kv_cache(program, sections):
+    externals = sections.operators["operands"]["external"]
+    externals[externals == program.externals.index("1:keys")] = program.externals.index("0:keys")
+
+
 @pytest.mark.parametrize(
     ("edit", "flaw"),
     [
+        (swap_two_pools, "no pool of its own"),
+        (drop_the_pools, "no pool of its own"),
+        (read_deeper, "does not declare"),
+        (take_a_norm_from_a_buffer, "does not declare"),
+        (share_a_kv_cache, "share a KV cache"),
         (count_only_the_end, "may read its partials before"),
         (rearm_at_once, "may overwrite memory before task"),
         (rearm_too_little, "buffer 0 is never written"),

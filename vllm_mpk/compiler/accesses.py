@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from vllm_mpk import _C
 from vllm_mpk.ops.body import Body, Regions, Tile
 
@@ -26,10 +28,16 @@ class Access(NamedTuple):
     op: int
     body: Body
     tile: Tile
+    pool: int
     wait: int
     signals: list[int]
     reads: dict[str, Region]  # by operand
     writes: dict[str, Region]
+
+    @property
+    def whole_tile(self) -> tuple[int, int, int, int]:
+        """The same for all of its parts."""
+        return self.op, self.tile.begin, self.tile.end, self.tile.parts
 
 
 def require(holds: object, flaw: str) -> None:
@@ -42,8 +50,20 @@ def decode(sections: "Sections", variants: Sequence["Variant"]) -> list[Access]:
     require(sections.header["bodies"][0] == len(variants), "its bodies are not the kernel's")
     slots = sections.operators["operands"][["buffer", "external", "start", "size"]].tolist()
     signals = sections.signals.tolist()
-    fields = ["op", "body", "tile", "wait_event", "first_signal", "signal_count"]
+    fields = [
+        "op",
+        "body",
+        "tile",
+        "pool",
+        "arguments",
+        "wait_event",
+        "first_signal",
+        "signal_count",
+    ]
     tasks = sections.tasks[fields].tolist()
+    arguments = np.array([x.body.arguments() for x in variants], _C.TASK["arguments"]).tolist()
+    caches = [x[1] for operands in slots for x in operands if x[1] != _C.NONE and x[3] == _C.NONE]
+    require(len(set(caches)) == len(caches), "race: two operators share a KV cache")
 
     @cache
     def activations(op: int, variant: int) -> dict[str, Region]:
@@ -58,16 +78,35 @@ def decode(sections: "Sections", variants: Sequence["Variant"]) -> list[Access]:
         }
 
     def access(task: int, sm: int) -> Access:
-        op, variant, bounds, wait, first, count = tasks[task]
+        op, variant, bounds, pool, given, wait, first, count = tasks[task]
         body, tile, operands = variants[variant].body, Tile(*bounds), activations(op, variant)
         reads, writes = (_within(task, x, operands) for x in (body.reads(tile), body.writes(tile)))
-        return Access(task, sm, op, body, tile, wait, signals[first : first + count], reads, writes)
+        if given != arguments[variant] or len(reads) + len(writes) != len(operands):
+            require(False, f"task {task} would read what its body does not declare")
+        sent = signals[first : first + count]
+        return Access(task, sm, op, body, tile, pool, wait, sent, reads, writes)
 
     starts = sections.queue_starts.tolist()
     queues = [
         [access(task, sm) for task in range(*starts[sm : sm + 2])] for sm in range(len(starts) - 1)
     ]
-    return list(_in_order(queues))
+    accesses = list(_in_order(queues))
+    _check_parts(accesses)
+    return accesses
+
+
+def _check_parts(accesses: list[Access]) -> None:
+    tiles = defaultdict(list)
+    for access in accesses:
+        tiles[access.whole_tile].append(access)
+    for (op, *_, count), parts in tiles.items():
+        body, pools = parts[0].body, {x.pool for x in parts}
+        is_whole = len({x.tile.part for x in parts}) == len(parts) == count
+        require(
+            is_whole and (body.has_parts or count == 1), f"operator {op} lacks or repeats a part"
+        )
+        has_own_pool = len(pools) == 1 and _C.NONE not in pools
+        require(has_own_pool or not body.pooled, f"race: operator {op} has no pool of its own")
 
 
 def _within(task: int, regions: Regions, operands: dict[str, Region]) -> dict[str, Region]:

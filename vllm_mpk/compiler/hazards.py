@@ -107,10 +107,12 @@ class Turn:
             polls = access.body.polls and region.buffer in self._polled
             flaw = f"race: task {access.task} may read its {name} before"
             self._require_all(writers, declared if polls else visible, flaw)
+            if polls and name in access.body.reads_late:
+                continue
             by_rows = polls and name not in access.body.awaits_all_rows
             same_row |= flow.same_row
             all_rows |= flow.all_rows if by_rows else flow.same_row
-        for write in self._tiles[_tile(access)]:
+        for write in self._tiles[access.whole_tile]:
             write.flow = Flow(same_row, all_rows)
             if tenants := self._tenants[write.region.buffer]:
                 flaw = f"race: task {access.task} may overwrite memory before"
@@ -144,9 +146,8 @@ class Turn:
         return found
 
     def _gather(self) -> None:
-        parts = defaultdict(list)
         for nth, access in enumerate(self._accesses):
-            parts[tile := _tile(access)].append(access.tile.part)
+            tile = access.whole_tile
             if tile not in self._tiles:
                 self._tiles[tile] = [Write(region) for region in access.writes.values()]
                 for write in self._tiles[tile]:
@@ -155,10 +156,6 @@ class Turn:
                 write.tasks |= 1 << nth
             for region in (*access.reads.values(), *access.writes.values()):
                 self._users[region.buffer] |= 1 << nth
-        for (op, *_, count), found in parts.items():
-            require(
-                len(set(found)) == len(found) == count, f"operator {op} lacks or repeats a part"
-            )
         for buffer, writes in self._writes.items():
             writes.sort(key=lambda write: write.region)
             disjoint = all(a.region.end <= b.region.begin for a, b in pairwise(writes))
@@ -198,7 +195,3 @@ class Turn:
             is_task = nth < len(self._accesses)
             other = f"task {self._accesses[nth].task}" if is_task else "the caller"
             require(False, f"{flaw} {other} is done")
-
-
-def _tile(access: Access) -> tuple[int, int, int, int]:
-    return access.op, access.tile.begin, access.tile.end, access.tile.parts

@@ -46,8 +46,10 @@ class Body(ABC):
     float32_weights: ClassVar[tuple[str, ...]] = ()  # the others have the model's dtype
     polls: ClassVar[bool] = False  # the CUDA twin waits for each activation that it reads
     awaits_all_rows: ClassVar[tuple[str, ...]] = ()  # of these, before it writes any row
+    reads_late: ClassVar[tuple[str, ...]] = ()  # it may write before it has read all of these
     follows_all: ClassVar[bool] = False  # it starts after every earlier operator, on every SM
     generic: ClassVar[bool] = False  # the CUDA twin sees at run time which operands it has
+    has_parts: ClassVar[bool] = False  # it writes only the rows or items of its part of a tile
     pooled: ClassVar[bool] = False  # the parts of a tile may claim its items as they fall free
 
     def constants(self) -> dict[str, float]:

@@ -26,7 +26,7 @@ class Linear(Body):
 
     operands = ("input", "norm", "weight", "bias", "up_weight", "up_bias", "residual", "output")
     polls = generic = True
-    awaits_all_rows = ("input",)
+    awaits_all_rows, reads_late = ("input",), ("residual",)
 
     def __post_init__(self) -> None:
         if self.depth % 8:

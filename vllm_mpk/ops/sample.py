@@ -16,6 +16,7 @@ class Sample(Body):
     span: int
 
     operands = ("logits", "summaries")
+    has_parts = True
 
     def tiles(self, sms: int) -> list[Tile]:
         parts = min(sms, _C.MAX_ROWS)

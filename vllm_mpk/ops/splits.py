@@ -20,6 +20,8 @@ class SplitBody(Body):
     split_from: int = 0  # a shorter past stays whole
     min_span: int = 0
 
+    has_parts = True
+
     def constants(self) -> dict[str, float]:
         derived = {"stage_positions": self.stage_positions, "task_heads": self.task_heads}
         return {**super().constants(), **derived, "partial_extra": PARTIAL_EXTRA}

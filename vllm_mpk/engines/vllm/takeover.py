@@ -80,7 +80,8 @@ class Takeover:
             token_seconds=self._decoder.token_seconds,
             host_seconds=started and time.perf_counter() - started,
         )
-        output.model_runner_output = ReportingOutput.of(output.model_runner_output, report)
+        pending = release().unwrapped(output)
+        pending.model_runner_output = ReportingOutput.of(pending.model_runner_output, report)
 
     def _divert(self, owner: Any, name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
         stock = getattr(owner, name)

@@ -41,6 +41,10 @@ class Release:
         """The owner and the name of what the sampler's logits come from."""
         return runner.model_state, "compute_sample_logits"
 
+    def unwrapped(self, output: Any) -> Any:
+        """The runner's own pending output, which --enable-logging-iteration-details wraps."""
+        return getattr(output, "_output", output)
+
     def as_request_indices(self, tensor: Any) -> Any:
         return tensor.long()
 
