@@ -1,11 +1,10 @@
 """The kernel cache, through what befalls disks and processes."""
 
-import os
 import pwd
 import resource
 import signal
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -50,19 +49,16 @@ def test_a_damaged_file_is_replaced(folder, damage):
     assert [small_kernel(), small_kernel()] == [(cubin, False), (cubin, True)]
 
 
-def die_while_storing():
-    Path.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL)
-    small_kernel()
+def start(prelude="pass"):
+    script = f"from test_cache import *; {prelude}; small_kernel()"
+    return subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parent)
 
 
 def test_two_starts_at_once_follow_a_killed_one(folder):
-    processes = get_context("spawn")
-    (killed := processes.Process(target=die_while_storing)).start()
-    killed.join()
-    assert killed.exitcode == -signal.SIGKILL and not list(folder.glob("*.cubin"))
-    with ProcessPoolExecutor(2, processes) as pool:
-        first, second = pool.map(small_kernel, [1.0, 1.0])
-    assert small_kernel() == (first.code, True) and first.code == second.code
+    killed = start("Path.replace = lambda *paths: signal.raise_signal(signal.SIGKILL)")
+    assert killed.wait() == -signal.SIGKILL and not list(folder.glob("*.cubin"))
+    assert [process.wait() for process in [start(), start()]] == [0, 0]
+    assert small_kernel().was_cached and len(list(folder.glob("*.cubin"))) == 1
 
 
 def test_a_full_disk_costs_a_compile_and_leaves_nothing(folder, caplog):
