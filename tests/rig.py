@@ -1,6 +1,7 @@
 """Runs a transformers model through the compiler, teacher-forced, over a paged KV cache."""
 
 import copy
+from inspect import signature
 from typing import NamedTuple
 
 import torch
@@ -19,11 +20,13 @@ class Forward(NamedTuple):
 
 
 def forward(model, tokens, positions):
+    cache = DynamicCache()  # the model's own would drop what has left a window
+    name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
     output = model(
         input_ids=tokens[None],
         position_ids=positions[None],
         attention_mask=torch.ones_like(tokens)[None],
-        past_key_values=(cache := DynamicCache()),  # which keeps what has left a window
+        **{name: cache},
         output_hidden_states=True,
     )
     kv = torch.stack([torch.cat([layer.keys[0], layer.values[0]], -1) for layer in cache.layers])
