@@ -68,11 +68,8 @@ def main() -> None:
         decoder.executors = [delayed(executor, graph.device) for executor in decoder.executors]
         decoder.bind(caches, inputs)
 
-    steps, started, wrong = (
-        0,
-        time.monotonic(),
-        torch.zeros((), dtype=torch.int64, device=graph.device),
-    )
+    steps, started = 0, time.monotonic()
+    wrong = torch.zeros((), dtype=torch.int64, device=graph.device)
     while steps < args.steps:
         (which, turns), rows = draw.choice([*expected]), draw.randint(1, _C.MAX_ROWS)
         wrong += (run(decoder.executors[which], rows, turns) != expected[which, turns][:rows]).any()

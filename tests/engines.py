@@ -103,9 +103,8 @@ class Engine:
                 exact.append(model(torch.tensor([tokens])).logits[0, start - 1 : -1])
             prefixes += [tokens[:end] for end in range(start, len(tokens))]
         stock = None
-        if (
-            self.llm.model_config.dtype != torch.float32
-        ):  # one token from a prompt is a prefill, so stock makes it, from its own KV
+        if self.llm.model_config.dtype != torch.float32:
+            # One token from a prompt is a prefill, so stock makes it, from its own KV.
             self.llm.reset_prefix_cache()
             stock = torch.cat([logits_of(request) for request in self.generate(prefixes, 1)])
         return error_ratio(torch.cat(ours), torch.cat(exact), stock)

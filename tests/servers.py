@@ -21,6 +21,10 @@ PLAIN = {
 }
 
 
+def path_with(*folders):
+    return os.pathsep.join(filter(None, [*map(str, folders), os.getenv("PYTHONPATH")]))
+
+
 def run(command, **options):
     options = {"env": PLAIN, **options}
     return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)

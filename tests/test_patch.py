@@ -12,7 +12,7 @@ import torch
 import vllm
 from engines import save
 from models import make_model
-from servers import VLLM_MPK, run, serving, status
+from servers import VLLM_MPK, path_with, run, serving, status
 
 PATCH = Path(__file__).parents[1] / "patches/vllm-0.35-executor.patch"
 THROUGH_THE_REGISTRY = """
@@ -38,10 +38,6 @@ def patched(tmp_path_factory):
         shutil.copy(installed.parent / name, folder / name)
     subprocess.run(["git", "apply", PATCH], cwd=folder, check=True)
     return folder
-
-
-def path_with(folder):
-    return os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))
 
 
 def test_its_own_tests_pass(patched):

@@ -1,6 +1,5 @@
 """A wrong kernel is refused at start-up, and a stalled one fails the server by name."""
 
-import os
 import re
 import time
 from contextlib import suppress
@@ -13,7 +12,7 @@ import torch
 from engines import ON_GPU, prompts, running, save
 from models import SPLIT_FROM, make_model
 from rig import Rig
-from servers import VLLM_MPK, serving
+from servers import VLLM_MPK, path_with, serving
 
 from vllm_mpk import UnsupportedError
 from vllm_mpk.compiler.program import Program
@@ -127,7 +126,7 @@ def test_a_dropped_signal_fails_health_by_name_and_sends_no_token(tmp_path):
         "--max-model-len 128 --kv-cache-memory-bytes 50000000 -cc.mode=0 --mpk-force "
         "--gpu-memory-utilization 0.02 --worker-extension-cls extensions.Saboteur"
     )
-    paths = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    paths = path_with(Path(__file__).parent)
     request = {"prompt": [5, 6, 7], "max_tokens": 4, "temperature": 0, "return_token_ids": True}
     command = [*VLLM_MPK, "serve", path, *flags.split()]
     with (
@@ -141,8 +140,7 @@ def test_a_dropped_signal_fails_health_by_name_and_sends_no_token(tmp_path):
         with suppress(httpx.TransportError):  # the server may be gone already
             assert client.get("/health").is_server_error
     sent = re.findall(r'"token_ids":\[(.*?)\]', answer)
-    assert (
-        sent in ([], [str(good["token_ids"][0])]) and '"error"' in answer
-    )  # at most the prefill's
+    assert sent in ([], [str(good["token_ids"][0])])  # at most the prefill's
+    assert '"error"' in answer
     named = r"KernelTimeoutError: The megakernel timed out: SM \d+ waited for event \d+, which"
     assert re.search(named, (tmp_path / "log").read_text())

@@ -1,7 +1,6 @@
 """The status, switch and metrics of a real server, with several engines and API processes."""
 
 import json
-import os
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,7 @@ import torch
 from engines import ON_GPU, prompts, save
 from models import make_model
 from prometheus_client.parser import text_string_to_metric_families
-from servers import VLLM_MPK, serving, status
+from servers import VLLM_MPK, path_with, serving, status
 
 ROOT = Path(__file__).parents[1]
 ENGINES = 1 if ON_GPU else 2
@@ -41,7 +40,7 @@ def server(folder):
         f"--data-parallel-size {ENGINES} --api-server-count 2 --middleware extensions.stamp "
         "--middleware starlette.middleware.gzip.GZipMiddleware --mpk-force --mpk-max-burst 3"
     )
-    paths = os.pathsep.join([str(ROOT / "tests"), str(folder), os.environ.get("PYTHONPATH", "")])
+    paths = path_with(ROOT / "tests", folder)
     variables = {**SHARING, "PYTHONPATH": paths, "VLLM_PLUGINS": "mpk,mine"}
     command = [*VLLM_MPK, "serve", folder / "model", *flags.split()]
     with (folder / "log").open("w") as log, serving(command, log, **variables) as client:

@@ -40,9 +40,13 @@ class Access(NamedTuple):
         return self.op, self.tile.begin, self.tile.end, self.tile.parts
 
 
+def invalid(flaw: str) -> ValueError:
+    return ValueError(f"invalid program: {flaw}")
+
+
 def require(holds: object, flaw: str) -> None:
     if not holds:
-        raise ValueError(f"invalid program: {flaw}")
+        raise invalid(flaw)
 
 
 def decode(sections: "Sections", variants: Sequence["Variant"]) -> list[Access]:
@@ -82,7 +86,7 @@ def decode(sections: "Sections", variants: Sequence["Variant"]) -> list[Access]:
         body, tile, operands = variants[variant].body, Tile(*bounds), activations(op, variant)
         reads, writes = (_within(task, x, operands) for x in (body.reads(tile), body.writes(tile)))
         if given != arguments[variant] or len(reads) + len(writes) != len(operands):
-            require(False, f"task {task} would read what its body does not declare")
+            raise invalid(f"task {task} would read what its body does not declare")
         sent = signals[first : first + count]
         return Access(task, sm, op, body, tile, pool, wait, sent, reads, writes)
 
@@ -114,7 +118,7 @@ def _within(task: int, regions: Regions, operands: dict[str, Region]) -> dict[st
     for name in regions.keys() & operands.keys():
         (buffer, start, end), columns = operands[name], regions[name]
         if not start + columns.start < start + columns.stop <= end:
-            require(False, f"task {task} reaches outside its {name}")
+            raise invalid(f"task {task} reaches outside its {name}")
         placed[name] = Region(buffer, start + columns.start, start + columns.stop)
     return placed
 

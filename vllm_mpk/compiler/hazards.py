@@ -15,7 +15,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_mpk import _C
-from vllm_mpk.compiler.accesses import Access, Region, decode, require
+from vllm_mpk.compiler.accesses import Access, Region, decode, invalid, require
 from vllm_mpk.ops.rearm import Rearm
 
 if TYPE_CHECKING:
@@ -194,4 +194,4 @@ class Turn:
             nth = (needed & ~known).bit_length() - 1
             is_task = nth < len(self._accesses)
             other = f"task {self._accesses[nth].task}" if is_task else "the caller"
-            require(False, f"{flaw} {other} is done")
+            raise invalid(f"{flaw} {other} is done")

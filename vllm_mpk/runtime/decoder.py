@@ -35,6 +35,9 @@ class LayerCache(NamedTuple):
     values: torch.Tensor
     block_table: torch.Tensor | None = None  # if it is not the step's
 
+    def blocks_in(self, step: StepInputs) -> torch.Tensor:
+        return step.block_table if self.block_table is None else self.block_table
+
 
 def require_dtype(dtype: torch.dtype, device_type: str) -> None:
     if device_type not in DTYPES:
@@ -76,7 +79,7 @@ class Decoder:
         block_size = next(iter(caches.values())).keys.shape[2]
         for node in self.graph.attentions:
             self._check_cache(node, cache := caches[node.layer], block_size)
-            table = inputs.block_table if cache.block_table is None else cache.block_table
+            table = cache.blocks_in(inputs)
             for part, tensor in cache._replace(block_table=table)._asdict().items():
                 externals[Cache(node.layer, part).name] = tensor
             has_own = Cache(node.layer, "block_table").name in self.executors[0].program.externals

@@ -58,11 +58,10 @@ class _NewEntries:
             half[block, :, offset] = 0
 
     def _places(self) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-        for keys, values, own_table in self._caches.values():
-            table = self._inputs.block_table if own_table is None else own_table
-            page, offset = self._past // keys.shape[2], self._past % keys.shape[2]
-            block = table.gather(1, page[:, None])[:, 0].long()
-            yield from ((half, block, offset) for half in (keys, values))
+        for cache in self._caches.values():
+            page, offset = self._past // cache.keys.shape[2], self._past % cache.keys.shape[2]
+            block = cache.blocks_in(self._inputs).gather(1, page[:, None])[:, 0].long()
+            yield from ((half, block, offset) for half in (cache.keys, cache.values))
 
 
 def _centred(logits: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ from vllm import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 from vllm_mpk.engines.vllm.versions import release
+from vllm_mpk.ops.body import ceil_div
 
 
 def decode_on_stock(worker: Any, most_rows: int, most_past: int) -> torch.Tensor:
@@ -21,7 +22,7 @@ def decode_on_stock(worker: Any, most_rows: int, most_past: int) -> torch.Tensor
     size, groups = runner.block_tables.block_sizes[0], runner.block_tables.num_kv_cache_groups
     free = (runner.kv_cache_config.num_blocks - 1) // groups  # block 0 is the null block
     rows = min(most_rows, runner.max_num_reqs, runner.max_num_tokens, max(1, free // 2))
-    shared = min(-(-most_past // size), (runner.max_model_len - 2) // size, free - rows)
+    shared = min(ceil_div(most_past, size), (runner.max_model_len - 2) // size, free - rows)
     vocabulary = range(runner.model_config.get_vocab_size())
     tokens = random.Random(0).choices(vocabulary, k=shared * size + rows)
 
