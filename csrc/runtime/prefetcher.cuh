@@ -16,10 +16,13 @@ struct Prefetcher : Role {
   }
 
   __device__ void stream_rows(const void* row, u32 count, u32 bytes, u32) {
-    // It needs no bound of its own: the loader's wait for the same stage has one.
-    while (static_cast<int>(stage - shared.issued) >= kLookahead) __nanosleep(100);
-    while (!is_issued() && !shared.filled[ring.index].has_passed(ring.parity)) {
-    }
+    await_block<kRingWait>(launch, [&] {
+      const bool is_near = static_cast<int>(stage - shared.issued) < kLookahead;
+      if (!is_near) __nanosleep(100);
+      return is_near;
+    });
+    await_block<kRingWait>(
+        launch, [&] { return is_issued() || shared.filled[ring.index].has_passed(ring.parity); });
     if (!is_issued() && lane < count) ptx::prefetch_to_l2(row, bytes);
     skip_stage();
   }

@@ -26,11 +26,17 @@ __device__ inline void give_up(Fault* fault, Wait wait, u32 task = kNone, u32 ev
   __trap();
 }
 
+// For what another warp of this block does.
+template <Wait kWait, class Condition>
+__device__ void await_block(const Launch& launch, Condition holds) {
+#pragma unroll 1
+  for (u32 polls = 0; !holds(); ++polls)
+    if (polls == kBarrierPolls) give_up(launch.fault, kWait);
+}
+
 template <Wait kWait>
 __device__ void await_barrier(const Launch& launch, ptx::Barrier& barrier, u32 parity) {
-#pragma unroll 1
-  for (u32 polls = 0; !barrier.has_passed(parity); ++polls)
-    if (polls == kBarrierPolls) give_up(launch.fault, kWait);
+  await_block<kWait>(launch, [&] { return barrier.has_passed(parity); });
 }
 
 // Counters only grow. The signed difference stays right when they wrap around.
