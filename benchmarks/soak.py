@@ -16,6 +16,7 @@ from typing import Any
 
 import httpx
 import psutil
+import pynvml
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -78,9 +79,17 @@ def ask(client: httpx.Client, draw: random.Random, most_tokens: int) -> str:
 
 
 def memory_mib(server: psutil.Process) -> dict[str, int]:
-    free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
-    host = sum(process.memory_info().rss for process in [server, *server.children(recursive=True)])
-    return {"host": host >> 20, "gpu": (total - free) >> 20}
+    processes = [server, *server.children(recursive=True)]
+    used = {"host": sum(process.memory_info().rss for process in processes)}
+    if torch.cuda.is_available():  # by process, so that the GPU may be shared
+        pynvml.nvmlInit()
+        gpus = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        users = [x for gpu in gpus for x in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)]
+        ours = {process.pid for process in processes}
+        used["gpu"] = sum(x.usedGpuMemory for x in users if x.pid in ours)
+        if not used["gpu"]:
+            sys.exit("The driver does not list the server. In Docker, run this with --pid host.")
+    return {kind: size >> 20 for kind, size in used.items()}
 
 
 def preemptions(client: httpx.Client) -> int:
