@@ -5,6 +5,7 @@ import argparse
 import random
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -26,12 +27,17 @@ SHAPES = Path(__file__).parent / "models/qwen3-0.6b"
 CASE = Case(tuple((1, 64 * (row * 7 % 11) + 1 + row) for row in range(1, _C.MAX_ROWS + 1)))
 BURSTS = (1, 4, 16)
 TURNS_TO_WRAP = 1000
+# Each MPK_JITTER's share of the launches. Rare delays leave a few warps far behind all others.
+# Frequent ones shuffle every hand-over, but make a step several times as long.
+JITTERS = {12: 0.95, 4: 0.05}
 
 
-def delayed(executor: Executor, device: torch.device) -> CudaExecutor:
-    program = executor.program
-    sources = {rows: f"#define MPK_JITTER\n{kernel_source(program, rows)}" for rows in ROW_LIMITS}
-    cubins = {rows: Cubin(compile_kernel(source)[0], False) for rows, source in sources.items()}
+def delayed(executor: Executor, jitter: int, device: torch.device) -> CudaExecutor:
+    program, define = executor.program, f"#define MPK_JITTER {jitter}\n"
+    sources = (define + kernel_source(program, rows) for rows in ROW_LIMITS)
+    with ThreadPoolExecutor() as threads:
+        compiled = zip(ROW_LIMITS, threads.map(compile_kernel, sources), strict=True)
+    cubins = {rows: Cubin(code, False) for rows, (code, _) in compiled}
     result, turns = CudaExecutor(program, cubins, device), 2**32 - TURNS_TO_WRAP
     counts = np.bincount(program.sections.signals)[: program.count("counted_events")]
     counters = np.repeat(counts * turns % 2**32, _C.COUNTER_STRIDE)
@@ -64,15 +70,19 @@ def main() -> None:
         for which, executor in enumerate(decoder.executors)
         for turns in BURSTS
     }
-    if not args.no_delays:
-        decoder.executors = [delayed(executor, graph.device) for executor in decoder.executors]
-        decoder.bind(caches, inputs)
+    forms = [
+        [x if args.no_delays else delayed(x, jitter, graph.device) for x in decoder.executors]
+        for jitter in JITTERS
+    ]
+    decoder.executors = list(dict.fromkeys(x for form in forms for x in form))
+    decoder.bind(caches, inputs)
 
     steps, started = 0, time.monotonic()
     wrong = torch.zeros((), dtype=torch.int64, device=graph.device)
     while steps < args.steps:
         (which, turns), rows = draw.choice([*expected]), draw.randint(1, _C.MAX_ROWS)
-        wrong += (run(decoder.executors[which], rows, turns) != expected[which, turns][:rows]).any()
+        (executors,) = draw.choices(forms, [*JITTERS.values()])
+        wrong += (run(executors[which], rows, turns) != expected[which, turns][:rows]).any()
         steps += turns
     if wrong:
         sys.exit(f"{int(wrong):,} launches gave other logits.")

@@ -92,9 +92,8 @@ def test_only_the_traced_kernel_reads_clocks():
 
 def test_the_kernel_with_injected_delays_compiles():
     source = build.kernel_source(program(make_model(dtype=torch.bfloat16)), 32)
-    assert (
-        build.compile_kernel(f"#define MPK_JITTER\n{source}")[0] != build.compile_kernel(source)[0]
-    )
+    delayed = f"#define MPK_JITTER 4\n{source}"
+    assert build.compile_kernel(delayed)[0] != build.compile_kernel(source)[0]
 
 
 def test_the_stream_kernel_compiles():

@@ -12,11 +12,11 @@ namespace mpk {
 constexpr u32 kEventPolls = 1u << 22;
 constexpr u32 kBarrierPolls = 1u << 29;
 
-// Stress tests define MPK_JITTER, and a warp then sleeps here at random.
+// Stress tests define MPK_JITTER, and a warp then sleeps here once in 2^MPK_JITTER times.
 __device__ inline void jitter() {
 #ifdef MPK_JITTER
   const u32 noise = __shfl_sync(0xffffffff, (ptx::cycles() + blockIdx.x) * 0x9e3779b1, 0);
-  if (noise >> 28 == 0) __nanosleep(noise >> 8 & 0x3fff);
+  if (noise >> (32 - MPK_JITTER) == 0) __nanosleep(noise >> 4 & 0x3fff);
 #endif
 }
 
