@@ -1,6 +1,7 @@
 """One vLLM engine under test, driven as its API server drives it. Each lives in its own process."""
 
 import asyncio
+import gc
 import itertools
 import random
 import statistics
@@ -42,6 +43,7 @@ class Arm:
         )
         self._run = asyncio.Runner().run
         self._requests = itertools.count()
+        gc.freeze()  # as the API server does: a full collection would stall the outputs
 
     def setup(self) -> str:
         card = vllm.platforms.current_platform.get_device_name()

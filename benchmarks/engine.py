@@ -49,8 +49,9 @@ def compare(
             times = f"{stock:.3f} | {mpk:.3f} | {mean_step_bytes(graph, case) / rate:.3f}"
             dynamic = arms[1]("status")["tasks"]["dynamic"] - before
             print(f"| {case} | {name} | {times} | {stock / mpk:.2f} | {dynamic:,} |", flush=True)
-    stock, mpk = (arm("median_first_token_ms") for arm in arms)
-    print(f"median ms to first token: {stock:.1f} on stock, {mpk:.1f} with the megakernel")
+    if args.first_token:
+        stock, mpk = (arm("median_first_token_ms") for arm in arms)
+        print(f"median ms to first token: {stock:.1f} on stock, {mpk:.1f} with the megakernel")
     print(f"mpk_status: {arms[1]('status')}", flush=True)
 
 
@@ -59,6 +60,8 @@ def main() -> None:
     options.add_argument("--samplings", nargs="+", choices=SAMPLINGS, default=list(SAMPLINGS))
     options.add_argument("--force", action="store_true", help="as with --mpk-force")
     options.add_argument("--repeats", type=int, default=3, help="default: %(default)s")
+    options.add_argument("--first-token", action="store_true", help="also time the first token")
+    options.add_argument("--max-model-len", type=int, help="a low one lets more engines fit")
     args = options.parse_args()
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
@@ -69,6 +72,7 @@ def main() -> None:
         print(f"stream rate {rate / 1e9:.2f} TB/s")
 
         def start(environment: dict[str, str], model: str, options: dict[str, Any]) -> Remote:
+            options = {**options, "max_model_len": args.max_model_len}
             return stack.enter_context(closing(Remote(environment, model, options, args.cases)))
 
         plugin = vllm_mpk.engine_args(force=args.force)

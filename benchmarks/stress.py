@@ -27,6 +27,7 @@ SHAPES = Path(__file__).parent / "models/qwen3-0.6b"
 CASE = Case(tuple((1, 64 * (row * 7 % 11) + 1 + row) for row in range(1, _C.MAX_ROWS + 1)))
 BURSTS = (1, 4, 16)
 TURNS_TO_WRAP = 1000
+REPORT_EVERY = 50_000  # steps
 # Each MPK_JITTER's share of the launches. Rare delays leave a few warps far behind all others.
 # Frequent ones shuffle every hand-over, but make a step several times as long.
 JITTERS = {12: 0.95, 4: 0.05}
@@ -84,6 +85,8 @@ def main() -> None:
         (executors,) = draw.choices(forms, [*JITTERS.values()])
         wrong += (run(executors[which], rows, turns) != expected[which, turns][:rows]).any()
         steps += turns
+        if steps % REPORT_EVERY < turns:
+            print(f"{steps:,} steps, {int(wrong):,} launches with other logits", flush=True)
     if wrong:
         sys.exit(f"{int(wrong):,} launches gave other logits.")
     seconds, tasks = time.monotonic() - started, decoder.tasks_run()

@@ -21,31 +21,39 @@ GREEDY = {"temperature": 0}
 HEADROOM = {"gpu_memory_utilization": 0.9}
 
 
-def sweep(model: str, cases: list[Case]) -> None:
+def sweep(model: str, cases: list[Case], tokens: int) -> None:
     stock: dict[Case, float] = {}
     with closing(Remote({}, model, HEADROOM, None)) as arm:
         setup = arm("setup")
         for case in filter(lambda case: arm("holds", case), cases):
-            stock[case] = arm("ms_per_token", case, GREEDY, OUTPUT_TOKENS)
+            stock[case] = arm("ms_per_token", case, GREEDY, tokens)
             print(f"{case} takes {stock[case]:.3f} ms per token on stock", flush=True)
     with closing(Remote({}, model, HEADROOM | vllm_mpk.engine_args(), None)) as arm:
         arm.started.result()
-        print(f"\n{Path(model).name} on {setup}; ms per token over {OUTPUT_TOKENS} tokens")
+        print(f"\n{Path(model).name} on {setup}; ms per token over {tokens} tokens")
         print("| Batch x prompt | Stock | Plugin | Speed-up | Tokens from the megakernel |")
         print("|---" * 5 + "|")
         for case in filter(lambda case: arm("holds", case), stock):
             before = arm("status")["tokens"]
-            ms = arm("ms_per_token", case, GREEDY, OUTPUT_TOKENS)
-            share = (arm("status")["tokens"] - before) / (case.rows * OUTPUT_TOKENS)
+            ms = arm("ms_per_token", case, GREEDY, tokens)
+            share = (arm("status")["tokens"] - before) / (case.rows * tokens)
             times = f"{stock[case]:.3f} | {ms:.3f} | {stock[case] / ms:.3f}"
             print(f"| {case} | {times} | {share:.0%} |", flush=True)
         print(f"mpk_status: {arm('status')}", flush=True)
 
 
 def main() -> None:
-    args = parser(__doc__, GRID).parse_args()
+    options = parser(__doc__, GRID)
+    options.add_argument(
+        "--tokens",
+        type=int,
+        choices=(128, 256, OUTPUT_TOKENS),
+        default=OUTPUT_TOKENS,
+        help="the fewer, the more the trials weigh; default: %(default)s",
+    )
+    args = options.parse_args()
     for model in args.models:
-        sweep(model, args.cases)
+        sweep(model, args.cases, args.tokens)
 
 
 if __name__ == "__main__":
