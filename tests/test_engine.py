@@ -4,6 +4,7 @@ import pytest
 import torch
 from engines import ON_GPU, SMALL_ENGINE, prompts, running, save
 from models import FAMILIES, SPLIT_FROM, make_model
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
@@ -23,6 +24,16 @@ VARIANTS = {
     "qwen2": {"vocab_size": 1001, "rope_parameters": {"rope_theta": 1e4, **YARN}},
     "llama": {"tie_word_embeddings": True, "rope_parameters": {"rope_theta": 1e4, **LLAMA3}},
 }
+
+
+class RecordedOperators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.calls.append(operator)
+        return operator(*args, **kwargs or {})
 
 
 @pytest.fixture(scope="module")
@@ -198,6 +209,24 @@ def test_default_cache_sizing_and_compilation_match(checkpoint):
             requests = engine.generate(prompts(39, 1200, 70), 8)
         assert counts == {"tokens": 21}
         assert engine.error(requests) <= 1
+
+
+def test_a_step_left_to_stock_gives_the_device_no_more_work(checkpoint, monkeypatch):
+    from vllm_mpk.engines.vllm.worker import MpkWorker
+
+    def operators():
+        batch = prompts(*[3] * 33)
+        with running(checkpoint) as engine:
+            for _ in range(4):  # vLLM rotates staging buffers, and grows each on first use
+                engine.generate(batch, 3)
+            with engine.counting() as counts, RecordedOperators() as run:
+                engine.generate(batch, 3)
+        assert counts == {"batch_size": 66}
+        return run.calls
+
+    with_megakernel = operators()
+    monkeypatch.setattr(MpkWorker, "_compile", lambda _: None)  # so no start-up check or takeover
+    assert len(with_megakernel) > 100 and with_megakernel == operators()
 
 
 def test_lora_steps_run_on_stock(checkpoint, tmp_path):
