@@ -1,11 +1,13 @@
 """Time default routing against stock, over batch sizes and contexts.
 
-One engine runs at a time, so the cases may fill the GPU. Each runs once, so a figure includes the
-trials that routing makes. Cases that do not fit the KV cache are left out.
+One engine runs at a time, so the cases may fill the GPU. It runs each case once, so a figure
+includes the trials that routing makes. Cases that do not fit the KV cache are left out.
 """
 
+import statistics
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 from cases import OUTPUT_TOKENS, parser
 from remote import Remote
@@ -21,25 +23,50 @@ GREEDY = {"temperature": 0}
 HEADROOM = {"gpu_memory_utilization": 0.9}
 
 
-def sweep(model: str, cases: list[Case], tokens: int) -> None:
-    stock: dict[Case, float] = {}
-    with closing(Remote({}, model, HEADROOM, None)) as arm:
-        setup = arm("setup")
+class Timing(NamedTuple):
+    ms: float
+    megakernel_share: float
+
+
+def time_engine(model: str, has_plugin: bool, cases: list[Case], tokens: int) -> dict[Case, Timing]:
+    timings, options = {}, HEADROOM | (vllm_mpk.engine_args() if has_plugin else {})
+    with closing(Remote({}, model, options, None)) as arm:
+
+        def megakernel_tokens() -> int:
+            return arm("status")["tokens"] if has_plugin else 0
+
+        print(f"\n{'With the plugin' if has_plugin else 'Stock'}, on {arm('setup')}")
         for case in filter(lambda case: arm("holds", case), cases):
-            stock[case] = arm("ms_per_token", case, GREEDY, tokens)
-            print(f"{case} takes {stock[case]:.3f} ms per token on stock", flush=True)
-    with closing(Remote({}, model, HEADROOM | vllm_mpk.engine_args(), None)) as arm:
-        arm.started.result()
-        print(f"\n{Path(model).name} on {setup}; ms per token over {tokens} tokens")
-        print("| Batch x prompt | Stock | Plugin | Speed-up | Tokens from the megakernel |")
-        print("|---" * 5 + "|")
-        for case in filter(lambda case: arm("holds", case), stock):
-            before = arm("status")["tokens"]
+            before = megakernel_tokens()
             ms = arm("ms_per_token", case, GREEDY, tokens)
-            share = (arm("status")["tokens"] - before) / (case.rows * tokens)
-            times = f"{stock[case]:.3f} | {ms:.3f} | {stock[case] / ms:.3f}"
-            print(f"| {case} | {times} | {share:.0%} |", flush=True)
-        print(f"mpk_status: {arm('status')}", flush=True)
+            timings[case] = Timing(ms, (megakernel_tokens() - before) / (case.rows * tokens))
+            print(f"{case} takes {ms:.3f} ms per token", flush=True)
+        if has_plugin:
+            print(f"mpk_status: {arm('status')}", flush=True)
+    return timings
+
+
+def with_range(times: list[float]) -> str:
+    median = f"{statistics.median(times):.3f}"
+    return f"{median} ({min(times):.3f} to {max(times):.3f})" if times[1:] else median
+
+
+def sweep(model: str, cases: list[Case], tokens: int, starts: int) -> None:
+    """The arms take turns to go first, so that a card that drifts favours neither."""
+    arms: tuple[list[dict[Case, Timing]], ...] = [], []  # stock, then the plugin; by start
+    for start in range(starts):
+        for has_plugin in (True, False) if start % 2 else (False, True):
+            arms[has_plugin].append(timings := time_engine(model, has_plugin, cases, tokens))
+            cases = list(timings)
+    print(f"\n{Path(model).name}; ms per token over {tokens} tokens")
+    print("| Batch x prompt | Stock | Plugin | Speed-up | Tokens from the megakernel |")
+    print("|---" * 5 + "|")
+    for case in cases:
+        stock, plugin = ([timings[case].ms for timings in arm] for arm in arms)
+        speed_up = statistics.median(stock) / statistics.median(plugin)
+        share = statistics.mean(timings[case].megakernel_share for timings in arms[True])
+        times = f"{with_range(stock)} | {with_range(plugin)} | {speed_up:.3f}"
+        print(f"| {case} | {times} | {share:.0%} |", flush=True)
 
 
 def main() -> None:
@@ -51,9 +78,16 @@ def main() -> None:
         default=OUTPUT_TOKENS,
         help="the fewer, the more the trials weigh; default: %(default)s",
     )
+    options.add_argument(
+        "--starts",
+        type=int,
+        choices=range(1, 9),
+        default=2,
+        help="engines started for each arm; their range is the noise; default: %(default)s",
+    )
     args = options.parse_args()
     for model in args.models:
-        sweep(model, args.cases, args.tokens)
+        sweep(model, args.cases, args.tokens, args.starts)
 
 
 if __name__ == "__main__":
