@@ -90,8 +90,11 @@ class Arm:
 
         return statistics.median(self._run(stream())) * 1e3
 
+    def call_worker(self, method: str) -> Any:
+        return self._run(self._engine.collective_rpc(method))[0]
+
     def status(self) -> dict[str, Any]:
-        return self._run(self._engine.collective_rpc("mpk_status"))[0]
+        return self.call_worker("mpk_status")
 
     def close(self) -> None:
         self._engine.shutdown()

@@ -33,9 +33,11 @@ def measure(name: str, cases: list[Case], rate: float) -> None:
         caches, inputs, kv_bytes = random_context(decoder.graph, case)
         decoder.bind(caches, inputs)
         step = partial(decoder.step, case.rows, case.longest)
+        before = decoder.experts_read()
         if not step().logits.isfinite().all():
             raise RuntimeError("the kernel's logits are not finite")
-        kernel, floor = median_ms(step), (weights + kv_bytes) / rate
+        read = decoder.graph.weight_bytes_with(decoder.experts_read() - before) + kv_bytes
+        kernel, floor = median_ms(step), read / rate
         print(f"| {case} | {kernel:.3f} | {floor:.3f} | {floor / kernel:.0%} |")
 
 

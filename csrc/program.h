@@ -133,7 +133,7 @@ struct Launch {
   DevicePointer<u32> counters;            // [counted_events][kCounterStride]
   DevicePointer<u32> epochs;              // [sms], turns finished so far
   DevicePointer<u32> pools;               // [pools][kCounterStride], 0 between turns
-  DevicePointer<u64> claims;              // items claimed so far
+  DevicePointer<u64> claims;              // items claimed so far, then experts chosen so far
   DevicePointer<Fault> fault;
   u32 end_event, end_count, counted_events;
   u32 zero;  // which the compiler cannot know, so a dependence through it stays

@@ -88,20 +88,26 @@ class Engine:
         inputs = [{"prompt_token_ids": prompt} for prompt in token_lists]
         return self.llm.generate(inputs, sampling, use_tqdm=False, **options)
 
-    def error(self, requests):
-        """At most 1 if every step's logits match. The references are fed the engine's tokens."""
+    def exact_logits(self, requests):
+        """Of each request's steps, from transformers in float32, fed the engine's tokens."""
         config = AutoConfig.from_pretrained(self.path)
         model = unpatched(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]).from_pretrained(
             self.path, dtype=torch.float32, **attention_for(config)
         )
-        ours, exact, prefixes = [], [], []
         for request in requests:
-            start = len(request.prompt_token_ids)
-            tokens = [*request.prompt_token_ids, *request.outputs[0].token_ids]
-            ours.append(logits_of(request))
+            tokens = torch.tensor([[*request.prompt_token_ids, *request.outputs[0].token_ids]])
             with torch.no_grad():
-                exact.append(model(torch.tensor([tokens])).logits[0, start - 1 : -1])
-            prefixes += [tokens[:end] for end in range(start, len(tokens))]
+                logits = model(tokens).logits[0]
+            yield logits[len(request.prompt_token_ids) - 1 : -1]
+
+    def error(self, requests):
+        """At most 1 if every step's logits match."""
+        ours, exact = [*map(logits_of, requests)], [*self.exact_logits(requests)]
+        prefixes = [
+            [*request.prompt_token_ids, *request.outputs[0].token_ids[:end]]
+            for request in requests
+            for end in range(len(request.outputs[0].token_ids))
+        ]
         stock = None
         if self.llm.model_config.dtype != torch.float32:
             # One token from a prompt is a prefill, so stock makes it, from its own KV.

@@ -1,11 +1,14 @@
 """Small transformers models with seeded weights, and the meaning of "matches"."""
 
+from contextlib import ExitStack, contextmanager
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vllm_mpk.compiler.tuning import Tuning
 
 SPLIT_FROM = Tuning().split_from
+NEAR_TIE = {torch.float32: 1e-4, torch.float16: 1 / 64, torch.bfloat16: 1 / 16}  # router logits
 FAMILIES = ["qwen3", "qwen2", "llama"]
 SMALL = {
     "num_hidden_layers": 2,
@@ -51,10 +54,24 @@ OTHERS = {
     "olmo2": _IDS,
     "smollm3": {**_IDS, "no_rope_layers": [1, 0]},
 }
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 96}
+MIXTURES = {
+    "qwen3_moe": {
+        **_EXPERTS,
+        "num_experts": 16,
+        "num_experts_per_tok": 4,
+        "norm_topk_prob": True,
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+    },
+    "qwen2_moe": {**_EXPERTS, "num_experts": 6, "shared_expert_intermediate_size": 160},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "olmoe": {**_IDS, "num_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 64},
+}
 
 
 def make_other(name, *args, **overrides):
-    return make_model(name.split()[0], *args, **{**OTHERS[name], **overrides})
+    return make_model(name.split()[0], *args, **{**{**OTHERS, **MIXTURES}[name], **overrides})
 
 
 def make_model(family="qwen3", device="cpu", dtype=None, **overrides):
@@ -76,7 +93,7 @@ def make_model(family="qwen3", device="cpu", dtype=None, **overrides):
         elif "bias" in name:
             values *= 0.3
         else:
-            values *= weight.shape[1] ** -0.5
+            values *= weight.shape[-1] ** -0.5
         weight.copy_(values.bfloat16())
     return model
 
@@ -85,6 +102,24 @@ def attention_for(config):
     """transformers' default attention ignores a soft cap."""
     is_capped = getattr(config, "attn_logit_softcapping", None)
     return {"attn_implementation": "eager" if is_capped else "sdpa"}
+
+
+@contextmanager
+def recording_routers(model):
+    """Yields a list that gains the logits of each router that runs."""
+    recorded = []
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name.endswith((".mlp.gate", "moe.gate")):
+                hook = module.register_forward_hook(lambda *call: recorded.append(call[2][0]))
+                hooks.enter_context(hook)
+        yield recorded
+
+
+def is_clear(logits, top_k, dtype):
+    """Whether rounding cannot swap a row's last chosen expert for the next."""
+    best = logits.float().topk(top_k + 1).values
+    return best[..., -2] - best[..., -1] > NEAR_TIE[dtype]
 
 
 def rms(x):

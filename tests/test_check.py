@@ -56,12 +56,21 @@ class TestForecast:
     def test_other_families_need_no_weights_either(self, name, tmp_path):
         assert self.of(config_only(tmp_path, name, **OTHERS[name])).causes == []
 
+    def test_a_mixtures_floor_has_the_experts_of_one_row(self, tmp_path, monkeypatch):
+        monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
+        options = {**MOE, "shared_expert_intermediate_size": 128}
+        forecast = self.of(config_only(tmp_path, "qwen2_moe", **options))
+        layer = 512 + 256 + 4 + 2 * 3 * 64 + 1 + 3 * 128
+        assert forecast.causes == [] and forecast.weight_bytes == 2 * 256 * (2 * layer + 1024)
+
     @pytest.mark.parametrize(
         ("family", "options", "flags", "causes"),
         [
             ("gpt2", {}, "", ["unknown operator"]),
             ("qwen3", {"head_dim": 32}, "", ["head size 32"]),
-            ("qwen3_moe", MOE, "", ["mixture of experts"]),
+            ("qwen3_moe", MOE, "--enable-expert-parallel", ["expert parallelism"]),
+            ("qwen3_moe", MOE, "-dp 2", ["shards the experts"]),
+            ("qwen3_moe", MOE | FP8, "", ["quantization (fp8)"]),
             ("qwen3", FP8, "", ["quantization (fp8)"]),
             ("qwen3", {}, "--dtype float32 --mpk-fallback", ["torch.float32"]),
             ("qwen3", {}, "--attention-backend FLASHINFER", ["back end FLASHINFER"]),

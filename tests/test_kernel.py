@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from cuda.bindings import nvrtc
-from models import OTHERS, make_model, make_other
+from models import MIXTURES, OTHERS, make_model, make_other
 from rig import Rig
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -76,6 +76,17 @@ def test_every_familys_operators_compile_without_spills(name, row_limit):
     else:
         model = make_other(name, dtype=torch.bfloat16)
     assert_no_spills(program(model), row_limit)
+
+
+@each_row_limit
+def test_experts_of_real_shapes_compile_without_spills(row_limit):
+    assert_no_spills(program(real_shapes("qwen3-30b-a3b")), row_limit)
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_every_mixture_can_be_compiled_to_fit(name):
+    source = build.kernel_source(program(make_other(name, dtype=torch.bfloat16)), 32)
+    assert "0 bytes stack frame, 0 bytes spill stores" in build.compile_to_fit(source)[1]
 
 
 def test_only_the_traced_kernel_reads_clocks():

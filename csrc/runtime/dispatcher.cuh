@@ -35,19 +35,32 @@ struct Dispatcher : Role {
         await_barrier<kQueueWait>(launch, shared.items[given.index()].loaded, given.parity());
       nth = claims ? claim(parts, count) : nth + 1;
     }
-    give({kNone}, 0);
+    give({kNone});
   }
 
- private:
-  __device__ void give(const Item& item, int block) {
+  // A body calls this before it polls an activation. Re-arming precedes the turn's rows.
+  __device__ void await_inputs() {
+    await_rows();
+    if (current().task.wait_event < launch.counted_events)
+      await_barrier<kQueueWait>(launch, current().ready, queue.parity());
+  }
+
+  // Past it, the next item's choices may be written.
+  __device__ QueuedItem& await_free_entry() {
     QueuedItem& entry = shared.items[items.index()];
     await_barrier<kQueueWait>(launch, entry.finished, items.parity() ^ 1);
+    return entry;
+  }
+
+  __device__ void give(const Item& item, int block = 0) {
+    QueuedItem& entry = await_free_entry();
     entry.blocks[lane] = block;
     if (lane == 0) entry.item = item;
     arrive_as_warp(entry.given);
     items.advance();
   }
 
+ private:
   // Each part claims until it draws a blank. That makes `count` draws a turn, so the counter
   // wraps to 0 just as the turn's last one is made.
   __device__ u32 claim(u32 parts, u32 count) const {

@@ -53,6 +53,24 @@ struct Role {
     queue.advance();
   }
 
+  // Repeats `attempt` until it finds its inputs written, in every lane. The event of a body that
+  // polls may not be counted, so it must read every activation this way.
+  template <class Attempt>
+  __device__ void poll(Attempt attempt) const {
+#pragma unroll 1
+    for (u32 polls = 0; !__all_sync(kAllLanes, attempt()); ++polls) {
+      if (polls == kEventPolls)
+        give_up(launch.fault, kEventWait, current().index, current().task.wait_event);
+      if constexpr (kPollPauseNs > 0) __nanosleep(kPollPauseNs);
+    }
+  }
+
+  __device__ bool has_item() const {
+    return shared.items[items.index()].given.has_passed(items.parity());
+  }
+
+  __device__ Choice* choices() const { return shared.choices[items.index()]; }
+
   // Visits the items that the dispatcher gives this SM, for a body that has it cut the task.
   template <class Visit>
   __device__ void for_each_item(Visit visit, bool is_loader = false) {
@@ -130,17 +148,16 @@ struct Worker : Role {
     await_barrier<kQueueWait>(launch, current().ready, queue.parity());
   }
 
-  // Repeats `attempt` until it finds its inputs written, in every lane. The event of a body that
-  // polls may not be counted, so it must read every activation this way.
+  // For a body whose first item waits for an input.
+  __device__ void await_item() const {
+    const Stopwatch waiting(trace.dependency_cycles);
+    await_block<kQueueWait>(launch, [&] { return has_item(); });
+  }
+
   template <class Attempt>
   __device__ void poll(Attempt attempt) const {
     const Stopwatch waiting(trace.dependency_cycles);
-#pragma unroll 1
-    for (u32 polls = 0; !__all_sync(kAllLanes, attempt()); ++polls) {
-      if (polls == kEventPolls)
-        give_up(launch.fault, kEventWait, current().index, current().task.wait_event);
-      if constexpr (kPollPauseNs > 0) __nanosleep(kPollPauseNs);
-    }
+    Role::poll(attempt);
   }
 
   // Every warp awaits and releases every stage, so none can be a whole lap from its barriers.
@@ -158,7 +175,7 @@ struct Worker : Role {
   }
 
   template <class T>
-  __device__ T& scratch() {
+  __device__ T& scratch() const {
     static_assert(sizeof(T) <= kScratchBytes);
     return *reinterpret_cast<T*>(shared.scratch);
   }

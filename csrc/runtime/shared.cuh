@@ -23,9 +23,23 @@ struct alignas(16) QueuedTask {
   ptx::Barrier finished;   // every role has left it, so the entry is free
 };
 
-// A piece of a task that is cut at run time: positions [begin, end) of a row.
+// A piece of a task that is cut at run time: positions [begin, end) of a row, or those outputs for
+// a list of choices.
 struct alignas(16) Item {
-  u32 row, split, begin, end;  // a row of kNone ends the task
+  union {
+    u32 row, choices;  // kNone ends the task
+  };
+  union {
+    u32 split, firsts;  // a bit for each expert's first choice in the list
+  };
+  u32 begin, end;
+};
+
+// A row's choice of an expert.
+struct alignas(8) Choice {
+  u16 expert;
+  unsigned char row, rank;
+  float weight;
 };
 
 struct QueuedItem {
@@ -42,10 +56,11 @@ struct Shared {
   QueuedTask queue[kQueueDepth];
   QueuedItem items[kItemDepth];
   Row rows[kMaxRows];
-  volatile u32 issued;            // stages that the loader has started on
-  ptx::Barrier rows_ready;        // they are this turn's, and the last turn's KV is visible
-  ptx::Barrier filled[kStages];   // the loader's copies have landed
-  ptx::Barrier drained[kStages];  // every worker warp has read the stage
+  volatile u32 issued;                   // stages that the loader has started on
+  ptx::Barrier rows_ready;               // they are this turn's, and the last turn's KV is visible
+  ptx::Barrier filled[kStages];          // the loader's copies have landed
+  ptx::Barrier drained[kStages];         // every worker warp has read the stage
+  Choice choices[kItemDepth][kMaxRows];  // of each entry of `items`
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 

@@ -33,13 +33,16 @@ def profile(model: str, case: Case, folder: Path) -> None:
     executor = decoder.executor(case.rows, case.longest)
     assert isinstance(executor, CudaExecutor)
     step_ms = median_ms(lambda: executor.step(case.rows))
+    experts = executor.experts_read // executor.turns
     with console.status("Compiling the traced kernel"):
         timeline = Timeline.of(executor.program, executor.trace(case.rows))
 
     write_trace(timeline, folder / "trace.json")
     write_picture(timeline, folder / "timeline.png")
     console.print(f"{model} on {torch.cuda.get_device_name()}, {case} tokens of context")
-    console.print(breakdown(timeline.shares(kv_bytes, rate / 1e3)))
+    console.print(breakdown(timeline.shares(kv_bytes, rate / 1e3, experts)))
+    if layers := len(decoder.graph.mixtures):
+        console.print(f"The rows chose {experts / layers:.1f} distinct experts a layer.")
     console.print(f"A step takes {step_ms * 1e3:.0f} µs, and {timeline.end.max():.0f} when traced.")
     console.print(f"Wrote trace.json, for Perfetto, and timeline.png to {folder}")
 

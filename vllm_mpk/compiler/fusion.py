@@ -13,6 +13,7 @@ from vllm_mpk.frontend.graph import Columns, Graph, Node, Weight
 from vllm_mpk.ops.attention import Attention
 from vllm_mpk.ops.body import Body
 from vllm_mpk.ops.embedding import Embedding
+from vllm_mpk.ops.experts import Experts
 from vllm_mpk.ops.linear import Linear
 from vllm_mpk.ops.norm import Norm
 from vllm_mpk.ops.rotary import Rotary
@@ -54,6 +55,8 @@ def _lower(node: Node, model: Graph, tuning: Tuning) -> Lowered:
             gate=Columns(graph.Project() as gate), up=Columns(graph.Project() as up)
         ) if gate.input == up.input and (gate.bias is None) == (up.bias is None):
             return _linear(tuning, node.gate, up=node.up, gelu=node.gelu)
+        case graph.GatedExperts():
+            return _gated_experts(tuning, node)
     for x, residual in _as_sums(node):
         outputs, scale, cap = _peel_scale(x)
         if isinstance(outputs.node, graph.Project):
@@ -62,6 +65,11 @@ def _lower(node: Node, model: Graph, tuning: Tuning) -> Lowered:
             tiled = node is not model.hidden.node
             operands = {"input": norm.input, "weight": norm.weight, "residual": residual}
             return Norm(node.width, norm.offset, norm.epsilon, tiled), operands
+    for x, residual in _as_sums(node):
+        for routed, shared in _as_sums(x.node) if x.is_whole else []:
+            outputs, scale, cap = _peel_scale(routed)
+            if isinstance(outputs.node, graph.Mixture) and outputs.is_whole and not cap:
+                return _mixture(outputs.node, scale, shared, residual)
     raise UnsupportedError(
         f"unknown operator: {type(node).__name__} where no projection or attention can take it in"
     )
@@ -128,6 +136,34 @@ def _linear(
         operands["up_weight"], operands["up_bias"] = _parameters(up)
     options = {"gated": up is not None, **_norm_fields(norm), **epilogue}
     return Linear(source.size, outputs.size, tuning.tile_rows, **options), operands
+
+
+def _gated_experts(tuning: Tuning, node: graph.GatedExperts) -> Lowered:
+    x = node.input
+    source, norm = _peel_norm(x, x.size) if tuning.fused_norms else (x, None)
+    return Experts(node.router, x.size, node.inner, gated=True, **_norm_fields(norm)), {
+        "input": source,
+        "norm": norm.weight if norm else None,
+        "logits": node.logits,
+        "weight": node.gate,
+        "up_weight": node.up,
+    }
+
+
+def _mixture(
+    node: graph.Mixture, scale: float, shared: Columns | None, residual: Columns | None
+) -> Lowered:
+    gated, gate = node.gated, None
+    if shared and isinstance(admit := shared.node, graph.Admit) and shared.is_whole:
+        shared, gate = admit.input, admit.gate
+    return Experts(gated.router, node.width, gated.inner, gated=False, scale=scale), {
+        "input": gated.whole,
+        "logits": gated.logits,
+        "weight": node.weight,
+        "shared": shared,
+        "shared_gate": gate,
+        "residual": residual,
+    }
 
 
 def _norm_fields(norm: graph.Normalize | None) -> dict[str, Any]:

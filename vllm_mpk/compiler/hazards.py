@@ -68,6 +68,7 @@ def check_hazards(program: "Program") -> None:
 class Turn:
     def __init__(self, program: "Program") -> None:
         self._program = program
+        self._counted = program.count("counted_events")
         self._accesses = decode(program.sections, program.variants)
         self._users: defaultdict[int, int] = defaultdict(int)  # by buffer
         self._tiles: dict[tuple[int, int, int, int], list[Write]] = {}
@@ -79,13 +80,12 @@ class Turn:
         self._compare_buffers()
 
     def check(self) -> None:
-        counted = self._program.count("counted_events")
         by_sm: defaultdict[int, tuple[int, int]] = defaultdict(lambda: (0, 0))
         by_event: defaultdict[int, tuple[int, int]] = defaultdict(lambda: (0, 0))
         for nth, access in enumerate(self._accesses):
             visible, declared = by_sm[access.sm]
             published, awaited = by_event[access.wait]
-            visible |= published if access.wait < counted else 0
+            visible |= published if access.wait < self._counted else 0
             declared |= awaited
             self._check_task(access, visible, declared)
             by_sm[access.sm] = visible, declared = visible | 1 << nth, declared | 1 << nth
@@ -107,6 +107,8 @@ class Turn:
             polls = access.body.polls and region.buffer in self._polled
             flaw = f"race: task {access.task} may read its {name} before"
             self._require_all(writers, declared if polls else visible, flaw)
+            if name in access.body.reads_early and not polls:
+                require(access.wait < self._counted, f"{flaw} its event")
             if polls and name in access.body.reads_late:
                 continue
             by_rows = polls and name not in access.body.awaits_all_rows

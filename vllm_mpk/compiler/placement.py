@@ -20,15 +20,18 @@ def place(operators: list[Operator], sms: int) -> list[Task]:
 
 
 def _waves(operators: list[Operator]) -> list[list[Operator]]:
-    """Operators at the same depth do not depend on each other, and run side by side."""
+    """Operators at the same depth do not depend on each other, and run side by side.
+
+    One that takes all SMs follows the others, which so fill its wait.
+    """
     depths: dict[Node, int] = {}
     waves = defaultdict(list)
-    for operator in operators:
+    for index, operator in enumerate(operators, 1):
         before = depths if operator.body.follows_all else operator.inputs
         depth = max((depths[node] + 1 for node in before), default=0)
         depths.update(dict.fromkeys(operator.outputs, depth))
-        waves[depth].append(operator)
-    return [waves[depth] for depth in sorted(waves)]
+        waves[depth, operator.body.takes_all_sms and index].append(operator)
+    return [waves[key] for key in sorted(waves)]
 
 
 def _shares(wave: list[Operator], sms: int) -> list[int]:

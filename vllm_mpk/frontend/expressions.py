@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.frontend.graph import Columns, Node, Weight
+from vllm_mpk.frontend.graph import Columns, Node, Router, Weight
 
 TOKENS = 3  # traced at once: more than one, so that the token axis can be told from the others
 
@@ -31,6 +31,15 @@ class MeanSquare:
     group: int
 
 
+@dataclass(frozen=True)
+class Routed:
+    """A router's "scores", its best ones as "weights", their "sum", or its "choices"."""
+
+    logits: Columns
+    router: Router
+    part: str
+
+
 @dataclass(eq=False)
 class Empty:
     """Storage that an operator will write its result into."""
@@ -38,7 +47,7 @@ class Empty:
     content: Node | None = None
 
 
-Source = Node | Weight | StepInput | MeanSquare | Empty
+Source = Node | Weight | StepInput | MeanSquare | Routed | Empty
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,6 +167,8 @@ def describe(value: Any) -> str:
             return weight.name
         case Elements(StepInput() as source):
             return source.value
+        case Elements(Routed(part=part)):
+            return f"a router's {part}"
         case Elements(source):
             return type(source).__name__
     return str(value)

@@ -1,5 +1,6 @@
 """The operator graph of one decode step. Every node makes `width` values for each token."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -92,6 +93,59 @@ class Gated(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Admit(Node):
+    """`input` times the sigmoid of `gate`, which has one column."""
+
+    input: Columns
+    gate: Columns
+
+
+@dataclass(frozen=True)
+class Router:
+    """A token takes the `top_k` experts with the best scores, and weighs them by those."""
+
+    experts: int
+    top_k: int
+    sigmoid: bool  # otherwise the scores are a softmax
+    renormalized: bool  # so that a token's weights sum to 1
+
+
+def run_length(rows: int) -> int:
+    """Experts' weights are viewed as [experts, runs, rows in a run, columns].
+
+    That makes the order of an engine's gates and ups a matter of strides, which are bound late.
+    """
+    return math.gcd(rows, 32)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GatedExperts(Node):
+    """Each chosen expert's gated projection of the input, best expert first."""
+
+    input: Columns
+    logits: Columns
+    router: Router
+    gate: Weight
+    up: Weight
+
+    @property
+    def inner(self) -> int:
+        return self.width // self.router.top_k
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Mixture(Node):
+    """The weighted sum of the chosen experts' last projections."""
+
+    gated: GatedExperts
+    weight: Weight
+
+    @property
+    def elements_each(self) -> int:
+        return 3 * self.width * self.gated.inner
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Angles(Node):
     """Cosines, then sines, of the token's position: a table's row, or from frequencies."""
 
@@ -137,10 +191,19 @@ class Graph:
         return [node for node in self.nodes if isinstance(node, Attend)]
 
     @property
+    def mixtures(self) -> list[Mixture]:
+        return [node for node in self.nodes if isinstance(node, Mixture)]
+
+    @property
     def weight_bytes(self) -> int:
-        """That a step streams."""
-        projections = [node for node in self.nodes if isinstance(node, Project)]
-        return sum(node.elements for node in projections) * self.dtype.itemsize
+        """That a step streams for one row."""
+        return round(self.weight_bytes_with(sum(x.gated.router.top_k for x in self.mixtures)))
+
+    def weight_bytes_with(self, experts: float) -> float:
+        """That a step streams if it reads this many experts, over all layers."""
+        dense = sum(node.elements for node in self.nodes if isinstance(node, Project))
+        routed = sum(x.elements_each * experts / len(self.mixtures) for x in self.mixtures)
+        return (dense + routed) * self.dtype.itemsize
 
     def kv_bytes(self, context: int) -> int:
         """That a step reads for a row with this many positions."""

@@ -19,7 +19,7 @@ from vllm_mpk.frontend.rope import whole_rope
 
 def recognise(builder: Builder, expression: Apply) -> Expression:
     """The output of the node that the expression spells, or else the expression, still pending."""
-    for pattern in (_identity, _residual, _scale, _tanh, _gated, _rms_norm, whole_rope):
+    for pattern in (_identity, _residual, _scale, _tanh, _gated, _admit, _rms_norm, whole_rope):
         if (result := pattern(builder, expression)) is not None:
             return result
     return expression
@@ -59,6 +59,20 @@ def _gated(builder: Builder, expression: Apply) -> Expression | None:
                 if gate and up and torch.equal(gate.index, up.index):
                     size, gelu = gate.columns.size, function == "gelu"
                     return builder.add_like(gate, graph.Gated(size, gate.columns, up.columns, gelu))
+    return None
+
+
+def _admit(builder: Builder, expression: Apply) -> Expression | None:
+    """x * sigmoid(one number a token)"""
+    for x, share in operands("mul", expression):
+        match share, locate(x):
+            case Apply(
+                "sigmoid", (Elements(graph.Node(width=1) as gate) as inner,)
+            ), Located() as source:
+                if inner.are(gate, source.token):
+                    return builder.add_like(
+                        source, graph.Admit(source.columns.size, source.columns, gate.whole)
+                    )
     return None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.frontend import experts
 from vllm_mpk.frontend.builder import Builder, matrix, require_input
 from vllm_mpk.frontend.expressions import (
     TOKENS,
@@ -15,6 +16,7 @@ from vllm_mpk.frontend.expressions import (
     Expression,
     Matrix,
     MeanSquare,
+    Routed,
     StepInput,
     concatenate,
     describe,
@@ -101,6 +103,8 @@ def _concatenate(builder: Builder, parts: Sequence[Expression], dim: int = 0) ->
 
 
 def _divide(builder: Builder, x: Any, divisor: Any) -> Expression:
+    if isinstance(x, Elements) and isinstance(x.source, Routed):
+        return experts.renormalize(x, divisor)
     if not isinstance(divisor, int | float):
         raise UnsupportedError(f"unknown operator: a division by {describe(divisor)}")
     return _apply(builder, "mul", x, 1 / divisor)
@@ -152,7 +156,7 @@ RULES: dict[str, Rule] = {
     **{f"aten.{name}": _split(getattr(aten, name)) for name in ("split", "split_with_sizes")},
     **{
         f"aten.{name}": _elementwise(name)
-        for name in ("add", "mul", "pow", "rsqrt", "silu", "cos", "sin", "tanh")
+        for name in ("add", "mul", "pow", "rsqrt", "silu", "sigmoid", "cos", "sin", "tanh")
     },
     "aten.repeat": _view(aten.repeat),
     "aten.t": _transpose,
@@ -163,6 +167,10 @@ RULES: dict[str, Rule] = {
     "aten.gelu": _gelu,
     "aten.full_like": lambda builder, x, value, **layout: float(value),
     "aten.mean": _mean,
+    "aten._softmax": experts.softmax,
+    "aten.topk": experts.top_k,
+    "aten.sum": experts.sum_weights,
+    "vllm_mpk.experts": experts.experts,
     "aten.bmm": _outer_product,
     "aten.cat": _concatenate,
     "aten.index_select": _rows_at_positions,

@@ -1,12 +1,14 @@
-"""Traces a transformers causal LM, with attention as one opaque operator."""
+"""Traces a transformers causal LM, with attention and experts as opaque operators."""
 
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, PreTrainedModel
+from transformers.integrations import moe
 
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.builder import Builder
+from vllm_mpk.frontend.experts import GateOrder, run_experts
 from vllm_mpk.frontend.expressions import Elements
 from vllm_mpk.frontend.graph import Graph
 from vllm_mpk.frontend.trace import trace
@@ -52,7 +54,26 @@ def _attention_rule(builder: Builder, query: Any, *args: Any) -> Elements:
     return Elements.of(builder.attend(query, *args), query.index.shape)
 
 
+def _experts_forward(
+    module: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
+    activation = type(getattr(module, "act_fn", None)).__name__
+    features = {
+        "biases": module.has_bias,
+        "a gate of its own": type(module)._apply_gate is not moe._default_apply_gate,
+        "no gate": not module.has_gate,
+        "a norm after each expert": getattr(module, "has_post_expert_norm", False),
+        "transposed or interleaved weights": module.is_transposed or not module.is_concatenated,
+        f"the activation {activation}": activation not in ("SiLU", "SiLUActivation"),
+    }
+    for feature, used in features.items():
+        if used:
+            raise UnsupportedError(f"{type(module).__name__} uses {feature}")
+    return run_experts(x, ids, weights, module.gate_up_proj, module.down_proj, *GateOrder())
+
+
 AttentionInterface.register(_IMPLEMENTATION, _attention_forward)
+moe.ExpertsInterface.register(_IMPLEMENTATION, _experts_forward)
 
 
 def trace_causal_lm(model: PreTrainedModel) -> Graph:
@@ -65,9 +86,10 @@ def trace_causal_lm(model: PreTrainedModel) -> Graph:
             output = model(input_ids=ids[None], position_ids=positions[None], use_cache=False)
         return hidden[0], output.logits
 
-    implementation = model.config._attn_implementation
-    model.config._attn_implementation = _IMPLEMENTATION
+    config = model.config
+    usual = config._attn_implementation, config._experts_implementation
+    config._attn_implementation = config._experts_implementation = _IMPLEMENTATION
     try:
         return trace(model, forward, {"vllm_mpk.attention": _attention_rule})
     finally:
-        model.config._attn_implementation = implementation
+        config._attn_implementation, config._experts_implementation = usual

@@ -10,6 +10,7 @@ from vllm_mpk import _C
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.ops.attention import Attention
 from vllm_mpk.ops.body import Body
+from vllm_mpk.ops.experts import Experts
 
 Times = NDArray[np.float64]
 
@@ -51,13 +52,15 @@ class Timeline:
         waits = (span[wait] * per_cycle for wait in ("dependency_cycles", "data_cycles"))
         return Timeline(program, operators, sms, begin, end, *waits)
 
-    def shares(self, kv_bytes: int, bytes_per_us: float) -> dict[str, Share]:
+    def shares(self, kv_bytes: int, bytes_per_us: float, experts_read: int = 0) -> dict[str, Share]:
         """By operator, in the model's order, with all layers summed."""
         bodies = _operator_bodies(self.program)
         attentions = sum(isinstance(body, Attention) for body in bodies)
+        for_one_row = sum(x.router.top_k for x in bodies if isinstance(x, Experts) and x.gated)
         read: dict[str, float] = {}
         for name, body in zip(_operator_names(self.program), bodies, strict=True):
-            weights = body.cost() * self.program.dtype.itemsize
+            times = experts_read / for_one_row if isinstance(body, Experts) else 1
+            weights = times * body.cost() * self.program.dtype.itemsize
             own = kv_bytes / attentions if isinstance(body, Attention) else weights
             read[name] = read.get(name, 0) + own
         streaming = self.end - self.begin - self.dependency - self.data
@@ -77,6 +80,9 @@ def _operator_names(program: Program) -> list[str]:
     """A projection is named for the modules of its weights, so all layers share the name."""
     names = []
     for body, operator in zip(_operator_bodies(program), program.sections.operators, strict=True):
+        if isinstance(body, Experts):
+            names.append("experts' gate + up" if body.gated else "experts' down")
+            continue
         externals = dict(zip(body.operands, operator["operands"]["external"], strict=False))
         modules = [
             program.externals[externals[slot]].split(".")[-2]

@@ -1,7 +1,7 @@
 """What the compiler and the executors need to know of an operator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import asdict, dataclass
 from typing import ClassVar, NamedTuple
 
@@ -47,10 +47,16 @@ class Body(ABC):
     polls: ClassVar[bool] = False  # the CUDA twin waits for each activation that it reads
     awaits_all_rows: ClassVar[tuple[str, ...]] = ()  # of these, before it writes any row
     reads_late: ClassVar[tuple[str, ...]] = ()  # it may write before it has read all of these
+    reads_early: ClassVar[tuple[str, ...]] = ()  # before its SM's earlier tasks have finished
+    takes_all_sms: ClassVar[bool] = False  # its cost is known only at run time
     follows_all: ClassVar[bool] = False  # it starts after every earlier operator, on every SM
     generic: ClassVar[bool] = False  # the CUDA twin sees at run time which operands it has
     has_parts: ClassVar[bool] = False  # it writes only the rows or items of its part of a tile
     pooled: ClassVar[bool] = False  # the parts of a tile may claim its items as they fall free
+
+    def code_key(self) -> Hashable:
+        """Generic bodies of one kind share code if they agree in this."""
+        return None
 
     def constants(self) -> dict[str, float]:
         """What the CUDA twin is compiled for. Generic bodies share the least of each value."""
@@ -83,6 +89,10 @@ class Body(ABC):
 
     def ragged_items(self, rows: list[Row]) -> int:
         """How many items a tile has, if they are too unequal to be shared evenly. Otherwise 0."""
+        return 0
+
+    def experts_counted(self, tile: Tile, rows: list[Row], tensors: Tensors) -> int:
+        """What the tile adds to the count of experts that were read."""
         return 0
 
     @abstractmethod

@@ -80,7 +80,8 @@ def kernel_source(program: Program, row_limit: int, traced: bool = False) -> str
 def _sharing_code(variants: Sequence[Variant]) -> list[list[int]]:
     groups = defaultdict(list)
     for index, variant in enumerate(variants):
-        groups[type(variant.body) if variant.body.generic else variant].append(index)
+        body = variant.body
+        groups[(type(body), body.code_key()) if body.generic else variant].append(index)
     return list(groups.values())
 
 
@@ -112,6 +113,14 @@ def compile_kernel(source: str) -> tuple[bytes, str]:
     return bytes(cubin.code), report
 
 
+def compile_to_fit(source: str) -> tuple[bytes, str]:
+    """Some shapes spill at 32 rows. Those get projections that give the same bits more slowly."""
+    try:
+        return compile_kernel(source)
+    except LocalMemoryError:
+        return compile_kernel(f"#define MPK_LEAN\n{source}")
+
+
 def build(
     program: Program, row_limit: int, traced: bool = False, must_store: bool = False
 ) -> Cubin:
@@ -123,7 +132,7 @@ def build(
     cached = cache_folder() / f"{digest.hexdigest()[:32]}.cubin"
     if code := read_sealed(cached):
         return Cubin(code, was_cached=True)
-    cubin, _ = compile_kernel(source)
+    cubin, _ = compile_to_fit(source)
     try:
         write_sealed(cached, cubin)
     except OSError as error:

@@ -40,7 +40,7 @@ class CudaExecutor(Executor):
             "counters": self._upload(np.zeros((counted_events, _C.COUNTER_STRIDE), "u4")),
             "epochs": self._upload(np.zeros(self._sms, "u4")),
             "pools": self._upload(np.zeros((program.count("pools"), _C.COUNTER_STRIDE), "u4")),
-            "claims": torch.zeros(1, dtype=torch.int64, device=device),
+            "claims": torch.zeros(2, dtype=torch.int64, device=device),
             # Host memory stays readable after a trap.
             "fault": torch.zeros(_C.FAULT.itemsize, dtype=torch.uint8, pin_memory=True),
         }
@@ -59,7 +59,11 @@ class CudaExecutor(Executor):
 
     @property
     def claims(self) -> int:
-        return int(self.memory["claims"])
+        return int(self.memory["claims"][0])
+
+    @property
+    def experts_read(self) -> int:
+        return int(self.memory["claims"][1])
 
     def bind(
         self, externals: Mapping[str, torch.Tensor], inputs: StepInputs, block_size: int

@@ -123,6 +123,10 @@ class Decoder:
             "dynamic": sum(x.claims for x in self.executors),
         }
 
+    def experts_read(self) -> int:
+        """This waits for the device."""
+        return sum(x.experts_read for x in self.executors)
+
     def fault(self) -> str | None:
         return next(filter(None, (executor.fault() for executor in self.executors)), None)
 

@@ -61,6 +61,11 @@ class Executor(ABC):
     def claims(self) -> int:
         """Tasks that were dispatched at run time, to whichever SM was free."""
 
+    @property
+    @abstractmethod
+    def experts_read(self) -> int:
+        """Each counts once for a layer and turn, however many rows chose it."""
+
     @abstractmethod
     def bind(
         self, externals: Mapping[str, torch.Tensor], inputs: StepInputs, block_size: int

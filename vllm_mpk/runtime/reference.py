@@ -26,15 +26,19 @@ class ReferenceExecutor(Executor):
     def __init__(self, program: Program, seed: int = 0) -> None:
         super().__init__(program, torch.device("cpu"))
         self._random = random.Random(seed)
-        self._claims = 0
+        self._claims = self._experts_read = 0
 
     @property
     def claims(self) -> int:
         return self._claims
 
+    @property
+    def experts_read(self) -> int:
+        return self._experts_read
+
     def forget(self) -> None:
         super().forget()
-        self._claims = 0
+        self._claims = self._experts_read = 0
 
     def bind(
         self, externals: Mapping[str, torch.Tensor], inputs: StepInputs, block_size: int
@@ -73,6 +77,7 @@ class ReferenceExecutor(Executor):
                 if tensor is not None
             }
             tile = Tile(*task["tile"].item())
+            self._experts_read += body.experts_counted(tile, batch, tensors)
             if (items := body.ragged_items(batch)) > tile.parts:
                 for item in self._claim(tile, items, claimants.setdefault(task["pool"], [])):
                     body.run(tile._replace(part=item, parts=items), batch, tensors)

@@ -33,7 +33,7 @@ def self_check(
                 "logits": _errors(_centred(ours), _centred(logits[:rows]), logits.dtype),
                 "kv": _errors(written.read()[:, :rows], kv[:, :rows], logits.dtype),
             }
-            _require_close(errors, rows)
+            _require_close(errors, rows, spared=rows // 4 if decoder.graph.mixtures else 0)
             if not torch.equal(tokens[:, 0], ours.argmax(-1)):
                 raise UnsupportedError("the start-up check failed: greedy tokens are not the best")
             worst = {name: max(worst[name], round(x.max().item(), 4)) for name, x in errors.items()}
@@ -75,10 +75,12 @@ def _errors(ours: torch.Tensor, stock: torch.Tensor, dtype: torch.dtype) -> torc
     return (error / (size + torch.finfo(dtype).tiny)).nan_to_num(torch.inf, torch.inf)
 
 
-def _require_close(errors: dict[str, torch.Tensor], rows: int) -> None:
-    figures = {
-        name: (x.median(-1).values.max().item(), x.max().item()) for name, x in errors.items()
-    }
+def _require_close(errors: dict[str, torch.Tensor], rows: int, spared: int) -> None:
+    """Rounding can give a row another expert, so the `spared` worst rows need only be finite."""
+    figures = {}
+    for name, x in errors.items():
+        worst = x.kthvalue(rows - spared).values if x.isfinite().all() else x
+        figures[name] = x.median(-1).values.max().item(), worst.max().item()
     if any(typical > TYPICAL_LIMIT or worst > WORST_LIMIT for typical, worst in figures.values()):
         found = " and ".join(
             f"{name} by {a:.1%} ({b:.1%} at worst)" for name, (a, b) in figures.items()

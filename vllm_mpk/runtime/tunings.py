@@ -58,7 +58,7 @@ def _key(graph: Graph, gpu: Gpu | None = None) -> dict[str, Any]:
     layers = graph.attentions
     if gpu is None and graph.device.type == "cuda":
         gpu = Gpu.of(torch.cuda.get_device_properties(graph.device))
-    return {
+    key = {
         "device": f"{gpu.name}, {gpu.sms} SMs" if gpu else graph.device.type,
         "layers": len(layers),
         "heads": sorted({node.query.size // node.head_size for node in layers}),
@@ -68,3 +68,7 @@ def _key(graph: Graph, gpu: Gpu | None = None) -> dict[str, Any]:
         "hidden_size": graph.hidden.size,
         "vocabulary": graph.logits.size,
     }
+    mixtures = {
+        (x.gated.router.experts, x.gated.router.top_k, x.gated.inner) for x in graph.mixtures
+    }
+    return {**key, "experts": sorted(map(list, mixtures))} if mixtures else key

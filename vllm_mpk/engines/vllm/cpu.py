@@ -8,11 +8,14 @@ from vllm.v1.worker.cpu_worker import CPUWorker as Worker  # isort: skip (it mus
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import sampler
 
+from vllm_mpk.engines.vllm import experts
 from vllm_mpk.engines.vllm.versions import release
 
 __all__ = ["Worker"]
@@ -103,6 +106,11 @@ def _sample(
 
 _gumbel_sample, sampler.gumbel_sample = sampler.gumbel_sample, _sample
 topk_topp_sampler.HAS_TRITON = False  # that kernel crashes the interpreter; vLLM has a torch path
+
+# Its own experts would be packed for kernels that the wheel lacks.
+moe.select_unquantized_moe_backend = lambda moe_config: (moe.UnquantizedMoeBackend.CPU, None)
+moe.UnquantizedFusedMoEMethod.process_weights_after_loading = lambda method, layer: None
+MoERunner._forward_impl = experts.forward
 
 _operators = torch.library.Library("_C", "FRAGMENT")
 if not hasattr(torch.ops._C, "init_cpu_memory_env"):  # binds memory to a NUMA node, for speed

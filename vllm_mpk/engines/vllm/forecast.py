@@ -26,7 +26,7 @@ class Forecast:
     model: str | None = None
     causes: list[str] = field(default_factory=list)  # of a refusal; the rest needs there to be none
     programs: list[Program] = field(default_factory=list)
-    weight_bytes: int = 0
+    weight_bytes: int = 0  # for one row
     position_bytes: int = 0
     fallbacks: dict[str, str] = field(default_factory=dict)  # by reason, the steps left to stock
     own_sampler: list[str] = field(default_factory=list)  # requests that vLLM samples, unbursted

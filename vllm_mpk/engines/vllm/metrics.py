@@ -17,7 +17,11 @@ from vllm_mpk.engines.vllm.routes import Status
 
 LABELS = ["model_name", "engine"]
 BURST_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, float("inf"))
-_TOTALS = {"tokens": "Tokens decoded by the megakernel.", "launches": "Megakernel launches."}
+_TOTALS = {
+    "tokens": "Tokens decoded by the megakernel.",
+    "launches": "Megakernel launches.",
+    "experts": "Experts that the megakernel read, each once a layer and step.",
+}
 _BREAKDOWNS = {  # every series is there from the start, so that rate() sees its first step up
     "fallbacks": ("Decode tokens that ran on stock.", "reason", REASONS),
     "stock_steps": ("Steps that ran on stock.", "reason", REASONS),

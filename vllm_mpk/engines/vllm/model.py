@@ -11,7 +11,9 @@ from torch import nn
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention.attention import Attention
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 
+from vllm_mpk.engines.vllm import experts
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.builder import Builder, activation, matrix, require_input
 from vllm_mpk.frontend.expressions import TOKENS, Elements, Empty, StepInput
@@ -24,7 +26,8 @@ def trace_model(model: Any, config: Any) -> Graph:
     """The graph names its attention layers as vLLM does."""
     layers = config.compilation_config.static_forward_context
     for name, layer in layers.items():
-        _require_plain_attention(name, layer)
+        if not experts.is_experts(layer):
+            _require_plain_attention(name, layer)
 
     def forward(ids: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         hidden = model(
@@ -49,7 +52,10 @@ def _plain_spelling(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
 
         def replace(table: dict[str, Any], name: str, value: Any) -> None:
-            undo.callback(table.__setitem__, name, table[name])
+            if name in table:
+                undo.callback(table.__setitem__, name, table[name])
+            else:
+                undo.callback(table.pop, name)
             table[name] = value
 
         for module in list(model.modules()):
@@ -58,6 +64,10 @@ def _plain_spelling(model: nn.Module) -> Iterator[None]:
                     replace(module._modules, name, getattr(child, "base_layer"))  # noqa: B009
             if "_forward_method" in vars(module):
                 replace(vars(module), "_forward_method", module.forward_native)
+            if isinstance(module, GateLinear):
+                replace(vars(module), "forward", super(GateLinear, module).forward)
+            if experts.is_experts(module):
+                replace(vars(module), "_forward_entry", functools.partial(experts.forward, module))
         yield
 
 

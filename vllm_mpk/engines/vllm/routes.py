@@ -39,7 +39,9 @@ def combine(engines: list[Status]) -> Status:
         **{key: engines[0][key] for key in ("backend", "device", "program")},
         "enabled": all(engine["enabled"] for engine in engines),
         "declined": next(filter(None, (engine["declined"] for engine in engines)), None),
-        **{key: sum(engine[key] for engine in engines) for key in ("tokens", "launches")},
+        **{
+            key: sum(engine[key] for engine in engines) for key in ("tokens", "launches", "experts")
+        },
         **{key: total(key) for key in ("bursts", "tasks", "fallbacks", "stock_steps")},
         "engines": engines,
     }

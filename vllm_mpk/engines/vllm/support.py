@@ -68,10 +68,10 @@ def has_layerwise_connector(config: Any) -> bool:
 
 
 def _config_causes(config: Any) -> Iterator[str]:
-    model, offload = config.model_config, config.offload_config
+    model, offload, parallel = config.model_config, config.offload_config, config.parallel_config
     if config.scheduler_config.scheduler_cls != SCHEDULER:
         yield "its scheduler was replaced; pass yours as engine_args(scheduler_cls=...)"
-    if (ranks := config.parallel_config.world_size) > 1:
+    if (ranks := parallel.world_size) > 1:
         yield f"there is more than one rank to a model ({ranks}: tensor or pipeline parallelism)"
     if model.quantization or config.quant_config:
         yield f"the model uses quantization ({model.quantization})"
@@ -81,7 +81,10 @@ def _config_causes(config: Any) -> Iterator[str]:
         yield f"the model is a {model.runner_type} model, which does not decode"
     features = {
         "speculative decoding": config.speculative_config,
-        "a mixture of experts": model.is_moe,
+        "expert parallelism": model.is_moe
+        and (parallel.enable_expert_parallel or parallel.enable_eplb),
+        "data parallelism, which shards the experts,": model.is_moe
+        and parallel.data_parallel_size > 1,
         "multimodal input": model.is_multimodal_model,
         "prompt embedding input": model.enable_prompt_embeds,
         "diffusion decoding": config.diffusion_config,

@@ -113,6 +113,7 @@ class MpkWorker(Worker):
             "launches": self._takeover.launches if self._takeover else 0,
             "bursts": dict(sorted(self._takeover.bursts.items())) if self._takeover else {},
             "tasks": self._decoder.tasks_run() if self._decoder else {"static": 0, "dynamic": 0},
+            "experts": self._decoder.experts_read() if self._decoder else 0,
             "fallbacks": dict(+self._fallbacks),
             "stock_steps": dict(self._stock_steps),
             "program": self._compiled,

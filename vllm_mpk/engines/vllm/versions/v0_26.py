@@ -39,7 +39,8 @@ class Release026(Release):
     def unsupported(self, config: Any) -> Iterator[str]:
         if not config.use_v2_model_runner:
             features = ", ".join(config._get_v2_model_runner_unsupported_features())
-            yield f"vLLM chose its V1 model runner{features and f', for {features}'}"
+            cause = f", for {features}" if features else " (set VLLM_USE_V2_MODEL_RUNNER=1)"
+            yield f"vLLM chose its V1 model runner{cause}"
 
     def extends_kv_cache(self, config: Any) -> bool:
         return False
@@ -53,7 +54,9 @@ class Release026(Release):
 
     def kv_caches(self, runner: Any) -> dict[str, Any]:
         layers = runner.compilation_config.static_forward_context
-        return {name: layer.kv_cache for name, layer in layers.items()}
+        return {
+            name: layer.kv_cache for name, layer in layers.items() if hasattr(layer, "kv_cache")
+        }
 
     def logits_method(self, runner: Any) -> tuple[Any, str]:
         return runner.model, "compute_logits"

@@ -1,0 +1,27 @@
+"""A worker extension that makes dummy weights route as evenly as a trained model's can."""
+
+from typing import Any
+
+import torch
+
+
+class EvenRouting:
+    model_runner: Any
+
+    def spread_routing(self) -> str:
+        """Returns the MoE back end's name.
+
+        vLLM's dummy layers add almost nothing, so a router sees only the token's embedding. With
+        these weights each token and layer has its own uniform draw of experts, and greedy decoding
+        wanders over the vocabulary. Every engine gets the same ones.
+        """
+        model, seeded = self.model_runner.get_model(), torch.Generator("cuda").manual_seed(0)
+        for name, weight in model.named_parameters():
+            if name.endswith("norm.weight"):
+                weight.data.fill_(1)
+            elif name.endswith("embed_tokens.weight"):
+                weight.data.normal_(generator=seeded)
+            elif name.endswith((".gate.weight", "lm_head.weight")):
+                weight.data.normal_(std=weight.shape[1] ** -0.5, generator=seeded)
+        layer = next(x for x in model.modules() if hasattr(x, "w13_weight"))
+        return layer.quant_method.unquantized_backend.name

@@ -1,0 +1,279 @@
+// The two halves of a mixture of experts, in one copy of code. Its arguments are a projection's.
+//
+//   gated:  output[row][rank] = gate(norm(input[row]) * weight[expert]^T), for each choice
+//   mixing: output[row] = residual + sigmoid(shared_gate) * shared
+//                         + scale * the weighted sum of input[row][rank] * weight[expert]^T
+//
+// The dispatcher turns the router's logits into items: one pass, for a list of choices. Choices
+// take the place of batch rows in the matrix instruction, so rows share one read of an expert.
+//
+// The gated half deals the chosen experts' strips evenly over the SMs. In the mixing half an SM
+// keeps its outputs and visits every chosen expert, so the sum needs no hand-over. It goes in
+// ascending order of expert, so a row's bits do not depend on what other rows chose.
+#pragma once
+
+#include "runtime/prefetcher.cuh"
+#include "tasks/product.cuh"
+#include "tasks/routing.cuh"
+
+namespace mpk {
+
+template <class Op>
+struct Experts {
+  static constexpr u32 kListLength = 8 * kRowsEach;  // unless one expert alone has more choices
+  static constexpr int kWarpRows = kRowLimit / kWorkerWarps;
+  static constexpr u32 kUpcomingBytes = 160 * 1024;  // an SM's: all of them stay in L2
+  static constexpr u32 kBytesPerCycle = 14;          // an SM's share of the bandwidth
+
+  using Totals = float[kWarpRows][2];  // outputs `lane` and `lane + 32` of a warp's rows
+
+  static __device__ bool is_gated(const Role& role) { return role.has(Op::up_weight); }
+
+  // The dispatcher
+
+  static __device__ void deal_strips(Dispatcher& dispatcher, const Routing<Op>& routing) {
+    constexpr u32 kEach = Op::kInner / kStripRows;
+    const Tile tile = dispatcher.tile();
+    const u32 strips = routing.experts() * kEach, end = strips * (tile.part + 1) / tile.parts;
+#pragma unroll 1
+    for (u32 strip = strips * tile.part / tile.parts, count; strip < end; strip += count) {
+      const Takers takers = routing.takers(routing.expert(strip / kEach));
+      const u32 first = strip % kEach;
+      count = min(min(kEach - first, end - strip), kStrips / 2u);
+      takers.list(dispatcher, 0);
+      dispatcher.give({{takers.count()}, {1}, first * kStripRows, (first + count) * kStripRows});
+    }
+    if (tile.part == 0 && dispatcher.lane == 0)
+      atomicAdd(dispatcher.launch.claims + 1, routing.experts());
+  }
+
+  static __device__ void list_all(Dispatcher& dispatcher, Routing<Op>& routing) {
+    if constexpr (Op::kRenormalized) routing.renormalize();
+    Item item{{0}, {0}, dispatcher.tile().begin, dispatcher.tile().end};
+#pragma unroll 1
+    for (u32 nth = 0; nth < routing.experts(); ++nth) {
+      const Takers takers = routing.takers(routing.expert(nth));
+      if (item.choices && item.choices + takers.count() > kListLength) {
+        dispatcher.give(item);
+        item.choices = item.firsts = 0;
+      }
+      takers.list(dispatcher, item.choices);
+      item.firsts |= 1 << item.choices;
+      item.choices += takers.count();
+    }
+    if (item.choices) dispatcher.give(item);
+  }
+
+  static __device__ void dispatch(Dispatcher& dispatcher) {
+    Routing<Op> routing(dispatcher);
+    is_gated(dispatcher) ? deal_strips(dispatcher, routing) : list_all(dispatcher, routing);
+    dispatcher.give({kNone});
+  }
+
+  // The loader
+
+  // Memory would idle until the router has run, so this SM's share of the next projection's weight
+  // goes to L2 meanwhile. It is paced: a queue of requests would delay the hand-overs.
+  static __device__ void prefetch_upcoming(Loader& loader) {
+    const u32 bytes = loader.arguments().size * sizeof(Half),
+              rows = Op::upcoming_rows(loader.body());
+    const Tile tile = loader.tile();
+    const u32 first = rows * tile.part / tile.parts;
+    const u32 end = min(rows * (tile.part + 1) / tile.parts, first + kUpcomingBytes / bytes);
+    u32 row = first, due = ptx::cycles();
+    while (__all_sync(kAllLanes, row < end && !loader.has_item()))
+      if (static_cast<int>(ptx::cycles() - due) >= 0) {
+        if (loader.lane == 0) ptx::prefetch_to_l2(loader.operand(Op::upcoming, row), bytes);
+        ++row, due += bytes / kBytesPerCycle;
+      }
+  }
+
+  // An expert's rows lie in runs, so that any order of gates and ups is only a matter of strides.
+  static __device__ const Half* weight_row(const Role& role, int slot, u32 expert, u32 row) {
+    const u32 bits = Op::run_bits(role.body());
+    return role.operand(slot, expert) + (row >> bits) * role.stride(slot, 1) +
+           (row & ((1 << bits) - 1)) * role.stride(slot, 2);
+  }
+
+  template <class Streamer>
+  static __device__ void stream(Streamer& loader) {
+    loader.for_each_item([&](const Item& item) {
+      const u32 depth = loader.arguments().size;
+      const Pass pass{item.begin, item.end, is_gated(loader)};
+#pragma unroll 1
+      for (u32 column = 0; column < depth; column += kChunkColumns)
+#pragma unroll 1
+        for (u32 firsts = item.firsts; firsts; firsts &= firsts - 1) {
+          const u32 expert = loader.choices()[__ffs(firsts) - 1].expert;
+#pragma unroll 1
+          for (u32 pass_row = 0; pass_row < kPassRows; pass_row += kStripRows) {
+            if (!pass.has(pass_row)) continue;
+            const Half* row = weight_row(loader, pass.is_up(pass_row) ? Op::up_weight : Op::weight,
+                                         expert, pass.output(pass_row) + loader.lane);
+            loader.stream_rows(row + column, kStripRows,
+                               min(kChunkColumns, depth - column) * sizeof(Half), kStripPitch);
+          }
+        }
+    });
+  }
+
+  static __device__ void load(Loader& loader) {
+    if (loader.has(Op::upcoming)) prefetch_upcoming(loader);
+    stream(loader);
+  }
+
+  static __device__ void load(Prefetcher& prefetcher) { stream(prefetcher); }
+
+  // The workers
+
+  // For the block of choices from `first` on. The ring covers this trip to L2.
+  static __device__ Fragments<Op> fetch_input(const Worker& worker, const Item& item, u32 chunk,
+                                              u32 first) {
+    Fragments<Op> input{worker};
+    const u32 offset = chunk * kChunkColumns + input.column, steps = input.steps_in(chunk);
+    const u32 rank_stride = is_gated(worker) ? 0 : input.depth;
+    if (input.is_normed)
+      input.load(input.norm, reinterpret_cast<const uint4*>(worker.operand(Op::norm) + offset),
+                 steps);
+    worker.poll([&] {
+#pragma unroll
+      for (int i = 0; i < kRowsEach; ++i)
+        if (const u32 nth = first + worker.lane / 4 + 8 * i; nth < item.choices) {
+          const Choice choice = worker.choices()[nth];
+          const Half* row = worker.operand(Op::input, choice.row) + choice.rank * rank_stride;
+          input.load(input.values[i], reinterpret_cast<const uint4*>(row + offset), steps);
+        }
+      return input.written().all();
+    });
+    return input;
+  }
+
+  // Every choice meets every listed expert, and keeps only its own's sum. A weight of zero would
+  // not do, since another row's expert may hold NaN.
+  static __device__ void multiply_chunk(Worker& worker, const Item& item, const Pass& pass,
+                                        const Fragments<Op>& input, u32 chunk, bool is_last_use,
+                                        Sums& sums) {
+    Operands a;
+    const float2 squares = input.prepare(a);
+    const u32 holder = input.diagonal_lane(worker.lane / 4);
+    sums.squares[0] += __shfl_sync(kAllLanes, squares.x, holder);
+    sums.squares[1] += __shfl_sync(kAllLanes, squares.y, holder);
+    const u32 offset = worker.lane / 4 * kStripPitch + input.column * sizeof(Half);
+#pragma unroll 1
+    for (u32 firsts = item.firsts; firsts;) {
+      const u32 first = __ffs(firsts) - 1;
+      firsts &= firsts - 1;
+      const u32 count = (firsts ? __ffs(firsts) - 1 : kMaxRows) - first;
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        if (!pass.has(strip * kStripRows)) continue;
+        float products[4] = {};
+        multiply_stage<Op>(worker, offset, input.steps_in(chunk), a, is_last_use, products);
+#pragma unroll
+        for (int i = 0; i < 2 * kRowsEach; ++i)
+          if (worker.lane / 4 + i / 2 * 8 - first < count) sums.products[strip][i] += products[i];
+      }
+    }
+  }
+
+  static __device__ void write_gated(Worker& worker, const Item& item, u32 first) {
+#pragma unroll
+    for (int i = 0; i < kRowsEach; ++i) {
+      const u32 nth = worker.warp + kWorkerWarps * i, output = item.begin + worker.lane;
+      if (first + nth >= item.choices || output >= item.end) continue;
+      const Choice choice = worker.choices()[first + nth];
+      const float scale = norm_scale(Fragments<Op>{worker}, nth);
+      const float value = gate<Op>(worker, total(worker, nth, worker.lane) * scale) *
+                          (total(worker, nth, worker.lane + 32) * scale);
+      ptx::store(worker.operand(Op::output, choice.row) + choice.rank * Op::kInner + output,
+                 ptx::narrow(value));
+    }
+  }
+
+  static __device__ void mix(Worker& worker, const Item& item, u32 first, Totals& totals) {
+    const bool is_listed = worker.lane < min(item.choices - first, kBlockRows);
+    const Choice choice = worker.choices()[is_listed ? first + worker.lane : 0];
+    const float scaled = choice.weight * Op::scale(worker.body());
+#pragma unroll
+    for (int i = 0; i < kWarpRows; ++i) {
+      const bool is_mine = is_listed && choice.row == worker.warp + kWorkerWarps * i;
+#pragma unroll 1
+      for (u32 left = __ballot_sync(kAllLanes, is_mine); left; left &= left - 1) {
+        const u32 nth = __ffs(left) - 1;
+        const float weight = __shfl_sync(kAllLanes, scaled, nth);
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+          totals[i][half] =
+              fmaf(weight, total(worker, nth, worker.lane + 32 * half), totals[i][half]);
+      }
+    }
+  }
+
+  static __device__ void run_item(Worker& worker, const Item& item, Totals& totals) {
+    const Pass pass{item.begin, item.end, is_gated(worker)};
+    const u32 listed = kRowLimit > kBlockRows && item.choices > kBlockRows ? kMaxRows : kBlockRows;
+    Sums sums, other_block;
+#pragma unroll 1
+    for (u32 chunk = 0; chunk * kChunkColumns < worker.arguments().size; ++chunk) {
+      const auto first_stage = worker.ring;
+#pragma unroll 1
+      for (u32 first = 0; first < listed; first += kBlockRows) {
+        worker.ring = first_stage;
+        const Fragments<Op> input = fetch_input(worker, item, chunk, first);
+        multiply_chunk(worker, item, pass, input, chunk, first + kBlockRows == listed, sums);
+        if (listed > kBlockRows) swap(sums, other_block);
+      }
+    }
+#pragma unroll 1
+    for (u32 first = 0; first < listed; first += kBlockRows) {
+      if (first) sums = other_block;
+      worker.sync();  // the previous sums have been read
+      share_sums(worker, first, item.choices, sums);
+      worker.sync();
+      pass.is_gated ? write_gated(worker, item, first) : mix(worker, item, first, totals);
+    }
+  }
+
+  // Visits this thread's outputs of the mixing half.
+  template <class Visit>
+  static __device__ void for_each_total(const Worker& worker, Totals& totals, Visit visit) {
+#pragma unroll
+    for (int i = 0; i < 2 * kWarpRows; ++i) {
+      const u32 row = worker.warp + i / 2 * kWorkerWarps;
+      const u32 output = worker.tile().begin + worker.lane + i % 2 * 32;
+      if (row < worker.rows() && output < worker.tile().end)
+        visit(row, output, totals[i / 2][i % 2]);
+    }
+  }
+
+  static __device__ void start_totals(const Worker& worker, Totals& totals) {
+    worker.poll([&] {
+      Written written;
+      for_each_total(worker, totals, [&](u32 row, u32 output, float& sum) {
+        const auto fetch = [&](int slot, u32 column) {
+          const Half value = worker.has(slot) ? ptx::load(worker.operand(slot, row) + column) : 0;
+          written.see(value);
+          return ptx::widen(value);
+        };
+        const float gate = fetch(Op::shared_gate, 0);
+        const float share = worker.has(Op::shared_gate) ? __fdividef(1, 1 + __expf(-gate)) : 1;
+        sum = fmaf(share, fetch(Op::shared, output), fetch(Op::residual, output));
+      });
+      return written.all();
+    });
+  }
+
+  static __device__ void run(Worker& worker) {
+    Totals totals = {};
+    worker.await_inputs();
+    if (!is_gated(worker)) start_totals(worker, totals);
+    worker.await_item();
+    worker.for_each_item([&](const Item& item) { run_item(worker, item, totals); });
+    if (!is_gated(worker))
+      for_each_total(worker, totals, [&](u32 row, u32 output, float sum) {
+        ptx::store(worker.operand(Op::output, row) + output, ptx::narrow(sum));
+      });
+  }
+};
+
+}  // namespace mpk

@@ -1,0 +1,257 @@
+"""Mixtures of experts against transformers, on both executors."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from models import MIXTURES, SPLIT_FROM, is_clear, make_other, recording_routers
+from rig import Rig
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
+
+from vllm_mpk import UnsupportedError
+from vllm_mpk.compiler import compile_program
+from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.frontend.experts import GateOrder
+from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.ops.experts import MAX_EXPERTS, MAX_TOP_K
+from vllm_mpk.ops.sampling import Sampling
+from vllm_mpk.runtime.build import kernel_source
+
+EXPERTS, TOP_K = 70, 2  # of the steered model: over two warps' lanes, and no power of two
+
+
+def assert_matches(model, pasts=(39, 0, 130, *range(20, 49)), **options):
+    """On the GPU, the first rows must also keep their bits in a smaller batch."""
+    rig = Rig(model, **options)
+    with recording_routers(model) as recorded:
+        rig.start(pasts)
+    layers = len(recorded) // len(pasts)
+    by_row = [recorded[row * layers : (row + 1) * layers] for row in range(len(pasts))]
+    top_k = model.config.num_experts_per_tok
+    clear = [all(is_clear(x[-1], top_k, model.dtype) for x in row) for row in by_row]
+    print(f"{clear.count(False)} of {len(clear)} rows are left out as near ties")
+    outputs = rig.step()
+    assert sum(clear) >= len(clear) / 4 and rig.error(outputs, clear) <= 1
+    for rows in (1, 8, 13) if rig.decoder.backend == "cuda" else ():
+        assert torch.equal(rig.decoder.step(rows, max(pasts) + 1).logits, outputs.logits[:rows])
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_a_mixture_matches(device, name):
+    assert_matches(make_other(name, device), (SPLIT_FROM + 9, 0, *range(20, 50)))
+
+
+def test_experts_of_several_chunks_and_odd_sizes_match(device):
+    sizes = {"hidden_size": 1096, "moe_intermediate_size": 1064, "num_hidden_layers": 1}
+    assert_matches(make_other("qwen2_moe", device, num_experts=3, **sizes), sms=5)
+
+
+def test_the_most_experts_and_choices_match(device):
+    sizes = {"num_experts": MAX_EXPERTS, "num_experts_per_tok": MAX_TOP_K, "intermediate_size": 8}
+    rig = steered(
+        [torch.randperm(MAX_EXPERTS, generator=seeded(row))[:MAX_TOP_K] for row in range(9)],
+        device,
+        **sizes,
+    )
+    assert rig.error(rig.step()) <= 1
+
+
+def test_float16_with_counted_hand_overs_matches(device):
+    assert_matches(make_other("qwen2_moe", device, torch.float16), tuning=Tuning(polled=False))
+
+
+@pytest.mark.parametrize("renormalized", [False, True])
+def test_sigmoid_scores_match(device, renormalized, monkeypatch):
+    def forward(router, x):
+        logits = torch.nn.functional.linear(x, router.weight)
+        weights, ids = logits.float().sigmoid().topk(router.top_k)
+        if renormalized:
+            weights = weights / weights.sum(-1, keepdim=True)
+        return logits, weights.to(x.dtype), ids
+
+    monkeypatch.setattr(Qwen3MoeTopKRouter, "forward", forward)
+    assert_matches(make_other("qwen3_moe", device, num_hidden_layers=1))
+
+
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+def steered(choices, device, **sizes):
+    """One layer, in which row i's router logits are its token's first columns, and favour
+    `choices[i]` by wide margins."""
+    sizes = {"num_experts": EXPERTS, "num_experts_per_tok": TOP_K, **sizes}
+    model = make_other("olmoe", device, num_hidden_layers=1, **sizes)
+    layer, experts = model.model.layers[0], sizes["num_experts"]
+    layer.self_attn.o_proj.weight[:experts] = 0
+    layer.post_attention_layernorm.weight[:experts] = 1
+    layer.mlp.gate.weight.copy_(torch.eye(experts, model.config.hidden_size))
+    for token, chosen in enumerate(choices):
+        logits = model.model.embed_tokens.weight[token, :experts].fill_(-0.5)
+        logits[chosen] = 2 - torch.arange(len(chosen)).to(logits) / 16
+    rig = Rig(model).start([5 + row for row in range(len(choices))])
+    for row, tokens in enumerate(rig.tokens):
+        tokens[-1] = row
+    rig.run_references()
+    rig.advance(0)
+    return rig
+
+
+def poison(rig, experts):
+    for weight in rig.model.model.layers[0].mlp.experts.parameters():
+        weight[experts] = torch.nan
+
+
+@pytest.mark.parametrize("rows", [1, 8, 16, 17, 32])
+def test_rows_on_the_same_experts_share_one_read(device, rows):
+    rig = steered([[69, 3]] * rows, device)
+    assert rig.error(rig.step()) <= 1
+    assert rig.decoder.experts_read() == 2
+
+
+@pytest.mark.parametrize("rows", [5, 16, 32])
+def test_rows_on_different_experts_match(device, rows):
+    rig = steered([[69 - row, row] for row in range(rows)], device)
+    assert rig.error(rig.step()) <= 1
+    assert rig.decoder.experts_read() == 2 * rows
+
+
+def test_a_busy_expert_between_quiet_ones_matches(device):
+    rig = steered([[35, 2 * row + 2] for row in range(32)], device)
+    assert rig.error(rig.step()) <= 1
+
+
+def test_nan_reaches_only_the_rows_that_chose_its_expert(device):
+    rig = steered([[1, 40], [40, 64], [2, 3]], device)
+    clean = rig.step().logits
+    poison(rig, [x for x in range(EXPERTS) if x not in (1, 2, 3, 40, 64)])
+    assert torch.equal(rig.step().logits, clean)
+    poison(rig, [64])
+    logits = rig.step().logits
+    assert torch.equal(logits[::2], clean[::2]) and logits[1].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("tied", "value"), [([5, 37, 38, 69], 1.0), ([31, 32, 33], -0.25), ([4, 9, 50], 0.0)]
+)
+def test_an_exact_tie_goes_to_the_lower_experts(device, tied, value):
+    rig = steered([[]], device)
+    rig.model.model.embed_tokens.weight[0, tied] = value
+    poison(rig, [x for x in range(EXPERTS) if x not in tied[:TOP_K]])
+    assert rig.step().logits.isfinite().all()
+
+
+def test_a_padding_row_reads_no_expert(device):
+    rig = steered([[1, 2], [3, 4], [5, 6]], device)
+    clean = rig.step().logits
+    rig.inputs.slots[1] = -1
+    assert torch.equal(rig.step().logits[::2], clean[::2])
+    assert rig.decoder.experts_read() == 6 + 4
+    rig.inputs.slots[:] = -1
+    assert rig.step().logits.isfinite().all() and rig.decoder.experts_read() == 6 + 4
+
+
+def test_a_burst_routes_each_turn_afresh(device):
+    rig = Rig(make_other("qwen3_moe", device)).start([9, 30, 17], steps=4)
+    tokens, counts, _ = rig.decoder.burst([Sampling(4), Sampling(1), Sampling(4)], 31)
+    assert counts.tolist() == [4, 1, 4]
+    for turn in range(4):
+        best = rig.step().logits.argmax(-1)
+        assert torch.equal(best[::2], tokens[::2, turn])
+        if turn < 3:
+            rig.advance()
+            rig.inputs.token_ids[:] = best
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3_moe", "qwen2_moe"])
+def test_a_repeated_step_of_a_mixture_is_bit_identical(name):
+    rig = Rig(make_other(name, "cuda")).start(range(20, 52))
+    first = rig.step().logits
+    for rows in [1, 7, 16, 32] * 250:
+        assert torch.equal(rig.decoder.step(rows, 52).logits, first[:rows])
+
+
+@pytest.mark.parametrize("block", [96, 32])
+def test_each_weight_order_is_read_in_place_by_one_kernel(device, block, monkeypatch):
+    rig = Rig(make_other("qwen3_moe", device)).start([9, 30, 17])
+    expected, model = rig.step().logits, copy.deepcopy(rig.model)
+    for name, weight in model.named_parameters():
+        if name.endswith("gate_up_proj"):
+            gates, ups = (half.split(block, 1) for half in weight.chunk(2, 1))
+            weight.copy_(torch.cat([x for pair in zip(ups, gates, strict=True) for x in pair], 1))
+    order = GateOrder(up_first=True, block=block % 96)
+    monkeypatch.setattr("vllm_mpk.frontend.transformers.GateOrder", lambda: order)
+    usual, rig.decoder = rig.decoder, Rig(model).decoder
+    assert torch.equal(rig.start([9, 30, 17]).step().logits, expected)
+    assert len({kernel_source(x.executors[0].program, 8) for x in (usual, rig.decoder)}) == 1
+    owned = {x.untyped_storage().data_ptr() for x in (*model.parameters(), *model.buffers())}
+    assert {x.untyped_storage().data_ptr() for x in rig.decoder.graph.weights.values()} == owned
+
+
+class TestProgram:
+    @staticmethod
+    def of(name, sms=12, tuning=None, **options):
+        graph = trace_causal_lm(make_other(name, **options))
+        return compile_program(graph, sms, False, tuning or Tuning())
+
+    @staticmethod
+    def queue(program, sm):
+        tasks = program.sections.tasks[slice(*program.sections.queue_starts[sm : sm + 2])]
+        return [program.variants[index] for index in tasks["body"]]
+
+    def test_every_sm_takes_experts_after_the_shared_one(self):
+        program = self.of("qwen2_moe", num_hidden_layers=1)
+        for sm in range(12):
+            bodies = [x.body for x in self.queue(program, sm)]
+            gated, _ = (i for i, body in enumerate(bodies) if hasattr(body, "router"))
+            assert bodies[gated - 1].depth == 160
+
+    def test_without_a_shared_expert_the_next_projection_is_prefetched(self):
+        for name, rows in {"mixtral": {256, 1000}, "qwen2_moe": set()}.items():
+            bodies = (x.body for x in self.of(name).variants)
+            assert {getattr(body, "upcoming_rows", None) for body in bodies} - {None} == rows
+
+    def test_logits_that_only_the_queue_orders_are_a_race(self):
+        """The dispatcher runs ahead of its SM's tasks."""
+        program = self.of("mixtral", sms=1, tuning=Tuning(polled=False))
+        sections = type(program.sections)(*(x.copy() for x in program.sections))
+        task = next(i for i, x in enumerate(self.queue(program, 0)) if hasattr(x.body, "router"))
+        sections.tasks[["wait_event", "wait_count"]][task] = 2**32 - 1, 0
+        with pytest.raises(ValueError, match="may read its logits before its event"):
+            replace(program, code=sections.to_bytes())
+
+    @pytest.mark.parametrize(
+        ("options", "cause"),
+        [
+            ({"num_experts": MAX_EXPERTS + 1}, "257 experts"),
+            ({"num_experts_per_tok": MAX_TOP_K + 1}, "picks 13"),
+            ({"moe_intermediate_size": 12}, "not multiples of 8"),
+            ({"hidden_act": "gelu_pytorch_tanh"}, "the activation GELU"),
+        ],
+    )
+    def test_the_rest_is_declined_by_name(self, options, cause):
+        with pytest.raises(UnsupportedError, match=cause):
+            self.of("qwen3_moe", num_hidden_layers=1, **options)
+
+    @pytest.mark.parametrize(
+        "route",
+        [
+            lambda x: x.softmax(0).topk(4),
+            lambda x: x.softmax(-1).topk(4, largest=False),
+            lambda x: x.softmax(-1)[:, :8].topk(4),
+            lambda x: x.topk(4),
+            lambda x: (x.softmax(-1).topk(4)[0], x.sigmoid().topk(4)[1]),
+            lambda x: (lambda w, ids: (w / w.sum(0, True), ids))(*x.softmax(-1).topk(4)),
+            lambda x: (lambda w, ids: (w / w[:, :2].sum(1, True), ids))(*x.softmax(-1).topk(4)),
+            lambda x: (lambda w, ids: (w * 2, ids))(*x.softmax(-1).topk(4)),
+        ],
+    )
+    def test_what_only_resembles_a_router_is_declined(self, route, monkeypatch):
+        def forward(router, x):
+            return None, *route(torch.nn.functional.linear(x, router.weight))
+
+        monkeypatch.setattr(Qwen3MoeTopKRouter, "forward", forward)
+        with pytest.raises(UnsupportedError, match="unknown operator"):
+            self.of("qwen3_moe", num_hidden_layers=1)
