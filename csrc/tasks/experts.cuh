@@ -29,6 +29,27 @@ struct Experts {
 
   static __device__ bool is_gated(const Role& role) { return role.has(Op::up_weight); }
 
+  // The loader can issue only about 15 copies a microsecond, too few for short rows. So if a
+  // strip's rows are one piece of memory, its halves are copied whole, and padded apart across the
+  // banks.
+  static __device__ bool is_packed(const Role& role) {
+    const u32 depth = role.arguments().size;
+    return depth <= kChunkColumns && role.stride(Op::weight, 2) == depth;
+  }
+
+  // Where a worker finds column `nth` of a strip's sums. Neighbours come from different halves.
+  static __device__ u32 offset_in_stage(const Role& role, u32 nth) {
+    const u32 bytes = role.arguments().size * sizeof(Half);
+    return is_packed(role) ? nth % 2 * (4 * bytes + kStripPadding) + nth / 2 * bytes
+                           : nth * kStripPitch;
+  }
+
+  // The column of the sums that holds this lane's output.
+  static __device__ u32 own_column(const Worker& worker) {
+    const u32 lane = worker.lane;
+    return is_packed(worker) ? lane / 8 * 8 + lane % 4 * 2 + lane % 8 / 4 : lane;
+  }
+
   // The dispatcher
 
   static __device__ void deal_strips(Dispatcher& dispatcher, const Routing<Op>& routing) {
@@ -97,23 +118,27 @@ struct Experts {
 
   template <class Streamer>
   static __device__ void stream(Streamer& loader) {
+    const u32 depth = loader.arguments().size, halves = 1 + is_gated(loader);
+    const u32 rows_each = is_packed(loader) ? kStripRows / 2 : 1;  // in a copy
+    const u32 copies = is_packed(loader) ? 2 : kStripRows;
     loader.for_each_item([&](const Item& item) {
-      const u32 depth = loader.arguments().size;
-      const Pass pass{item.begin, item.end, is_gated(loader)};
 #pragma unroll 1
-      for (u32 column = 0; column < depth; column += kChunkColumns)
+      for (u32 column = 0; column < depth; column += kChunkColumns) {
+        const u32 bytes = rows_each * min(kChunkColumns, depth - column) * sizeof(Half);
+        const u32 pitch = rows_each > 1 ? bytes + kStripPadding : kStripPitch;
 #pragma unroll 1
         for (u32 firsts = item.firsts; firsts; firsts &= firsts - 1) {
           const u32 expert = loader.choices()[__ffs(firsts) - 1].expert;
 #pragma unroll 1
-          for (u32 pass_row = 0; pass_row < kPassRows; pass_row += kStripRows) {
-            if (!pass.has(pass_row)) continue;
-            const Half* row = weight_row(loader, pass.is_up(pass_row) ? Op::up_weight : Op::weight,
-                                         expert, pass.output(pass_row) + loader.lane);
-            loader.stream_rows(row + column, kStripRows,
-                               min(kChunkColumns, depth - column) * sizeof(Half), kStripPitch);
-          }
+          for (u32 half = 0; half < halves; ++half)
+#pragma unroll 1
+            for (u32 strip = item.begin; strip < item.end; strip += kStripRows) {
+              const Half* row = weight_row(loader, half ? Op::up_weight : Op::weight, expert,
+                                           strip + rows_each * loader.lane);
+              loader.stream_rows(row + column, copies, bytes, pitch);
+            }
         }
+      }
     });
   }
 
@@ -158,7 +183,7 @@ struct Experts {
     const u32 holder = input.diagonal_lane(worker.lane / 4);
     sums.squares[0] += __shfl_sync(kAllLanes, squares.x, holder);
     sums.squares[1] += __shfl_sync(kAllLanes, squares.y, holder);
-    const u32 offset = worker.lane / 4 * kStripPitch + input.column * sizeof(Half);
+    const u32 offset = offset_in_stage(worker, worker.lane / 4) + input.column * sizeof(Half);
 #pragma unroll 1
     for (u32 firsts = item.firsts; firsts;) {
       const u32 first = __ffs(firsts) - 1;
@@ -183,8 +208,8 @@ struct Experts {
       if (first + nth >= item.choices || output >= item.end) continue;
       const Choice choice = worker.choices()[first + nth];
       const float scale = norm_scale(Fragments<Op>{worker}, nth);
-      const float value = gate<Op>(worker, total(worker, nth, worker.lane) * scale) *
-                          (total(worker, nth, worker.lane + 32) * scale);
+      const float value = gate<Op>(worker, total(worker, nth, own_column(worker)) * scale) *
+                          (total(worker, nth, own_column(worker) + 32) * scale);
       ptx::store(worker.operand(Op::output, choice.row) + choice.rank * Op::kInner + output,
                  ptx::narrow(value));
     }
@@ -193,6 +218,7 @@ struct Experts {
   static __device__ void mix(Worker& worker, const Item& item, u32 first, Totals& totals) {
     const bool is_listed = worker.lane < min(item.choices - first, kBlockRows);
     const Choice choice = worker.choices()[is_listed ? first + worker.lane : 0];
+    const u32 column = own_column(worker);
     const float scaled = choice.weight * Op::scale(worker.body());
 #pragma unroll
     for (int i = 0; i < kWarpRows; ++i) {
@@ -203,8 +229,7 @@ struct Experts {
         const float weight = __shfl_sync(kAllLanes, scaled, nth);
 #pragma unroll
         for (int half = 0; half < 2; ++half)
-          totals[i][half] =
-              fmaf(weight, total(worker, nth, worker.lane + 32 * half), totals[i][half]);
+          totals[i][half] = fmaf(weight, total(worker, nth, column + 32 * half), totals[i][half]);
       }
     }
   }

@@ -15,7 +15,7 @@ namespace mpk {
 
 constexpr int kStripRows = 8, kStrips = 8, kPassRows = kStrips * kStripRows;
 constexpr int kRowsEach = kRowLimit > 8 ? 2 : 1;  // of a block, for a lane or a warp
-constexpr int kStripPitch = kChunkColumns * sizeof(Half) + 64;
+constexpr int kStripPadding = 64, kStripPitch = kChunkColumns * sizeof(Half) + kStripPadding;
 static_assert(kStripRows * kStripPitch <= kStageBytes && kStrips <= kStages);
 
 struct Pass {

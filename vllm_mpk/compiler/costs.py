@@ -15,6 +15,8 @@ def untuned(graph: Graph) -> Tuning:
     Where the chain is the longer, the ring is never short of weights, so a prefetch only delays
     the polls, and the SMs are free to finish attention sooner in shorter spans.
     """
+    if graph.mixtures:  # no expert is known ahead, and the prefetcher only slows the loader
+        return Tuning(lookahead_stages=0, min_span=128)
     *_, head = (node for node in graph.nodes if isinstance(node, Project))
     head_bytes = head.elements * graph.dtype.itemsize
     stream = (graph.weight_bytes - head_bytes) / STREAM_BYTES_PER_SECOND
