@@ -15,7 +15,8 @@ class EvenRouting:
         these weights each token and layer has its own uniform draw of experts, and greedy decoding
         wanders over the vocabulary. Every engine gets the same ones.
         """
-        model, seeded = self.model_runner.get_model(), torch.Generator("cuda").manual_seed(0)
+        model = self.model_runner.get_model()
+        seeded = torch.Generator(self.model_runner.device).manual_seed(0)
         for name, weight in model.named_parameters():
             if name.endswith("norm.weight"):
                 weight.data.fill_(1)

@@ -20,6 +20,7 @@ QWEN3_8B = str(Path(__file__).parents[1] / "benchmarks/models/qwen3-8b")
 H100 = KNOWN["h100"]
 USUAL = ["prefill", "mixed", "batch_size", "trial", "slower"]
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+GLM = {"n_routed_experts": 8, "moe_intermediate_size": 64, "num_experts_per_tok": 2}
 FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
 LAYERWISE = {
     "kv_connector": "IdleConnector",
@@ -69,7 +70,8 @@ class TestForecast:
             ("gpt2", {}, "", ["unknown operator"]),
             ("qwen3", {"head_dim": 32}, "", ["head size 32"]),
             ("qwen3_moe", MOE, "--enable-expert-parallel", ["expert parallelism"]),
-            ("qwen3_moe", MOE, "-dp 2", ["shards the experts"]),
+            ("qwen3_moe", MOE, "-dp 2 --enable-lora", ["shards the experts", "LoRA with experts"]),
+            ("glm4_moe", GLM, "", ["uses a bias on its scores"]),
             ("qwen3_moe", MOE | FP8, "", ["quantization (fp8)"]),
             ("qwen3", FP8, "", ["quantization (fp8)"]),
             ("qwen3", {}, "--dtype float32 --mpk-fallback", ["torch.float32"]),
@@ -77,7 +79,8 @@ class TestForecast:
             ("qwen3", {}, "-tp 2 --kv-cache-dtype fp8", ["more than one rank", "KV cache"]),
         ],
     )
-    def test_every_cause_is_named(self, family, options, flags, causes, tmp_path):
+    def test_every_cause_is_named(self, family, options, flags, causes, tmp_path, monkeypatch):
+        monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
         found = self.of(config_only(tmp_path, family, **options), flags).causes
         assert all(any(cause in text for text in found) for cause in causes), found
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import FAMILIES, OTHERS
+from models import FAMILIES, MIXTURES, OTHERS
 
 from vllm_mpk.ops.attention import HEAD_SIZES
+from vllm_mpk.ops.experts import MAX_EXPERTS, MAX_TOP_K
 from vllm_mpk.runtime.decoder import DTYPES
 
 ROOT = Path(__file__).parents[1]
@@ -16,10 +17,11 @@ ROOT = Path(__file__).parents[1]
 def test_the_support_table_lists_what_is_tested():
     page = (ROOT / "docs/models.md").read_text()
     assert set(re.findall(r"^\| .* \| `(\w+)` \|", page, re.MULTILINE)) == {
-        name.split()[0] for name in [*FAMILIES, *OTHERS]
+        name.split()[0] for name in [*FAMILIES, *OTHERS, *MIXTURES]
     }
     (sizes,) = re.findall(r"^\| Head size \| (.*) \|", page, re.MULTILINE)
     assert tuple(map(int, re.findall(r"\d+", sizes))) == HEAD_SIZES
+    assert f"Up to {MAX_EXPERTS} a layer, and {MAX_TOP_K} a token" in page
     (dtypes,) = re.findall(r"^\| Dtype \| (.*) \|", page, re.MULTILINE)
     assert [getattr(torch, x) for x in re.findall(r"`(\w+)`", dtypes)] == list(DTYPES["cuda"])
 

@@ -1,6 +1,7 @@
 """Mixtures of experts against transformers, on both executors."""
 
 import copy
+import random
 from dataclasses import replace
 
 import pytest
@@ -72,6 +73,24 @@ def test_sigmoid_scores_match(device, renormalized, monkeypatch):
 
     monkeypatch.setattr(Qwen3MoeTopKRouter, "forward", forward)
     assert_matches(make_other("qwen3_moe", device, num_hidden_layers=1))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_mixtures_match_in_random_orders(seed):
+    draw = random.Random(seed)
+    experts = draw.randint(1, 40)
+    model = make_other(
+        draw.choice(["qwen2_moe", "qwen3_moe"]),
+        num_experts=experts,
+        num_experts_per_tok=draw.randint(1, min(experts, MAX_TOP_K)),
+        norm_topk_prob=draw.random() < 0.5,
+        hidden_size=8 * draw.randint(2, 40),
+        moe_intermediate_size=8 * draw.randint(1, 9),
+        mlp_only_layers=draw.sample(range(2), draw.randint(0, 1)),
+    )
+    tuning = Tuning(polled=draw.random() < 0.7, fused_norms=draw.random() < 0.7)
+    pasts = [draw.choice([3, 40, SPLIT_FROM + 9]) for _ in range(draw.randint(1, 4))]
+    assert Rig(model, draw.randint(1, 16), tuning).worst_error(pasts) <= 1
 
 
 def seeded(seed):

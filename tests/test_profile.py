@@ -8,7 +8,7 @@ import matplotlib.image
 import numpy as np
 import pytest
 import torch
-from models import make_model
+from models import make_model, make_other
 from rich.console import Console
 
 from vllm_mpk import _C
@@ -78,6 +78,14 @@ def test_time_is_shared_out_by_operator_beside_its_floor(timeline):
     assert float(rows["all"][3]) == 4 * timeline.program.count("tasks") / 8
 
 
+def test_the_floor_of_experts_is_for_those_that_were_read():
+    program = Decoder(trace_causal_lm(make_other("mixtral"))).executors[0].program
+    spans = np.zeros((program.count("tasks"), _C.WORKER_WARPS), _C.SPAN)
+    shares = Timeline.of(program, spans).shares(0, bytes_per_us=1, experts_read=7)
+    assert shares["experts' gate + up"].floor == 2 * shares["experts' down"].floor
+    assert shares["experts' down"].floor == 7 * 256 * 512 * 4
+
+
 def test_the_trace_has_a_track_for_each_sm_and_every_task_once(timeline, tmp_path):
     write_trace(timeline, tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
@@ -118,3 +126,10 @@ def test_the_command_traces_a_step(folder, decoder, tmp_path):
     assert np.bincount([task["tid"] for task in tasks], minlength=sms).tolist() == queues.tolist()
     assert all(0 <= t["args"]["dependency_us"] + t["args"]["data_us"] <= t["dur"] for t in tasks)
     assert (tmp_path / "timeline.png").exists()
+
+
+@pytest.mark.gpu
+def test_the_command_traces_experts(tmp_path):
+    make_other("mixtral").config.save_pretrained(tmp_path)
+    output = subprocess.check_output([*PROFILE, tmp_path, "--output", tmp_path], text=True)
+    assert "experts' down" in output and "chose 2.0 distinct experts a layer" in output

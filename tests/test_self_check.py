@@ -10,7 +10,7 @@ import httpx
 import pytest
 import torch
 from engines import ON_GPU, prompts, running, save
-from models import SPLIT_FROM, make_model
+from models import SPLIT_FROM, make_model, make_other
 from rig import Rig
 from servers import VLLM_MPK, path_with, serving
 
@@ -45,19 +45,30 @@ def miscompile(monkeypatch, kind, constants):
     monkeypatch.setattr(decoder, "compile_programs", lambda *x: [*map(wrong, compile_programs(*x))])
 
 
-def check(device):
-    rig = Rig(make_model("qwen3", device)).start([SPLIT_FROM + 200, 5, 40, 0, 16])
+def check(device, model=None, spoil=lambda logits: logits):
+    rig = Rig(model or make_model("qwen3", device)).start([SPLIT_FROM + 200, 5, 40, 0, 16])
     for row, past in enumerate(rig.pasts):
         rig.cache[:, rig.inputs.slots[row] // 16, :, past % 16] = rig.stock[row].kv[:, :, past]
     logits = torch.stack([run.logits[past] for run, past in zip(rig.stock, rig.pasts, strict=True)])
     caches = {str(i): decoder.LayerCache(*x.chunk(2, -1)) for i, x in enumerate(rig.cache)}
-    return self_check(rig.decoder, caches, rig.inputs, logits), rig.decoder
+    return self_check(rig.decoder, caches, rig.inputs, spoil(logits)), rig.decoder
 
 
 def test_a_right_kernel_passes_and_counts_nothing(device):
     errors, checked = check(device)
     assert max(errors.values()) < (0.05 if device == "cuda" else 1e-4)
     assert checked.tasks_run() == {"static": 0, "dynamic": 0}
+
+
+def test_only_a_mixture_may_differ_in_a_quarter_of_the_rows():
+    def negating(*rows):
+        return lambda logits: logits.index_copy(0, torch.tensor(rows), -logits[list(rows)])
+
+    errors, checked = check("cpu", make_other("mixtral"), negating(2))
+    assert errors["logits"] == 2 and checked.experts_read() == 0
+    for model, rows in ((make_other("mixtral"), (1, 2)), (make_model(), (2,))):
+        with pytest.raises(UnsupportedError, match=r"200\.0% at worst"):
+            check("cpu", model, negating(*rows))
 
 
 @pytest.mark.parametrize(("kind", "constants"), MISCOMPILES.values(), ids=MISCOMPILES)

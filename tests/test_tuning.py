@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import make_model
+from models import make_model, make_other
 from rich.console import Console
 from rig import Rig
 
@@ -212,6 +212,12 @@ class TestCommand:
         output = self.run(graph, 600, lambda tuning: 2 - (tuning.min_span == 512))
         assert load_tuning(graph) == replace(FOR_CHAINS, min_span=512)
         assert "min_span=512: -50.0%" in output and f"in {tuning_path(graph)}" in output
+
+    def test_a_mixtures_winner_is_stored_for_its_own_experts(self):
+        graph, other = (trace_causal_lm(make_other("olmoe", num_experts=n)) for n in (8, 9))
+        output = self.run(graph, 600, lambda tuning: 2 - (tuning.lookahead_stages == 8))
+        assert "rejected" not in output and load_tuning(other) == FOR_CHAINS
+        assert load_tuning(graph) == replace(FOR_CHAINS, lookahead_stages=8)
 
     def test_the_budget_ends_it_and_a_stored_tuning_must_win_again(self, graph):
         store_tuning(graph, TUNED)

@@ -13,12 +13,13 @@ def untuned(graph: Graph) -> Tuning:
     """A layer lasts as long as its stream of weights or its chain of hand-overs, which overlap.
 
     Where the chain is the longer, the ring is never short of weights, so a prefetch only delays
-    the polls, and the SMs are free to finish attention sooner in shorter spans.
+    the polls, and the SMs are free to finish attention sooner in shorter spans. So it is
+    in a mixture of experts, where no stream can run ahead of the router.
     """
-    if graph.mixtures:  # no expert is known ahead, and the prefetcher only slows the loader
-        return Tuning(lookahead_stages=0, min_span=128)
     *_, head = (node for node in graph.nodes if isinstance(node, Project))
     head_bytes = head.elements * graph.dtype.itemsize
     stream = (graph.weight_bytes - head_bytes) / STREAM_BYTES_PER_SECOND
     chain = len(graph.attentions) * HAND_OVERS_A_LAYER * HAND_OVER_SECONDS
-    return Tuning(lookahead_stages=0, min_span=128) if chain > stream else Tuning()
+    return (
+        Tuning(lookahead_stages=0, min_span=128) if chain > stream or graph.mixtures else Tuning()
+    )

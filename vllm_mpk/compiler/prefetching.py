@@ -9,8 +9,7 @@ from vllm_mpk.ops.linear import Linear
 
 
 def prefetch_past_experts(operators: list[Operator]) -> list[Operator]:
-    """Experts prefetch the first projection of their mixture, unless a shared expert fills the
-    wait."""
+    """Experts prefetch the first projection after them, unless a shared expert fills the wait."""
     first_reader = {node: op for op in reversed(operators) for node in op.inputs if op.body.cost()}
 
     def with_upcoming(operator: Operator) -> Operator:

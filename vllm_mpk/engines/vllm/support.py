@@ -85,6 +85,7 @@ def _config_causes(config: Any) -> Iterator[str]:
         and (parallel.enable_expert_parallel or parallel.enable_eplb),
         "data parallelism, which shards the experts,": model.is_moe
         and parallel.data_parallel_size > 1,
+        "LoRA with experts": model.is_moe and config.lora_config,
         "multimodal input": model.is_multimodal_model,
         "prompt embedding input": model.enable_prompt_embeds,
         "diffusion decoding": config.diffusion_config,
