@@ -227,11 +227,6 @@ class TestProgram:
             gated, _ = (i for i, body in enumerate(bodies) if hasattr(body, "router"))
             assert bodies[gated - 1].depth == 160
 
-    def test_without_a_shared_expert_the_next_projection_is_prefetched(self):
-        for name, rows in {"mixtral": {256, 1000}, "qwen2_moe": set()}.items():
-            bodies = (x.body for x in self.of(name).variants)
-            assert {getattr(body, "upcoming_rows", None) for body in bodies} - {None} == rows
-
     def test_logits_that_only_the_queue_orders_are_a_race(self):
         """The dispatcher runs ahead of its SM's tasks."""
         program = self.of("mixtral", sms=1, tuning=Tuning(polled=False))

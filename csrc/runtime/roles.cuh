@@ -65,10 +65,6 @@ struct Role {
     }
   }
 
-  __device__ bool has_item() const {
-    return shared.items[items.index()].given.has_passed(items.parity());
-  }
-
   __device__ Choice* choices() const { return shared.choices[items.index()]; }
 
   // Visits the items that the dispatcher gives this SM, for a body that has it cut the task.
@@ -151,7 +147,7 @@ struct Worker : Role {
   // For a body whose first item waits for an input.
   __device__ void await_item() const {
     const Stopwatch waiting(trace.dependency_cycles);
-    await_block<kQueueWait>(launch, [&] { return has_item(); });
+    await_barrier<kQueueWait>(launch, shared.items[items.index()].given, items.parity());
   }
 
   template <class Attempt>

@@ -12,7 +12,6 @@
 // ascending order of expert, so a row's bits do not depend on what other rows chose.
 #pragma once
 
-#include "runtime/prefetcher.cuh"
 #include "tasks/product.cuh"
 #include "tasks/routing.cuh"
 
@@ -22,8 +21,6 @@ template <class Op>
 struct Experts {
   static constexpr u32 kListLength = 8 * kRowsEach;  // unless one expert alone has more choices
   static constexpr int kWarpRows = kRowLimit / kWorkerWarps;
-  static constexpr u32 kUpcomingBytes = 160 * 1024;  // an SM's: all of them stay in L2
-  static constexpr u32 kBytesPerCycle = 14;          // an SM's share of the bandwidth
 
   using Totals = float[kWarpRows][2];  // outputs `lane` and `lane + 32` of a warp's rows
 
@@ -93,22 +90,6 @@ struct Experts {
 
   // The loader
 
-  // Memory would idle until the router has run, so this SM's share of the next projection's weight
-  // goes to L2 meanwhile. It is paced: a queue of requests would delay the hand-overs.
-  static __device__ void prefetch_upcoming(Loader& loader) {
-    const u32 bytes = loader.arguments().size * sizeof(Half),
-              rows = Op::upcoming_rows(loader.body());
-    const Tile tile = loader.tile();
-    const u32 first = rows * tile.part / tile.parts;
-    const u32 end = min(rows * (tile.part + 1) / tile.parts, first + kUpcomingBytes / bytes);
-    u32 row = first, due = ptx::cycles();
-    while (__all_sync(kAllLanes, row < end && !loader.has_item()))
-      if (static_cast<int>(ptx::cycles() - due) >= 0) {
-        if (loader.lane == 0) ptx::prefetch_to_l2(loader.operand(Op::upcoming, row), bytes);
-        ++row, due += bytes / kBytesPerCycle;
-      }
-  }
-
   // An expert's rows lie in runs, so that any order of gates and ups is only a matter of strides.
   static __device__ const Half* weight_row(const Role& role, int slot, u32 expert, u32 row) {
     const u32 bits = Op::run_bits(role.body());
@@ -116,8 +97,8 @@ struct Experts {
            (row & ((1 << bits) - 1)) * role.stride(slot, 2);
   }
 
-  template <class Streamer>
-  static __device__ void stream(Streamer& loader) {
+  template <class Loader>
+  static __device__ void load(Loader& loader) {
     const u32 depth = loader.arguments().size, halves = 1 + is_gated(loader);
     const u32 rows_each = is_packed(loader) ? kStripRows / 2 : 1;  // in a copy
     const u32 copies = is_packed(loader) ? 2 : kStripRows;
@@ -141,13 +122,6 @@ struct Experts {
       }
     });
   }
-
-  static __device__ void load(Loader& loader) {
-    if (loader.has(Op::upcoming)) prefetch_upcoming(loader);
-    stream(loader);
-  }
-
-  static __device__ void load(Prefetcher& prefetcher) { stream(prefetcher); }
 
   // The workers
 

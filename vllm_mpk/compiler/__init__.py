@@ -6,7 +6,6 @@ from vllm_mpk.compiler.events import find_events
 from vllm_mpk.compiler.fusion import fuse
 from vllm_mpk.compiler.placement import place
 from vllm_mpk.compiler.polling import Arena, find_arena, rearm
-from vllm_mpk.compiler.prefetching import prefetch_past_experts
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.compiler.sampler import sampler
 from vllm_mpk.compiler.splitting import split_attention
@@ -17,7 +16,7 @@ from vllm_mpk.frontend.graph import Graph
 def compile_program(graph: Graph, sms: int, split: bool, tuning: Tuning) -> Program:
     """Both forms run any context. With `split`, long ones are spread over the SMs."""
     summarize, sample = sampler(graph.logits, sms)
-    operators = [*prefetch_past_experts(fuse(graph, tuning)), summarize, sample]
+    operators = [*fuse(graph, tuning), summarize, sample]
     if split:
         operators = split_attention(operators, sms, tuning)
     arena = find_arena(operators, graph) if tuning.polled else Arena(0, ())

@@ -36,10 +36,9 @@ class Experts(Body):
     norm_offset: float | None = None  # None without a norm
     epsilon: float = 0.0
     scale: float = 1.0
-    upcoming_rows: int | None = None  # of a later task's weight, which it prefetches
 
     operands = (
-        *("input", "norm", "logits", "weight", "up_weight", "upcoming"),
+        *("input", "norm", "logits", "weight", "up_weight"),
         *("shared", "shared_gate", "residual", "output"),
     )
     polls = generic = has_parts = takes_all_sms = True
@@ -75,7 +74,6 @@ class Experts(Body):
             "is_gelu": False,
             "scale": None if self.gated else self.scale,
             "run_bits": int(math.log2(run_length(self.inner if self.gated else self.width))),
-            "upcoming_rows": self.upcoming_rows,
         }
 
     def arguments(self) -> tuple[int, float]:
