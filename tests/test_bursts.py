@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from engines import ON_GPU, logits_of, prompts, running, save
-from models import make_model
+from models import make_model, make_other
 from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
@@ -413,8 +413,7 @@ def test_a_request_preempted_in_mid_burst_matches(checkpoint, overlapped, cause)
         assert_greedy_for(checkpoint, outputs)
 
 
-@pytest.mark.every_release
-def test_unforced_steps_go_to_the_faster_path_and_match(checkpoint, overlapped, monkeypatch):
+def assert_routed_by_time(checkpoint, overlapped, monkeypatch):
     from vllm_mpk.engines.vllm import takeover
 
     observe, clock = Races.observe, [0]
@@ -435,3 +434,13 @@ def test_unforced_steps_go_to_the_faster_path_and_match(checkpoint, overlapped, 
             assert counts[reason] > 55 * rows / 2
             assert sum(counts.values()) == 55 * rows and ("slower" in counts) == (rows == 2)
         assert engine.status()["stock_steps"]["trial"] >= 2 * SAMPLES
+
+
+@pytest.mark.every_release
+def test_unforced_steps_go_to_the_faster_path_and_match(checkpoint, overlapped, monkeypatch):
+    assert_routed_by_time(checkpoint, overlapped, monkeypatch)
+
+
+@pytest.mark.skipif(ON_GPU, reason="in bf16, near ties between experts would decide it")
+def test_a_mixtures_steps_are_routed_too(tmp_path, monkeypatch):
+    assert_routed_by_time(save(make_other("qwen3_moe"), tmp_path), True, monkeypatch)

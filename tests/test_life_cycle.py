@@ -6,8 +6,8 @@ import weakref
 from itertools import product
 
 import pytest
-from engines import prompts, running, save
-from models import make_model, make_other
+from engines import ON_GPU, prompts, running, save
+from models import MIXTURES, make_model, make_other
 from test_bursts import assert_greedy_for, bursting, expecting_bursts, generate
 
 
@@ -18,7 +18,7 @@ def caplog_vllm(caplog, monkeypatch):
 
 
 def other_weights(family):
-    model = make_model(family)
+    model = make_other(family) if family in MIXTURES else make_model(family)
     for weight in model.parameters():
         weight.copy_(weight.roll(1, -1))
     return model
@@ -45,6 +45,14 @@ def test_reloaded_weights_are_the_ones_read(family, tmp_path):
         reload(engine, second)
         assert_decodes(engine, 0)
         assert engine.error(before) > 1
+
+
+@pytest.mark.skipif(ON_GPU, reason="in bf16, near ties between experts would decide it")
+def test_reloaded_routers_and_experts_are_the_ones_read(tmp_path):
+    second = save(other_weights("qwen2_moe"), tmp_path / "second")
+    with running(save(make_other("qwen2_moe"), tmp_path / "first")) as engine:
+        reload(engine, second)
+        assert_decodes(engine, 0)
 
 
 @pytest.mark.gpu
