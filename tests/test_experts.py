@@ -171,6 +171,14 @@ def test_a_padding_row_reads_no_expert(device):
     assert rig.step().logits.isfinite().all() and rig.decoder.experts_read() == 6 + 4
 
 
+def test_a_rows_bits_do_not_depend_on_how_many_experts_the_others_chose(device):
+    rig = steered([[69 - row, row] for row in range(8)], device)
+    clean = rig.step().logits
+    for rows in range(7, 0, -1):
+        rig.inputs.slots[rows] = -1
+        assert torch.equal(rig.step().logits[:rows], clean[:rows])
+
+
 def test_a_burst_routes_each_turn_afresh(device):
     rig = Rig(make_other("qwen3_moe", device)).start([9, 30, 17], steps=4)
     tokens, counts, _ = rig.decoder.burst([Sampling(4), Sampling(1), Sampling(4)], 31)

@@ -132,8 +132,10 @@ class Experts(Body):
         x, output = tensors["input"].float(), tensors["output"].unflatten(1, (-1, self.inner))
         if self.norm_offset is not None:
             x = rms_norm(x, tensors["norm"], self.norm_offset, self.epsilon)
+        # Other rows' choices move the spans, and in float32 a span's length changes the last bits.
+        x = x.double()
         for expert, span in self._strips(tile, list(chosen)):
-            gate, up = (_rows(tensors[name][expert], span) for name in ("weight", "up_weight"))
+            gate, up = (_rows(tensors[n][expert], span).double() for n in ("weight", "up_weight"))
             for row, rank, _ in chosen[expert]:
                 output[row, rank, span] = silu(gate @ x[row]) * (up @ x[row])
 
