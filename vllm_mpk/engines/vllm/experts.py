@@ -14,9 +14,9 @@ ORDERS = {  # of `w13_weight`, by back end
     "FLASHINFER_CUTLASS": GateOrder(up_first=True),
     "FLASHINFER_CUTEDSL": GateOrder(up_first=True, block=32),
 }
+_PLAIN_ROUTERS = ("FusedTopKRouter", "CPURouter")
 _PLAIN = {
     "layer": ("MoERunner",),
-    "router": ("FusedTopKRouter", "CPURouter"),
     "weights": ("RoutedExperts", "TransformersRoutedExperts"),
     "method": ("UnquantizedFusedMoEMethod",),
 }
@@ -47,7 +47,7 @@ def forward(
 
 def _require_plain(layer: Any) -> None:
     name, experts = layer.layer_name, layer.routed_experts
-    parts = layer, layer.router, experts, experts.quant_method
+    parts = layer, experts, experts.quant_method
     for (role, known), part in zip(_PLAIN.items(), parts, strict=True):
         if type(part).__name__ not in known:
             raise UnsupportedError(f"{name} has {type(part).__name__} as its {role}")
@@ -72,3 +72,6 @@ def _require_plain(layer: Any) -> None:
     for feature, used in features.items():
         if used:
             raise UnsupportedError(f"{name} uses {feature}")
+    # Last, since vLLM picks the class by those features, which say more than its name.
+    if (router := type(layer.router).__name__) not in _PLAIN_ROUTERS:
+        raise UnsupportedError(f"{name} has {router} as its router")
