@@ -7,7 +7,7 @@ from itertools import product
 
 import pytest
 from engines import ON_GPU, prompts, running, save
-from models import MIXTURES, make_model, make_other
+from models import make_model, make_other
 from test_bursts import assert_greedy_for, bursting, expecting_bursts, generate
 
 
@@ -17,8 +17,7 @@ def caplog_vllm(caplog, monkeypatch):
     return caplog
 
 
-def other_weights(family):
-    model = make_other(family) if family in MIXTURES else make_model(family)
+def other_weights(model):
     for weight in model.parameters():
         weight.copy_(weight.roll(1, -1))
     return model
@@ -39,7 +38,7 @@ def reload(engine, path):
 @pytest.mark.every_release
 @pytest.mark.parametrize("family", ["qwen3", "llama"])  # vLLM's own model, and transformers'
 def test_reloaded_weights_are_the_ones_read(family, tmp_path):
-    second = save(other_weights(family), tmp_path / "second")
+    second = save(other_weights(make_model(family)), tmp_path / "second")
     with running(save(make_model(family), tmp_path / "first")) as engine:
         before = engine.generate(prompts(20), 4)
         reload(engine, second)
@@ -49,7 +48,7 @@ def test_reloaded_weights_are_the_ones_read(family, tmp_path):
 
 @pytest.mark.skipif(ON_GPU, reason="in bf16, near ties between experts would decide it")
 def test_reloaded_routers_and_experts_are_the_ones_read(tmp_path):
-    second = save(other_weights("qwen2_moe"), tmp_path / "second")
+    second = save(other_weights(make_other("qwen2_moe")), tmp_path / "second")
     with running(save(make_other("qwen2_moe"), tmp_path / "first")) as engine:
         reload(engine, second)
         assert_decodes(engine, 0)
@@ -58,7 +57,7 @@ def test_reloaded_routers_and_experts_are_the_ones_read(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("level", [1, 2])
 def test_an_engine_that_slept_is_as_a_fresh_one(level, tmp_path):
-    second = save(other_weights("qwen3"), tmp_path / "second")
+    second = save(other_weights(make_model()), tmp_path / "second")
     with running(save(make_model(), tmp_path / "first"), enable_sleep_mode=True) as engine:
         assert_decodes(engine, 0)
         engine.llm.sleep(level)
