@@ -188,6 +188,16 @@ def test_one_kv_head_matches(tmp_path):
 
 
 @pytest.mark.every_release
+@pytest.mark.skipif(ON_GPU, reason="it is about vLLM's CPU platform")
+def test_bf16_matches_on_a_cpu_with_amx(checkpoint, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
+    with running(checkpoint, dtype="bfloat16") as engine:
+        with engine.counting() as counts:
+            requests = engine.generate(prompts(9), 3)
+        assert counts == {"tokens": 2} and engine.error(requests) <= 1
+
+
+@pytest.mark.every_release
 def test_preempted_requests_match(checkpoint):
     options = {"block_size": 16, "num_gpu_blocks_override": 9, "max_model_len": 64}
     with running(checkpoint, disable_log_stats=False, **options) as engine:

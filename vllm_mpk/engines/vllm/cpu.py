@@ -8,6 +8,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker as Worker  # isort: skip (it mus
 from typing import Any
 
 import torch
+from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.v1.attention.backends import cpu_attn
@@ -107,7 +108,8 @@ def _sample(
 _gumbel_sample, sampler.gumbel_sample = sampler.gumbel_sample, _sample
 topk_topp_sampler.HAS_TRITON = False  # that kernel crashes the interpreter; vLLM has a torch path
 
-# Its own experts would be packed for kernels that the wheel lacks.
+# Experts, and on a CPU with AMX small matrices, would be packed for kernels that the wheel lacks.
+layer_utils.check_cpu_sgl_kernel = lambda n, k, dtype: False
 moe.select_unquantized_moe_backend = lambda moe_config: (moe.UnquantizedMoeBackend.CPU, None)
 moe.UnquantizedFusedMoEMethod.process_weights_after_loading = lambda method, layer: None
 MoERunner._forward_impl = experts.forward
