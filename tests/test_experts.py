@@ -15,7 +15,7 @@ from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.experts import GateOrder
 from vllm_mpk.frontend.transformers import trace_causal_lm
-from vllm_mpk.ops.experts import MAX_EXPERTS, MAX_TOP_K
+from vllm_mpk.ops.experts import MAX_EXPERTS, MAX_TOP_K, Experts
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.build import kernel_source
 
@@ -177,6 +177,21 @@ def test_a_rows_bits_do_not_depend_on_how_many_experts_the_others_chose(device):
     for rows in range(7, 0, -1):
         rig.inputs.slots[rows] = -1
         assert torch.equal(rig.step().logits[:rows], clean[:rows])
+
+
+def test_the_guess_is_the_router_on_the_layers_input(monkeypatch):
+    rig, guesses, run = Rig(make_other("mixtral", num_hidden_layers=1)), [], Experts.run
+
+    def recording(body, tile, rows, tensors):
+        if body.gated:
+            guesses.append(tensors["guess"].clone())
+        run(body, tile, rows, tensors)
+
+    monkeypatch.setattr(Experts, "run", recording)
+    rig.start([9, 30]).step()
+    model, (layer,) = rig.model.model, rig.model.model.layers
+    normed = layer.post_attention_layernorm(model.embed_tokens(rig.inputs.token_ids))
+    torch.testing.assert_close(guesses[0], normed @ layer.mlp.gate.weight.T)
 
 
 def test_a_burst_routes_each_turn_afresh(device):

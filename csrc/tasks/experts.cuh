@@ -21,6 +21,7 @@ template <class Op>
 struct Experts {
   static constexpr u32 kListLength = 8 * kRowsEach;  // unless one expert alone has more choices
   static constexpr int kWarpRows = kRowLimit / kWorkerWarps;
+  static constexpr u32 kStripsEach = Op::kInner / kStripRows;  // of an expert's gates
 
   using Totals = float[kWarpRows][2];  // outputs `lane` and `lane + 32` of a warp's rows
 
@@ -50,14 +51,13 @@ struct Experts {
   // The dispatcher
 
   static __device__ void deal_strips(Dispatcher& dispatcher, const Routing<Op>& routing) {
-    constexpr u32 kEach = Op::kInner / kStripRows;
     const Tile tile = dispatcher.tile();
-    const u32 strips = routing.experts() * kEach, end = strips * (tile.part + 1) / tile.parts;
+    const u32 strips = routing.experts() * kStripsEach, end = strips * (tile.part + 1) / tile.parts;
 #pragma unroll 1
     for (u32 strip = strips * tile.part / tile.parts, count; strip < end; strip += count) {
-      const Takers takers = routing.takers(routing.expert(strip / kEach));
-      const u32 first = strip % kEach;
-      count = min(min(kEach - first, end - strip), kStrips / 2u);
+      const Takers takers = routing.takers(routing.expert(strip / kStripsEach));
+      const u32 first = strip % kStripsEach;
+      count = min(min(kStripsEach - first, end - strip), kStrips / 2u);
       takers.list(dispatcher, 0);
       dispatcher.give({{takers.count()}, {1}, first * kStripRows, (first + count) * kStripRows});
     }
@@ -82,10 +82,50 @@ struct Experts {
     if (item.choices) dispatcher.give(item);
   }
 
+  // Memory would idle until the router has run. So the strips that this SM would start with, by the
+  // guessed logits, go into L2 meanwhile: a little after each poll, since a flood delays the
+  // hand-overs. A wrong guess wastes only bandwidth that nothing else could use.
+  struct Guess {
+    static constexpr u32 kBytesAPoll = 12 * 1024, kMostBytes = 192 * 1024;
+    u32 expert = 0, next = 0, end = 0;  // gates' and ups' rows are counted in turn
+
+    static __device__ u32 row_bytes(const Role& role) {
+      return role.arguments().size * sizeof(Half);
+    }
+
+    static __device__ Guess from(const Dispatcher& dispatcher, const Routing<Op>& routing) {
+      const Tile tile = dispatcher.tile();
+      const u32 strip = routing.experts() * kStripsEach * tile.part / tile.parts;
+      const u32 first = 2 * kStripRows * (strip % kStripsEach);
+      return {routing.expert(strip / kStripsEach), first,
+              first + kMostBytes / row_bytes(dispatcher)};
+    }
+
+    __device__ void prefetch_more(const Dispatcher& dispatcher) {
+      const u32 nth = next + dispatcher.lane, bytes = row_bytes(dispatcher);
+      const bool takes = nth < end && dispatcher.lane * bytes < kBytesAPoll;
+      const int slot = nth % 2 ? Op::up_weight : Op::weight;
+      if (takes)
+        ptx::prefetch_to_l2(weight_row(dispatcher, slot, expert, nth / 2 % Op::kInner), bytes);
+      next += __popc(__ballot_sync(kAllLanes, takes));
+    }
+  };
+
+  // The guess and the choice share one copy of the routing's code. With 32 rows the dispatcher has
+  // no registers to spare for a guess.
   static __device__ void dispatch(Dispatcher& dispatcher) {
-    Routing<Op> routing(dispatcher);
-    is_gated(dispatcher) ? deal_strips(dispatcher, routing) : list_all(dispatcher, routing);
-    dispatcher.give({kNone});
+    dispatcher.await_inputs();
+    Guess guess;
+#pragma unroll 1
+    for (bool is_guess = kRowLimit <= kBlockRows && dispatcher.has(Op::guess);; is_guess = false) {
+      Routing<Op> routing(dispatcher, is_guess ? Op::guess : Op::logits,
+                          [&] { guess.prefetch_more(dispatcher); });
+      if (!is_guess) {
+        is_gated(dispatcher) ? deal_strips(dispatcher, routing) : list_all(dispatcher, routing);
+        return dispatcher.give({kNone});
+      }
+      guess = Guess::from(dispatcher, routing);
+    }
   }
 
   // The loader

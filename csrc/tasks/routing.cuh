@@ -50,13 +50,15 @@ struct Routing {
   float total = 1;            // what that row's scores are divided by
   u32 chosen[kPerLane] = {};  // a bit an expert, over all rows
 
-  __device__ explicit Routing(Dispatcher& dispatcher) : lane(dispatcher.lane) {
-    dispatcher.await_inputs();
+  // From the logits in this slot. `meanwhile` runs after each poll that misses them.
+  template <class Meanwhile>
+  __device__ Routing(Dispatcher& dispatcher, int slot, Meanwhile meanwhile)
+      : lane(dispatcher.lane) {
     const bool is_live = lane < dispatcher.rows() && dispatcher.shared.rows[lane].slot >= 0;
 #pragma unroll 1
     for (u32 first = 0; first < dispatcher.rows(); first += kRowsAtOnce) {
       Half logits[kRowsAtOnce][kPerLane] = {};
-      fetch(dispatcher, first, logits);
+      fetch(dispatcher, slot, first, logits, meanwhile);
 #pragma unroll
       for (int i = 0; i < kRowsAtOnce; ++i) pick(logits[i], is_live && lane == first + i);
     }
@@ -111,8 +113,9 @@ struct Routing {
     return Op::kSigmoid ? __fdividef(1, 1 + __expf(-logit)) : __expf(logit - best);
   }
 
-  __device__ void fetch(const Dispatcher& dispatcher, u32 first,
-                        Half (&logits)[kRowsAtOnce][kPerLane]) const {
+  template <class Meanwhile>
+  __device__ void fetch(const Dispatcher& dispatcher, int slot, u32 first,
+                        Half (&logits)[kRowsAtOnce][kPerLane], Meanwhile meanwhile) const {
     dispatcher.poll([&] {
       Written written;
 #pragma unroll
@@ -120,11 +123,11 @@ struct Routing {
 #pragma unroll
         for (int word = 0; word < kPerLane; ++word)
           if (first + i < dispatcher.rows() && holds(word))
-            logits[i][word] =
-                ptx::load(dispatcher.operand(Op::logits, first + i) + 32 * word + lane);
+            logits[i][word] = ptx::load(dispatcher.operand(slot, first + i) + 32 * word + lane);
 #pragma unroll
       for (int i = 0; i < kRowsAtOnce * kPerLane; ++i)
         written.see(logits[i / kPerLane][i % kPerLane]);
+      if (!__all_sync(kAllLanes, written.all())) meanwhile();
       return written.all();
     });
   }

@@ -4,6 +4,7 @@ from vllm_mpk.compiler.buffers import allocate
 from vllm_mpk.compiler.encoding import encode
 from vllm_mpk.compiler.events import find_events
 from vllm_mpk.compiler.fusion import fuse
+from vllm_mpk.compiler.guessing import guess_experts
 from vllm_mpk.compiler.placement import place
 from vllm_mpk.compiler.polling import Arena, find_arena, rearm
 from vllm_mpk.compiler.program import Program
@@ -17,6 +18,8 @@ def compile_program(graph: Graph, sms: int, split: bool, tuning: Tuning) -> Prog
     """Both forms run any context. With `split`, long ones are spread over the SMs."""
     summarize, sample = sampler(graph.logits, sms)
     operators = [*fuse(graph, tuning), summarize, sample]
+    if tuning.polled:  # a counted event would hold a guess back until the choice
+        operators = guess_experts(operators)
     if split:
         operators = split_attention(operators, sms, tuning)
     arena = find_arena(operators, graph) if tuning.polled else Arena(0, ())

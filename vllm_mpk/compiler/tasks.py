@@ -44,6 +44,11 @@ class Operator:
     body: Body
     operands: dict[str, Columns | Weight | Cache]
 
+    def columns(self, name: str) -> Columns:
+        operand = self.operands[name]
+        assert isinstance(operand, Columns)
+        return operand
+
     @property
     def inputs(self) -> list[Node]:
         return [

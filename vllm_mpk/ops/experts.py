@@ -27,6 +27,7 @@ class Experts(Body):
 
     The gated half may start with a norm, and writes `inner` columns for each of a row's choices.
     The other projects and mixes those, and may add a shared expert's output and a residual.
+    A guess at the logits only tells the kernel what to prefetch.
     """
 
     router: Router
@@ -39,11 +40,11 @@ class Experts(Body):
 
     operands = (
         *("input", "norm", "logits", "weight", "up_weight"),
-        *("shared", "shared_gate", "residual", "output"),
+        *("shared", "shared_gate", "residual", "output", "guess"),
     )
     polls = generic = has_parts = takes_all_sms = True
-    awaits_all_rows = reads_early = ("logits",)
-    reads_late = ("input",)  # for an idle row, never
+    awaits_all_rows, reads_early = ("logits",), ("logits", "guess")
+    reads_late = ("input", "guess")  # or never: for an idle row, and in a large batch
 
     def __post_init__(self) -> None:
         experts, top_k = self.router.experts, self.router.top_k
@@ -93,6 +94,7 @@ class Experts(Body):
         return {
             "input": range(self.width if self.gated else self.router.top_k * self.inner),
             "logits": range(self.router.experts),
+            "guess": range(self.router.experts),
             "shared": own,
             "shared_gate": range(1),
             "residual": own,
