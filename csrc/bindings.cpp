@@ -25,8 +25,10 @@ PYBIND11_MODULE(_C, module) {
   PYBIND11_NUMPY_DTYPE(Fault, wait, sm, task, event);
   PYBIND11_NUMPY_DTYPE(Span, begin_ns, end_ns, begin_cycle, end_cycle, dependency_cycles,
                        data_cycles);
+  PYBIND11_NUMPY_DTYPE(Peers, offsets, arrivals, rank);
   PYBIND11_NUMPY_DTYPE(Launch, tasks, queue_starts, signals, bindings, counters, epochs, pools,
-                       claims, fault, end_event, end_count, counted_events, zero, step, spans);
+                       claims, fault, end_event, end_count, counted_events, zero, step, spans,
+                       peers);
 
   module.attr("HEADER") = py::dtype::of<Header>();
   module.attr("BUFFER") = py::dtype::of<Buffer>();
@@ -43,6 +45,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("MAX_OPERANDS") = kMaxOperands;
   module.attr("MAX_BURST") = kMaxBurst;
   module.attr("MAX_STOPS") = kMaxStops;
+  module.attr("MAX_RANKS") = kMaxRanks;
   module.attr("UNWRITTEN") = kUnwritten;
   module.attr("COUNTER_STRIDE") = kCounterStride;
   module.attr("WORKER_WARPS") = kWorkerWarps;
@@ -51,6 +54,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("EVENT_WAIT") = u32{kEventWait};
   module.attr("QUEUE_WAIT") = u32{kQueueWait};
   module.attr("RING_WAIT") = u32{kRingWait};
+  module.attr("PEER_WAIT") = u32{kPeerWait};
 
   module.def("verify", &verify, py::arg("code"),
              "Raise ValueError if the encoded program is malformed or could deadlock.");

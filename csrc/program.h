@@ -26,6 +26,7 @@ constexpr int kMaxRows = 32;  // a lane of a scheduler warp holds each
 constexpr int kMaxOperands = 10;
 constexpr int kMaxBurst = 16;
 constexpr int kMaxStops = 9;
+constexpr int kMaxRanks = 8;
 constexpr u16 kUnwritten = 0xffff;  // fills polled buffers between turns; no arithmetic gives it
 constexpr int kCounterStride = 32;  // one event a cache line, so that polls do not collide
 
@@ -110,9 +111,10 @@ struct Step {
   Sampling sampling[kMaxRows];
 };
 
-enum Wait : u32 { kNoWait, kEventWait, kQueueWait, kRingWait };
+enum Wait : u32 { kNoWait, kEventWait, kQueueWait, kRingWait, kPeerWait };
 
-// Left in host memory by a wait that ran out, just before the kernel traps.
+// Left in host memory by a wait that ran out, just before the kernel traps. A peer wait gives the
+// rank in place of an event.
 struct Fault {
   u32 wait, sm, task, event;
 };
@@ -123,6 +125,13 @@ struct Span {
   u32 begin_cycle, end_cycle;
   u32 dependency_cycles;  // waiting for the task to start, and for its inputs
   u32 data_cycles;        // waiting for weights or KV to land in the ring
+};
+
+// The ranks of a tensor-parallel model map each other's workspaces, which are laid out alike.
+struct Peers {
+  i64 offsets[kMaxRanks];       // bytes from a place in this rank's to the same in each rank's
+  DevicePointer<u32> arrivals;  // [kMaxRanks][kCounterStride], the turn that each has come to
+  u32 rank;
 };
 
 struct Launch {
@@ -139,6 +148,7 @@ struct Launch {
   u32 zero;  // which the compiler cannot know, so a dependence through it stays
   Step step;
   DevicePointer<Span> spans;  // [tasks][kWorkerWarps], for the traced kernel only
+  Peers peers;
 };
 
 }  // namespace mpk

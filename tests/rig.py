@@ -34,10 +34,10 @@ def forward(model, tokens, positions):
 
 
 class Rig:
-    def __init__(self, model, sms=None, tuning=None):
+    def __init__(self, model, sms=None, tuning=None, decoder=None):
         self.model, self.device = model, model.device
         self.exact_model = model if model.dtype == torch.float32 else copy.deepcopy(model).float()
-        self.decoder = Decoder(trace_causal_lm(model), sms, tuning)
+        self.decoder = decoder or Decoder(trace_causal_lm(model), sms, tuning)
 
     def start(self, pasts, steps=1, block_size=16, layout="LBHNC", first_block=1, stride=1):
         """Prefill a random prompt for each row into scattered blocks. All other slots are NaN.

@@ -15,6 +15,7 @@ MAX_ROWS: int
 MAX_OPERANDS: int
 MAX_BURST: int
 MAX_STOPS: int
+MAX_RANKS: int
 UNWRITTEN: int
 COUNTER_STRIDE: int
 WORKER_WARPS: int
@@ -23,5 +24,6 @@ SHARED_BYTES: int
 EVENT_WAIT: int
 QUEUE_WAIT: int
 RING_WAIT: int
+PEER_WAIT: int
 
 def verify(code: bytes) -> None: ...

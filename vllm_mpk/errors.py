@@ -3,4 +3,4 @@ class UnsupportedError(ValueError):
 
 
 class KernelTimeoutError(RuntimeError):
-    """A wait in the megakernel ran out. The message names the task and the event."""
+    """A wait in the megakernel ran out. The message names the task, and the event or rank."""

@@ -4,6 +4,7 @@
 
 #include "ptx/copy.cuh"
 #include "ptx/math.cuh"
+#include "runtime/peers.cuh"
 #include "runtime/polling.cuh"
 #include "runtime/shared.cuh"
 #include "runtime/trace.cuh"
@@ -168,6 +169,11 @@ struct Worker : Role {
   // would also wait for the inputs that are being fetched.
   __device__ void release_stage_after(u32 bits) const {
     arrive_as_warp(shared.drained[ring.index + (bits & launch.zero)]);
+  }
+
+  template <class T>
+  __device__ void write(T* output, T value, bool pushes) const {
+    pushes ? push(launch, output, value) : ptx::store(output, value);
   }
 
   template <class T>

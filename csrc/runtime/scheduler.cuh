@@ -9,8 +9,8 @@
 
 #include "ptx/copy.cuh"
 #include "ptx/math.cuh"
+#include "runtime/peers.cuh"
 #include "runtime/shared.cuh"
-#include "runtime/wait.cuh"
 
 namespace mpk {
 
@@ -26,6 +26,7 @@ struct Scheduler {
     if (lane < kQueueDepth - 1) announce(lane);
     for (u32 turn = 0; turn < turns; ++turn) {
       if (turn) advance_rows(turn, epoch);
+      if constexpr (kRanks > 1) meet_peers(launch, epoch + 1, lane);
       __syncwarp();
       if (lane == 0) shared.rows_ready.arrive();
       ++epoch;

@@ -7,10 +7,16 @@
 
 namespace mpk {
 
-// About two seconds. A stall inside a block follows from a late event, so barriers wait longer
-// and the event is what gets reported.
-constexpr u32 kEventPolls = 1u << 22;
-constexpr u32 kBarrierPolls = 1u << 29;
+constexpr int kRanks = MPK_RANKS;
+
+// 2^22 polls of memory take about two seconds. A late peer makes events late, and a late event
+// stalls a block, so each of those waits longer than its cause, which is what gets reported.
+constexpr u32 kPiecePolls = 1u << 23;
+constexpr u32 kEventPolls = kRanks > 1 ? 1u << 26 : 1u << 22;
+constexpr u32 kBarrierPolls = kRanks > 1 ? ~0u : 1u << 29;
+
+// Ranks start a launch as far apart as their hosts do.
+constexpr u32 kSkewPolls = 1u << 26;
 
 // Stress tests define MPK_JITTER, and a warp then sleeps here once in 2^MPK_JITTER times.
 __device__ inline void jitter() {

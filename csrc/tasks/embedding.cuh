@@ -1,4 +1,5 @@
-// output[row] = scale * table[token of row], for the tile's columns.
+// output[row] = scale * table[token of row], for the tile's columns. A rank's shard of the table
+// starts at the token that its argument gives, and has zeros for the tokens of other shards.
 #pragma once
 
 #include "runtime/dispatcher.cuh"
@@ -26,11 +27,16 @@ struct Embedding : Body {
     const Tile tile = worker.tile();
     worker.await_inputs();
     for (u32 row = worker.warp; row < worker.rows(); row += kWorkerWarps) {
-      const Half* from = worker.operand(Op::table, worker.shared.rows[row].token);
+      const int entry = worker.shared.rows[row].token - (Op::kShard ? worker.arguments().size : 0);
+      const bool is_held = !Op::kShard || static_cast<u32>(entry) < Op::kShard;
+      const Half* from = worker.operand(Op::table, entry);
       Half* to = worker.operand(Op::output, row);
       for (u32 column = tile.begin + 8 * worker.lane; column < tile.end; column += 8 * 32)
-        ptx::store(reinterpret_cast<uint4*>(to + column),
-                   scaled(worker, ptx::load(reinterpret_cast<const uint4*>(from + column))));
+        worker.write(reinterpret_cast<uint4*>(to + column),
+                     is_held
+                         ? scaled(worker, ptx::load(reinterpret_cast<const uint4*>(from + column)))
+                         : uint4{},
+                     Op::kPushes);
     }
   }
 };

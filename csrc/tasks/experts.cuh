@@ -310,7 +310,8 @@ struct Experts {
     worker.for_each_item([&](const Item& item) { run_item(worker, item, totals); });
     if (!is_gated(worker))
       for_each_total(worker, totals, [&](u32 row, u32 output, float sum) {
-        ptx::store(worker.operand(Op::output, row) + output, ptx::narrow(sum));
+        worker.write(worker.operand(Op::output, row) + output, ptx::narrow(sum),
+                     Op::pushes(worker.body()));
       });
   }
 };

@@ -130,9 +130,10 @@ struct Linear : Body {
       for (int half = 0; half < 2; ++half)
         if (const u32 pass_row = worker.lane + 32 * half;
             pass.has(pass_row) && !pass.is_up(pass_row))
-          ptx::store(worker.operand(Op::output, first_row + row) + pass.output(pass_row),
-                     ptx::narrow(scale_and_cap(worker, values[half]) +
-                                 ptx::widen(addends.residual[i][half])));
+          worker.write(worker.operand(Op::output, first_row + row) + pass.output(pass_row),
+                       ptx::narrow(scale_and_cap(worker, values[half]) +
+                                   ptx::widen(addends.residual[i][half])),
+                       Op::pushes(worker.body()));
     }
   }
 

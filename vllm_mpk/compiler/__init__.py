@@ -6,7 +6,7 @@ from vllm_mpk.compiler.events import find_events
 from vllm_mpk.compiler.fusion import fuse
 from vllm_mpk.compiler.guessing import guess_experts
 from vllm_mpk.compiler.placement import place
-from vllm_mpk.compiler.polling import Arena, find_arena, rearm
+from vllm_mpk.compiler.polling import find_arena, rearm
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.compiler.sampler import sampler
 from vllm_mpk.compiler.splitting import split_attention
@@ -16,15 +16,16 @@ from vllm_mpk.frontend.graph import Graph
 
 def compile_program(graph: Graph, sms: int, split: bool, tuning: Tuning) -> Program:
     """Both forms run any context. With `split`, long ones are spread over the SMs."""
-    summarize, sample = sampler(graph.logits, sms)
-    operators = [*fuse(graph, tuning), summarize, sample]
+    sampling = sampler(graph.logits, sms) if graph.logits.size else ()
+    operators = [*fuse(graph, tuning), *sampling]
     if tuning.polled:  # a counted event would hold a guess back until the choice
         operators = guess_experts(operators)
     if split:
         operators = split_attention(operators, sms, tuning)
-    arena = find_arena(operators, graph) if tuning.polled else Arena(0, ())
+    arena = find_arena(operators, graph, tuning.polled)
     if arena.members:
-        operators.insert(-1, rearm(arena))  # beside sampling, which leaves most SMs idle
+        # Beside the draw, which leaves most SMs idle.
+        operators.insert(-1 if sampling else len(operators), rearm(arena))
     tasks = place(operators, sms)
     events = find_events(tasks, set(arena.members))
     workspace = allocate(tasks, events, arena, graph)

@@ -99,6 +99,10 @@ def decode(sections: "Sections", variants: Sequence["Variant"]) -> list[Access]:
     return accesses
 
 
+def pushed_buffers(accesses: list[Access]) -> set[int]:
+    return {x.buffer for access in accesses if access.body.pushes for x in access.writes.values()}
+
+
 def _check_parts(accesses: list[Access]) -> None:
     tiles = defaultdict(list)
     for access in accesses:

@@ -40,7 +40,7 @@ def allocate(tasks: list[Task], events: Events, arena: Arena, graph: Graph) -> W
             done_before_writes[node] = done_before_writes.get(node, -1) & events.ancestors[index]
         for node in task.operator.outputs + task.operator.inputs:
             users[node] |= 1 << index
-    for result in (graph.hidden, graph.logits):
+    for result in graph.results:
         users[result.node] |= 1 << len(tasks)  # the caller, who is nobody's ancestor
 
     def buffer(node: Node, offset: int, pitch_bytes: int) -> Buffer:

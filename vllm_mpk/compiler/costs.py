@@ -1,7 +1,7 @@
 """What bounds a layer's time, and the tuning that follows from it."""
 
 from vllm_mpk.compiler.tuning import Tuning
-from vllm_mpk.frontend.graph import Graph, Project
+from vllm_mpk.frontend.graph import Collective, Graph, Project
 
 # Both measured on an H100. A hand-over includes the least time of the task that it starts.
 STREAM_BYTES_PER_SECOND = 3.23e12
@@ -16,10 +16,11 @@ def untuned(graph: Graph) -> Tuning:
     the polls, and the SMs are free to finish attention sooner in shorter spans. So it is
     in a mixture of experts, where no stream can run ahead of the router.
     """
-    *_, head = (node for node in graph.nodes if isinstance(node, Project))
-    head_bytes = head.elements * graph.dtype.itemsize
+    *_, last = (node for node in graph.nodes if isinstance(node, Project))
+    head_bytes = last.elements * graph.dtype.itemsize if graph.logits.size else 0
     stream = (graph.weight_bytes - head_bytes) / STREAM_BYTES_PER_SECOND
-    chain = len(graph.attentions) * HAND_OVERS_A_LAYER * HAND_OVER_SECONDS
+    collectives = sum(isinstance(node, Collective) for node in graph.nodes)
+    chain = (len(graph.attentions) * HAND_OVERS_A_LAYER + collectives) * HAND_OVER_SECONDS
     return (
         Tuning(lookahead_stages=0, min_span=128) if chain > stream or graph.mixtures else Tuning()
     )

@@ -69,11 +69,19 @@ def encode(
         np.cumsum([0, *queue_lengths], dtype=np.uint32),
         np.array(signals, np.uint32),
     )
-    hidden, logits = (
-        Result(buffer_ids[x.node], x.start, x.size) for x in (graph.hidden, graph.logits)
-    )
+    logits, hidden, residual = (Result(buffer_ids[x.node], x.start, x.size) for x in graph.results)
     variants, externals = tuple(variant_ids), tuple(external_ids)
-    return Program(sections.to_bytes(), variants, externals, hidden, logits, graph.dtype, tuning)
+    return Program(
+        sections.to_bytes(),
+        variants,
+        externals,
+        logits,
+        hidden,
+        residual,
+        graph.dtype,
+        tuning,
+        graph.rank,
+    )
 
 
 def _number(keys: Iterable[Key]) -> dict[Key, int]:

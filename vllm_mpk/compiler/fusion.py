@@ -12,10 +12,12 @@ from vllm_mpk.frontend import graph
 from vllm_mpk.frontend.graph import Columns, Graph, Node, Weight
 from vllm_mpk.ops.attention import Attention
 from vllm_mpk.ops.body import Body
+from vllm_mpk.ops.collect import PIECES, Collect
 from vllm_mpk.ops.embedding import Embedding
 from vllm_mpk.ops.experts import Experts
 from vllm_mpk.ops.linear import Linear
 from vllm_mpk.ops.norm import Norm
+from vllm_mpk.ops.receive import Receive
 from vllm_mpk.ops.rotary import Rotary
 
 Operands = dict[str, Columns | Weight | Cache | None]
@@ -26,13 +28,14 @@ def fuse(model: Graph, tuning: Tuning) -> list[Operator]:
     """One operator for each node whose value is needed in memory, producers first."""
     if model.dtype == torch.float16:  # a fused norm scales last, and float16 could overflow first
         tuning = replace(tuning, fused_norms=False)
-    needed = {model.hidden.node, model.logits.node}
+    needed = {result.node for result in model.results}
     operators = []
     for node in reversed(model.nodes):
         if node in needed:
             body, operands = _lower(node, model, tuning)
             present = {name: value for name, value in operands.items() if value is not None}
-            operator = Operator(body, {**present, "output": node.whole})
+            present.setdefault("output", node.whole)
+            operator = Operator(body, present)
             _check_dtypes(operator, model)
             needed.update(operator.inputs)
             operators.append(operator)
@@ -45,6 +48,15 @@ def _lower(node: Node, model: Graph, tuning: Tuning) -> Lowered:
             return _embedding(node, 1.0)
         case graph.Scale(input=Columns(graph.Embed() as embed) as x) if x.is_whole:
             return _embedding(embed, node.factor)
+        case graph.Received():
+            return Receive(node.width), {"input": Cache.received(node.name)}
+        case graph.Add(
+            left=Columns(graph.Received() as left), right=Columns(graph.Received() as right)
+        ) if left.width == right.width == node.width:
+            sent = Cache.received(left.name), Cache.received(right.name)
+            return Receive(node.width), {"input": sent[0], "residual": sent[1]}
+        case graph.Gather():
+            return _pushing(node, model, tuning)
         case graph.Angles():
             operands: Operands = {"table": node.table, "frequencies": node.frequencies}
             return Rotary(node.width, node.scale), operands
@@ -61,18 +73,50 @@ def _lower(node: Node, model: Graph, tuning: Tuning) -> Lowered:
         outputs, scale, cap = _peel_scale(x)
         if isinstance(outputs.node, graph.Project):
             return _linear(tuning, outputs, residual=residual, scale=scale, soft_cap=cap)
+        if isinstance(outputs.node, graph.Collective) and (
+            outputs.is_whole or not (outputs.start or residual)
+        ):
+            return _collect(outputs.node, outputs.size, residual, scale=scale, soft_cap=cap)
         if norm := _peel_norm(x, x.size)[1]:
-            tiled = node is not model.hidden.node
+            tiled = node is not model.hidden.node or not model.logits.size
             operands = {"input": norm.input, "weight": norm.weight, "residual": residual}
             return Norm(node.width, norm.offset, norm.epsilon, tiled), operands
     for x, residual in _as_sums(node):
-        for routed, shared in _as_sums(x.node) if x.is_whole else []:
-            outputs, scale, cap = _peel_scale(routed)
-            if isinstance(outputs.node, graph.Mixture) and outputs.is_whole and not cap:
-                return _mixture(outputs.node, scale, shared, residual)
+        if lowered := _as_mixture(x, residual):
+            return lowered
     raise UnsupportedError(
         f"unknown operator: {type(node).__name__} where no projection or attention can take it in"
     )
+
+
+def _pushing(node: graph.Gather, model: Graph, tuning: Tuning) -> Lowered:
+    """The operator that makes this rank's piece writes it into every rank's copy of the node."""
+    own = node.input
+    if isinstance(own.node, graph.Project):
+        body, operands = _linear(tuning, own)
+    else:
+        body, operands = _as_mixture(own, None) or _lower(own.node, model, tuning)
+    if not (body.can_push and (own.is_whole or isinstance(own.node, graph.Project))):
+        raise UnsupportedError(f"unknown operator: a collective of {type(own.node).__name__}")
+    output = Columns(node, model.rank.index * own.size, own.size)
+    return replace(body, pushes=True), {**operands, "output": output}
+
+
+def _collect(
+    node: graph.Collective, width: int, residual: Columns | None, **epilogue: float
+) -> Lowered:
+    gather, span = node.gather, node.width
+    pieces = [Columns(gather, start, span) for start in range(0, gather.width, span)]
+    body = Collect(width, len(pieces), span, gather.input.size, **epilogue)
+    return body, {**dict(zip(PIECES, pieces, strict=False)), "residual": residual}
+
+
+def _as_mixture(x: Columns, residual: Columns | None) -> Lowered | None:
+    for routed, shared in _as_sums(x.node) if x.is_whole else []:
+        outputs, scale, cap = _peel_scale(routed)
+        if isinstance(outputs.node, graph.Mixture) and outputs.is_whole and not cap:
+            return _mixture(outputs.node, scale, shared, residual)
+    return None
 
 
 def _as_sums(node: Node) -> list[tuple[Columns, Columns | None]]:
@@ -107,9 +151,10 @@ def _peel_scale(x: Columns) -> tuple[Columns, float, float]:
 
 
 def _embedding(node: graph.Embed, factor: float | Weight) -> Lowered:
+    shard = (0, 0) if node.first is None else (node.first, node.table.size)
     if isinstance(factor, Weight):
-        return Embedding(node.width, 1.0), {"table": node.table, "factor": factor}
-    return Embedding(node.width, factor), {"table": node.table}
+        return Embedding(node.width, 1.0, *shard), {"table": node.table, "factor": factor}
+    return Embedding(node.width, factor, *shard), {"table": node.table}
 
 
 def _parameters(outputs: Columns) -> tuple[Weight, Weight | None]:

@@ -15,7 +15,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_mpk import _C
-from vllm_mpk.compiler.accesses import Access, Region, decode, invalid, require
+from vllm_mpk.compiler.accesses import Access, Region, invalid, pushed_buffers, require
 from vllm_mpk.ops.rearm import Rearm
 
 if TYPE_CHECKING:
@@ -56,20 +56,22 @@ class Write:
     """A tile's output. Its parts write different rows or items."""
 
     region: Region
+    by_columns: bool
     tasks: int = 0
     flow: Flow = field(default_factory=Flow)
 
 
-def check_hazards(program: "Program") -> None:
+def check_hazards(program: "Program", accesses: list[Access]) -> None:
     """Raises ValueError, naming the first flaw."""
-    Turn(program).check()
+    Turn(program, accesses).check()
 
 
 class Turn:
-    def __init__(self, program: "Program") -> None:
+    def __init__(self, program: "Program", accesses: list[Access]) -> None:
         self._program = program
         self._counted = program.count("counted_events")
-        self._accesses = decode(program.sections, program.variants)
+        self._accesses = accesses
+        self._pushed = pushed_buffers(accesses)  # exchanges.py shows that the peers fill these
         self._users: defaultdict[int, int] = defaultdict(int)  # by buffer
         self._tiles: dict[tuple[int, int, int, int], list[Write]] = {}
         self._writes: dict[int, list[Write]] = {}  # by buffer, in the order of their first writes
@@ -107,6 +109,7 @@ class Turn:
             polls = access.body.polls and region.buffer in self._polled
             flaw = f"race: task {access.task} may read its {name} before"
             self._require_all(writers, declared if polls else visible, flaw)
+            require(polls or region.buffer not in self._pushed, f"{flaw} a peer has pushed it")
             if name in access.body.reads_early and not polls:
                 require(access.wait < self._counted, f"{flaw} its event")
             if polls and name in access.body.reads_late:
@@ -130,8 +133,9 @@ class Turn:
                 )
                 is_over = is_seen_whole or region.buffer not in self._polled
                 writers |= write.tasks
-                same_row |= write.flow.same_row | (write.tasks if is_over else 0)
-                all_rows |= write.flow.all_rows
+                if is_over or not write.by_columns:
+                    same_row |= write.flow.same_row | (write.tasks if is_over else 0)
+                    all_rows |= write.flow.all_rows
             self._sources[region] = writers, Flow(same_row, all_rows)
         return self._sources[region]
 
@@ -142,16 +146,17 @@ class Turn:
         written = sum(
             min(x.region.end, region.end) - max(x.region.begin, region.begin) for x in found
         )
-        require(
-            written == region.end - region.begin, f"part of buffer {region.buffer} is never written"
-        )
+        is_whole = written == region.end - region.begin or region.buffer in self._pushed
+        require(is_whole, f"part of buffer {region.buffer} is never written")
         return found
 
     def _gather(self) -> None:
         for nth, access in enumerate(self._accesses):
             tile = access.whole_tile
             if tile not in self._tiles:
-                self._tiles[tile] = [Write(region) for region in access.writes.values()]
+                self._tiles[tile] = [
+                    Write(region, access.body.by_columns) for region in access.writes.values()
+                ]
                 for write in self._tiles[tile]:
                     self._writes.setdefault(write.region.buffer, []).append(write)
             for write in self._tiles[tile]:
@@ -162,7 +167,7 @@ class Turn:
             writes.sort(key=lambda write: write.region)
             disjoint = all(a.region.end <= b.region.begin for a, b in pairwise(writes))
             require(disjoint, f"race: part of buffer {buffer} is written twice")
-        for buffer, start, size in (self._program.hidden, self._program.logits):
+        for buffer, start, size in self._program.results:
             self._covering(Region(buffer, start, start + size))
             self._users[buffer] |= 1 << len(self._accesses)  # the caller, who precedes no task
 

@@ -17,9 +17,15 @@ class Arena(Node):
     members: tuple[Node, ...]
 
 
-def find_arena(operators: list[Operator], graph: Graph) -> Arena:
-    """A buffer is polled if all of its readers can poll, and the caller does not read it."""
-    counted = {graph.hidden.node, graph.logits.node}
+def find_arena(operators: list[Operator], graph: Graph, polled: bool) -> Arena:
+    """A buffer is polled if all of its readers can poll, and the caller does not read it.
+
+    Without `polled`, only those that peers push into are, since no counter crosses ranks.
+    """
+    counted = {result.node for result in graph.results}
+    counted.update(
+        node for op in operators if not (polled or op.body.pushes) for node in op.outputs
+    )
     counted.update(node for op in operators if not op.body.polls for node in op.inputs)
     members = tuple(node for op in operators for node in op.outputs if node not in counted)
     row_bytes = sum(padded_bytes(node, graph.dtype) for node in members)

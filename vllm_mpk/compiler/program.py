@@ -1,6 +1,6 @@
 """A compiled program, and the reading of its bytes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,8 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 from vllm_mpk import _C
+from vllm_mpk.compiler.accesses import decode
+from vllm_mpk.compiler.exchanges import Exchange, find_exchanges
 from vllm_mpk.compiler.hazards import check_hazards
 from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.frontend.graph import Rank
 from vllm_mpk.ops.body import Body
 
 
@@ -43,19 +46,27 @@ class Sections(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """Only programs that passed the verifiers exist: of deadlock, and of races."""
+    """Only programs that passed the verifiers exist: of deadlock, and of races.
+
+    Those of several ranks must also pass `check_together`.
+    """
 
     code: bytes
     variants: tuple[Variant, ...]  # what a task's `body` indexes
     externals: tuple[str, ...]  # what an operand's `external` indexes
-    hidden: Result
     logits: Result
+    hidden: Result
+    residual: Result
     dtype: torch.dtype
     tuning: Tuning
+    rank: Rank
+    exchanges: list[Exchange] = field(init=False)  # for `check_together`
 
     def __post_init__(self) -> None:
         _C.verify(self.code)
-        check_hazards(self)
+        accesses = decode(self.sections, self.variants)
+        check_hazards(self, accesses)
+        object.__setattr__(self, "exchanges", find_exchanges(self, accesses))
 
     @cached_property
     def sections(self) -> Sections:
@@ -79,9 +90,13 @@ class Program:
         )
 
     @property
-    def size(self) -> dict[str, int]:
-        return {field: self.count(field) for field in ("operators", "tasks", "events", "sms")}
+    def results(self) -> tuple[Result, Result, Result]:
+        return self.logits, self.hidden, self.residual
 
-    def count(self, field: str) -> int:
+    @property
+    def size(self) -> dict[str, int]:
+        return {name: self.count(name) for name in ("operators", "tasks", "events", "sms")}
+
+    def count(self, name: str) -> int:
         """A field of the header."""
-        return int(self.sections.header[0][field])
+        return int(self.sections.header[0][name])

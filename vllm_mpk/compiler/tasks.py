@@ -13,7 +13,8 @@ ROW_ALIGNMENT = 128  # bytes: rows share no cache line
 
 @dataclass(frozen=True)
 class Cache:
-    """A layer's paged keys, its values, or its own block table."""
+    """A tensor that is bound after compiling: a layer's paged keys, its values, its own block
+    table, or what the previous pipeline stage sent."""
 
     layer: str
     part: str
@@ -21,6 +22,10 @@ class Cache:
     @property
     def name(self) -> str:
         return f"{self.layer}:{self.part}"
+
+    @staticmethod
+    def received(name: str) -> "Cache":
+        return Cache("received", name)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

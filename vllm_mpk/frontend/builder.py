@@ -16,7 +16,7 @@ from vllm_mpk.frontend.expressions import (
     describe,
     locate,
 )
-from vllm_mpk.frontend.graph import Columns, Node, Weight
+from vllm_mpk.frontend.graph import Columns, Node, Rank, Weight
 
 NodeT = TypeVar("NodeT", bound=Node)
 
@@ -69,8 +69,8 @@ def require_input(value: Any, source: StepInput) -> None:
 
 
 class Builder:
-    def __init__(self, weights: dict[str, torch.Tensor]) -> None:
-        self.weights = weights
+    def __init__(self, weights: dict[str, torch.Tensor], rank: Rank) -> None:
+        self.weights, self.rank = weights, rank
         self.nodes: list[Node] = []
         self._angles: dict[tuple[Weight, float], graph.Angles] = {}
 
@@ -82,10 +82,10 @@ class Builder:
         """Add a node whose output is laid out as one of its inputs is."""
         return Elements.at(self.add(node), layout.index)
 
-    def embed(self, table: Any, ids: Any) -> Elements:
+    def embed(self, table: Any, ids: Any, first: int | None = None) -> Elements:
         require_input(ids, StepInput.TOKEN_IDS)
         weight = matrix(table, transposed=False)
-        node = self.add(graph.Embed(self.weights[weight.name].shape[1], weight))
+        node = self.add(graph.Embed(self.weights[weight.name].shape[1], weight, first))
         return Elements.of(node, (*ids.index.shape, node.width))
 
     def project(self, x: Any, transposed_weight: Any, bias: Any = None) -> Elements:
@@ -108,6 +108,21 @@ class Builder:
         if not torch.equal(a.index, b.index):
             raise UnsupportedError(f"unknown operator: a permuted add to {describe(left)}")
         return self.add_like(a, graph.Add(a.columns.size, a.columns, b.columns))
+
+    def scale(self, x: Located, factor: float | Weight) -> Elements:
+        """A sharded embedding is scaled before it is sent, where its factor can be folded."""
+        match x.columns:
+            case Columns(
+                graph.Collective(gather=graph.Gather(input=Columns(graph.Embed()) as own))
+            ):
+                if x.columns.size == own.size:
+                    scaled = self.add(graph.Scale(own.size, own, factor))
+                    return Elements.at(self.collective(scaled.whole, summed=True), x.index)
+        return self.add_like(x, graph.Scale(x.columns.size, x.columns, factor))
+
+    def collective(self, own: Columns, summed: bool) -> graph.Collective:
+        gather = self.add(graph.Gather(self.rank.count * own.size, own))
+        return self.add(graph.Collective(own.size if summed else gather.width, gather))
 
     def angles(self, weight: Weight, scale: float = 1.0) -> graph.Angles:
         """From a table, or from frequencies. Layers that share the weight share the node."""

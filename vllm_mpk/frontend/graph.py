@@ -43,6 +43,28 @@ class Columns:
 @dataclass(frozen=True, eq=False, repr=False)
 class Embed(Node):
     table: Weight
+    first: int | None = None  # the first token of a rank's shard; other shards' tokens give zeros
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Received(Node):
+    """A tensor that the previous pipeline stage sent."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gather(Node):
+    """Every rank's `input`, side by side in rank order."""
+
+    input: Columns
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Collective(Node):
+    """The sum of a gather's pieces of this width: an all-reduce, or with one an all-gather."""
+
+    gather: Gather
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -178,13 +200,30 @@ class Attend(Node):
 
 
 @dataclass(frozen=True)
+class Rank:
+    """One of the processes that tensor parallelism cuts a model over."""
+
+    index: int = 0
+    count: int = 1
+
+
+@dataclass(frozen=True)
 class Graph:
+    """A pipeline stage before the last has no logits, and may hand on a residual. An absent result
+    has no columns."""
+
     nodes: list[Node]  # inputs before their users
     hidden: Columns
     logits: Columns
+    residual: Columns
     weights: dict[str, torch.Tensor]  # the model's own storage
     dtype: torch.dtype
     device: torch.device
+    rank: Rank
+
+    @property
+    def results(self) -> tuple[Columns, Columns, Columns]:
+        return self.logits, self.hidden, self.residual
 
     @property
     def attentions(self) -> list[Attend]:

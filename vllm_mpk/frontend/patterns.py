@@ -40,8 +40,7 @@ def _scale(builder: Builder, expression: Apply) -> Expression | None:
         factor = other.source if isinstance(other, Elements) and (other.sign > 0).all() else other
         match factor:
             case float() | Weight(size=1) if source := locate(x):
-                node = graph.Scale(source.columns.size, source.columns, factor)
-                return builder.add_like(source, node)
+                return builder.scale(source, factor)
     return None
 
 

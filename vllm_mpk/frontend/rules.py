@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.frontend import experts
+from vllm_mpk.frontend import experts, parallel
 from vllm_mpk.frontend.builder import Builder, matrix, require_input
 from vllm_mpk.frontend.expressions import (
     TOKENS,
@@ -158,6 +158,7 @@ RULES: dict[str, Rule] = {
         f"aten.{name}": _elementwise(name)
         for name in ("add", "mul", "pow", "rsqrt", "silu", "sigmoid", "cos", "sin", "tanh")
     },
+    **parallel.RULES,
     "aten.repeat": _view(aten.repeat),
     "aten.t": _transpose,
     "aten._to_copy": _cast,

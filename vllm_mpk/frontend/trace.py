@@ -13,31 +13,42 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.builder import Builder, columns
 from vllm_mpk.frontend.expressions import TOKENS, Elements, Matrix, StepInput
-from vllm_mpk.frontend.graph import Graph, Weight
+from vllm_mpk.frontend.graph import Columns, Graph, Rank, Weight
 from vllm_mpk.frontend.rules import RULES, Rule
 
-# From token ids and positions to the final hidden states and the logits.
-Forward = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+# From token ids and positions to those that it has of a graph's "hidden", "logits" and "residual".
+Forward = Callable[[torch.Tensor, torch.Tensor], dict[str, torch.Tensor]]
 
 
-def trace(model: nn.Module, forward: Forward, rules: Mapping[str, Rule]) -> Graph:
+def trace(model: nn.Module, forward: Forward, rules: Mapping[str, Rule], rank: Rank) -> Graph:
     """`rules` cover the caller's own operators, attention among them. Nothing is run or copied."""
-    weights, traced = _record(model, forward)
+    names: list[str] = []
+
+    def flat(ids: torch.Tensor, positions: torch.Tensor) -> list[torch.Tensor]:
+        names[:] = results = forward(ids, positions)
+        return list(results.values())
+
+    weights, traced = _record(model, flat)
     inputs = [
         *(_symbol(name, tensor) for name, tensor in weights.items()),
         Elements.of(StepInput.TOKEN_IDS, [TOKENS]),
         Elements.of(StepInput.POSITIONS, [TOKENS]),
     ]
     weights = {name: torch.atleast_1d(tensor) for name, tensor in weights.items()}
-    builder = Builder(weights)
-    hidden, logits = _interpret(traced, inputs, builder, {**RULES, **rules})
+    builder = Builder(weights, rank)
+    values = _interpret(traced, inputs, builder, {**RULES, **rules})
+    results = dict(zip(names, map(columns, values), strict=True))
+    absent = Columns(results["hidden"].node, 0, 0)
+    hidden, logits, residual = (results.get(x, absent) for x in ("hidden", "logits", "residual"))
     sample = traced.graph.output_node().all_input_nodes[0].meta["val"]
     return Graph(
-        builder.nodes, columns(hidden), columns(logits), weights, sample.dtype, sample.device
+        builder.nodes, hidden, logits, residual, weights, sample.dtype, sample.device, rank
     )
 
 
-def _record(model: nn.Module, forward: Forward) -> tuple[dict[str, torch.Tensor], fx.GraphModule]:
+def _record(
+    model: nn.Module, forward: Callable[..., Any]
+) -> tuple[dict[str, torch.Tensor], fx.GraphModule]:
     # Tensors are swapped in their own slots and put back. make_fx rejects an engine's Parameter
     # subclasses as constants, and functional_call does not restore modules that are shared.
     tables: list[tuple[str, dict[str, Any]]] = [

@@ -10,7 +10,7 @@ from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.builder import Builder
 from vllm_mpk.frontend.experts import GateOrder, run_experts
 from vllm_mpk.frontend.expressions import Elements
-from vllm_mpk.frontend.graph import Graph
+from vllm_mpk.frontend.graph import Graph, Rank
 from vllm_mpk.frontend.trace import trace
 
 _IMPLEMENTATION = "vllm_mpk_trace"
@@ -76,20 +76,20 @@ AttentionInterface.register(_IMPLEMENTATION, _attention_forward)
 moe.ExpertsInterface.register(_IMPLEMENTATION, _experts_forward)
 
 
-def trace_causal_lm(model: PreTrainedModel) -> Graph:
+def trace_causal_lm(model: PreTrainedModel, rank: Rank | None = None) -> Graph:
     """The graph names its attention layers "0", "1", and so on."""
 
-    def forward(ids: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(ids: torch.Tensor, positions: torch.Tensor) -> dict[str, torch.Tensor]:
         hidden: list[torch.Tensor] = []
         head = model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, args: hidden.append(args[0])):
             output = model(input_ids=ids[None], position_ids=positions[None], use_cache=False)
-        return hidden[0], output.logits
+        return {"hidden": hidden[0], "logits": output.logits}
 
     config = model.config
     usual = config._attn_implementation, config._experts_implementation
     config._attn_implementation = config._experts_implementation = _IMPLEMENTATION
     try:
-        return trace(model, forward, {"vllm_mpk.attention": _attention_rule})
+        return trace(model, forward, {"vllm_mpk.attention": _attention_rule}, rank or Rank())
     finally:
         config._attn_implementation, config._experts_implementation = usual

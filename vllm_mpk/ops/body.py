@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -42,6 +42,8 @@ class Body(ABC):
     operand `input` as `Op::input`.
     """
 
+    pushes: bool = field(default=False, kw_only=True)  # its output goes to every rank
+
     operands: ClassVar[tuple[str, ...]]
     float32_weights: ClassVar[tuple[str, ...]] = ()  # the others have the model's dtype
     polls: ClassVar[bool] = False  # the CUDA twin waits for each activation that it reads
@@ -49,6 +51,8 @@ class Body(ABC):
     reads_late: ClassVar[tuple[str, ...]] = ()  # it may write before it has read all of these
     reads_early: ClassVar[tuple[str, ...]] = ()  # before its SM's earlier tasks have finished
     takes_all_sms: ClassVar[bool] = False  # its cost is known only at run time
+    by_columns: ClassVar[bool] = False  # it writes a column once it has read that column alone
+    can_push: ClassVar[bool] = False  # the CUDA twin obeys `pushes`
     follows_all: ClassVar[bool] = False  # it starts after every earlier operator, on every SM
     generic: ClassVar[bool] = False  # the CUDA twin sees at run time which operands it has
     has_parts: ClassVar[bool] = False  # it writes only the rows or items of its part of a tile
@@ -111,6 +115,10 @@ def cut(size: int, granule: int, sms: int) -> list[Tile]:
     each, heavy = divmod(granules, count)  # the heavy ones come last: the first SMs start latest
     edges = [min(size, (i * each + max(0, i - count + heavy)) * granule) for i in range(count + 1)]
     return [Tile(edges[i], edges[i + 1]) for i in range(count)]
+
+
+def scale_and_cap(x: torch.Tensor, scale: float, soft_cap: float) -> torch.Tensor:
+    return soft_cap * (x * scale).tanh() if soft_cap else x * scale
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, offset: float, epsilon: float) -> torch.Tensor:

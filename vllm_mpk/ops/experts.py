@@ -42,7 +42,7 @@ class Experts(Body):
         *("input", "norm", "logits", "weight", "up_weight"),
         *("shared", "shared_gate", "residual", "output", "guess"),
     )
-    polls = generic = has_parts = takes_all_sms = True
+    polls = generic = has_parts = takes_all_sms = can_push = True
     awaits_all_rows, reads_early = ("logits",), ("logits", "guess")
     reads_late = ("input", "guess")  # or never: for an idle row, and in a large batch
 
@@ -74,6 +74,7 @@ class Experts(Body):
             "norm_offset": self.norm_offset,
             "is_gelu": False,
             "scale": None if self.gated else self.scale,
+            "pushes": None if self.gated else self.pushes,
             "run_bits": int(math.log2(run_length(self.inner if self.gated else self.width))),
         }
 

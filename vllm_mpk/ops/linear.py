@@ -4,7 +4,7 @@ import torch
 from torch.nn.functional import gelu, silu
 
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.ops.body import Body, Regions, Row, Tensors, Tile, cut, rms_norm
+from vllm_mpk.ops.body import Body, Regions, Row, Tensors, Tile, cut, rms_norm, scale_and_cap
 
 CHUNK_COLUMNS = 1024  # of a ring stage
 
@@ -25,7 +25,7 @@ class Linear(Body):
     soft_cap: float = 0.0
 
     operands = ("input", "norm", "weight", "bias", "up_weight", "up_bias", "residual", "output")
-    polls = generic = True
+    polls = generic = can_push = True
     awaits_all_rows, reads_late = ("input",), ("residual",)
 
     def __post_init__(self) -> None:
@@ -43,6 +43,7 @@ class Linear(Body):
             "is_gelu": self.gelu if self.gated else None,
             "scale": self.scale,
             "soft_cap": self.soft_cap,
+            "pushes": self.pushes,
         }
 
     def arguments(self) -> tuple[int, float]:
@@ -71,7 +72,7 @@ class Linear(Body):
         if self.gated:
             gate = gelu(y, approximate="tanh") if self.gelu else silu(y)
             y = gate * project("up_weight", "up_bias")
-        y = self.soft_cap * (y * self.scale).tanh() if self.soft_cap else y * self.scale
+        y = scale_and_cap(y, self.scale, self.soft_cap)
         if "residual" in tensors:
             y += tensors["residual"][:, span]
         tensors["output"][:, span] = y

@@ -49,6 +49,7 @@ def kernel_source(program: Program, row_limit: int, traced: bool = False) -> str
     variants, tuning = program.variants, program.tuning
     lines = ["#define MPK_TRACE"] * traced + [
         f"#define MPK_FLOAT16 {int(program.dtype == torch.float16)}",
+        f"#define MPK_RANKS {program.rank.count}",
         f"#define MPK_ROW_LIMIT {row_limit}",
         f"#define MPK_RING_STAGES {tuning.ring_stages}",
         f"#define MPK_LOOKAHEAD_STAGES {tuning.lookahead_stages}",

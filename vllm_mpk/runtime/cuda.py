@@ -13,7 +13,9 @@ from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.build import ENTRY, ROW_LIMITS, Cubin, build
 from vllm_mpk.runtime.driver import Kernel
-from vllm_mpk.runtime.executor import Burst, Executor, StepInputs
+from vllm_mpk.runtime.executor import Burst, Executor, StepInputs, shared_bytes
+from vllm_mpk.runtime.peers import Peers
+from vllm_mpk.runtime.shared_memory import DeviceHandle, DeviceMemory
 
 TIMED_EVERY = 8  # bursts: timing one costs a few microseconds
 TRACED_STEPS = 20  # the last is kept, when caches and clocks have settled
@@ -27,7 +29,8 @@ class CudaExecutor(Executor):
     row_limits = ROW_LIMITS
 
     def __init__(self, program: Program, cubins: Mapping[int, Cubin], device: torch.device) -> None:
-        super().__init__(program, device)
+        size = shared_bytes(program)
+        super().__init__(program, device, DeviceMemory(size, device) if size else None)
         self._device, self._sms = device, program.count("sms")
         sections = program.sections
         self._bindings = np.zeros((len(sections.operators), _C.MAX_OPERANDS), _C.BINDING)
@@ -82,6 +85,12 @@ class CudaExecutor(Executor):
         step["block_table_stride"], step["block_size"] = inputs.block_table.stride(0), block_size
         self._bound = externals, inputs  # the kernel holds only their addresses
 
+    def connect(self, peers: Peers, handles: Sequence[DeviceHandle]) -> None:
+        assert isinstance(self.shared, DeviceMemory)
+        self._peers, own, fields = peers, self.arrivals.data_ptr(), self._launch["peers"]
+        fields["offsets"][0, : len(handles)] = [self.shared.open(x) - own for x in handles]
+        fields["arrivals"], fields["rank"] = own, self.program.rank.index
+
     def _run(self, rows: int, samplings: Sequence[Sampling], burst: Burst | None) -> None:
         step = self._launch["step"]
         step["rows"], step["burst"] = rows, burst.tokens.shape[1] if burst else 0
@@ -117,14 +126,20 @@ class CudaExecutor(Executor):
         spans = self._upload(np.zeros((self.program.count("tasks"), _C.WORKER_WARPS), _C.SPAN))
         self._launch["spans"], step = spans.data_ptr(), self._launch["step"]
         step["rows"], step["burst"] = rows, 0
+        self._await_peers()  # on a shared GPU, loading a kernel waits for those that run
         for _ in range(TRACED_STEPS):
             kernel.launch(self._sms, _C.BLOCK_THREADS)
+        self._await_peers()
         return spans.cpu().numpy().view(_C.SPAN).reshape(-1, _C.WORKER_WARPS)
 
     def forget(self) -> None:
         super().forget()
         self.memory["claims"].zero_()
         self._bursts = self._timed_turns = 0
+
+    def _await_peers(self) -> None:
+        if self._peers:
+            self._peers.gather(None)
 
     def _upload(self, array: NDArray[Any]) -> torch.Tensor:
         return torch.frombuffer(bytearray(array.tobytes()), dtype=torch.uint8).to(self._device)

@@ -8,6 +8,7 @@ import torch
 
 from vllm_mpk import _C
 from vllm_mpk.compiler import compile_programs
+from vllm_mpk.compiler.exchanges import check_together
 from vllm_mpk.compiler.tasks import Cache
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.errors import UnsupportedError
@@ -17,6 +18,7 @@ from vllm_mpk.runtime.build import build_all, count_kernels
 from vllm_mpk.runtime.cuda import CudaExecutor
 from vllm_mpk.runtime.executor import Burst, Executor, Outputs, StepInputs
 from vllm_mpk.runtime.gpus import Gpu, require_hopper
+from vllm_mpk.runtime.peers import Peers
 from vllm_mpk.runtime.reference import ReferenceExecutor
 from vllm_mpk.runtime.tunings import load_tuning
 
@@ -67,15 +69,36 @@ class Decoder:
             self.backend, cubins = "reference", []
             self.executors = list(map(ReferenceExecutor, programs))
         self.kernels = count_kernels(cubins)
-        self._max_rows = 0
+        self._max_rows, self._is_connected = 0, graph.rank.count == 1
         self.token_seconds: float | None = None  # measured on a recent burst
 
-    def bind(self, caches: Mapping[str, LayerCache], inputs: StepInputs) -> None:
-        """Use these KV caches, by attention layer, and these inputs. Nothing is copied."""
+    def connect(self, peers: Peers) -> None:
+        """With several ranks, all call this once, before `bind`. They then take the same steps."""
+        own = [(x.program, x.shared and x.shared.handle) for x in self.executors]
+        for executor, *ranks in zip(self.executors, *peers.gather(own), strict=True):
+            programs, handles = zip(*ranks, strict=True)
+            try:
+                check_together(programs)
+            except ValueError as flaw:
+                raise UnsupportedError(f"the ranks' programs do not fit together: {flaw}") from None
+            executor.connect(peers, handles)
+        self._is_connected = True
+
+    def bind(
+        self,
+        caches: Mapping[str, LayerCache],
+        inputs: StepInputs,
+        received: Mapping[str, torch.Tensor] | None = None,
+    ) -> None:
+        """Use these KV caches, by attention layer, these inputs, and the tensors in which the
+        previous pipeline stage's results arrive. Nothing is copied."""
+        if not self._is_connected:
+            raise RuntimeError("a rank must connect to its peers first")
         for name, tensor, dtype in zip(inputs._fields, inputs, _INPUT_DTYPES, strict=True):
             if (tensor.dtype, tensor.device, tensor.stride(-1)) != (dtype, self.graph.device, 1):
                 raise UnsupportedError(f"{name} is not contiguous {dtype} on {self.graph.device}")
         externals = dict(self.graph.weights)
+        externals.update({Cache.received(name).name: x for name, x in (received or {}).items()})
         block_size = next(iter(caches.values())).keys.shape[2]
         for node in self.graph.attentions:
             self._check_cache(node, cache := caches[node.layer], block_size)

@@ -11,7 +11,7 @@ from vllm_mpk import _C
 from vllm_mpk.errors import UnsupportedError
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
+def checked(result: tuple[Any, ...]) -> Any:
     if result[0] != driver.CUresult.CUDA_SUCCESS:
         raise RuntimeError(f"CUDA driver error {result[0].name}")
     return result[-1]
@@ -22,10 +22,10 @@ class Kernel:
         """Each launch passes `argument` as it is by then."""
         torch.cuda.synchronize(device)  # the module needs torch's context to exist
         with torch.cuda.device(device):
-            module = _checked(driver.cuModuleLoadData(cubin))
-        self._function = _checked(driver.cuModuleGetFunction(module, entry.encode()))
+            module = checked(driver.cuModuleLoadData(cubin))
+        self._function = checked(driver.cuModuleGetFunction(module, entry.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(driver.cuFuncSetAttribute(self._function, limit, _C.SHARED_BYTES))
+        checked(driver.cuFuncSetAttribute(self._function, limit, _C.SHARED_BYTES))
         self._device, self._argument = device, argument
         self._pointers = np.array([argument.ctypes.data], np.uint64)
 
@@ -39,4 +39,4 @@ class Kernel:
         )
         if result[0] == driver.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE:
             raise UnsupportedError(f"{blocks} blocks cannot all be resident on this process's SMs")
-        _checked(result)
+        checked(result)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +10,11 @@ import torch
 from vllm_mpk import _C
 from vllm_mpk.compiler.program import Program, Result
 from vllm_mpk.ops.sampling import Sampling
+from vllm_mpk.runtime.peers import Peers
+from vllm_mpk.runtime.shared_memory import DeviceMemory, HostMemory
 
 UNWRITTEN_BYTE = _C.UNWRITTEN & 0xFF  # NaN in every float format
+ARRIVAL_BYTES = _C.MAX_RANKS * _C.COUNTER_STRIDE * 4  # before a shared workspace; see program.h
 
 
 class StepInputs(NamedTuple):
@@ -25,10 +28,11 @@ class StepInputs(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """Views of the workspace, which the next step overwrites."""
+    """Views of the workspace, which the next step overwrites. An absent one has no columns."""
 
     logits: torch.Tensor
     hidden: torch.Tensor
+    residual: torch.Tensor
 
 
 class Burst(NamedTuple):
@@ -37,24 +41,37 @@ class Burst(NamedTuple):
     last: Outputs  # of the final turn, for the rows that reached it
 
 
+def shared_bytes(program: Program) -> int:
+    """How much memory its peers must be able to map."""
+    return ARRIVAL_BYTES + program.count("workspace_bytes") if program.rank.count > 1 else 0
+
+
 class Executor(ABC):
     row_limits: tuple[int, ...]  # batches that between them run all of its code
     token_seconds: float | None = None  # a recent burst's time for each turn
 
-    def __init__(self, program: Program, device: torch.device) -> None:
-        self.program = program
+    def __init__(
+        self, program: Program, device: torch.device, shared: DeviceMemory | HostMemory | None
+    ) -> None:
+        self.program, self.shared = program, shared
+        self._peers: Peers | None = None
         self.turns = 0
         self._fault = np.zeros(1, _C.FAULT)  # never cleared
-        size = program.count("workspace_bytes")
-        self.workspace = torch.full((size,), UNWRITTEN_BYTE, dtype=torch.uint8, device=device)
+        if shared:
+            self.arrivals, self.workspace = shared.tensor().tensor_split([ARRIVAL_BYTES])
+            self.arrivals.zero_()
+        else:
+            size = program.count("workspace_bytes")
+            self.workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        self.workspace.fill_(UNWRITTEN_BYTE)
         self.buffers = [
             self._buffer(
                 *(int(buffer[field]) for field in ("offset", "pitch", "width", "element_bytes"))
             )
             for buffer in program.sections.buffers
         ]
-        logits, hidden = self._result(program.logits), self._result(program.hidden)
-        self._outputs = [Outputs(logits[:n], hidden[:n]) for n in range(_C.MAX_ROWS + 1)]
+        results = [self._result(result) for result in program.results]
+        self._outputs = [Outputs._make(x[:n] for x in results) for n in range(_C.MAX_ROWS + 1)]
 
     @property
     @abstractmethod
@@ -71,6 +88,10 @@ class Executor(ABC):
         self, externals: Mapping[str, torch.Tensor], inputs: StepInputs, block_size: int
     ) -> None:
         """Point the program at weights, caches and inputs. Call it again whenever one moves."""
+
+    @abstractmethod
+    def connect(self, peers: Peers, handles: Sequence[Any]) -> None:
+        """Map every rank's `shared` memory, by its handle."""
 
     @abstractmethod
     def _run(self, rows: int, samplings: Sequence[Sampling], burst: Burst | None) -> None: ...
@@ -101,11 +122,16 @@ class Executor(ABC):
         elif wait == _C.EVENT_WAIT:
             body = self.program.variants[self.program.sections.tasks["body"][task]].body
             awaited = f"event {event}, which starts task {task} ({type(body).__name__})"
+        elif wait == _C.PEER_WAIT:
+            what = "to start the step" if task == _C.NONE else f"to send its piece to task {task}"
+            awaited = f"rank {event} {what}"
         elif wait:
             awaited = {_C.QUEUE_WAIT: "its task queue", _C.RING_WAIT: "its ring"}[wait]
         else:
             return None
-        return f"The megakernel timed out: SM {sm} waited for {awaited}."
+        rank = self.program.rank
+        waiter = f"SM {sm} of rank {rank.index}" if rank.count > 1 else f"SM {sm}"
+        return f"The megakernel timed out: {waiter} waited for {awaited}."
 
     def resolve(self, externals: Mapping[str, torch.Tensor]) -> list[list[torch.Tensor | None]]:
         """Every operator's operands, by slot."""

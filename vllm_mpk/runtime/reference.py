@@ -4,6 +4,7 @@ import random
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -12,7 +13,10 @@ from vllm_mpk import _C
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.ops.body import Row, Tile
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.runtime.executor import UNWRITTEN_BYTE, Burst, Executor, StepInputs
+from vllm_mpk.runtime.executor import UNWRITTEN_BYTE, Burst, Executor, StepInputs, shared_bytes
+from vllm_mpk.runtime.peers import Peers
+from vllm_mpk.runtime.reference_link import Link
+from vllm_mpk.runtime.shared_memory import HostMemory
 
 
 class ReferenceExecutor(Executor):
@@ -24,7 +28,9 @@ class ReferenceExecutor(Executor):
     row_limits = (4,)  # any would do, and more rows take long
 
     def __init__(self, program: Program, seed: int = 0) -> None:
-        super().__init__(program, torch.device("cpu"))
+        size = shared_bytes(program)
+        super().__init__(program, torch.device("cpu"), HostMemory(size) if size else None)
+        self._link: Link | None = None
         self._random = random.Random(seed)
         self._claims = self._experts_read = 0
 
@@ -45,6 +51,10 @@ class ReferenceExecutor(Executor):
     ) -> None:
         self._operands, self._inputs, self._block_size = self.resolve(externals), inputs, block_size
 
+    def connect(self, peers: Peers, handles: Sequence[tuple[str, int]]) -> None:
+        assert isinstance(self.shared, HostMemory)
+        self._link = Link(self.program, peers, list(map(self.shared.open, handles)), self._time_out)
+
     def _run(self, rows: int, samplings: Sequence[Sampling], burst: Burst | None) -> None:
         batch = [self._first_turn(row, samplings[row] if burst else None) for row in range(rows)]
         if burst is None:
@@ -62,12 +72,14 @@ class ReferenceExecutor(Executor):
         self.workspace.fill_(UNWRITTEN_BYTE)
         written: set[int] = set()
         claimants: dict[int, list[int]] = {}  # by pool and item
-        for task in self.legal_order():
+        if self._link:
+            self._link.meet()
+        for task in self.legal_order(len(batch)):
             body = self.program.variants[task["body"]].body
             buffers = self.program.sections.operators[task["op"]]["operands"]["buffer"]
             # A reused buffer holds its last tenant's values, which could pass for right ones.
             output = dict(zip(body.operands, buffers, strict=False)).get("output")
-            if output is not None and output not in written:
+            if output is not None and output not in written and not body.pushes:
                 written.add(output)
                 self.buffers[output][: len(batch)].fill_(torch.nan)
             slots = zip(body.operands, self._operands[task["op"]], buffers, strict=False)
@@ -83,6 +95,8 @@ class ReferenceExecutor(Executor):
                     body.run(tile._replace(part=item, parts=items), batch, tensors)
             else:
                 body.run(tile, batch, tensors)
+            if self._link and body.pushes:
+                self._link.push(tensors["output"][:, tile.begin : tile.end])
 
     def _claim(self, tile: Tile, items: int, claimants: list[int]) -> list[int]:
         """A part has the item of its own number. Any part may be the one to claim each other."""
@@ -92,7 +106,7 @@ class ReferenceExecutor(Executor):
             self._claims += len(claimed)
         return [item for item, part in enumerate(claimants) if part == tile.part]
 
-    def legal_order(self) -> Iterator[np.void]:
+    def legal_order(self, rows: int = 0) -> Iterator[np.void]:
         tasks, signals = self.program.sections.tasks, self.program.sections.signals.tolist()
         waiting = defaultdict(list)
         for index, wait in enumerate(tasks[["wait_event", "wait_count"]].tolist()):
@@ -102,9 +116,16 @@ class ReferenceExecutor(Executor):
         # A uniform choice almost never leaves one task behind for long, and that is the order
         # which shows a missing dependency. So newly ready tasks mostly go first.
         self._random.shuffle(ready)
-        while ready:
+        held: list[int] = []  # they lack a peer's piece
+        while ready or held:
+            if self._link and not ready:
+                ready, held = self._link.await_any(held, rows), []
             choice = self._random.randrange(len(ready)) if self._random.random() < 0.1 else -1
-            yield (task := tasks[ready.pop(choice)])
+            index = ready.pop(choice)
+            if self._link and not self._link.lets_run(index, rows):
+                held.append(index)
+                continue
+            yield (task := tasks[index])
             first = task["first_signal"]
             for event in signals[first : first + task["signal_count"]]:
                 counters[event] += 1
@@ -113,12 +134,12 @@ class ReferenceExecutor(Executor):
                 ready += started
         if waiting:
             nearest = min(waiting, key=lambda wait: wait[1] - counters[wait[0]])
-            self._give_up(waiting[nearest][0], nearest[0])
+            self._time_out(_C.EVENT_WAIT, waiting[nearest][0], nearest[0])
 
-    def _give_up(self, task: int, event: int) -> None:
+    def _time_out(self, wait: int, task: int, awaited: int) -> NoReturn:
         """As the kernel does: it leaves the names, and fails with a bare error."""
-        sm = self.program.sections.queue_starts.searchsorted(task, "right") - 1
-        self._fault[["wait", "sm", "task", "event"]] = _C.EVENT_WAIT, sm, task, event
+        sm = self.program.sections.queue_starts.searchsorted(task % _C.NONE, "right") - 1
+        self._fault[["wait", "sm", "task", "event"]] = wait, sm, task, awaited
         raise RuntimeError("the step did not finish")
 
     def _first_turn(self, index: int, sampling: Sampling | None) -> Row:

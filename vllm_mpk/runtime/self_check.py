@@ -7,7 +7,7 @@ import torch
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.decoder import Decoder, LayerCache
-from vllm_mpk.runtime.executor import StepInputs
+from vllm_mpk.runtime.executor import Executor, StepInputs
 
 # Of a row's RMS error over its RMS value. In SmolLM2-135M, bf16 rounding gives 3%, and 6% at worst.
 TYPICAL_LIMIT, WORST_LIMIT = 0.15, 0.4
@@ -15,30 +15,45 @@ TYPICAL_LIMIT, WORST_LIMIT = 0.15, 0.4
 
 @torch.inference_mode()
 def self_check(
-    decoder: Decoder, caches: Mapping[str, LayerCache], inputs: StepInputs, logits: torch.Tensor
+    decoder: Decoder, caches: Mapping[str, LayerCache], inputs: StepInputs, stock: torch.Tensor
 ) -> dict[str, float]:
     """The decoder is bound to the step's inputs, and the caches hold the KV that it wrote.
 
+    `stock` has its logits, or from a pipeline stage that has none, the sum of what it hands on.
     Returns the worst errors, or raises UnsupportedError with them.
     """
-    written = _NewEntries(caches, inputs, len(logits))
-    kv, worst = written.read(), {"logits": 0.0, "kv": 0.0}
-    if not (logits.isfinite().all() and kv.isfinite().all()):
-        raise UnsupportedError("the start-up check has no reference: stock gave NaN or infinity")
-    for executor in decoder.executors:
-        for rows in sorted({min(limit, len(logits)) for limit in executor.row_limits}):
+    written, name = (
+        _NewEntries(caches, inputs, len(stock)),
+        "logits" if decoder.graph.logits.size else "hidden",
+    )
+    kv, runs = written.read(), []
+    for executor in decoder.executors:  # all runs come first, since peers wait for each
+        for rows in sorted({min(limit, len(stock)) for limit in executor.row_limits}):
             written.clear()
-            tokens, _, (ours, _) = executor.burst([Sampling()] * rows)
+            ours, is_greedy = _decode(executor, rows)
             errors = {
-                "logits": _errors(_centred(ours), _centred(logits[:rows]), logits.dtype),
-                "kv": _errors(written.read()[:, :rows], kv[:, :rows], logits.dtype),
+                name: _errors(_centred(ours), _centred(stock[:rows]), stock.dtype),
+                "kv": _errors(written.read()[:, :rows], kv[:, :rows], stock.dtype),
             }
-            _require_close(errors, rows, spared=rows // 4 if decoder.graph.mixtures else 0)
-            if not torch.equal(tokens[:, 0], ours.argmax(-1)):
-                raise UnsupportedError("the start-up check failed: greedy tokens are not the best")
-            worst = {name: max(worst[name], round(x.max().item(), 4)) for name, x in errors.items()}
+            runs.append((rows, errors, is_greedy))
         executor.forget()
-    return worst
+
+    if not (stock.isfinite().all() and kv.isfinite().all()):
+        raise UnsupportedError("the start-up check has no reference: stock gave NaN or infinity")
+    for rows, errors, is_greedy in runs:
+        _require_close(errors, rows, spared=rows // 4 if decoder.graph.mixtures else 0)
+        if not is_greedy:
+            raise UnsupportedError("the start-up check failed: greedy tokens are not the best")
+    return {x: round(max(run[1][x].max().item() for run in runs), 4) for x in (name, "kv")}
+
+
+def _decode(executor: Executor, rows: int) -> tuple[torch.Tensor, bool]:
+    """What to compare with stock, and whether any tokens are the best of the logits."""
+    if not executor.program.logits.size:
+        _, hidden, residual = executor.step(rows)
+        return hidden.float() + residual if residual.numel() else hidden, True
+    tokens, _, (logits, *_) = executor.burst([Sampling()] * rows)
+    return logits, torch.equal(tokens[:, 0], logits.argmax(-1))
 
 
 class _NewEntries:

@@ -42,6 +42,7 @@ def has_ordinary_sampler(runner: Any) -> bool:
     sampler = runner.sampler
     return (
         type(sampler) is Sampler
+        and not runner.use_pp  # the first stage would need each token of a burst
         and not (sampler.use_fp64_gumbel or sampler.compute_nans)
         and not release().changes_sampling(runner)
         and runner.vllm_config.kv_transfer_config is None  # connectors count scheduled tokens

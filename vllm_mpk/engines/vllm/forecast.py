@@ -1,5 +1,6 @@
 """What a server would do with a model, its flags and a GPU: the start-up checks, run ahead."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +27,7 @@ class Forecast:
     model: str | None = None
     causes: list[str] = field(default_factory=list)  # of a refusal; the rest needs there to be none
     programs: list[Program] = field(default_factory=list)
-    weight_bytes: int = 0  # for one row
+    weight_bytes: int = 0  # for one row, on one rank of each pipeline stage
     position_bytes: int = 0
     fallbacks: dict[str, str] = field(default_factory=dict)  # by reason, the steps left to stock
     own_sampler: list[str] = field(default_factory=list)  # requests that vLLM samples, unbursted
@@ -41,12 +42,14 @@ def forecast(arguments: Sequence[str], gpu: Gpu) -> Forecast:
         result.causes = list(support.causes(config, (gpu.name, gpu.capability)))
         if result.causes:
             return result
-        graph = trace_on_meta(config)
-        result.programs = compile_programs(graph, gpu.sms, load_tuning(graph, gpu))
+        stages = trace_on_meta(config)
+        for graph in itertools.chain(*stages):
+            result.programs += compile_programs(graph, gpu.sms, load_tuning(graph, gpu))
     except UnsupportedError as cause:
         result.causes.append(str(cause))
         return result
-    result.weight_bytes, result.position_bytes = graph.weight_bytes, graph.kv_bytes(1)
+    result.weight_bytes = sum(graph.weight_bytes for graph, *_ in stages)
+    result.position_bytes = sum(graph.kv_bytes(1) for graph, *_ in stages)
     result.fallbacks = {reason: REASONS[reason] for reason in _reasons(config)}
     result.own_sampler = list(_own_sampler(config))
     return result
@@ -69,6 +72,7 @@ def _reasons(config: Any) -> Iterator[str]:
 def _own_sampler(config: Any) -> Iterator[str]:
     model = config.model_config
     for_all = {
+        "pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
         "a KV connector": config.kv_transfer_config,
         "custom logits processors": model.logits_processors,
         "--use-fp64-gumbel": model.use_fp64_gumbel,

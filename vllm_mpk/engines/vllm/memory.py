@@ -20,6 +20,11 @@ def step_inputs(runner: Any) -> StepInputs:
     )
 
 
+def received(runner: Any) -> dict[str, Any]:
+    """Where the runner puts what the previous pipeline stage sent."""
+    return {} if runner.is_first_pp_rank else runner.intermediate_tensors.tensors
+
+
 def layer_caches(runner: Any) -> dict[str, LayerCache]:
     _require_tested(runner)
     tables, caches = runner.block_tables, release().kv_caches(runner)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import vllm.ir
@@ -13,7 +14,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 
-from vllm_mpk.engines.vllm import experts
+from vllm_mpk.engines.vllm import experts, ranks
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.builder import Builder, activation, matrix, require_input
 from vllm_mpk.frontend.expressions import TOKENS, Elements, Empty, StepInput
@@ -29,11 +30,19 @@ def trace_model(model: Any, config: Any) -> Graph:
         if not experts.is_experts(layer):
             _require_plain_attention(name, layer)
 
-    def forward(ids: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        hidden = model(
-            input_ids=ids, positions=positions, intermediate_tensors=None, inputs_embeds=None
+    receive = ranks.receiver(model, config.model_config.dtype)
+
+    def forward(ids: torch.Tensor, positions: torch.Tensor) -> dict[str, torch.Tensor]:
+        received = receive(positions)
+        output = model(
+            input_ids=None if received else ids,
+            positions=positions,
+            intermediate_tensors=received,
+            inputs_embeds=None,
         )
-        return hidden, model.compute_logits(hidden)
+        if not torch.is_tensor(output):
+            return ranks.as_results(output)
+        return {"hidden": output, "logits": model.compute_logits(output)}
 
     rules = dict(_RULES)
     rules["vllm.unified_attention_with_output"] = functools.partial(_attention, layers)
@@ -43,7 +52,7 @@ def trace_model(model: Any, config: Any) -> Graph:
         vllm.ir.enable_torch_wrap(True),
         _plain_spelling(model),
     ):
-        return trace(model, forward, rules)
+        return trace(model, forward, rules, ranks.own_rank())
 
 
 @contextmanager
@@ -58,6 +67,8 @@ def _plain_spelling(model: nn.Module) -> Iterator[None]:
                 undo.callback(table.pop, name)
             table[name] = value
 
+        for owner, name, method in ranks.plain_collectives():
+            undo.enter_context(patch.object(owner, name, method))
         for module in list(model.modules()):
             for name, child in module._modules.items():
                 if hasattr(child, "base_layer"):

@@ -6,6 +6,7 @@ vLLM must be on its CPU platform. What it builds there differs only in the kerne
 import tempfile
 from collections.abc import Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from vllm.config import ParallelConfig, set_current_vllm_config
@@ -33,27 +34,55 @@ def serve_config(arguments: Sequence[str]) -> Any:
     return engine.create_engine_config()
 
 
-def trace_on_meta(config: Any) -> Graph:
+def trace_on_meta(config: Any) -> list[list[Graph]]:
+    """By pipeline stage, its first rank's graph and any second's. Later ranks have the second's
+    kernels, and data-parallel engines are alike."""
     import vllm_mpk.engines.vllm.cpu  # noqa: F401, I001 (it must patch vLLM first)
     from vllm import distributed
+
+    ranks = config.parallel_config.tensor_parallel_size
+    stages = config.parallel_config.pipeline_parallel_size
+    config.parallel_config = parallel = ParallelConfig()
+    config.device_config.device = torch.device("meta")
+    with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder:
+        distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        try:
+            distributed.ensure_model_parallel_initialized(1, 1)
+            parallel.tensor_parallel_size, parallel.pipeline_parallel_size = ranks, stages
+
+            def trace(stage: int, rank: int) -> Graph:
+                with (
+                    _posing(distributed.get_pp_group(), stage, stages),
+                    _posing(distributed.get_tp_group(), rank, ranks),
+                ):
+                    return _build_and_trace(config)
+
+            return [[trace(stage, x) for x in range(min(ranks, 2))] for stage in range(stages)]
+        finally:
+            distributed.destroy_model_parallel()
+            distributed.destroy_distributed_environment()
+
+
+def _posing(group: Any, rank: int, size: int) -> Any:
+    """A group of one as a member of a larger one. Building a model sends nothing."""
+    return patch.multiple(
+        group, rank=rank, rank_in_group=rank, ranks=[*range(size)], world_size=size
+    )
+
+
+def _build_and_trace(config: Any) -> Graph:
     from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     from vllm_mpk.engines.vllm.model import trace_model
 
-    config.parallel_config = ParallelConfig()  # data-parallel engines are alike
-    config.device_config.device = torch.device("meta")
-    with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder:
-        distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
-        try:
-            distributed.ensure_model_parallel_initialized(1, 1)
-            with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
-                model = initialize_model(vllm_config=config)
-            for module in model.modules():  # loading the weights would have chosen this
-                module.cpu_linear = torch.nn.functional.linear
-            return trace_model(model, config)
-        finally:
-            _ROPE_DICT.clear()  # a later model would be given these meta tables
-            distributed.destroy_model_parallel()
-            distributed.destroy_distributed_environment()
+    try:
+        with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
+            model = initialize_model(vllm_config=config)
+        for module in model.modules():  # loading the weights would have chosen this
+            module.cpu_linear = torch.nn.functional.linear
+        return trace_model(model, config)
+    finally:  # a later model would be given these meta tables, and would repeat these names
+        _ROPE_DICT.clear()
+        config.compilation_config.static_forward_context.clear()

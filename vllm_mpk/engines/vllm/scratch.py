@@ -4,17 +4,20 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from vllm import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
+from vllm_mpk.engines.vllm.memory import received
 from vllm_mpk.engines.vllm.versions import release
 from vllm_mpk.ops.body import ceil_div
 
 
 def decode_on_stock(worker: Any, most_rows: int, most_past: int) -> torch.Tensor:
-    """Returns the logits. The step's inputs stay in the runner's buffers, and its KV in the cache.
+    """Returns the logits, or the sum of what a pipeline stage hands on. The step's inputs stay in
+    the runner's buffers, and its KV in the cache.
 
     The rows share one prompt, each up to a block of its own, so that their lengths differ.
     """
@@ -48,7 +51,8 @@ def decode_on_stock(worker: Any, most_rows: int, most_past: int) -> torch.Tensor
             whole = shared - shared * row // rows
             prompt = [*tokens[: whole * size], tokens[shared * size + row]]
             decoding.append(request(str(row), prompt, whole * size, [*range(whole), shared + row]))
-        with _recording_logits(runner) as recorded:
+        recording = _recording_logits if runner.is_last_pp_rank else _recording_sent
+        with _keeping_received(runner, rows), recording(runner) as recorded:
             _run(worker, decoding)
     return recorded[0][:rows]
 
@@ -63,7 +67,9 @@ def _run(worker: Any, requests: list[Any]) -> None:
     step.num_common_prefix_blocks = [0] * len(requests[0].block_ids)
     end.finished_req_ids = set(step.num_scheduled_tokens)
     worker.execute_model(step)
-    worker.sample_tokens(None).get_output()  # a later step reuses its staging buffers
+    output = worker.sample_tokens(None)
+    if worker.model_runner.is_last_pp_rank:
+        output.get_output()  # a later step reuses its staging buffers
     worker.execute_model(end)
 
 
@@ -85,8 +91,35 @@ def _recording_logits(runner: Any) -> Iterator[list[torch.Tensor]]:
         recorded.append((logits := stock(hidden)).clone())
         return logits
 
-    setattr(owner, name, record)
-    try:
+    with patch.object(owner, name, record):
         yield recorded
-    finally:
-        setattr(owner, name, stock)
+
+
+@contextmanager
+def _recording_sent(runner: Any) -> Iterator[list[torch.Tensor]]:
+    stock, recorded = runner.execute_model, []
+
+    def record(*args: Any) -> Any:
+        if sent := getattr(output := stock(*args), "tensors", None):
+            recorded.append(torch.stack(list(sent.values())).sum(0))
+        return output
+
+    with patch.object(runner, "execute_model", record):
+        yield recorded
+
+
+@contextmanager
+def _keeping_received(runner: Any, rows: int) -> Iterator[None]:
+    """Stock's first norm overwrites what the previous stage sent, so that is put back."""
+    stock, kept = runner.execute_model, {}
+
+    def keep(step: Any, sent: Any = None) -> Any:
+        if sent is not None:
+            kept.update({name: sent.tensors[name][:rows].clone() for name in received(runner)})
+        return stock(step, sent)
+
+    with patch.object(runner, "execute_model", keep):
+        yield
+    with torch.inference_mode():
+        for name, tensor in kept.items():
+            received(runner)[name][:rows] = tensor

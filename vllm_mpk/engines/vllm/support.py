@@ -1,5 +1,6 @@
 """What can be said from vLLM's configuration alone. The front end judges the model itself."""
 
+import os
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import vllm
 from vllm.platforms import current_platform
 
+from vllm_mpk import _C
 from vllm_mpk.engines.vllm.settings import SCHEDULER
 from vllm_mpk.engines.vllm.versions import TESTED, release
 from vllm_mpk.errors import UnsupportedError
@@ -71,8 +73,8 @@ def _config_causes(config: Any) -> Iterator[str]:
     model, offload, parallel = config.model_config, config.offload_config, config.parallel_config
     if config.scheduler_config.scheduler_cls != SCHEDULER:
         yield "its scheduler was replaced; pass yours as engine_args(scheduler_cls=...)"
-    if (ranks := parallel.world_size) > 1:
-        yield f"there is more than one rank to a model ({ranks}: tensor or pipeline parallelism)"
+    if parallel.world_size > 1:
+        yield from _rank_causes(parallel)
     if model.quantization or config.quant_config:
         yield f"the model uses quantization ({model.quantization})"
     if config.cache_config.cache_dtype not in ("auto", str(model.dtype).removeprefix("torch.")):
@@ -98,6 +100,22 @@ def _config_causes(config: Any) -> Iterator[str]:
     yield from release().unsupported(config)
 
 
+def _rank_causes(parallel: Any) -> Iterator[str]:
+    ranks, executor = parallel.tensor_parallel_size, parallel.distributed_executor_backend
+    if ranks > _C.MAX_RANKS:
+        yield f"{ranks} tensor-parallel ranks are more than {_C.MAX_RANKS}"
+    # Only there do all workers get the steps and the switch from one queue, in one order.
+    if executor != "mp":
+        yield f"the {executor} executor is not supported (use --distributed-executor-backend mp)"
+    contexts = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    features = {
+        "tensor parallelism across nodes": parallel.local_world_size % ranks,
+        "context parallelism": contexts > 1,
+        "batch-sharded sampling": getattr(parallel, "enable_batch_sharded_sampling", False),
+    }
+    yield from (f"{feature} is not supported" for feature, used in features.items() if used)
+
+
 def backend_causes(name: str) -> Iterator[str]:
     """Another back end may give a cache of the same shape another meaning."""
     if name not in ATTENTION_BACKENDS:
@@ -108,6 +126,8 @@ def use_cpu_defaults(engine: Any) -> None:
     """On a CPU, vLLM's CUDA wheel has no compiled operators and cannot size its own cache."""
     if not current_platform.is_cpu():
         return
+    if engine.tensor_parallel_size * engine.pipeline_parallel_size > 1:
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # or each needs a NUMA node
     engine.enforce_eager = True
     engine.compilation_config.custom_ops = ["none"]
     if engine.dtype == "auto":

@@ -15,6 +15,7 @@ from vllm_mpk import _C
 from vllm_mpk.engines.vllm.allow_list import has_ordinary_sampler
 from vllm_mpk.engines.vllm.messages import Grant, Order, ReportingOutput
 from vllm_mpk.engines.vllm.policy import Report
+from vllm_mpk.engines.vllm.ranks import as_sent
 from vllm_mpk.engines.vllm.versions import release
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.decoder import Decoder
@@ -103,14 +104,17 @@ class Takeover:
             return None
         return self._stock_metadata(inputs, *args, **kwargs)
 
-    def _launch(self, descriptor: Any) -> torch.Tensor:
+    def _launch(self, descriptor: Any) -> Any:
         assert self._order is not None
         route, grants, _ = self._order
         self.launches += 1
         if not route.burst:
-            self._logits, hidden = self._decoder.step(descriptor.num_reqs, route.batch.longest)
+            outputs = self._decoder.step(descriptor.num_reqs, route.batch.longest)
             self._forward_tokens += descriptor.num_reqs
-            return hidden
+            if not self._runner.is_last_pp_rank:
+                return as_sent(outputs)
+            self._logits = outputs.logits
+            return outputs.hidden
         rows = zip(self._inputs.req_ids, self._inputs.idx_mapping_np, strict=True)
         samplings = [self._sampling(index, grants[name]) for name, index in rows]
         launched = time.perf_counter()

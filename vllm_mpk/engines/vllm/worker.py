@@ -31,6 +31,11 @@ if TYPE_CHECKING:
 
 logger = init_logger("vllm.mpk")  # vLLM prints only its own loggers
 
+UNTRIED_ACROSS_GPUS = (
+    "The megakernel's tensor and pipeline parallelism have been tested only on one GPU and on "
+    "CPUs, never across real GPUs. Compare with stock (vllm-mpk ab) before you rely on them."
+)
+
 
 class MpkWorker(Worker):
     """Modules that need vLLM's internals load after the version check, so a fallback can serve."""
@@ -53,13 +58,20 @@ class MpkWorker(Worker):
         if not self._declined:
             with self._declining():
                 self._compile()  # before vLLM sizes the KV cache from the memory that is left
+        if self._decoder and self._has_peers:
+            from vllm_mpk.engines.vllm.agreement import connect
+
+            with self._declining():
+                connect(self._decoder)
+                logger.warning(UNTRIED_ACROSS_GPUS)
 
     def compile_or_warm_up_model(self) -> Any:
         if not self._decoder:
             return super().compile_or_warm_up_model()
         from vllm_mpk.engines.vllm.takeover import warm_up_bursts
 
-        warm_up_bursts(self.model_runner)
+        if self.parallel_config.pipeline_parallel_size == 1:
+            warm_up_bursts(self.model_runner)
         times = super().compile_or_warm_up_model()
         if not release().extends_kv_cache(self.vllm_config):
             self._take_over()
@@ -91,7 +103,12 @@ class MpkWorker(Worker):
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         with naming_faults(self._decoder):
             output = super().sample_tokens(*args, **kwargs)
-        if self._decoder and self._takeover and output is not None:
+        if (
+            self._decoder
+            and self._takeover
+            and self._decoder.graph.logits.size
+            and output is not None
+        ):
             self._takeover.report_in(output, self._enabled)
             name_faults_of(output, self._decoder)
         return output
@@ -128,6 +145,10 @@ class MpkWorker(Worker):
         self._enabled = enabled
         return self.mpk_status()
 
+    @property
+    def _has_peers(self) -> bool:
+        return self.parallel_config.world_size > 1
+
     @functools.cached_property
     def _device_name(self) -> str:
         return "cpu" if current_platform.is_cpu() else torch.cuda.get_device_name(self.device)
@@ -157,26 +178,39 @@ class MpkWorker(Worker):
         """Once the KV cache has its final size and place, and only if the self-check passes."""
         if not (decoder := self._decoder):
             return
-        from vllm_mpk.engines.vllm.memory import layer_caches, step_inputs
+        from vllm_mpk.engines.vllm.memory import layer_caches, received, step_inputs
         from vllm_mpk.engines.vllm.scratch import decode_on_stock
         from vllm_mpk.engines.vllm.takeover import Takeover
 
-        with self._declining(), naming_faults(decoder):
+        with self._declining():
             memory = layer_caches(self.model_runner), step_inputs(self.model_runner)
-            decoder.bind(*memory)
+            decoder.bind(*memory, received(self.model_runner))
+        if self._declined:
+            return
+        with self._declining(), naming_faults(decoder):
             split = max(decoder.tuning.split_from, 2 * decoder.tuning.min_span)
-            logits = decode_on_stock(self, max(decoder.executors[0].row_limits), split)
-            errors = self._compiled["self_check"] = self_check(decoder, *memory, logits)
+            stock = decode_on_stock(self, max(decoder.executors[0].row_limits), split)
+            errors = self._compiled["self_check"] = self_check(decoder, *memory, stock)
             logger.info("The start-up check passed. Worst errors against stock: %s", errors)
+        if not self._declined:
             self._takeover = Takeover(self.model_runner, decoder)
 
     @contextmanager
     def _declining(self) -> Iterator[None]:
+        """If one worker declines, all do. So each block is entered by all, and one that needs
+        its peers midway must not decline before that."""
+        cause = None
         try:
             yield
-        except UnsupportedError as cause:
-            if not Settings.of(self.vllm_config).fallback:
-                raise support.refusal(cause) from None
-            logger.warning("Serving on stock vLLM, without the megakernel: %s.", cause)
-            self._declined, self._enabled, self._decoder = str(cause), False, None
-            self._compiled = {}
+        except UnsupportedError as error:
+            cause = str(error)
+        if self._has_peers and support.is_tested_version():  # otherwise all have declined
+            from vllm_mpk.engines.vllm.agreement import first_cause
+
+            cause = first_cause(cause)
+        if not cause:
+            return
+        if not Settings.of(self.vllm_config).fallback:
+            raise support.refusal(UnsupportedError(cause))
+        logger.warning("Serving on stock vLLM, without the megakernel: %s.", cause)
+        self._declined, self._enabled, self._decoder, self._compiled = cause, False, None, {}

@@ -1,0 +1,107 @@
+"""Real engines with several workers: on the CPU, or on a node with enough GPUs."""
+
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from engines import ON_GPU, prompts, running, save
+from models import make_model, make_other
+from servers import path_with
+
+every_release = pytest.mark.every_release
+
+
+@pytest.fixture(autouse=True)
+def environment(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", path_with(Path(__file__).parent))
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # this process has threads
+
+
+@contextmanager
+def parallel(path, ranks=1, stages=1, mpk=None, **options):
+    if ON_GPU and torch.cuda.device_count() < ranks * stages:
+        pytest.skip(f"needs {ranks * stages} GPUs")
+    sizes = {"tensor_parallel_size": ranks, "pipeline_parallel_size": stages}
+    with running(path, {"max_burst": 4, **(mpk or {})}, **sizes, **options) as engine:
+        yield engine
+
+
+def statuses(engine):
+    return engine.llm.collective_rpc("mpk_status")
+
+
+def assert_matches_and_all_agree(engine):
+    with engine.counting() as counts:
+        requests = engine.generate(prompts(30, 7), 4)
+    assert counts["tokens"] + counts.get("mixed", 0) == 6 and counts["tokens"] >= 4
+    assert engine.error(requests) <= 1
+    keys = ("enabled", "tokens", "launches", "bursts", "fallbacks")
+    first, *others = ({key: status[key] for key in keys} for status in statuses(engine))
+    assert others and all(status == first for status in others)
+
+
+def decode(engine, **settings):
+    from vllm import SamplingParams
+
+    engine.llm.reset_prefix_cache()
+    sampling = SamplingParams(max_tokens=10, ignore_eos=True, **settings)
+    (request,) = engine.llm.generate({"prompt_token_ids": prompts(20)[0]}, sampling)
+    return request.outputs[0].token_ids
+
+
+@every_release
+def test_two_ranks_match_burst_and_flip_together(tmp_path, capfd):
+    with parallel(save(make_model("qwen3"), tmp_path), ranks=2) as engine:
+        assert "never across real GPUs" in "".join(capfd.readouterr())
+        stepped = decode(engine, temperature=0, logprobs=1)
+        assert decode(engine, temperature=0) == stepped
+        assert len(decode(engine, temperature=1, top_k=50)) == 10  # every rank draws a seed
+        assert max(engine.status()["bursts"]) > 1
+        engine.enable(False)
+        with engine.counting() as counts:
+            on_stock = decode(engine, temperature=0)
+        assert counts == {"disabled": 9} and (ON_GPU or on_stock == stepped)
+        engine.enable(True)
+        assert_matches_and_all_agree(engine)
+
+
+@pytest.mark.parametrize("family", [pytest.param("qwen3", marks=every_release), "llama"])
+def test_two_stages_match_without_bursts(family, tmp_path):
+    with parallel(save(make_model(family), tmp_path), stages=2) as engine:
+        assert_matches_and_all_agree(engine)
+        assert decode(engine, temperature=0) == decode(engine, temperature=0, logprobs=1)
+        checks = [set(status["program"]["self_check"]) for status in statuses(engine)]
+        assert checks == [{"hidden", "kv"}, {"logits", "kv"}]
+        assert not engine.status()["bursts"]
+
+
+def test_ranks_that_share_a_kv_head_match_in_two_stages(tmp_path):
+    model = make_model("llama", num_key_value_heads=1, attention_bias=True, mlp_bias=True)
+    with parallel(save(model, tmp_path), ranks=2, stages=2) as engine:
+        assert_matches_and_all_agree(engine)
+
+
+@pytest.mark.skipif(ON_GPU, reason="in bf16 a near tie could choose other experts")
+def test_a_mixture_matches_on_two_ranks(tmp_path):
+    with parallel(save(make_other("qwen2_moe"), tmp_path), ranks=2) as engine:
+        assert_matches_and_all_agree(engine)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [4, 8])
+def test_more_ranks_match(ranks, tmp_path):
+    model = make_model("qwen3", num_attention_heads=8, num_key_value_heads=4)
+    with parallel(save(model, tmp_path), ranks) as engine:
+        assert_matches_and_all_agree(engine)
+
+
+def test_if_one_rank_fails_its_check_all_serve_on_stock(tmp_path):
+    options = {"worker_extension_cls": "one_wrong_rank.Extension", "mpk": {"fallback": True}}
+    with parallel(save(make_model("qwen3"), tmp_path), ranks=2, **options) as engine:
+        for status in statuses(engine):
+            assert status["declined"].startswith("on rank 1, the start-up check failed")
+        with engine.counting() as counts:
+            requests = engine.generate(prompts(20), 4)
+        assert counts == {"unsupported": 3} and engine.error(requests) <= 1

@@ -1,0 +1,64 @@
+"""Cuts a transformers model over ranks as engines do, so that they can be run without one."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from vllm_mpk.frontend.graph import Graph, Rank
+from vllm_mpk.frontend.parallel import all_gather, all_reduce, embed_shard
+from vllm_mpk.frontend.transformers import trace_causal_lm
+
+VOCABULARY_PADDING = 64
+
+
+def share_of(x: torch.Tensor, dim: int, rank: Rank, units: int | None = None) -> torch.Tensor:
+    """A copy. Where there are fewer units than ranks, as of KV heads, neighbours get the same."""
+    parts = min(units or rank.count, rank.count)
+    own = x.chunk(parts, dim)[rank.index * parts // rank.count]
+    return own.clone(memory_format=torch.contiguous_format)
+
+
+@torch.no_grad()
+def trace_shard(model: Any, rank: Rank, alone: bool = False) -> Graph:
+    """For models with Llama's module names. A shard that runs `alone` sends to itself only."""
+    shard = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    for name, module in shard.named_modules():
+        kind = name.rpartition(".")[2]
+        _cut(kind, module, rank, model.config.num_key_value_heads)
+        if kind in ("o_proj", "mlp"):
+            module.register_forward_hook(lambda _, inputs, output: all_reduce(output))
+
+    embed, head = shard.get_input_embeddings(), shard.get_output_embeddings()
+    embed.forward = partial(_embed, embed, rank.index * len(embed.weight))
+    seen_as, vocabulary = Rank() if alone else rank, model.config.vocab_size
+    head.register_forward_hook(lambda _, x, y: all_gather(y, -1, seen_as.count)[..., :vocabulary])
+    return trace_causal_lm(shard, seen_as)
+
+
+def _embed(layer: Any, first: int, ids: torch.Tensor) -> torch.Tensor:
+    return all_reduce(embed_shard(layer.weight, ids, first)) * getattr(layer, "embed_scale", 1.0)
+
+
+def _cut(kind: str, module: Any, rank: Rank, kv_heads: int) -> None:
+    for name, weight in list(module.named_parameters(recurse=False)):
+        own: torch.Tensor | None
+        match kind, name:
+            case "k_proj" | "v_proj", _:
+                own = share_of(weight, 0, rank, kv_heads)
+            case "q_proj" | "gate_proj" | "up_proj", _:
+                own = share_of(weight, 0, rank)
+            case "o_proj" | "down_proj", "bias":  # the sum must hold it once
+                own = None if rank.index else weight
+            case ("o_proj" | "down_proj", _) | ("experts", "down_proj"):
+                own = share_of(weight, -1, rank)
+            case "experts", "gate_up_proj":
+                own = share_of(weight.unflatten(1, (2, -1)), 2, rank).flatten(1, 2)
+            case "embed_tokens" | "lm_head", _:
+                padding = -len(weight) % VOCABULARY_PADDING
+                own = share_of(nn.functional.pad(weight, (0, 0, 0, padding)), 0, rank)
+            case _:
+                own = weight.clone()
+        setattr(module, name, None if own is None else nn.Parameter(own, requires_grad=False))

@@ -1,0 +1,116 @@
+"""Runs all of a model's ranks in one process: on one GPU, each with its share of the SMs."""
+
+import random
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import torch
+
+from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.frontend.graph import Rank
+from vllm_mpk.measure.sharding import share_of, trace_shard
+from vllm_mpk.runtime.decoder import Decoder, LayerCache
+from vllm_mpk.runtime.executor import StepInputs
+from vllm_mpk.runtime.peers import Peers
+
+T = TypeVar("T")
+
+
+class TakingTurns(Peers):
+    """Ranks as threads, of which one runs at a time. The seed decides which."""
+
+    def __init__(self, seed: int) -> None:
+        self._random, self._changed = random.Random(seed), threading.Condition()
+        self._running: list[int] = []
+        self._turn, self._values = 0, dict[int, Any]()
+
+    def run(self, ranks: int, work: Callable[[int], T]) -> list[T]:
+        self._running, self._values, self._ranks = list(range(ranks)), {}, ranks
+        self._pass_on()
+
+        def thread(rank: int) -> T:
+            with self._changed:
+                self._changed.wait_for(lambda: self._turn == rank)
+                try:
+                    return work(rank)
+                finally:
+                    self._running.remove(rank)
+                    self._pass_on()
+                    self._changed.notify_all()
+
+        with ThreadPoolExecutor(ranks) as threads:
+            return list(threads.map(thread, range(ranks)))
+
+    def gather(self, value: T) -> list[T]:
+        values = self._values
+        values[self._turn] = value
+        if len(values) == self._ranks:
+            self._values = {}
+        while len(values) < self._ranks:
+            if len(self._running) < self._ranks:
+                raise RuntimeError("a rank has left")
+            self.pause(is_waiting=True)
+        return [values[rank] for rank in range(self._ranks)]
+
+    def pause(self, is_waiting: bool) -> None:
+        """A rank mostly goes on, since only one that is far ahead shows a missing wait."""
+        if is_waiting or self._random.random() < 0.05:
+            rank = self._turn
+            self._pass_on()
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._turn == rank)
+
+    def _pass_on(self) -> None:
+        self._turn = self._random.choice(self._running or [0])
+
+
+class SideBySide:
+    """On a GPU each rank has its own stream. Streams must not share a hardware queue, so set
+    CUDA_DEVICE_MAX_CONNECTIONS=32 before CUDA starts."""
+
+    def __init__(
+        self,
+        model: Any,
+        ranks: int,
+        sms: int | None = None,
+        tuning: Tuning | None = None,
+        seed: int = 0,
+    ) -> None:
+        """`sms` are each rank's."""
+        self._streams = []
+        if model.device.type == "cuda":
+            sms = sms or torch.cuda.get_device_properties().multi_processor_count // ranks
+            self._streams = [torch.cuda.Stream() for _ in range(ranks)]
+        graphs = [trace_shard(model, Rank(index, ranks)) for index in range(ranks)]
+        self.decoders = [Decoder(graph, sms, tuning) for graph in graphs]
+        self.peers = TakingTurns(seed)
+        self.together(lambda decoder: decoder.connect(self.peers))
+        # A stream's first allocation could wait for a kernel that waits for this stream.
+        self.together(lambda decoder: torch.empty(1, device=model.device))
+
+    def bind(self, caches: Mapping[str, LayerCache], inputs: StepInputs) -> None:
+        """Each rank gets a copy of its heads of the whole model's caches."""
+        for decoder in self.decoders:
+            rank = decoder.graph.rank
+            own = {
+                name: LayerCache(*(share_of(x, 1, rank, x.shape[1]) for x in cache[:2]))
+                for name, cache in caches.items()
+            }
+            decoder.bind(own, inputs)
+
+    def together(self, work: Callable[[Decoder], T]) -> list[T]:
+        """On a GPU, `work` must not wait for a launch that its peers have yet to match."""
+
+        def on_its_stream(rank: int) -> T:
+            with torch.cuda.stream(self._streams[rank]) if self._streams else nullcontext():
+                return work(self.decoders[rank])
+
+        for stream in self._streams:
+            stream.wait_stream(torch.cuda.current_stream())
+        results = self.peers.run(len(self.decoders), on_its_stream)
+        for stream in self._streams:
+            torch.cuda.current_stream().wait_stream(stream)
+        return results
