@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from cases import OUTPUT_TOKENS, parser
+from cases import OUTPUT_TOKENS, WARM_UP_TOKENS, parser
 from remote import Remote
 
 import vllm_mpk
@@ -21,7 +21,6 @@ from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.timing import stream_bytes_per_ms
 from vllm_mpk.measure.workload import random_model
 
-WARM_UP_TOKENS = 32
 SAMPLINGS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
     "chat": {"temperature": 0.7, "top_p": 0.8, "top_k": 20},

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from cases import OUTPUT_TOKENS, parser
+from cases import OUTPUT_TOKENS, WARM_UP_TOKENS, parser
 from remote import Remote
 
 import vllm_mpk
@@ -20,7 +20,6 @@ from vllm_mpk.measure.timing import stream_bytes_per_ms
 from vllm_mpk.measure.workload import random_model
 
 GREEDY = {"temperature": 0}
-WARM_UP_TOKENS = 32
 
 
 class Timing(NamedTuple):

@@ -1,6 +1,7 @@
 """An operator's own additions to vLLM, which the plugin must work beside."""
 
 import os
+import time
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -8,6 +9,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
 )
 from vllm.v1.core.sched.scheduler import Scheduler
+
+from vllm_mpk.runtime import reference_link
 
 
 class CountingScheduler(Scheduler):
@@ -50,6 +53,11 @@ class Saboteur:
             signals = sections.signals.copy()
             signals[(signals == 0).argmax()] = executor.program.count("events")
             vars(executor.program)["sections"] = sections._replace(signals=signals)
+
+    def stall_rank_1(self):
+        reference_link.PEER_POLLS = 2000
+        if self._decoder.graph.rank.index == 1:
+            self._decoder.step = self._decoder.burst = lambda *args: time.sleep(90)
 
 
 async def stamp(request, call_next):

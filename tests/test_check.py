@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 from engines import ON_GPU, prompts, running, save
-from models import FAMILIES, OTHERS, SMALL, make_model
+from models import FAMILIES, MIXTURES, OTHERS, SMALL, make_model, make_other
 from servers import PLAIN, VLLM_MPK, run
 from transformers import AutoConfig
 
 from vllm_mpk.compiler import compile_programs
+from vllm_mpk.compiler.exchanges import check_together
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.runtime.build import build_all, count_kernels
 from vllm_mpk.runtime.gpus import KNOWN, Gpu
@@ -19,6 +20,7 @@ from vllm_mpk.runtime.tunings import load_tuning, store_tuning
 QWEN3_8B = str(Path(__file__).parents[1] / "benchmarks/models/qwen3-8b")
 H100 = KNOWN["h100"]
 USUAL = ["prefill", "mixed", "batch_size", "trial", "slower"]
+SHALLOW = '--hf-overrides {"num_hidden_layers":2,"layer_types":null}'
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 GLM = {"n_routed_experts": 8, "moe_intermediate_size": 64, "num_experts_per_tok": 2}
 FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
@@ -76,13 +78,41 @@ class TestForecast:
             ("qwen3", FP8, "", ["quantization (fp8)"]),
             ("qwen3", {}, "--dtype float32 --mpk-fallback", ["torch.float32"]),
             ("qwen3", {}, "--attention-backend FLASHINFER", ["back end FLASHINFER"]),
-            ("qwen3", {}, "-tp 2 --kv-cache-dtype fp8", ["more than one rank", "KV cache"]),
+            (
+                "qwen3",
+                {"num_attention_heads": 16},
+                "-tp 16 --kv-cache-dtype fp8",
+                ["ranks are more than 8", "KV cache"],
+            ),
+            ("qwen3", {}, "-tp 2 --nnodes 2", ["across nodes"]),
+            ("qwen3", {}, "-tp 2 --distributed-executor-backend external_launcher", ["executor"]),
         ],
     )
     def test_every_cause_is_named(self, family, options, flags, causes, tmp_path, monkeypatch):
         monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
         found = self.of(config_only(tmp_path, family, **options), flags).causes
         assert all(any(cause in text for text in found) for cause in causes), found
+
+    def test_ranks_divide_the_floor_and_stages_do_not(self):
+        alone, cut = (self.of(QWEN3_8B, f"{SHALLOW} {flags}") for flags in ("", "-tp 4 -pp 2"))
+        assert cut.causes == [] and "pipeline parallelism" in cut.own_sampler[0]
+        assert 4 * cut.weight_bytes == alone.weight_bytes
+        assert 4 * cut.position_bytes == alone.position_bytes
+        kinds = [(x.rank.index, bool(x.logits.size)) for x in cut.programs[::2]]
+        assert kinds == [(0, False), (1, False), (0, True), (1, True)]
+
+    @pytest.mark.parametrize("name", [*OTHERS, *MIXTURES])
+    def test_every_family_compiles_for_ranks_and_stages(self, name, tmp_path, monkeypatch):
+        monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
+        make_other(name, dtype=torch.bfloat16).save_pretrained(tmp_path)
+        gpu = KNOWN["h100"]._replace(sms=6)
+        forecast = self.of(str(tmp_path), "-tp 2 -pp 2", gpu)
+        if name.startswith("phi3"):  # vLLM gathers its fused projections whole
+            assert forecast.causes and not self.of(str(tmp_path), "-pp 2", gpu).causes
+            return
+        assert forecast.causes == []
+        for first in (0, 1, 4, 5):
+            check_together(forecast.programs[first : first + 3 : 2])
 
     def test_another_gpu_or_vllm_is_named(self, tmp_path, monkeypatch):
         (cause,) = self.of(config_only(tmp_path), gpu=KNOWN["a100"]).causes

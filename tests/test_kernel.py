@@ -15,7 +15,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from vllm_mpk import UnsupportedError
 from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.frontend.graph import Rank
 from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.measure.sharding import trace_shard
+from vllm_mpk.ops.receive import Receive
 from vllm_mpk.ops.rotary import Rotary
 from vllm_mpk.runtime import build
 
@@ -64,7 +67,8 @@ def test_a_tuned_kernel_compiles_without_spills(row_limit):
 def test_odd_shapes_with_every_option_compile_without_spills(family, options, row_limit):
     odd = program(make_model(family, dtype=torch.bfloat16, **ODD, **options))
     table = build.Variant(Rotary(128, 1.0), frozenset({"table", "output"}))
-    variants = (*odd.variants, table)
+    receive = build.Variant(Receive(1096), frozenset(Receive.operands))
+    variants = (*odd.variants, table, receive)
     assert_no_spills(SimpleNamespace(**{**vars(odd), "variants": variants}), row_limit)
 
 
@@ -87,6 +91,15 @@ def test_experts_of_real_shapes_compile_without_spills(row_limit):
 def test_every_mixture_can_be_compiled_to_fit(name):
     source = build.kernel_source(program(make_other(name, dtype=torch.bfloat16)), 32)
     assert "0 bytes stack frame, 0 bytes spill stores" in build.compile_to_fit(source)[1]
+
+
+@each_row_limit
+@pytest.mark.parametrize("name", ["qwen3-8b", "qwen3-30b-a3b"])
+def test_a_rank_can_be_compiled_to_fit(name, row_limit):
+    graph = trace_shard(real_shapes(name), Rank(1, 8))
+    source = build.kernel_source(compile_program(graph, 132, True, Tuning()), row_limit)
+    compiling = build.compile_to_fit if row_limit == 32 else build.compile_kernel
+    assert "0 bytes stack frame, 0 bytes spill stores" in compiling(source)[1]
 
 
 def test_only_the_traced_kernel_reads_clocks():

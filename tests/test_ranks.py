@@ -1,6 +1,13 @@
 """Tensor-parallel ranks side by side, against transformers, on both executors."""
 
+import copy
+import operator
 import random
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,8 +15,11 @@ from models import MIXTURES, SPLIT_FROM, is_clear, make_model, make_other, recor
 from rig import Rig
 
 from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.frontend.parallel import receive
+from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.side_by_side import SideBySide
 from vllm_mpk.ops.sampling import Sampling
+from vllm_mpk.runtime.decoder import Decoder
 
 WIDE = {"num_attention_heads": 8, "num_key_value_heads": 4}  # so 8 ranks share KV heads
 each_count = pytest.mark.parametrize("ranks", [2, 4, 8])
@@ -126,3 +136,32 @@ def test_nan_from_one_rank_reaches_all_and_stalls_none(device):
         weights[name].view(torch.int16).fill_(-1)  # the bits that mean unwritten
     rig.inputs.token_ids[0] = 999
     assert rig.step().logits.isnan().all()
+
+
+def test_a_middle_pipeline_stage_takes_in_and_hands_on(device):
+    model = make_model("qwen3", device)
+    stage, width = copy.deepcopy(model), model.config.hidden_size
+    stage.model.embed_tokens.forward = lambda ids: operator.add(
+        *(receive(ids[0], name, width, model.dtype)[None] for name in ("odd", "even"))
+    )
+    graph = trace_causal_lm(stage)
+    decoder = Decoder(replace(graph, logits=graph.residual, residual=graph.hidden.node.input))
+    odd, even = torch.zeros(2, 3, width, dtype=model.dtype, device=device)
+    decoder.bind = partial(decoder.bind, received={"odd": odd, "even": even})
+    rig = Rig(model, decoder=decoder).start([30, 5, 0])
+    embedded = model.model.embed_tokens(rig.inputs.token_ids)
+    odd[:, 1::2], even[:, ::2] = embedded[:, 1::2], embedded[:, ::2]
+    outputs = rig.step()
+    assert not outputs.logits.numel() and rig.error(outputs, fields=["hidden"]) <= 1
+    assert (
+        rig.error(outputs._replace(hidden=model.model.norm(outputs.residual)), fields=["hidden"])
+        <= 1
+    )
+
+
+@pytest.mark.gpu
+@each_count
+def test_skewed_ranks_and_counters_that_wrap_change_no_bit(ranks):
+    stress = [sys.executable, Path(__file__).parents[1] / "benchmarks/stress.py"]
+    output = subprocess.check_output([*stress, "--steps=3000", f"--ranks={ranks}"], text=True)
+    assert "3,000 steps, all bit-identical" in output

@@ -1,5 +1,6 @@
-"""Real engines with several workers: on the CPU, or on a node with enough GPUs."""
+"""Real engines with several workers: on the CPU, on a node with enough GPUs, or two on one GPU."""
 
+import re
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -7,9 +8,15 @@ import pytest
 import torch
 from engines import ON_GPU, prompts, running, save
 from models import make_model, make_other
-from servers import path_with
+from servers import VLLM_MPK, path_with, serving, status
 
 every_release = pytest.mark.every_release
+SHARING_A_GPU = {
+    "worker_extension_cls": "sharing_a_gpu.Extension",
+    "distributed_executor_backend": "mp",
+    "disable_custom_all_reduce": True,
+    "enforce_eager": True,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +29,9 @@ def environment(monkeypatch):
 @contextmanager
 def parallel(path, ranks=1, stages=1, mpk=None, **options):
     if ON_GPU and torch.cuda.device_count() < ranks * stages:
-        pytest.skip(f"needs {ranks * stages} GPUs")
+        if ranks * stages > 2 or options:
+            pytest.skip(f"needs {ranks * stages} GPUs")
+        options = SHARING_A_GPU
     sizes = {"tensor_parallel_size": ranks, "pipeline_parallel_size": stages}
     with running(path, {"max_burst": 4, **(mpk or {})}, **sizes, **options) as engine:
         yield engine
@@ -38,8 +47,8 @@ def assert_matches_and_all_agree(engine):
     assert counts["tokens"] + counts.get("mixed", 0) == 6 and counts["tokens"] >= 4
     assert engine.error(requests) <= 1
     keys = ("enabled", "tokens", "launches", "bursts", "fallbacks")
-    first, *others = ({key: status[key] for key in keys} for status in statuses(engine))
-    assert others and all(status == first for status in others)
+    first, *others = ({key: each[key] for key in keys} for each in statuses(engine))
+    assert others and all(each == first for each in others)
 
 
 def decode(engine, **settings):
@@ -72,7 +81,7 @@ def test_two_stages_match_without_bursts(family, tmp_path):
     with parallel(save(make_model(family), tmp_path), stages=2) as engine:
         assert_matches_and_all_agree(engine)
         assert decode(engine, temperature=0) == decode(engine, temperature=0, logprobs=1)
-        checks = [set(status["program"]["self_check"]) for status in statuses(engine)]
+        checks = [set(each["program"]["self_check"]) for each in statuses(engine)]
         assert checks == [{"hidden", "kv"}, {"logits", "kv"}]
         assert not engine.status()["bursts"]
 
@@ -100,8 +109,38 @@ def test_more_ranks_match(ranks, tmp_path):
 def test_if_one_rank_fails_its_check_all_serve_on_stock(tmp_path):
     options = {"worker_extension_cls": "one_wrong_rank.Extension", "mpk": {"fallback": True}}
     with parallel(save(make_model("qwen3"), tmp_path), ranks=2, **options) as engine:
-        for status in statuses(engine):
-            assert status["declined"].startswith("on rank 1, the start-up check failed")
+        for each in statuses(engine):
+            assert each["declined"].startswith("on rank 1, the start-up check failed")
         with engine.counting() as counts:
             requests = engine.generate(prompts(20), 4)
         assert counts == {"unsupported": 3} and engine.error(requests) <= 1
+
+
+@pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 4, reason="needs 4 GPUs")
+def test_two_engines_of_two_ranks_serve_until_a_rank_stalls(tmp_path):
+    path = save(make_model("qwen3", dtype=torch.bfloat16), tmp_path / "model")
+    flags = (
+        "-tp 2 -dp 2 --api-server-count 1 --max-model-len 128 --kv-cache-memory-bytes 50000000 "
+        "-cc.mode=0 --mpk-force --worker-extension-cls extensions.Saboteur"
+    )
+    request = {"prompt": [5, 6, 7], "max_tokens": 6, "temperature": 0, "ignore_eos": True}
+    variables = {
+        "PYTHONPATH": path_with(Path(__file__).parent),
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    }
+    with (
+        (tmp_path / "log").open("w") as log,
+        serving([*VLLM_MPK, "serve", path, *flags.split()], log, **variables) as client,
+    ):
+
+        def complete(engine):
+            headers = {"X-data-parallel-rank": str(engine)}
+            return client.post("/v1/completions", json=request, headers=headers)
+
+        first, second = (complete(engine).json()["choices"][0]["text"] for engine in (0, 1))
+        assert first == second and [x["tokens"] for x in status(client)["engines"]] == [5, 5]
+        client.post("/collective_rpc", json={"method": "stall_rank_1"}).raise_for_status()
+        assert complete(0).is_server_error
+    named = r"KernelTimeoutError: .* of rank 0 waited for rank 1 to start the step"
+    assert re.search(named, (tmp_path / "log").read_text())

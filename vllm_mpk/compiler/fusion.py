@@ -103,7 +103,7 @@ def _pushing(node: graph.Gather, model: Graph, tuning: Tuning) -> Lowered:
 
 
 def _collect(
-    node: graph.Collective, width: int, residual: Columns | None, **epilogue: float
+    node: graph.Collective, width: int, residual: Columns | None, **epilogue: Any
 ) -> Lowered:
     gather, span = node.gather, node.width
     pieces = [Columns(gather, start, span) for start in range(0, gather.width, span)]

@@ -1,6 +1,7 @@
 """Cuts a transformers model over ranks as engines do, so that they can be run without one."""
 
 import copy
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,15 +11,24 @@ from torch import nn
 from vllm_mpk.frontend.graph import Graph, Rank
 from vllm_mpk.frontend.parallel import all_gather, all_reduce, embed_shard
 from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.runtime.decoder import LayerCache
 
 VOCABULARY_PADDING = 64
 
 
-def share_of(x: torch.Tensor, dim: int, rank: Rank, units: int | None = None) -> torch.Tensor:
+def _share(x: torch.Tensor, dim: int, rank: Rank, units: int | None = None) -> torch.Tensor:
     """A copy. Where there are fewer units than ranks, as of KV heads, neighbours get the same."""
     parts = min(units or rank.count, rank.count)
     own = x.chunk(parts, dim)[rank.index * parts // rank.count]
     return own.clone(memory_format=torch.contiguous_format)
+
+
+def caches_of(rank: Rank, caches: Mapping[str, LayerCache]) -> dict[str, LayerCache]:
+    """Copies of its heads of the whole model's caches."""
+    return {
+        name: LayerCache(*(_share(x, 1, rank, x.shape[1]) for x in (cache.keys, cache.values)))
+        for name, cache in caches.items()
+    }
 
 
 @torch.no_grad()
@@ -47,18 +57,18 @@ def _cut(kind: str, module: Any, rank: Rank, kv_heads: int) -> None:
         own: torch.Tensor | None
         match kind, name:
             case "k_proj" | "v_proj", _:
-                own = share_of(weight, 0, rank, kv_heads)
+                own = _share(weight, 0, rank, kv_heads)
             case "q_proj" | "gate_proj" | "up_proj", _:
-                own = share_of(weight, 0, rank)
+                own = _share(weight, 0, rank)
             case "o_proj" | "down_proj", "bias":  # the sum must hold it once
                 own = None if rank.index else weight
             case ("o_proj" | "down_proj", _) | ("experts", "down_proj"):
-                own = share_of(weight, -1, rank)
+                own = _share(weight, -1, rank)
             case "experts", "gate_up_proj":
-                own = share_of(weight.unflatten(1, (2, -1)), 2, rank).flatten(1, 2)
+                own = _share(weight.unflatten(1, (2, -1)), 2, rank).flatten(1, 2)
             case "embed_tokens" | "lm_head", _:
                 padding = -len(weight) % VOCABULARY_PADDING
-                own = share_of(nn.functional.pad(weight, (0, 0, 0, padding)), 0, rank)
+                own = _share(nn.functional.pad(weight, (0, 0, 0, padding)), 0, rank)
             case _:
                 own = weight.clone()
         setattr(module, name, None if own is None else nn.Parameter(own, requires_grad=False))

@@ -1,17 +1,18 @@
 """Runs all of a model's ranks in one process: on one GPU, each with its share of the SMs."""
 
+import os
 import random
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
 
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.graph import Rank
-from vllm_mpk.measure.sharding import share_of, trace_shard
+from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.measure.sharding import caches_of, trace_shard
 from vllm_mpk.runtime.decoder import Decoder, LayerCache
 from vllm_mpk.runtime.executor import StepInputs
 from vllm_mpk.runtime.peers import Peers
@@ -67,9 +68,13 @@ class TakingTurns(Peers):
         self._turn = self._random.choice(self._running or [0])
 
 
+def share_the_gpu() -> None:
+    """Before CUDA starts. A rank could otherwise queue up behind one that waits for it."""
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+
+
 class SideBySide:
-    """On a GPU each rank has its own stream. Streams must not share a hardware queue, so set
-    CUDA_DEVICE_MAX_CONNECTIONS=32 before CUDA starts."""
+    """On a GPU each rank has its own stream, which needs `share_the_gpu`."""
 
     def __init__(
         self,
@@ -84,28 +89,32 @@ class SideBySide:
         if model.device.type == "cuda":
             sms = sms or torch.cuda.get_device_properties().multi_processor_count // ranks
             self._streams = [torch.cuda.Stream() for _ in range(ranks)]
-        graphs = [trace_shard(model, Rank(index, ranks)) for index in range(ranks)]
+        graphs = [
+            trace_shard(model, Rank(index, ranks)) if ranks > 1 else trace_causal_lm(model)
+            for index in range(ranks)
+        ]
         self.decoders = [Decoder(graph, sms, tuning) for graph in graphs]
         self.peers = TakingTurns(seed)
-        self.together(lambda decoder: decoder.connect(self.peers))
+        self.connect()
         # A stream's first allocation could wait for a kernel that waits for this stream.
         self.together(lambda decoder: torch.empty(1, device=model.device))
 
+    def connect(self) -> None:
+        if len(self.decoders) > 1:
+            self.together(lambda decoder: decoder.connect(self.peers))
+
     def bind(self, caches: Mapping[str, LayerCache], inputs: StepInputs) -> None:
-        """Each rank gets a copy of its heads of the whole model's caches."""
         for decoder in self.decoders:
-            rank = decoder.graph.rank
-            own = {
-                name: LayerCache(*(share_of(x, 1, rank, x.shape[1]) for x in cache[:2]))
-                for name, cache in caches.items()
-            }
-            decoder.bind(own, inputs)
+            decoder.bind(caches_of(decoder.graph.rank, caches), inputs)
 
     def together(self, work: Callable[[Decoder], T]) -> list[T]:
         """On a GPU, `work` must not wait for a launch that its peers have yet to match."""
 
         def on_its_stream(rank: int) -> T:
-            with torch.cuda.stream(self._streams[rank]) if self._streams else nullcontext():
+            if not self._streams:
+                return work(self.decoders[rank])
+            with torch.cuda.stream(stream := self._streams[rank]):
+                stream.query()  # which gives this thread torch's context
                 return work(self.decoders[rank])
 
         for stream in self._streams:

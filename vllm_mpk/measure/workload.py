@@ -22,9 +22,9 @@ class Context(NamedTuple):
     kv_bytes: int  # that a step reads
 
 
-def random_model(name: str, device: str) -> Any:
+def random_model(name: str, device: str, **overrides: Any) -> Any:
     """Only the configuration is read."""
-    config = AutoConfig.from_pretrained(name)
+    config = AutoConfig.from_pretrained(name, **overrides)
     if hasattr(config, "quantization_config"):
         raise UnsupportedError("the model uses quantization")
     with torch.device(device):
