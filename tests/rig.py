@@ -9,6 +9,7 @@ from models import error_ratio
 from transformers import DynamicCache
 
 from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.measure.side_by_side import SideBySide
 from vllm_mpk.runtime.decoder import Decoder, LayerCache
 from vllm_mpk.runtime.executor import StepInputs
 
@@ -127,3 +128,31 @@ class Rig:
             self.advance()
             errors.append(self.error(self.step()))
         return max(errors)
+
+
+class Agreeing:
+    """Stands for one decoder, and requires the same bits of all ranks."""
+
+    def __init__(self, *args, **options):
+        self.ranks = SideBySide(*args, **options)
+        self.bind = self.ranks.bind
+
+    def step(self, *args):
+        first, *others = self.ranks.together(lambda decoder: decoder.step(*args))
+        for outputs in others:
+            torch.testing.assert_close(outputs, first, rtol=0, atol=0, equal_nan=True)
+        return first
+
+    def burst(self, *args):
+        bursts = self.ranks.together(lambda decoder: decoder.burst(*args))
+        first, *others = (
+            [row[:count].tolist() for row, count in zip(x.tokens, x.counts, strict=True)]
+            for x in bursts
+        )
+        assert all(tokens == first for tokens in others)
+        return first
+
+
+def rig_of(model, ranks, sms=None, **options):
+    sms = sms or (3 if model.device.type == "cpu" else None)
+    return Rig(model, decoder=Agreeing(model, ranks, sms, **options))

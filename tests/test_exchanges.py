@@ -9,9 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from models import make_model
 from programs import edited
 from rank_process import run_rank
+from rig import rig_of
 
 from vllm_mpk import UnsupportedError
 from vllm_mpk.compiler import compile_program
@@ -23,7 +25,10 @@ from vllm_mpk.measure.sharding import trace_shard
 from vllm_mpk.measure.side_by_side import SideBySide
 from vllm_mpk.measure.workload import random_context
 from vllm_mpk.ops.collect import Collect
+from vllm_mpk.ops.sampling import Sampling
+from vllm_mpk.runtime import reference_link
 from vllm_mpk.runtime.decoder import Decoder
+from vllm_mpk.runtime.shared_memory import DeviceMemory
 
 
 def program_of(rank, ranks=2, tuning=None, **options):
@@ -116,10 +121,33 @@ def test_a_piece_of_odd_width_is_declined_by_name():
         compile_program(graph, 4, False, Tuning())
 
 
+def test_ranks_that_did_not_meet_between_turns_would_lose_pieces(monkeypatch):
+    rig = rig_of(make_model("llama"), 4).start([5], steps=4)
+    assert len(rig.decoder.burst([Sampling(4)], 6)[0]) == 4
+    monkeypatch.setattr(reference_link.Link, "meet", lambda link: None)
+    monkeypatch.setattr(reference_link, "PEER_POLLS", 200)
+    with pytest.raises(RuntimeError, match="did not finish"):
+        rig.decoder.burst([Sampling(4)], 6)
+
+
+@pytest.mark.gpu
+def test_memory_that_cannot_be_mapped_is_declined_by_name():
+    memory = DeviceMemory(1024, torch.device("cuda"))
+    with pytest.raises(UnsupportedError, match="no peer access: CUDA IPC gave CUDA_ERROR"):
+        memory.open(memory.handle._replace(process=None, ipc=bytes(64)))
+
+
+@pytest.mark.gpu
+def test_a_rank_that_cannot_be_resident_declines_before_any_peer_waits():
+    sms = torch.cuda.get_device_properties(0).multi_processor_count
+    with pytest.raises(UnsupportedError, match="cannot all be resident"):
+        SideBySide(make_model("qwen3", "cuda"), 2, sms + 1)
+
+
 LOST_PEER = """
 import torch
 from models import make_model
-from test_ranks import rig_of
+from rig import rig_of
 
 from vllm_mpk.runtime import reference_link
 

@@ -12,45 +12,16 @@ from pathlib import Path
 import pytest
 import torch
 from models import MIXTURES, SPLIT_FROM, is_clear, make_model, make_other, recording_routers
-from rig import Rig
+from rig import Rig, rig_of
 
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.parallel import receive
 from vllm_mpk.frontend.transformers import trace_causal_lm
-from vllm_mpk.measure.side_by_side import SideBySide
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.decoder import Decoder
 
 WIDE = {"num_attention_heads": 8, "num_key_value_heads": 4}  # so 8 ranks share KV heads
 each_count = pytest.mark.parametrize("ranks", [2, 4, 8])
-
-
-class Agreeing:
-    """Stands for one decoder, and requires the same bits of all ranks."""
-
-    def __init__(self, *args, **options):
-        self.ranks = SideBySide(*args, **options)
-        self.bind = self.ranks.bind
-
-    def step(self, *args):
-        first, *others = self.ranks.together(lambda decoder: decoder.step(*args))
-        for outputs in others:
-            torch.testing.assert_close(outputs, first, rtol=0, atol=0, equal_nan=True)
-        return first
-
-    def burst(self, *args):
-        bursts = self.ranks.together(lambda decoder: decoder.burst(*args))
-        first, *others = (
-            [row[:count].tolist() for row, count in zip(x.tokens, x.counts, strict=True)]
-            for x in bursts
-        )
-        assert all(tokens == first for tokens in others)
-        return first
-
-
-def rig_of(model, ranks, sms=None, **options):
-    sms = sms or (3 if model.device.type == "cpu" else None)
-    return Rig(model, decoder=Agreeing(model, ranks, sms, **options))
 
 
 @each_count

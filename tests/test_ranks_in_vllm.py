@@ -61,7 +61,9 @@ def decode(engine, **settings):
 
 
 @every_release
-def test_two_ranks_match_burst_and_flip_together(tmp_path, capfd):
+def test_two_ranks_match_burst_and_flip_together(tmp_path, capfd, monkeypatch):
+    for margin in ("OVERLAPPED_MARGIN", "SERIAL_MARGIN"):  # a shared GPU is too slow to need bursts
+        monkeypatch.setattr(f"vllm_mpk.engines.vllm.policy.{margin}", 1000)
     with parallel(save(make_model("qwen3"), tmp_path), ranks=2) as engine:
         assert "never across real GPUs" in "".join(capfd.readouterr())
         stepped = decode(engine, temperature=0, logprobs=1)
@@ -127,7 +129,7 @@ def test_two_engines_of_two_ranks_serve_until_a_rank_stalls(tmp_path):
     variables = {
         "PYTHONPATH": path_with(Path(__file__).parent),
         "VLLM_SERVER_DEV_MODE": "1",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_CPU_SIM_MULTI_NUMA": "1",
     }
     with (
         (tmp_path / "log").open("w") as log,

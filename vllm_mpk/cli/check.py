@@ -39,7 +39,7 @@ def check(arguments: Sequence[str], gpu_name: str | None, as_json: bool) -> int:
 
 
 def build(arguments: Sequence[str], gpu_name: str | None) -> int:
-    from vllm_mpk.runtime.build import build_all, count_kernels
+    from vllm_mpk.runtime.build import ROW_LIMITS, build_all, count_kernels, kernel_source
 
     if not (gpu := KNOWN[gpu_name] if gpu_name else find_gpu()):
         return _fail(FAILED, f"no GPU was found, so name one, as in --gpu {USUAL_GPU}")
@@ -47,7 +47,8 @@ def build(arguments: Sequence[str], gpu_name: str | None) -> int:
         forecast = _forecast(arguments, gpu)
         if forecast.causes:
             raise UnsupportedError("; ".join(forecast.causes))
-        counts = count_kernels(build_all(forecast.programs, must_store=True))
+        distinct = {kernel_source(x, ROW_LIMITS[0]): x for x in forecast.programs}  # ranks share
+        counts = count_kernels(build_all([*distinct.values()], must_store=True))
     except UnsupportedError as cause:
         return _fail(DECLINED, f"the megakernel cannot run this: {cause}")
     except Exception as error:

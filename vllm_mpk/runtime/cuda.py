@@ -90,6 +90,7 @@ class CudaExecutor(Executor):
         self._peers, own, fields = peers, self.arrivals.data_ptr(), self._launch["peers"]
         fields["offsets"][0, : len(handles)] = [self.shared.open(x) - own for x in handles]
         fields["arrivals"], fields["rank"] = own, self.program.rank.index
+        self._require_residency()
 
     def _run(self, rows: int, samplings: Sequence[Sampling], burst: Burst | None) -> None:
         step = self._launch["step"]
@@ -136,6 +137,15 @@ class CudaExecutor(Executor):
         super().forget()
         self.memory["claims"].zero_()
         self._bursts = self._timed_turns = 0
+
+    def _require_residency(self) -> None:
+        """By a launch with empty queues, since peers would wait for a real one that is refused."""
+        empty = torch.zeros_like(self.memory["queue_starts"])
+        self._launch["queue_starts"] = empty.data_ptr()
+        try:
+            self._kernels[_C.MAX_ROWS].launch(self._sms, _C.BLOCK_THREADS)
+        finally:
+            self._launch["queue_starts"] = self.memory["queue_starts"].data_ptr()
 
     def _await_peers(self) -> None:
         if self._peers:

@@ -25,7 +25,8 @@ class DeviceMemory:
 
     def __init__(self, size: int, device: torch.device) -> None:
         torch.cuda.synchronize(device)  # it needs torch's context to exist
-        address = int(checked(driver.cuMemAlloc(size)))
+        with torch.cuda.device(device):
+            address = int(checked(driver.cuMemAlloc(size)))
         weakref.finalize(self, driver.cuMemFree, address).atexit = False
         ipc = checked(driver.cuIpcGetMemHandle(address)).reserved
         self.handle = DeviceHandle((_MODULE, os.getpid()), address, bytes(ipc))
@@ -48,7 +49,7 @@ class DeviceMemory:
         flag = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
         result, address = driver.cuIpcOpenMemHandle(handle, flag)
         if result != driver.CUresult.CUDA_SUCCESS:
-            raise UnsupportedError(f"the GPUs have no peer access to each other ({result.name})")
+            raise UnsupportedError(f"the GPUs have no peer access: CUDA IPC gave {result.name}")
         weakref.finalize(self, driver.cuIpcCloseMemHandle, address).atexit = False
         return int(address)
 

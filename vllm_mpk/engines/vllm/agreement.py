@@ -1,9 +1,7 @@
 """What all of an engine's workers do together at start-up, through vLLM's process groups."""
 
 from vllm.distributed import get_pp_group, get_tp_group
-from vllm.distributed.parallel_state import in_the_same_node_as
 
-from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.runtime.peers import GroupPeers
 
@@ -19,9 +17,5 @@ def first_cause(own: str | None) -> str | None:
 
 
 def connect(decoder: Decoder) -> None:
-    group = get_tp_group()
-    if group.world_size == 1:
-        return
-    if not all(in_the_same_node_as(group.cpu_group)):
-        raise UnsupportedError("tensor parallelism across nodes is not supported")
-    decoder.connect(GroupPeers(group.cpu_group))
+    if (group := get_tp_group()).world_size > 1:
+        decoder.connect(GroupPeers(group.cpu_group))

@@ -126,7 +126,8 @@ def use_cpu_defaults(engine: Any) -> None:
     """On a CPU, vLLM's CUDA wheel has no compiled operators and cannot size its own cache."""
     if not current_platform.is_cpu():
         return
-    if engine.tensor_parallel_size * engine.pipeline_parallel_size > 1:
+    workers = engine.tensor_parallel_size * engine.pipeline_parallel_size
+    if workers > 1 and "VLLM_CPU_SIM_MULTI_NUMA" not in os.environ:
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # or each needs a NUMA node
     engine.enforce_eager = True
     engine.compilation_config.custom_ops = ["none"]

@@ -25,11 +25,16 @@ class Release026(Release):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), folder]))
 
     def patch_for_cpu(self) -> None:
+        import torch
         from vllm.triton_utils import tl
         from vllm.v1.worker.gpu.sample import gumbel
 
         # Triton's interpreter has no device library.
         gumbel.tldevice = SimpleNamespace(log1p=lambda x: tl.log(1 + x.to(tl.float64)).to(x.dtype))
+        # Pipeline stages call more of CUDA's streams than its stand-ins have.
+        for name in ("wait_event", "record_event", "synchronize"):
+            setattr(torch.cuda.Stream, name, lambda *args: None)
+        setattr(torch.Tensor, "record_stream", lambda *args: None)  # noqa: B010
 
     def add_serve_flags(self, parser: ArgumentParser) -> Any:
         from vllm.entrypoints.openai.cli_args import make_arg_parser
