@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.frontend.graph import Rank
 from vllm_mpk.ops.rotary import Rotary
 from vllm_mpk.runtime import build
 
@@ -24,7 +25,9 @@ def folder(tmp_path, monkeypatch):
 
 def small_kernel(scale=1.0, must_store=False, **choices):
     variant = build.Variant(Rotary(64, scale), frozenset({"frequencies", "output"}))
-    program = SimpleNamespace(variants=[variant], tuning=Tuning(**choices), dtype=torch.bfloat16)
+    program = SimpleNamespace(
+        variants=[variant], tuning=Tuning(**choices), dtype=torch.bfloat16, rank=Rank()
+    )
     return build.build(program, 8, must_store=must_store)
 
 

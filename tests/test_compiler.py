@@ -53,7 +53,7 @@ def fails_in_some_order(rig, program, pasts, orders=60):
 @pytest.fixture
 def unverified(monkeypatch):
     """The reference executor must find a race by itself too."""
-    monkeypatch.setattr("vllm_mpk.compiler.program.check_hazards", lambda program: None)
+    monkeypatch.setattr("vllm_mpk.compiler.program.check_hazards", lambda *args: None)
 
 
 @pytest.fixture(scope="module")

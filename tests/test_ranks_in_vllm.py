@@ -1,16 +1,19 @@
 """Real engines with several workers: on the CPU, on a node with enough GPUs, or two on one GPU."""
 
+import gc
 import re
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
+import zmq
 from engines import ON_GPU, prompts, running, save
 from models import make_model, make_other
 from servers import VLLM_MPK, path_with, serving, status
 
 every_release = pytest.mark.every_release
+KEPT = []  # collecting a context along with the sockets that vLLM leaves open would block forever
 SHARING_A_GPU = {
     "worker_extension_cls": "sharing_a_gpu.Extension",
     "distributed_executor_backend": "mp",
@@ -34,6 +37,7 @@ def parallel(path, ranks=1, stages=1, mpk=None, **options):
         options = SHARING_A_GPU
     sizes = {"tensor_parallel_size": ranks, "pipeline_parallel_size": stages}
     with running(path, {"max_burst": 4, **(mpk or {})}, **sizes, **options) as engine:
+        KEPT.extend(x for x in gc.get_objects() if type(x) is zmq.Context)
         yield engine
 
 
