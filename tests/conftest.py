@@ -5,13 +5,18 @@ import pytest
 import torch
 
 from vllm_mpk.engines.vllm.environment import use_cpu_if_no_gpu
-from vllm_mpk.measure.side_by_side import share_the_gpu
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # test_commands.py covers separate processes
-share_the_gpu()
 if find_spec("vllm"):
     use_cpu_if_no_gpu()
+
+
+def pytest_configure():
+    # This imports Triton, which must see the variables above.
+    from vllm_mpk.measure.side_by_side import share_the_gpu
+
+    share_the_gpu()
 
 
 def pytest_runtest_setup(item):

@@ -15,6 +15,9 @@ class Rearm(Body):
     operands = ("output",)
     follows_all = True
 
+    def constants(self) -> dict[str, float]:
+        return {}
+
     def tiles(self, sms: int) -> list[Tile]:
         return cut(self.width, 64, sms)
 
