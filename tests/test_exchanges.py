@@ -134,7 +134,7 @@ def test_ranks_that_did_not_meet_between_turns_would_lose_pieces(monkeypatch):
 def test_memory_that_cannot_be_mapped_is_declined_by_name():
     memory = DeviceMemory(1024, torch.device("cuda"))
     with pytest.raises(UnsupportedError, match="no peer access: CUDA IPC gave CUDA_ERROR"):
-        memory.open(memory.handle._replace(process=None, ipc=bytes(64)))
+        memory.open(memory.handle._replace(process=None))  # no process may open its own
 
 
 @pytest.mark.gpu
