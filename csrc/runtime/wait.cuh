@@ -9,7 +9,7 @@ namespace mpk {
 
 constexpr int kRanks = MPK_RANKS;
 
-// 2^22 polls of memory take about two seconds. A late peer makes events late, and a late event
+// 2^22 polls of memory take a second or two. A late peer makes events late, and a late event
 // stalls a block, so each of those waits longer than its cause, which is what gets reported.
 constexpr u32 kPiecePolls = 1u << 23;
 constexpr u32 kEventPolls = kRanks > 1 ? 1u << 26 : 1u << 22;
