@@ -101,19 +101,6 @@ class TestForecast:
         kinds = [(x.rank.index, bool(x.logits.size)) for x in cut.programs[::2]]
         assert kinds == [(0, False), (1, False), (0, True), (1, True)]
 
-    @pytest.mark.parametrize("name", [*OTHERS, *MIXTURES])
-    def test_every_family_compiles_for_ranks_and_stages(self, name, tmp_path, monkeypatch):
-        monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
-        make_other(name, dtype=torch.bfloat16).save_pretrained(tmp_path)
-        gpu = KNOWN["h100"]._replace(sms=6)
-        forecast = self.of(str(tmp_path), "-tp 2 -pp 2", gpu)
-        if name.startswith("phi3"):  # vLLM gathers its fused projections whole
-            assert forecast.causes and not self.of(str(tmp_path), "-pp 2", gpu).causes
-            return
-        assert forecast.causes == []
-        for first in (0, 1, 4, 5):
-            check_together(forecast.programs[first : first + 3 : 2])
-
     def test_another_gpu_or_vllm_is_named(self, tmp_path, monkeypatch):
         (cause,) = self.of(config_only(tmp_path), gpu=KNOWN["a100"]).causes
         assert "A100" in cause and "sm_80" in cause
@@ -135,6 +122,21 @@ class TestForecast:
         forecast = self.of(config_only(tmp_path), ["--kv-transfer-config", json.dumps(LAYERWISE)])
         assert "kv_connector" in forecast.fallbacks
         assert "KV connector" in forecast.own_sampler[0] and "1.05" in forecast.own_sampler[1]
+
+
+@pytest.mark.skipif(ON_GPU, reason="it needs vLLM on its CPU platform, as the command has it")
+@pytest.mark.parametrize("name", [*OTHERS, *MIXTURES])
+def test_every_family_compiles_for_ranks_and_stages(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
+    make_other(name, dtype=torch.bfloat16).save_pretrained(tmp_path)
+    of, gpu = TestForecast().of, KNOWN["h100"]._replace(sms=6)
+    forecast = of(str(tmp_path), "-tp 2 -pp 2", gpu)
+    if name.startswith("phi3"):  # vLLM gathers its fused projections whole
+        assert forecast.causes and not of(str(tmp_path), "-pp 2", gpu).causes
+        return
+    assert forecast.causes == []
+    for first in (0, 1, 4, 5):
+        check_together(forecast.programs[first : first + 3 : 2])
 
 
 class TestCheck:

@@ -1,6 +1,5 @@
 """Real engines with several workers: on the CPU, on a node with enough GPUs, or two on one GPU."""
 
-import gc
 import re
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +23,11 @@ SHARING_A_GPU = {
 
 @pytest.fixture(autouse=True)
 def environment(monkeypatch):
+    def keeping(context, *args, create=zmq.Context.__init__, **kwargs):
+        KEPT.append(context)
+        create(context, *args, **kwargs)
+
+    monkeypatch.setattr(zmq.Context, "__init__", keeping)
     monkeypatch.setenv("PYTHONPATH", path_with(Path(__file__).parent))
     monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # this process has threads
@@ -37,7 +41,6 @@ def parallel(path, ranks=1, stages=1, mpk=None, **options):
         options = SHARING_A_GPU
     sizes = {"tensor_parallel_size": ranks, "pipeline_parallel_size": stages}
     with running(path, {"max_burst": 4, **(mpk or {})}, **sizes, **options) as engine:
-        KEPT.extend(x for x in gc.get_objects() if type(x) is zmq.Context)
         yield engine
 
 
