@@ -222,7 +222,7 @@ def test_default_cache_sizing_and_compilation_match(checkpoint):
 
 
 def test_a_step_left_to_stock_gives_the_device_no_more_work(checkpoint, monkeypatch):
-    from vllm_mpk.engines.vllm.worker import MpkWorker
+    from vllm_mpk.engines.supervisor import Supervisor
 
     def operators():
         batch = prompts(*[3] * 33)
@@ -235,7 +235,7 @@ def test_a_step_left_to_stock_gives_the_device_no_more_work(checkpoint, monkeypa
         return run.calls
 
     with_megakernel = operators()
-    monkeypatch.setattr(MpkWorker, "_compile", lambda _: None)  # so no start-up check or takeover
+    monkeypatch.setattr(Supervisor, "compile", lambda *_: None)  # so no start-up check or takeover
     assert len(with_megakernel) > 100 and with_megakernel == operators()
 
 

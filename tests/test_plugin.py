@@ -31,9 +31,8 @@ def parse(*flags):
 
 
 def test_importing_the_package_imports_no_engine():
-    script = (
-        "import sys, vllm_mpk; vllm_mpk.engine_args(); print({'vllm', 'torch'} & {*sys.modules})"
-    )
+    script = "import sys, vllm_mpk; vllm_mpk.engine_args(); "
+    script += "print({'vllm', 'sglang', 'torch'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 

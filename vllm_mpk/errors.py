@@ -1,6 +1,16 @@
+from collections.abc import Mapping
+
+
 class UnsupportedError(ValueError):
     """The megakernel cannot run this model or configuration. The message names the cause."""
 
 
 class KernelTimeoutError(RuntimeError):
     """A wait in the megakernel ran out. The message names the task, and the event or rank."""
+
+
+def refuse_used(name: str, features: Mapping[str, object]) -> None:
+    """Raises for the first of these features that the named layer uses."""
+    for feature, used in features.items():
+        if used:
+            raise UnsupportedError(f"{name} uses {feature}")

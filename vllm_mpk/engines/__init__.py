@@ -1,1 +1,1 @@
-"""Adapters to serving engines. Nothing outside this package imports an engine."""
+"""Adapters to serving engines, and what they share. Only an adapter imports its engine."""

@@ -79,6 +79,12 @@ def _cast(builder: Builder, x: Any, dtype: torch.dtype | None = None, **layout: 
     raise UnsupportedError(f"unknown operator: a cast of {describe(x)} to {dtype}")
 
 
+def _constant(builder: Builder, x: torch.Tensor) -> float:
+    if x.dim():
+        raise UnsupportedError("unknown operator: a constant tensor that is no parameter or buffer")
+    return float(x)
+
+
 def _transpose(builder: Builder, x: Any) -> Any:
     return x.flipped() if isinstance(x, Matrix) else rearrange(x, torch.t)
 
@@ -160,6 +166,7 @@ RULES: dict[str, Rule] = {
     },
     **parallel.RULES,
     "aten.repeat": _view(aten.repeat),
+    "aten.lift_fresh_copy": _constant,
     "aten.t": _transpose,
     "aten._to_copy": _cast,
     "aten.neg": _negate,

@@ -6,30 +6,13 @@ import torch
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations import moe
 
-from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.frontend.builder import Builder
+from vllm_mpk.errors import UnsupportedError, refuse_used
+from vllm_mpk.frontend.attention import ATTENTION_RULES, attention
 from vllm_mpk.frontend.experts import GateOrder, run_experts
-from vllm_mpk.frontend.expressions import Elements
 from vllm_mpk.frontend.graph import Graph, Rank
 from vllm_mpk.frontend.trace import trace
 
 _IMPLEMENTATION = "vllm_mpk_trace"
-
-
-@torch.library.custom_op("vllm_mpk::attention", mutates_args=())
-def _attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    layer: str,
-    scale: float,
-    window: int,
-    soft_cap: float,
-) -> torch.Tensor:
-    raise RuntimeError("vllm_mpk::attention exists only in traces")
-
-
-_attention.register_fake(lambda query, *_: query.new_empty(query.shape))
 
 
 def _attention_forward(
@@ -47,11 +30,7 @@ def _attention_forward(
         raise UnsupportedError(f"attention layer {module.layer_idx} is not causal")
     window, cap = options.get("sliding_window") or 0, options.get("softcap") or 0.0
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    return _attention(query, key, value, str(module.layer_idx), scaling, window, cap), None
-
-
-def _attention_rule(builder: Builder, query: Any, *args: Any) -> Elements:
-    return Elements.of(builder.attend(query, *args), query.index.shape)
+    return attention(query, key, value, str(module.layer_idx), scaling, window, cap), None
 
 
 def _experts_forward(
@@ -66,9 +45,7 @@ def _experts_forward(
         "transposed or interleaved weights": module.is_transposed or not module.is_concatenated,
         f"the activation {activation}": activation not in ("SiLU", "SiLUActivation"),
     }
-    for feature, used in features.items():
-        if used:
-            raise UnsupportedError(f"{type(module).__name__} uses {feature}")
+    refuse_used(type(module).__name__, features)
     return run_experts(x, ids, weights, module.gate_up_proj, module.down_proj, *GateOrder())
 
 
@@ -90,6 +67,6 @@ def trace_causal_lm(model: PreTrainedModel, rank: Rank | None = None) -> Graph:
     usual = config._attn_implementation, config._experts_implementation
     config._attn_implementation = config._experts_implementation = _IMPLEMENTATION
     try:
-        return trace(model, forward, {"vllm_mpk.attention": _attention_rule}, rank or Rank())
+        return trace(model, forward, ATTENTION_RULES, rank or Rank())
     finally:
         config._attn_implementation, config._experts_implementation = usual

@@ -1,6 +1,7 @@
 """A model's decode step, compiled and ready to run. This is what engines use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -11,12 +12,12 @@ from vllm_mpk.compiler import compile_programs
 from vllm_mpk.compiler.exchanges import check_together
 from vllm_mpk.compiler.tasks import Cache
 from vllm_mpk.compiler.tuning import Tuning
-from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.errors import KernelTimeoutError, UnsupportedError
 from vllm_mpk.frontend.graph import Attend, Graph
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.build import build_all, count_kernels
 from vllm_mpk.runtime.cuda import CudaExecutor
-from vllm_mpk.runtime.executor import Burst, Executor, Outputs, StepInputs
+from vllm_mpk.runtime.executor import INPUT_DTYPES, Burst, Executor, Outputs, StepInputs
 from vllm_mpk.runtime.gpus import Gpu, require_hopper
 from vllm_mpk.runtime.peers import Peers
 from vllm_mpk.runtime.reference import ReferenceExecutor
@@ -27,7 +28,6 @@ DTYPES = {
     "cuda": (torch.bfloat16, torch.float16),
     "cpu": (torch.bfloat16, torch.float16, torch.float32),
 }
-_INPUT_DTYPES = (torch.int32, torch.int64, torch.int32, torch.int64, torch.int32)
 
 
 class LayerCache(NamedTuple):
@@ -94,7 +94,7 @@ class Decoder:
         previous pipeline stage's results arrive. Nothing is copied."""
         if not self._is_connected:
             raise RuntimeError("a rank must connect to its peers first")
-        for name, tensor, dtype in zip(inputs._fields, inputs, _INPUT_DTYPES, strict=True):
+        for name, tensor, dtype in zip(inputs._fields, inputs, INPUT_DTYPES, strict=True):
             if (tensor.dtype, tensor.device, tensor.stride(-1)) != (dtype, self.graph.device, 1):
                 raise UnsupportedError(f"{name} is not contiguous {dtype} on {self.graph.device}")
         externals = dict(self.graph.weights)
@@ -161,3 +161,14 @@ class Decoder:
                 f"the KV cache of {node.layer} has blocks of {cache.keys.dtype} "
                 f"{list(cache.keys.shape[1:])}, not {self.graph.dtype} {list(shape)}"
             )
+
+
+@contextmanager
+def naming_faults(decoder: Decoder | None) -> Iterator[None]:
+    """A time-out arrives as a bare CUDA error, at whichever call comes next. This names it."""
+    try:
+        yield
+    except Exception as error:
+        if decoder and (fault := decoder.fault()):
+            raise KernelTimeoutError(fault) from error
+        raise

@@ -15,6 +15,7 @@ from vllm_mpk.runtime.shared_memory import DeviceMemory, HostMemory
 
 UNWRITTEN_BYTE = _C.UNWRITTEN & 0xFF  # NaN in every float format
 ARRIVAL_BYTES = _C.MAX_RANKS * _C.COUNTER_STRIDE * 4  # before a shared workspace; see program.h
+INPUT_DTYPES = (torch.int32, torch.int64, torch.int32, torch.int64, torch.int32)
 
 
 class StepInputs(NamedTuple):
@@ -25,6 +26,13 @@ class StepInputs(NamedTuple):
     lengths: torch.Tensor  # int32, with the new token
     slots: torch.Tensor  # int64
     block_table: torch.Tensor  # int32, [rows, blocks]
+
+    @staticmethod
+    def empty(blocks: int, device: torch.device) -> "StepInputs":
+        """For as many rows as a step can have."""
+        shapes = [(_C.MAX_ROWS,)] * 4 + [(_C.MAX_ROWS, blocks)]
+        pairs = zip(shapes, INPUT_DTYPES, strict=True)
+        return StepInputs._make(torch.zeros(x, dtype=dtype, device=device) for x, dtype in pairs)
 
 
 class Outputs(NamedTuple):

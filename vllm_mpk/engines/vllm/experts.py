@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.engines.spelling import route
+from vllm_mpk.errors import UnsupportedError, refuse_used
 from vllm_mpk.frontend.experts import GateOrder, run_experts
 
 ORDERS = {  # of `w13_weight`, by back end
@@ -34,12 +35,7 @@ def forward(
     experts, router = layer.routed_experts, layer.router
     if layer.gate is not None:
         logits, _bias = layer.gate(x)
-    scores = (
-        logits.float().sigmoid() if router.scoring_func == "sigmoid" else logits.float().softmax(-1)
-    )
-    weights, ids = scores.topk(router.top_k)
-    if router.renormalize:
-        weights = weights / weights.sum(-1, keepdim=True)
+    weights, ids = route(logits, router.top_k, router.scoring_func, router.renormalize)
     order = ORDERS[experts.quant_method.unquantized_backend.name]
     routed = run_experts(x, ids, weights, experts.w13_weight, experts.w2_weight, *order)
     return (layer.shared_experts._layer(shared_input), routed) if layer.shared_experts else routed
@@ -69,9 +65,7 @@ def _require_plain(layer: Any) -> None:
         "a modified SwiGLU": any(setting is not None for setting in swiglu),
         "a shared expert among the routed ones": layer._fse_fuse_gate,
     }
-    for feature, used in features.items():
-        if used:
-            raise UnsupportedError(f"{name} uses {feature}")
+    refuse_used(name, features)
     # Last, since vLLM picks the class by those features, which say more than its name.
     if (router := type(layer.router).__name__) not in _PLAIN_ROUTERS:
         raise UnsupportedError(f"{name} has {router} as its router")

@@ -1,22 +1,9 @@
-"""A time-out reaches vLLM as a bare CUDA error, at whichever call comes next. This names it."""
+"""Names a time-out that vLLM meets while it waits for a step's output."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from vllm_mpk.errors import KernelTimeoutError
-from vllm_mpk.runtime.decoder import Decoder
-
-
-@contextmanager
-def naming_faults(decoder: Decoder | None) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if decoder and (fault := decoder.fault()):
-            raise KernelTimeoutError(fault) from error
-        raise
+from vllm_mpk.runtime.decoder import Decoder, naming_faults
 
 
 def name_faults_of(output: Any, decoder: Decoder) -> None:

@@ -5,27 +5,14 @@ from typing import Any
 
 import vllm.envs
 
+from vllm_mpk.engines.flags import add_group, take_settings
 from vllm_mpk.engines.vllm.settings import WORKER, Settings
 
 MIDDLEWARE = "vllm_mpk.engines.vllm.server.MpkMiddleware"
 
 
 def add_flags(parser: argparse.ArgumentParser, has_executor: bool) -> None:
-    group = parser.add_argument_group(
-        "MPK", "Decode in one persistent kernel (vllm-mpk).", argument_default=argparse.SUPPRESS
-    )
-    if not has_executor:
-        group.add_argument(
-            "--executor",
-            choices=["mpk"],
-            help="Run decode steps in a megakernel compiled from the loaded model.",
-        )
-    group.add_argument(
-        "--mpk-fallback",
-        action=argparse.BooleanOptionalAction,
-        help="If the megakernel cannot run this model or configuration, say why and serve on "
-        "stock vLLM rather than stop.",
-    )
+    group = add_group(parser, "vLLM", has_executor)
     group.add_argument(
         "--mpk-force",
         action=argparse.BooleanOptionalAction,
@@ -46,10 +33,7 @@ def apply_flags(args: argparse.Namespace, has_executor: bool) -> None:
 
     Only vLLM's own arguments are left, since its other processes read them before plugins load.
     """
-    given = {name[4:]: vars(args).pop(name) for name in list(vars(args)) if name.startswith("mpk_")}
-    if getattr(args, "executor", None) != "mpk":
-        for name in (name for name, value in given.items() if value is not False):
-            raise SystemExit(f"--mpk-{name.replace('_', '-')} needs --executor mpk")
+    if (given := take_settings(args)) is None:
         return
     try:
         if given:

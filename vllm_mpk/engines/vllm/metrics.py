@@ -12,8 +12,8 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from vllm_mpk.engines.routes import Status
 from vllm_mpk.engines.vllm.policy import REASONS
-from vllm_mpk.engines.vllm.routes import Status
 
 LABELS = ["model_name", "engine"]
 BURST_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, float("inf"))

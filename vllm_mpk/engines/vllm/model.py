@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -14,8 +14,9 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 
+from vllm_mpk.engines.spelling import Respelling
 from vllm_mpk.engines.vllm import experts, ranks
-from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.errors import UnsupportedError, refuse_used
 from vllm_mpk.frontend.builder import Builder, activation, matrix, require_input
 from vllm_mpk.frontend.expressions import TOKENS, Elements, Empty, StepInput
 from vllm_mpk.frontend.graph import Graph
@@ -58,27 +59,19 @@ def trace_model(model: Any, config: Any) -> Graph:
 @contextmanager
 def _plain_spelling(model: nn.Module) -> Iterator[None]:
     """For the trace, take LoRA's wrappers off and have custom operators use their PyTorch form."""
-    with ExitStack() as undo:
-
-        def replace(table: dict[str, Any], name: str, value: Any) -> None:
-            if name in table:
-                undo.callback(table.__setitem__, name, table[name])
-            else:
-                undo.callback(table.pop, name)
-            table[name] = value
-
+    with Respelling() as spelling:
         for owner, name, method in ranks.plain_collectives():
-            undo.enter_context(patch.object(owner, name, method))
+            spelling.enter_context(patch.object(owner, name, method))
         for module in list(model.modules()):
             for name, child in module._modules.items():
                 if hasattr(child, "base_layer"):
-                    replace(module._modules, name, getattr(child, "base_layer"))  # noqa: B009
-            if "_forward_method" in vars(module):
-                replace(vars(module), "_forward_method", module.forward_native)
+                    spelling.replace(module._modules, name, getattr(child, "base_layer"))  # noqa: B009
+            spelling.use_native(module)
             if isinstance(module, GateLinear):
-                replace(vars(module), "forward", super(GateLinear, module).forward)
+                spelling.replace(vars(module), "forward", super(GateLinear, module).forward)
             if experts.is_experts(module):
-                replace(vars(module), "_forward_entry", functools.partial(experts.forward, module))
+                forward = functools.partial(experts.forward, module)
+                spelling.replace(vars(module), "_forward_entry", forward)
         yield
 
 
@@ -91,9 +84,7 @@ def _require_plain_attention(name: str, layer: Any) -> None:
         "another layer's KV cache": layer.kv_sharing_target_layer_name is not None,
         f"{layer.attn_type} attention": layer.attn_type != "decoder",
     }
-    for feature, used in features.items():
-        if used:
-            raise UnsupportedError(f"{name} uses {feature}")
+    refuse_used(name, features)
 
 
 def _attention(

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from vllm_mpk import _C
+from vllm_mpk.engines.steps import shape_fallback
 from vllm_mpk.engines.vllm.settings import Settings
 
 # A burst lasts this many times the host's step. Async scheduling overlaps the two, so it needs
@@ -74,15 +75,13 @@ def choose_route(
     max_burst = settings.max_burst
     may_lose = times.megakernel > times.stock and not (settings.force or report.is_reference)
     reasons = {
-        "prefill": batch.decode_rows == 0,
-        "mixed": batch.decode_rows < batch.rows,
-        "batch_size": batch.rows > _C.MAX_ROWS,
         "lora": batch.has_lora,
         "kv_connector": batch.has_layerwise_connector,
         "trial": may_lose and times.is_racing,
         "slower": may_lose,
     }
-    if reason := next((reason for reason, holds in reasons.items() if holds), None):
+    other = next((reason for reason, holds in reasons.items() if holds), None)
+    if reason := shape_fallback(batch.rows, batch.decode_rows) or other:
         return Route(batch, reason)
     if not (report.enabled and report.can_sample and batch.is_samplable):
         return Route(batch)

@@ -4,6 +4,7 @@ An endpoint plugin would need `VLLM_PLUGINS`, which also filters the operator's 
 """
 
 import asyncio
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
@@ -12,8 +13,8 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.logger import init_logger
 
+from vllm_mpk.engines.routes import Status, make_router
 from vllm_mpk.engines.vllm.metrics import Metrics
-from vllm_mpk.engines.vllm.routes import call_engines, router
 
 SCRAPE_SECONDS = 3  # well inside Prometheus's usual time-out of 10
 
@@ -26,7 +27,7 @@ class MpkMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":  # as the app's own routes, they are behind its API key
-            scope["app"].include_router(router)
+            scope["app"].include_router(make_router(partial(_statuses, scope["app"])))
         elif scope.get("method") == "GET" and scope["path"].rstrip("/").endswith("/metrics"):
             return await self._scrape(scope, receive, send)
         await self._inner(scope, receive, send)
@@ -52,10 +53,22 @@ class MpkMiddleware:
         await self._inner(scope, receive, send_with_ours)
 
 
+async def _statuses(app: Any, switch: bool | None = None) -> list[Status]:
+    """`collective_rpc` would return the first data-parallel engine's reply alone."""
+    method, args = ("mpk_status", ()) if switch is None else ("mpk_enable", (switch,))
+    core = app.state.engine_client.engine_core
+    calls = (
+        core._call_utility_async("collective_rpc", method, None, args, None, engine=engine)
+        for engine in core.core_engines
+    )
+    replies = zip(core.engine_ranks_managed, await asyncio.gather(*calls), strict=True)
+    return [{"engine": rank, **workers[0]} for rank, workers in replies]
+
+
 async def _metrics(app: Any) -> bytes:
     """vLLM's own metrics matter most when an engine is stuck or dead, so they never wait for it."""
     try:
-        engines = await asyncio.wait_for(call_engines(app, "mpk_status"), SCRAPE_SECONDS)
+        engines = await asyncio.wait_for(_statuses(app), SCRAPE_SECONDS)
     except Exception as error:
         logger.warning("The vllm:mpk_* metrics are left out of this scrape: %r", error)
         return b""

@@ -9,6 +9,7 @@ import vllm
 from vllm.platforms import current_platform
 
 from vllm_mpk import _C
+from vllm_mpk.engines import flags
 from vllm_mpk.engines.vllm.settings import SCHEDULER
 from vllm_mpk.engines.vllm.versions import TESTED, release
 from vllm_mpk.errors import UnsupportedError
@@ -19,11 +20,7 @@ ATTENTION_BACKENDS = ("FLASH_ATTN", "TRITON_ATTN", "CPU_ATTN")
 
 
 def refusal(cause: UnsupportedError) -> UnsupportedError:
-    """The one message that stops start-up."""
-    return UnsupportedError(
-        f"vllm-mpk cannot run this: {cause}. To serve on stock vLLM instead, add --mpk-fallback "
-        "(in Python, fallback=True)."
-    )
+    return flags.refusal(cause, "vLLM", "--mpk-fallback (in Python, fallback=True)")
 
 
 def is_tested_version() -> bool:

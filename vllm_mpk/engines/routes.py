@@ -1,7 +1,7 @@
 """The status and the switch over HTTP, for every engine behind an API server."""
 
-import asyncio
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -9,23 +9,12 @@ from fastapi import APIRouter, HTTPException, Request
 from pydantic import BaseModel, ValidationError
 
 Status = dict[str, Any]
-
-router = APIRouter(prefix="/v1/mpk")  # vLLM's API key guards /v1
+# Sets every engine's switch, unless it is given None, and returns their statuses.
+Engines = Callable[[bool | None], Awaitable[list[Status]]]
 
 
 class Switch(BaseModel, strict=True, extra="forbid"):
     enabled: bool
-
-
-async def call_engines(app: Any, method: str, *args: Any) -> list[Status]:
-    """`collective_rpc` would return the first data-parallel engine's reply alone."""
-    core = app.state.engine_client.engine_core
-    calls = (
-        core._call_utility_async("collective_rpc", method, None, args, None, engine=engine)
-        for engine in core.core_engines
-    )
-    replies = zip(core.engine_ranks_managed, await asyncio.gather(*calls), strict=True)
-    return [{"engine": rank, **workers[0]} for rank, workers in replies]
 
 
 def combine(engines: list[Status]) -> Status:
@@ -47,22 +36,31 @@ def combine(engines: list[Status]) -> Status:
     }
 
 
-@router.get("/status")
-async def status(request: Request) -> Status:
-    return combine(await call_engines(request.app, "mpk_status"))
+def make_router(engines: Engines) -> APIRouter:
+    router = APIRouter(prefix="/v1/mpk")  # the server's API key guards /v1
+
+    @router.get("/status")
+    async def status() -> Status:
+        return combine(await engines(None))
+
+    @router.post("/enable")
+    async def enable(request: Request) -> Status:
+        """Takes `{"enabled": true}` or `false`, in force from the next step. Returns the status."""
+        enabled = _read_switch(await request.body())
+        if enabled and (cause := (await status())["declined"]):
+            raise HTTPException(
+                HTTPStatus.CONFLICT, f"The megakernel was declined at start-up: {cause}"
+            )
+        return combine(await engines(enabled))
+
+    return router
 
 
-@router.post("/enable")
-async def enable(request: Request) -> Status:
-    """Takes `{"enabled": true}` or `false`, in force from the next step. Returns the status."""
-    try:  # whatever the content type, so that a bare `curl -d` backs out
-        switch = Switch.model_validate_json(await request.body())
+def _read_switch(body: bytes) -> bool:
+    """Whatever the content type, so that a bare `curl -d` backs out."""
+    try:
+        return Switch.model_validate_json(body).enabled
     except ValidationError as error:
         causes = (f"{'.'.join(map(str, x['loc'])) or 'body'}: {x['msg']}" for x in error.errors())
         message = f'Expected {{"enabled": true}} or {{"enabled": false}}; {"; ".join(causes)}'
         raise HTTPException(HTTPStatus.BAD_REQUEST, message) from None
-    if switch.enabled and (cause := (await status(request))["declined"]):
-        raise HTTPException(
-            HTTPStatus.CONFLICT, f"The megakernel was declined at start-up: {cause}"
-        )
-    return combine(await call_engines(request.app, "mpk_enable", switch.enabled))

@@ -1,0 +1,46 @@
+"""The flags that every engine gets, and the message that points to them."""
+
+import argparse
+from typing import Any
+
+from vllm_mpk.errors import UnsupportedError
+
+
+def add_group(
+    parser: argparse.ArgumentParser, engine: str, has_executor: bool = False
+) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group(
+        "MPK", "Decode in one persistent kernel (vllm-mpk).", argument_default=argparse.SUPPRESS
+    )
+    if not has_executor:
+        group.add_argument(
+            "--executor",
+            choices=["mpk"],
+            help="Run decode steps in a megakernel compiled from the loaded model.",
+        )
+    group.add_argument(
+        "--mpk-fallback",
+        action=argparse.BooleanOptionalAction,
+        help="If the megakernel cannot run this model or configuration, say why and serve on "
+        f"stock {engine} rather than stop.",
+    )
+    return group
+
+
+def take_settings(args: argparse.Namespace) -> dict[str, Any] | None:
+    """Removes the `--mpk-*` flags from `args`. None without `--executor mpk`."""
+    given = {name[4:]: vars(args).pop(name) for name in list(vars(args)) if name.startswith("mpk_")}
+    if getattr(args, "executor", None) == "mpk":
+        return given
+    for name in (name for name, value in given.items() if value is not False):
+        raise SystemExit(f"--mpk-{name.replace('_', '-')} needs --executor mpk")
+    return None
+
+
+def refusal(
+    cause: UnsupportedError, engine: str, remedy: str = "--mpk-fallback"
+) -> UnsupportedError:
+    """The one message that stops start-up."""
+    return UnsupportedError(
+        f"vllm-mpk cannot run this: {cause}. To serve on stock {engine} instead, add {remedy}."
+    )
