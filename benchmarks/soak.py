@@ -4,14 +4,11 @@ It fails if a request is lost or memory grows. Other arguments go to `vllm-mpk s
 import argparse
 import json
 import random
-import socket
-import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import httpx
@@ -19,6 +16,7 @@ import psutil
 import pynvml
 import torch
 from prometheus_client.parser import text_string_to_metric_families
+from serving import serving
 
 SETTINGS: list[dict[str, Any]] = [
     {"temperature": 0},
@@ -34,32 +32,6 @@ SETTINGS: list[dict[str, Any]] = [
 WEIGHTS = [12, 12, 12, 12, 6, 6, 1, 1, 1]  # one of the last three keeps its whole step from bursts
 ABORTED_SHARE, FLIP_SECONDS, FLAT_MIB = 0.1, 1.0, 64
 POOL = "--max-model-len 1024 --block-size 16 --num-gpu-blocks-override 200"  # it must preempt
-
-
-@contextmanager
-def serving(flags: list[str]) -> Iterator[tuple[httpx.Client, psutil.Process]]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    address = f"--host 127.0.0.1 --port {port} --disable-uvicorn-access-log"
-    command = [sys.executable, "-m", "vllm_mpk", "serve", *flags, *f"{POOL} {address}".split()]
-    with (
-        subprocess.Popen(command, stdout=sys.stderr) as server,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300) as client,
-    ):
-        try:
-            while not is_up(client):
-                if server.poll() is not None:
-                    sys.exit("The server did not start.")
-                time.sleep(1)
-            yield client, psutil.Process(server.pid)
-        finally:
-            server.terminate()
-
-
-def is_up(client: httpx.Client) -> bool:
-    with suppress(httpx.ConnectError):
-        return client.get("/health").is_success
-    return False
 
 
 def ask(client: httpx.Client, draw: random.Random, most_tokens: int) -> str:
@@ -104,7 +76,8 @@ def main() -> None:
     parser.add_argument("--users", type=int, default=16)
     parser.add_argument("--most-tokens", type=int, default=256)
     args, flags = parser.parse_known_args()
-    with serving(flags) as (client, server), ThreadPoolExecutor(args.users) as threads:
+    command = ["-m", "vllm_mpk", "serve", *flags, *POOL.split(), "--disable-uvicorn-access-log"]
+    with serving(command) as (client, server), ThreadPoolExecutor(args.users) as threads:
         end = time.monotonic() + args.seconds
         memory: list[dict[str, int]] = []
 

@@ -2,10 +2,10 @@
 
 from vllm.distributed import get_tensor_model_parallel_rank
 
-from vllm_mpk.engines.vllm import worker
+from vllm_mpk.engines import supervisor
 
-self_check = worker.self_check
-worker.self_check = lambda *args: self_check(
+self_check = supervisor.self_check
+supervisor.self_check = lambda *args: self_check(
     *args[:-1], -args[-1] if get_tensor_model_parallel_rank() else args[-1]
 )
 

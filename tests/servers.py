@@ -36,7 +36,10 @@ def serving(command, log=None, **variables):
         port = free.getsockname()[1]
     env = {**PLAIN, **variables}
     server = subprocess.Popen(
-        [*command, "--host", "127.0.0.1", "--port", str(port)], env=env, stdout=log
+        [*command, "--host", "127.0.0.1", "--port", str(port)],
+        env=env,
+        stdout=log,
+        start_new_session=True,  # SGLang may kill its whole process group
     )
     try:
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300) as client:

@@ -8,6 +8,7 @@ from models import FAMILIES, SPLIT_FROM, make_model
 from rig import Rig
 
 from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.runtime.decoder import LayerCache
 
 LAYOUTS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
 ROPE_SCALINGS = {
@@ -199,6 +200,25 @@ def test_blocks_past_32_bit_offsets_match(rig, device, elements):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_kv_layouts_match(rig, layout, block_size):
     assert rig.worst_error([127, 600], steps=3, layout=layout, block_size=block_size) <= 1
+
+
+@pytest.mark.parametrize("pasts", [[1, 31, 32, 100], [700, 5, 1500]], ids=max)
+def test_sglangs_kv_layout_matches(rig, pasts):
+    """Keys and values apart, as [slots, heads, head size]. Padding rows all use slot 0."""
+    rows = len(pasts)
+    inputs = rig.start([*pasts, 1, 1, 1], steps=3, block_size=1).inputs
+    pools = [[x[:, :, 0].contiguous() for x in layer.chunk(2, -1)] for layer in rig.cache]
+    caches = {str(i): LayerCache(*(x[:, :, None] for x in pool)) for i, pool in enumerate(pools)}
+    rig.decoder.bind(caches, inputs)
+    for step in range(3):
+        rig.advance(min(step, 1))
+        for tensor in inputs:
+            tensor[rows:] = 0
+        inputs.lengths[rows:] = 1
+        before = pools[-1][1].nan_to_num(7)
+        assert rig.error(rig.step(), slice(rows)) <= 1
+        changed = (pools[-1][1].nan_to_num(7) != before).flatten(1).any(1).nonzero().flatten()
+        assert {0, *changed.tolist()} == set(inputs.slots.tolist())
 
 
 @pytest.mark.parametrize("kind", ROPE_SCALINGS)

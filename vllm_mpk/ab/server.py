@@ -11,6 +11,7 @@ from vllm_mpk.ab.errors import CannotRunError
 
 Status = dict[str, Any]
 NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError)
+_WHAT_IS_IT = "Is it vLLM or SGLang?"
 _CONTROL_TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=10)
 
 
@@ -32,7 +33,7 @@ class Server:
             case {"data": [{"id": str(first)}, *_] as models}:
                 names = [model.get("id") for model in models]
             case _:
-                raise CannotRunError(f"{self.url} lists no models at /v1/models. Is it vLLM?")
+                raise CannotRunError(f"{self.url} lists no models at /v1/models. {_WHAT_IS_IT}")
         if wanted and wanted not in names:
             served = self.address.quote(", ".join(map(str, names)))
             raise CannotRunError(f"{self.url} does not serve {wanted}. It serves {served}.")
@@ -75,7 +76,9 @@ class Server:
         except NETWORK_ERRORS as error:
             raise CannotRunError(f"cannot reach {self.url}: {self.explain(error)}") from None
         except ValueError:
-            raise CannotRunError(f"{self.url}{path} did not answer in JSON. Is it vLLM?") from None
+            raise CannotRunError(
+                f"{self.url}{path} did not answer in JSON. {_WHAT_IS_IT}"
+            ) from None
 
     async def refusal(self, response: aiohttp.ClientResponse) -> str:
         text = await response.text(errors="replace")

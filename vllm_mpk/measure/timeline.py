@@ -48,17 +48,17 @@ class Timeline:
         follows = np.diff(sms, prepend=-1) == 0
         begin = np.where(follows, np.roll(end, 1), (spans["begin_ns"].min(1) - origin) / 1e3)
         per_cycle = (end - begin) / np.maximum(span["end_cycle"] - span["begin_cycle"], 1)
-        operators = np.array(_operator_names(program))[program.sections.tasks["op"]]
+        operators = np.array(operator_names(program))[program.sections.tasks["op"]]
         waits = (span[wait] * per_cycle for wait in ("dependency_cycles", "data_cycles"))
         return Timeline(program, operators, sms, begin, end, *waits)
 
     def shares(self, kv_bytes: int, bytes_per_us: float, experts_read: int = 0) -> dict[str, Share]:
         """By operator, in the model's order, with all layers summed."""
-        bodies = _operator_bodies(self.program)
+        bodies = operator_bodies(self.program)
         attentions = sum(isinstance(body, Attention) for body in bodies)
         for_one_row = sum(x.router.top_k for x in bodies if isinstance(x, Experts) and x.gated)
         read: dict[str, float] = {}
-        for name, body in zip(_operator_names(self.program), bodies, strict=True):
+        for name, body in zip(operator_names(self.program), bodies, strict=True):
             times = experts_read / for_one_row if isinstance(body, Experts) else 1
             weights = times * body.cost() * self.program.dtype.itemsize
             own = kv_bytes / attentions if isinstance(body, Attention) else weights
@@ -71,21 +71,21 @@ class Timeline:
         }
 
 
-def _operator_bodies(program: Program) -> list[Body]:
+def operator_bodies(program: Program) -> list[Body]:
     variants = dict(program.sections.tasks[["op", "body"]].tolist())
     return [program.variants[variants[op]].body for op in range(program.count("operators"))]
 
 
-def _operator_names(program: Program) -> list[str]:
+def operator_names(program: Program) -> list[str]:
     """A projection is named for the modules of its weights, so all layers share the name."""
     names = []
-    for body, operator in zip(_operator_bodies(program), program.sections.operators, strict=True):
+    for body, operator in zip(operator_bodies(program), program.sections.operators, strict=True):
         if isinstance(body, Experts):
             names.append("experts' gate + up" if body.gated else "experts' down")
             continue
         externals = dict(zip(body.operands, operator["operands"]["external"], strict=False))
         modules = [
-            program.externals[externals[slot]].split(".")[-2]
+            program.externals[externals[slot]].split(".")[-2:][0]
             for slot in ("weight", "up_weight")
             if externals.get(slot, _C.NONE) != _C.NONE
         ]

@@ -1,0 +1,81 @@
+"""Where the plugin joins SGLang's scheduler and its HTTP server."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from sglang.srt.managers.io_struct import SetInternalStateReq, SetInternalStateReqOutput
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from vllm_mpk.engines import flags
+from vllm_mpk.engines.routes import Status, make_router
+from vllm_mpk.engines.sglang import support
+from vllm_mpk.engines.sglang.plugin import logger
+from vllm_mpk.engines.sglang.takeover import Takeover
+from vllm_mpk.engines.supervisor import Supervisor
+from vllm_mpk.runtime.decoder import naming_faults
+
+_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+_FRONT_END = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
+_SWITCH = "mpk_enabled"
+
+
+def register_hooks(fallback: bool) -> None:
+    """The status and the switch travel as SGLang's internal state, and so arrive between steps."""
+    for target, hook in {
+        f"{_SCHEDULER}.init_tp_model_worker": partial(_load_and_compile, fallback),
+        f"{_SCHEDULER}.init_model_worker": _start_and_take_over,
+        f"{_SCHEDULER}.run_event_loop": _run_naming_faults,
+        f"{_SCHEDULER}.get_internal_state": _add_status,
+        f"{_SCHEDULER}.set_internal_state": _set_switch,
+        f"{_FRONT_END}.__init__": _add_routes,
+    }.items():
+        HookRegistry.register(target, hook, HookType.AROUND)
+
+
+def _load_and_compile(fallback: bool, load: Callable[[Any], None], scheduler: Any) -> None:
+    refusal = None if fallback else partial(flags.refusal, engine="SGLang")
+    supervisor = Supervisor("SGLang", logger, refusal)
+    with supervisor.declining():
+        support.require_supported_arguments()
+    load(scheduler)
+    scheduler.mpk = Takeover(scheduler.tp_worker.model_runner, supervisor)
+
+
+def _start_and_take_over(start: Callable[[Any], None], scheduler: Any) -> None:
+    start(scheduler)
+    scheduler.mpk.begin()
+
+
+def _run_naming_faults(run: Callable[[Any], None], scheduler: Any) -> None:
+    with naming_faults(scheduler.mpk.supervisor.decoder):
+        run(scheduler)
+
+
+def _add_status(get_state: Callable[..., Any], scheduler: Any, request: Any) -> Any:
+    reply = get_state(scheduler, request)
+    reply.internal_state["mpk"] = scheduler.mpk.status()
+    return reply
+
+
+def _set_switch(set_state: Callable[..., Any], scheduler: Any, request: Any) -> Any:
+    supervisor = scheduler.mpk.supervisor
+    if list(request.server_args) != [_SWITCH]:
+        return set_state(scheduler, request)
+    if not supervisor.declined:  # an exception would stop the scheduler
+        supervisor.enable(bool(request.server_args[_SWITCH]))
+    return SetInternalStateReqOutput(updated=not supervisor.declined)
+
+
+def _add_routes(init: Callable[..., None], front_end: Any, *args: Any, **kwargs: Any) -> None:
+    init(front_end, *args, **kwargs)
+    if server := sys.modules.get("sglang.srt.entrypoints.http_server"):
+        server.app.include_router(make_router(partial(_statuses, front_end)))
+
+
+async def _statuses(front_end: Any, switch: bool | None) -> list[Status]:
+    if switch is not None:
+        await front_end.set_internal_state(SetInternalStateReq(server_args={_SWITCH: int(switch)}))
+    states = await front_end.get_internal_state()
+    return [{"engine": index, **state["mpk"]} for index, state in enumerate(states)]
