@@ -21,6 +21,21 @@ else:
     SMALL += " --dtype float32 --device cpu --attention-backend torch_native"
 MPK = "--executor mpk"
 ADMIN = {"Authorization": "Bearer admin"}
+PAGING_PLUGIN = """
+import torch
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+def require_whole_pages(runner, batch, *args, **kwargs):
+    for request, length in zip(batch.req_pool_indices, batch.seq_lens):
+        slots = runner.req_to_token_pool.req_to_token[request, :length].cpu()
+        offsets = torch.arange(len(slots)) % runner.page_size
+        pages = slots[torch.arange(len(slots)) - offsets] // runner.page_size
+        assert (slots == pages * runner.page_size + offsets).all(), "a page is scattered"
+
+def register():
+    target = "sglang.srt.model_executor.model_runner.ModelRunner.forward"
+    HookRegistry.register(target, require_whole_pages, HookType.BEFORE)
+"""
 WRONG_PLUGIN = """
 def register():
     from vllm_mpk.frontend.builder import Builder
@@ -28,6 +43,13 @@ def register():
     attend = Builder.attend
     Builder.attend = lambda *x: attend(*x[:5], -x[5], *x[6:])  # the scores' scale
 """
+
+
+def install_plugin(folder, source):
+    (folder / "other.py").write_text(source)
+    (info := folder / "other-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: other\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[sglang.srt.plugins]\nother = other:register\n")
 
 
 def prepare(model, folder, flags):
@@ -203,6 +225,7 @@ FAMILIES = {  # with the settings that SGLang's classes need to compute what tra
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_matches_beside_prompts_in_larger_pages(name, tmp_path):
+    install_plugin(tmp_path, PAGING_PLUGIN)  # FlashAttention reads only a page's first slot
     flags = "--disable-hybrid-swa-memory --page-size 16 --enable-mixed-chunk"
     model, flags = FAMILIES[name](), f"{MPK} {flags} --chunked-prefill-size 32"
     with serve(model, tmp_path, flags) as server:
@@ -226,10 +249,7 @@ def test_an_unsupported_flag_stops_start_up_by_name(tmp_path):
 
 
 def test_with_the_fallback_a_wrong_kernel_is_declined_and_stock_serves(tmp_path):
-    (tmp_path / "wrong.py").write_text(WRONG_PLUGIN)
-    (info := tmp_path / "wrong-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: wrong\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[sglang.srt.plugins]\nwrong = wrong:register\n")
+    install_plugin(tmp_path, WRONG_PLUGIN)
     with serve(model := make_model(), tmp_path, f"{MPK} --mpk-fallback") as server:
         assert "the start-up check failed" in status(server)["declined"]
         assert switch(server, True).status_code == 409

@@ -11,6 +11,7 @@ from sglang.srt.model_executor.forward_batch_info import (
 )
 
 from vllm_mpk.engines.sglang.memory import stage
+from vllm_mpk.ops.body import ceil_div
 from vllm_mpk.runtime.executor import StepInputs
 
 
@@ -42,25 +43,29 @@ def decode_on_stock(
 ) -> torch.Tensor:
     """Returns the logits. The step is left in `inputs`, and its KV in the pool.
 
-    The rows share one prompt in scattered slots, each up to a length of its own.
+    The rows share one prompt in scattered pages, each up to a page of its own. A page's slots are
+    in order, since a back end may read only its first.
     """
-    table, free = runner.req_to_token_pool.req_to_token, runner.max_total_num_tokens
+    table, size = runner.req_to_token_pool.req_to_token, runner.page_size
+    free, config = runner.max_total_num_tokens // size, runner.model_config
     rows = min(most_rows, runner.max_running_requests, max(1, free // 2))
-    shared = min(most_past, runner.model_config.context_len - 1, free - rows)
-    seeded = torch.Generator().manual_seed(0)
-    tokens = torch.randint(runner.model_config.vocab_size, (shared + rows,), generator=seeded)
-    slots = 1 + torch.randperm(shared + rows, generator=seeded)  # slot 0 and row 0 are for padding
+    shared = min(ceil_div(most_past, size), (config.context_len - 1) // size, free - rows)
+    seeded, length = torch.Generator().manual_seed(0), shared * size
+    tokens = torch.randint(config.vocab_size, (length + rows,), generator=seeded)
+    pages = 1 + torch.randperm(shared + rows, generator=seeded)  # page 0 and row 0 are for padding
+    slots = (pages[:shared, None] * size + torch.arange(size)).flatten()
     requests = 1 + torch.arange(rows)
-    table[1 : 1 + rows, :shared] = slots[:shared].to(table)
+    table[1 : 1 + rows, :length] = slots.to(table)
     # A layer stores every row's KV before any row attends, so a step can take a run of the prompt.
-    for run in torch.arange(shared).split(rows):
+    for start in range(0, length, rows):
+        run = torch.arange(start, min(start + rows, length))
         _run(runner, decode_batch(runner, tokens[run], run, requests[: len(run)], slots[run]))
-    pasts = shared - shared * torch.arange(rows) // rows
-    batch = decode_batch(runner, tokens[shared:], pasts, requests, slots[shared:])
+    pasts = (shared - shared * torch.arange(rows) // rows) * size
+    batch = decode_batch(runner, tokens[length:], pasts, requests, pages[shared:] * size)
     table[batch.req_pool_indices, batch.positions] = batch.out_cache_loc.to(table)
     stage(inputs, batch, table)
     logits = _run(runner, batch)
-    table[1 : 1 + rows, : shared + 1] = 0
+    table[1 : 1 + rows, : length + 1] = 0
     return logits.to(runner.dtype)
 
 
