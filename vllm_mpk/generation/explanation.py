@@ -10,7 +10,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from vllm_mpk import _C
-from vllm_mpk.measure.timeline import operator_bodies, operator_names
+from vllm_mpk.measure.timeline import operator_bodies, operator_names, task_sms
 from vllm_mpk.ops.attention import Attention
 from vllm_mpk.runtime.decoder import Decoder
 
@@ -50,8 +50,7 @@ class Explanation:
     def draw(self, path: str | PathLike[str] | None = None, layer: int = 0) -> Figure:
         """One layer's task graph. It is saved to `path` in the format of its suffix."""
         shown, sections = self._operators_of(layer), self._program.sections
-        tasks = sections.tasks
-        sms = np.repeat(np.arange(self.sms), np.diff(sections.queue_starts))
+        tasks, sms = sections.tasks, task_sms(self._program)
         places = np.stack([tasks["op"], sms], 1).astype(float)
         is_shown = np.isin(tasks["op"], shown)
         signallers = np.repeat(np.arange(len(tasks)), tasks["signal_count"])

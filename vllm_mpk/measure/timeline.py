@@ -42,9 +42,8 @@ class Timeline:
         task, since the others then wait for it."""
         span = spans[np.arange(len(spans)), spans["dependency_cycles"].argmax(1)]
         # One warp's ends follow each other, so a task begins where the last on its SM ended.
-        origin, starts = spans["begin_ns"].min(), program.sections.queue_starts
+        origin, sms = spans["begin_ns"].min(), task_sms(program)
         end = (spans["end_ns"].max(1) - origin) / 1e3
-        sms = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
         follows = np.diff(sms, prepend=-1) == 0
         begin = np.where(follows, np.roll(end, 1), (spans["begin_ns"].min(1) - origin) / 1e3)
         per_cycle = (end - begin) / np.maximum(span["end_cycle"] - span["begin_cycle"], 1)
@@ -69,6 +68,11 @@ class Timeline:
             name: Share._make([*parts[:, self.operators == name].sum(1), size / bytes_per_us])
             for name, size in read.items()
         }
+
+
+def task_sms(program: Program) -> NDArray[np.int64]:
+    """By task, the SM whose queue holds it."""
+    return np.repeat(np.arange(program.count("sms")), np.diff(program.sections.queue_starts))
 
 
 def operator_bodies(program: Program) -> list[Body]:
