@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from models import MIXTURES, OTHERS, make_model, make_other
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import vllm_mpk
@@ -130,6 +131,16 @@ def test_calls_of_any_shape_choose_the_best_tokens(device):
         assert ids.shape == (len(lengths), max(lengths) + 18) and ids.device == model.device
         worst = regret(lambda x: exact(x).logits, ids, inputs["attention_mask"])
         assert worst <= (0.15 if device == "cuda" else 0)
+
+
+def test_the_cache_is_freed_before_a_larger_one_is_tried(device):
+    decoder, inputs = vllm_mpk.compile(make_model(device=device)), padded(5, device=device)
+    before = decoder.generate(**inputs, max_new_tokens=4)
+    old = [StorageWeakRef(x.keys.untyped_storage()) for x in decoder._cache._layers.values()]
+    with pytest.raises(RuntimeError, match="allocate"):
+        decoder.generate(**inputs, max_new_tokens=2**44)
+    assert old and all(storage.expired() for storage in old)
+    assert torch.equal(decoder.generate(**inputs, max_new_tokens=4), before)
 
 
 def test_rows_end_at_eos_and_sampling_repeats(device):
@@ -294,6 +305,13 @@ def test_what_is_no_causal_lm_is_refused(model):
         vllm_mpk.compile(model.model)
     with pytest.raises(TypeError, match="not str"):
         vllm_mpk.compile(SMOLLM2)
+
+
+def test_a_quantized_model_is_refused():
+    model = make_model()
+    model.config.quantization_config = {"quant_method": "fp8"}
+    with pytest.raises(UnsupportedError, match="quantization"):
+        vllm_mpk.compile(model)
 
 
 def test_the_explanation_counts_the_program_and_draws_each_layer(decoder):

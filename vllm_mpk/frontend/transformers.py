@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from transformers.integrations import moe
 
 from vllm_mpk.errors import UnsupportedError, refuse_used
@@ -51,6 +51,11 @@ def _experts_forward(
 
 AttentionInterface.register(_IMPLEMENTATION, _attention_forward)
 moe.ExpertsInterface.register(_IMPLEMENTATION, _experts_forward)
+
+
+def require_unquantized(config: PreTrainedConfig) -> None:
+    if getattr(config, "quantization_config", None):
+        raise UnsupportedError("the model uses quantization")
 
 
 def trace_causal_lm(model: PreTrainedModel, rank: Rank | None = None) -> Graph:

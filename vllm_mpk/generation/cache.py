@@ -49,12 +49,14 @@ class RowCache:
         graph = self._decoder.graph
         self._rows = self._positions = 0  # in case memory runs out
         self._layers = {}
+        self._decoder.unbind()  # the old cache and the new need not fit together
+        layers = {}
         for node in graph.attentions:
             shape = (2, rows, node.key.size // node.head_size, positions, node.head_size)
             both = torch.empty(shape, dtype=graph.dtype, device=graph.device)
-            self._layers[node.layer] = LayerCache(both[0], both[1])
-        self._decoder.bind(self._layers, self.inputs)
-        self._rows, self._positions = rows, positions
+            layers[node.layer] = LayerCache(both[0], both[1])
+        self._decoder.bind(layers, self.inputs)
+        self._layers, self._rows, self._positions = layers, rows, positions
 
 
 def _require_in_tables(graph: Graph, tokens: torch.Tensor, positions: int) -> None:

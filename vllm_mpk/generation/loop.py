@@ -17,6 +17,7 @@ class Loop:
         self._all_rows = list(range(len(plan.prompts)))
         self._unfinished = set(self._all_rows)
         self._columns: list[list[int]] = []  # each has a new token for every row
+        self._joined = plan.input_ids.long()  # the prompts, and the columns asked for so far
         self._streamed = 0
         self._padding = int(plan.config._pad_token_tensor) if plan.eos else 0
         self._sampling = plan.sampling(decoder.graph.logits.size)
@@ -94,9 +95,9 @@ class Loop:
             self._unfinished -= set(is_done.nonzero().flatten().tolist())
 
     def _sequences(self) -> torch.Tensor:
-        ids = self._plan.input_ids
-        new = torch.tensor(self._columns, dtype=torch.int64).view(-1, len(ids))
-        return torch.cat([ids, new.T.to(ids.device)], 1)
+        if new := self._columns[self._joined.shape[1] - self._plan.input_ids.shape[1] :]:
+            self._joined = torch.cat([self._joined, self._joined.new_tensor(new).T], 1)
+        return self._joined
 
     def _stream(self) -> None:
         if self._streamer is not None:

@@ -10,7 +10,7 @@ from transformers import DynamicCache, GenerationMixin, PreTrainedConfig, PreTra
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.graph import Graph
 from vllm_mpk.frontend.module import Attending, trace_module
-from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.frontend.transformers import require_unquantized, trace_causal_lm
 
 # By attention layer, its keys and its values as [rows, KV heads, tokens, head size].
 KeysAndValues = dict[str, tuple[torch.Tensor, torch.Tensor]]
@@ -20,8 +20,7 @@ class CausalLm:
     def __init__(self, model: Any) -> None:
         if not model.can_generate() or model.config.is_encoder_decoder:
             raise UnsupportedError(f"{type(model).__name__} is not a causal LM")
-        if getattr(model.config, "quantization_config", None):
-            raise UnsupportedError("the model uses quantization")
+        require_unquantized(model.config)
         self.generative = model
         is_renamed = "cache" in inspect.signature(model.forward).parameters
         self._cache_argument = "cache" if is_renamed else "past_key_values"

@@ -6,8 +6,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.graph import Graph
+from vllm_mpk.frontend.transformers import require_unquantized
 from vllm_mpk.measure.case import Case
 from vllm_mpk.ops.body import ceil_div
 from vllm_mpk.runtime.decoder import LayerCache
@@ -25,8 +25,7 @@ class Context(NamedTuple):
 def random_model(name: str, device: str, **overrides: Any) -> Any:
     """Only the configuration is read."""
     config = AutoConfig.from_pretrained(name, **overrides)
-    if hasattr(config, "quantization_config"):
-        raise UnsupportedError("the model uses quantization")
+    require_unquantized(config)
     with torch.device(device):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 

@@ -83,7 +83,10 @@ class CudaExecutor(Executor):
         for field, tensor in inputs._asdict().items():
             step[field] = tensor.data_ptr()
         step["block_table_stride"], step["block_size"] = inputs.block_table.stride(0), block_size
-        self._bound = externals, inputs  # the kernel holds only their addresses
+        self._bound = [*externals.values(), *inputs]  # the kernel holds only their addresses
+
+    def unbind(self) -> None:
+        self._bound = []
 
     def connect(self, peers: Peers, handles: Sequence[DeviceHandle]) -> None:
         assert isinstance(self.shared, DeviceMemory)

@@ -114,6 +114,12 @@ class Decoder:
             executor.bind(externals, inputs, block_size)
         self._max_rows = min(_C.MAX_ROWS, *map(len, inputs))
 
+    def unbind(self) -> None:
+        """Let the caches be freed. Steps are refused until the next `bind`."""
+        self._max_rows = 0
+        for executor in self.executors:
+            executor.unbind()
+
     def step(self, rows: int, longest: int) -> Outputs:
         """Decode one token for each of the inputs' first `rows` rows, without synchronising.
 

@@ -98,6 +98,10 @@ class Executor(ABC):
         """Point the program at weights, caches and inputs. Call it again whenever one moves."""
 
     @abstractmethod
+    def unbind(self) -> None:
+        """Let go of the bound tensors."""
+
+    @abstractmethod
     def connect(self, peers: Peers, handles: Sequence[Any]) -> None:
         """Map every rank's `shared` memory, by its handle."""
 

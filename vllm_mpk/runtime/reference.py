@@ -51,6 +51,9 @@ class ReferenceExecutor(Executor):
     ) -> None:
         self._operands, self._inputs, self._block_size = self.resolve(externals), inputs, block_size
 
+    def unbind(self) -> None:
+        self._operands = []
+
     def connect(self, peers: Peers, handles: Sequence[tuple[str, int]]) -> None:
         assert isinstance(self.shared, HostMemory)
         self._link = Link(self.program, peers, list(map(self.shared.open, handles)), self._time_out)
