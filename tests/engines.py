@@ -59,6 +59,19 @@ def running(path, mpk=None, **options):
         type(vllm.platforms.current_platform)._global_graph_pool = None
 
 
+@contextmanager
+def counting(status, *args):
+    """Yields a dict that ends up with what the block added to tokens and each fallback."""
+
+    def counts():
+        now = status(*args)
+        return {"tokens": now["tokens"], **now["fallbacks"]}
+
+    before, added = counts(), {}
+    yield added
+    added.update({k: n - before.get(k, 0) for k, n in counts().items() if n > before.get(k, 0)})
+
+
 class Engine:
     def __init__(self, llm, path):
         self.llm, self.path = llm, path
@@ -69,17 +82,8 @@ class Engine:
     def enable(self, enabled):
         return self.llm.collective_rpc("mpk_enable", args=(enabled,))[0]
 
-    @contextmanager
     def counting(self):
-        """Yields a dict that ends up with what the block added to tokens and each fallback."""
-
-        def counts():
-            status = self.status()
-            return {"tokens": status["tokens"], **status["fallbacks"]}
-
-        before, added = counts(), {}
-        yield added
-        added.update({k: n - before.get(k, 0) for k, n in counts().items() if n > before.get(k, 0)})
+        return counting(self.status)
 
     def generate(self, token_lists, tokens, **options):
         from vllm import SamplingParams

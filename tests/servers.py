@@ -57,3 +57,7 @@ def serving(command, log=None, **variables):
 
 def status(client):
     return client.get("/v1/mpk/status").raise_for_status().json()
+
+
+def switch(client, enabled):
+    return client.post("/v1/mpk/enable", json={"enabled": enabled})

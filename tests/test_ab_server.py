@@ -9,7 +9,7 @@ import pytest
 import torch
 from engines import ON_GPU, save
 from models import make_model
-from servers import VLLM_MPK, run, serving, status
+from servers import VLLM_MPK, run, serving, status, switch
 
 KEY = "sk-very-secret"
 LOAD = ["--rounds", "2", "--output-len", "6"]
@@ -79,7 +79,7 @@ def test_own_prompts_go_to_both_apis_and_one_too_long_is_named(server, tmp_path)
 
 def test_ctrl_c_restores_the_switch_and_keeps_the_rounds(server, tmp_path):
     flags = [*LOAD, "--concurrency", "1", "--input-len", "8", "--rounds", "1000"]
-    server.post("/v1/mpk/enable", json={"enabled": False}).raise_for_status()
+    switch(server, False).raise_for_status()
     try:
         with subprocess.Popen(command(server, tmp_path, *flags), stderr=subprocess.PIPE) as process:
             assert any(b"round 3/" in line for line in process.stderr)  # it ends switched on
@@ -87,5 +87,5 @@ def test_ctrl_c_restores_the_switch_and_keeps_the_rounds(server, tmp_path):
             assert b"Traceback" not in process.stderr.read()
         assert process.returncode == 130 and not status(server)["enabled"]
     finally:
-        server.post("/v1/mpk/enable", json={"enabled": True})
+        switch(server, True)
     assert len(report_in(tmp_path)["levels"][0]["rounds"]) >= 3

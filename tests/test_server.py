@@ -14,7 +14,7 @@ import torch
 from engines import ON_GPU, prompts, save
 from models import make_model
 from prometheus_client.parser import text_string_to_metric_families
-from servers import VLLM_MPK, path_with, serving, status
+from servers import VLLM_MPK, path_with, serving, status, switch
 
 ROOT = Path(__file__).parents[1]
 ENGINES = 1 if ON_GPU else 2
@@ -59,7 +59,7 @@ def complete(server, prompt, tokens, engine):
 
 
 def flip(server, enabled):
-    return server.post("/v1/mpk/enable", json={"enabled": enabled}).raise_for_status().json()
+    return switch(server, enabled).raise_for_status().json()
 
 
 def scrape(server, **options):
@@ -75,7 +75,7 @@ def value(samples, name, **labels):
 def test_the_routes_need_the_api_key(server):
     with httpx.Client(base_url=server.base_url) as stranger:
         assert stranger.get("/v1/mpk/status").status_code == 401
-        assert stranger.post("/v1/mpk/enable", json={"enabled": False}).status_code == 401
+        assert switch(stranger, False).status_code == 401
     assert status(server)["enabled"]
 
 
@@ -203,7 +203,7 @@ def test_a_declined_server_says_why_it_cannot_be_switched_on(tmp_path):
     path = save(make_model("llama", dtype=torch.bfloat16, hidden_act="gelu"), tmp_path)
     flags = f"{SMALL} --gpu-memory-utilization 0.02 --mpk-fallback".split()
     with serving([*VLLM_MPK, "serve", path, *flags]) as client:
-        response = client.post("/v1/mpk/enable", json={"enabled": True})
+        response = switch(client, True)
         assert response.status_code == 409 and "aten.gelu" in response.json()["error"]["message"]
         assert len(complete(client, [5, 6], 3, 0)) == 3 and not flip(client, False)["enabled"]
         assert value(scrape(client), "vllm:mpk_fallbacks_total", reason="unsupported") == 2

@@ -1,15 +1,14 @@
 """Real SGLang servers with the plugin, against transformers."""
 
 import sys
-from collections import Counter
 from contextlib import contextmanager
 from importlib.util import find_spec
 
 import pytest
 import torch
-from engines import ON_GPU, prompts, save
+from engines import ON_GPU, counting, prompts, save
 from models import error_ratio, make_model, make_other, rms
-from servers import PLAIN, VLLM_MPK, path_with, run, serving, status
+from servers import PLAIN, VLLM_MPK, path_with, run, serving, status, switch
 
 pytestmark = pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang")
 
@@ -72,9 +71,9 @@ def serve(model, folder, flags=MPK, **more):
         yield client
 
 
-def refusal(model, folder, flags=MPK, **more):
+def refusal(model, folder, flags):
     command, variables = prepare(model, folder, flags)
-    env = {**PLAIN, **variables, **more}
+    env = {**PLAIN, **variables}
     done = run([*command, "--host", "127.0.0.1"], env=env, start_new_session=True)
     assert done.returncode
     return done.stderr
@@ -96,7 +95,7 @@ def matching(server, model, token_lists, tokens=4):
         steps = [x for reply in replies for x in reply["meta_info"]["output_token_ids_logprobs"]]
         return replies, torch.tensor([[entry[0] for entry in step] for step in steps])
 
-    with counting(server) as counts:
+    with counting(status, server) as counts:
         replies, ours = decode(token_lists, tokens)
     prefixes = [
         prompt + reply["output_ids"][:end]
@@ -114,23 +113,6 @@ def matching(server, model, token_lists, tokens=4):
 
 def centred(logits):
     return logits - logits.mean(-1, keepdim=True)
-
-
-@contextmanager
-def counting(server):
-    """Yields a Counter that ends up with what the block added to tokens and each fallback."""
-
-    def counts():
-        now = status(server)
-        return Counter(tokens=now["tokens"], **now["fallbacks"])
-
-    before, added = counts(), Counter()
-    yield added
-    added.update(counts() - before)
-
-
-def switch(server, enabled):
-    return server.post("/v1/mpk/enable", json={"enabled": enabled})
 
 
 @pytest.fixture(scope="class")
@@ -169,7 +151,7 @@ class TestOneServer:
         counts = matching(server, model, prompts(7))
         assert switch(server, True).json()["enabled"] is True
         assert counts.keys() == {"disabled"}
-        with counting(server) as counts:
+        with counting(status, server) as counts:
             generate(server, prompts(7), 4)
         assert counts.keys() == {"tokens"}
 
@@ -182,13 +164,13 @@ class TestOneServer:
         assert server.post("/set_internal_state", json=change, headers=ADMIN).json() == [True]
 
     def test_a_large_batch_runs_on_stock(self, server):
-        with counting(server) as counts:
+        with counting(status, server) as counts:
             generate(server, prompts(*[3] * 33), 8)
         assert counts["batch_size"] >= 33
 
     def test_hidden_states_come_from_the_megakernel(self, server, model):
         (prompt,) = prompts(5)
-        with counting(server) as counts:
+        with counting(status, server) as counts:
             (reply,) = generate(server, [prompt], 3, return_hidden_states=True)
         ours = torch.tensor(reply["meta_info"]["hidden_states"][1:])
         exact = model.model(torch.tensor([prompt + reply["output_ids"][:2]])).last_hidden_state
@@ -197,7 +179,7 @@ class TestOneServer:
 
     def test_ab_runs_unchanged(self, server, tmp_path):
         flags = "--api-key secret --concurrency 2 --rounds 4 --input-len 8 --output-len 6 --out ab"
-        with counting(server) as counts:
+        with counting(status, server) as counts:
             url = str(server.base_url)
             done = run([*VLLM_MPK, "ab", "--url", url, *flags.split()], cwd=tmp_path)
         assert done.returncode == 0, done.stdout + done.stderr
@@ -230,7 +212,7 @@ def test_a_family_matches_beside_prompts_in_larger_pages(name, tmp_path):
     model, flags = FAMILIES[name](), f"{MPK} {flags} --chunked-prefill-size 32"
     with serve(model, tmp_path, flags) as server:
         assert matching(server, model, prompts(3, 90), 8).keys() == {"tokens"}
-        with counting(server) as counts:  # SGLang mixes only steps without log-probabilities
+        with counting(status, server) as counts:  # SGLang mixes no step with log-probabilities
             generate(server, prompts(3, 90, seed=1), 8)
     assert counts.keys() == {"tokens", "mixed"}
 
