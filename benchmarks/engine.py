@@ -15,8 +15,8 @@ from cases import OUTPUT_TOKENS, WARM_UP_TOKENS, parser
 from remote import Remote
 
 import vllm_mpk
-from vllm_mpk.frontend.graph import Graph
 from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.ir.graph import Graph
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.timing import stream_bytes_per_ms
 from vllm_mpk.measure.workload import random_model

@@ -11,7 +11,7 @@ import torch
 from cases import parser
 from transformers import AutoConfig
 
-from vllm_mpk.frontend.graph import Rank
+from vllm_mpk.ir.graph import Rank
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.sharding import trace_shard
 from vllm_mpk.measure.timing import median_ms, stream_bytes_per_ms

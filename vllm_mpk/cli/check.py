@@ -17,7 +17,7 @@ from vllm_mpk.runtime.cache import cache_folder
 from vllm_mpk.runtime.gpus import KNOWN, Gpu, find_gpu
 
 if TYPE_CHECKING:
-    from vllm_mpk.engines.vllm.forecast import Forecast
+    from vllm_mpk.engines.vllm.offline.dry_run import Forecast
 
 DECLINED, FAILED = 1, 2  # exit statuses
 USUAL_GPU = "h100"
@@ -69,7 +69,7 @@ def _forecast(arguments: Sequence[str], gpu: Gpu) -> "Forecast":
     use_quiet_loopback()
     use_cpu()
     with _stdout_to_stderr():
-        from vllm_mpk.engines.vllm.forecast import forecast
+        from vllm_mpk.engines.vllm.offline.dry_run import forecast
 
         return forecast(arguments, gpu)
 

@@ -17,7 +17,7 @@ def demo(model: str, prompt: str, max_tokens: int) -> None:
     with console.status(""):
         if use_cpu_if_no_gpu():
             console.print(CPU_NOTICE, style="yellow")
-        from vllm_mpk.engines.vllm.stream import Session
+        from vllm_mpk.engines.vllm.offline.demo_engine import Session
     try:
         console.print(f"[2/3] Loading {model} and compiling its decode step")
         with console.status(""):

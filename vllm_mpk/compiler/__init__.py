@@ -11,7 +11,7 @@ from vllm_mpk.compiler.program import Program
 from vllm_mpk.compiler.sampler import sampler
 from vllm_mpk.compiler.splitting import split_attention
 from vllm_mpk.compiler.tuning import Tuning
-from vllm_mpk.frontend.graph import Graph
+from vllm_mpk.ir.graph import Graph
 
 
 def compile_program(graph: Graph, sms: int, split: bool, tuning: Tuning) -> Program:

@@ -7,7 +7,7 @@ from vllm_mpk import _C
 from vllm_mpk.compiler.events import Events
 from vllm_mpk.compiler.polling import Arena
 from vllm_mpk.compiler.tasks import Task, element_bytes, padded_bytes
-from vllm_mpk.frontend.graph import Graph, Node
+from vllm_mpk.ir.graph import Graph, Node
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What bounds a layer's time, and the tuning that follows from it."""
 
 from vllm_mpk.compiler.tuning import Tuning
-from vllm_mpk.frontend.graph import Collective, Graph, Project
+from vllm_mpk.ir.graph import Collective, Graph, Project
 
 # Both measured on an H100. A hand-over includes the least time of the task that it starts.
 STREAM_BYTES_PER_SECOND = 3.23e12

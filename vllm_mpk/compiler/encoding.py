@@ -13,7 +13,7 @@ from vllm_mpk.compiler.events import Events
 from vllm_mpk.compiler.program import Program, Result, Sections, Variant
 from vllm_mpk.compiler.tasks import Operator, Pool, Task
 from vllm_mpk.compiler.tuning import Tuning
-from vllm_mpk.frontend.graph import Columns, Graph, Node, Weight
+from vllm_mpk.ir.graph import Columns, Graph, Node, Weight
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -10,7 +10,7 @@ from functools import cache, reduce
 from operator import or_
 
 from vllm_mpk.compiler.tasks import Operator, Task
-from vllm_mpk.frontend.graph import Columns, Node
+from vllm_mpk.ir.graph import Columns, Node
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import torch
 from vllm_mpk.compiler.tasks import Cache, Operator
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.frontend import graph
-from vllm_mpk.frontend.graph import Columns, Graph, Node, Weight
+from vllm_mpk.ir import graph
+from vllm_mpk.ir.graph import Columns, Graph, Node, Weight
 from vllm_mpk.ops.attention import Attention
 from vllm_mpk.ops.body import Body
 from vllm_mpk.ops.collect import PIECES, Collect

@@ -7,7 +7,7 @@ from the layer's input. That projection runs beside QKV, and adds no hand-over.
 from dataclasses import replace
 
 from vllm_mpk.compiler.tasks import Operator
-from vllm_mpk.frontend.graph import Node
+from vllm_mpk.ir.graph import Node
 from vllm_mpk.ops.experts import Experts
 from vllm_mpk.ops.linear import Linear
 

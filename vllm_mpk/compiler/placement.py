@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from vllm_mpk.compiler.tasks import Operator, Task
-from vllm_mpk.frontend.graph import Node
+from vllm_mpk.ir.graph import Node
 
 
 def place(operators: list[Operator], sms: int) -> list[Task]:

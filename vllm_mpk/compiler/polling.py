@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_mpk.compiler.tasks import Operator, padded_bytes
-from vllm_mpk.frontend.graph import Graph, Node
+from vllm_mpk.ir.graph import Graph, Node
 from vllm_mpk.ops.rearm import Rearm
 
 

@@ -13,7 +13,7 @@ from vllm_mpk.compiler.accesses import decode
 from vllm_mpk.compiler.exchanges import Exchange, find_exchanges
 from vllm_mpk.compiler.hazards import check_hazards
 from vllm_mpk.compiler.tuning import Tuning
-from vllm_mpk.frontend.graph import Rank
+from vllm_mpk.ir.graph import Rank
 from vllm_mpk.ops.body import Body
 
 

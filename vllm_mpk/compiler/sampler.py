@@ -1,7 +1,7 @@
 """The operators that turn logits into tokens."""
 
 from vllm_mpk.compiler.tasks import Operator, Partials
-from vllm_mpk.frontend.graph import Columns
+from vllm_mpk.ir.graph import Columns
 from vllm_mpk.ops.body import ceil_div
 from vllm_mpk.ops.sample import Sample
 from vllm_mpk.ops.summarize import SUMMARY_WIDTH, Summarize

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from vllm_mpk.frontend.graph import Angles, Columns, Node, Weight
+from vllm_mpk.ir.graph import Angles, Columns, Node, Weight
 from vllm_mpk.ops.body import Body, Regions, Tile, ceil_div
 
 ROW_ALIGNMENT = 128  # bytes: rows share no cache line

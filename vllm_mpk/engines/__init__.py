@@ -1,1 +1,1 @@
-"""Adapters to serving engines, and what they share. Only an adapter imports its engine."""
+"""Adapters to engines. Only an adapter imports its engine."""

@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 import torch
 
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.frontend import graph
 from vllm_mpk.frontend.expressions import (
     TOKENS,
     Apply,
@@ -16,7 +15,8 @@ from vllm_mpk.frontend.expressions import (
     describe,
     locate,
 )
-from vllm_mpk.frontend.graph import Columns, Node, Rank, Weight
+from vllm_mpk.ir import graph
+from vllm_mpk.ir.graph import Columns, Node, Rank, Weight
 
 NodeT = TypeVar("NodeT", bound=Node)
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.frontend import graph
 from vllm_mpk.frontend.builder import Builder, columns, matrix
 from vllm_mpk.frontend.expressions import TOKENS, Apply, Elements, Routed, describe
-from vllm_mpk.frontend.graph import Columns, Router, Weight, run_length
+from vllm_mpk.ir import graph
+from vllm_mpk.ir.graph import Columns, Router, Weight, run_length
 
 
 class GateOrder(NamedTuple):

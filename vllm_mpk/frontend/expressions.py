@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.frontend.graph import Columns, Node, Router, Weight
+from vllm_mpk.ir.graph import Columns, Node, Router, Weight
 
 TOKENS = 3  # traced at once: more than one, so that the token axis can be told from the others
 

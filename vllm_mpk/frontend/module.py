@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from vllm_mpk.errors import UnsupportedError, refuse_used
 from vllm_mpk.frontend.attention import ATTENTION_RULES, attention
-from vllm_mpk.frontend.graph import Graph, Rank
 from vllm_mpk.frontend.trace import trace
+from vllm_mpk.ir.graph import Graph, Rank
 
 
 def trace_module(module: nn.Module) -> Graph:

@@ -5,9 +5,9 @@ from typing import Any, NoReturn
 import torch
 
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.frontend import graph
 from vllm_mpk.frontend.builder import Builder, activation, columns
 from vllm_mpk.frontend.expressions import TOKENS, Elements, describe
+from vllm_mpk.ir import graph
 
 
 def _traced_only() -> NoReturn:

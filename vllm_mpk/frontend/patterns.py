@@ -2,7 +2,6 @@
 
 import torch
 
-from vllm_mpk.frontend import graph
 from vllm_mpk.frontend.builder import Builder, gain
 from vllm_mpk.frontend.expressions import (
     Apply,
@@ -13,8 +12,9 @@ from vllm_mpk.frontend.expressions import (
     locate,
     operands,
 )
-from vllm_mpk.frontend.graph import Weight
 from vllm_mpk.frontend.rope import whole_rope
+from vllm_mpk.ir import graph
+from vllm_mpk.ir.graph import Weight
 
 
 def recognise(builder: Builder, expression: Apply) -> Expression:

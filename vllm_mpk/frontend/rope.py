@@ -4,7 +4,6 @@ from itertools import product
 
 import torch
 
-from vllm_mpk.frontend import graph
 from vllm_mpk.frontend.builder import Builder
 from vllm_mpk.frontend.expressions import (
     Apply,
@@ -15,7 +14,8 @@ from vllm_mpk.frontend.expressions import (
     locate,
     operands,
 )
-from vllm_mpk.frontend.graph import Node, Weight
+from vllm_mpk.ir import graph
+from vllm_mpk.ir.graph import Node, Weight
 
 Rotation = tuple[Elements, graph.Angles]  # what is turned, by its last axis
 

@@ -13,8 +13,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.builder import Builder, columns
 from vllm_mpk.frontend.expressions import TOKENS, Elements, Matrix, StepInput
-from vllm_mpk.frontend.graph import Columns, Graph, Rank, Weight
 from vllm_mpk.frontend.rules import RULES, Rule
+from vllm_mpk.ir.graph import Columns, Graph, Rank, Weight
 
 # From token ids and positions to those that it has of a graph's "hidden", "logits" and "residual".
 Forward = Callable[[torch.Tensor, torch.Tensor], dict[str, torch.Tensor]]

@@ -9,8 +9,8 @@ from transformers.integrations import moe
 from vllm_mpk.errors import UnsupportedError, refuse_used
 from vllm_mpk.frontend.attention import ATTENTION_RULES, attention
 from vllm_mpk.frontend.experts import GateOrder, run_experts
-from vllm_mpk.frontend.graph import Graph, Rank
 from vllm_mpk.frontend.trace import trace
+from vllm_mpk.ir.graph import Graph, Rank
 
 _IMPLEMENTATION = "vllm_mpk_trace"
 

@@ -9,7 +9,7 @@ import torch
 
 from vllm_mpk.compiler.costs import untuned
 from vllm_mpk.compiler.tuning import Tuning
-from vllm_mpk.frontend.graph import Graph
+from vllm_mpk.ir.graph import Graph
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.search import RejectedError
 from vllm_mpk.measure.timing import median_ms

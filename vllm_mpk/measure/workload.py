@@ -6,8 +6,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from vllm_mpk.frontend.graph import Graph
 from vllm_mpk.frontend.transformers import require_unquantized
+from vllm_mpk.ir.graph import Graph
 from vllm_mpk.measure.case import Case
 from vllm_mpk.ops.body import ceil_div
 from vllm_mpk.runtime.decoder import LayerCache

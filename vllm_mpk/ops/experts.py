@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import silu
 
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.frontend.graph import Router, run_length
+from vllm_mpk.ir.graph import Router, run_length
 from vllm_mpk.ops.body import Body, Regions, Row, Tensors, Tile, ceil_div, cut, rms_norm
 from vllm_mpk.ops.linear import CHUNK_COLUMNS
 

@@ -13,7 +13,7 @@ from vllm_mpk.compiler.exchanges import check_together
 from vllm_mpk.compiler.tasks import Cache
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.errors import KernelTimeoutError, UnsupportedError
-from vllm_mpk.frontend.graph import Attend, Graph
+from vllm_mpk.ir.graph import Attend, Graph
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.build import build_all, count_kernels
 from vllm_mpk.runtime.cuda import CudaExecutor

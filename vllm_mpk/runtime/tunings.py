@@ -11,7 +11,7 @@ import torch
 
 from vllm_mpk.compiler.costs import untuned
 from vllm_mpk.compiler.tuning import Tuning
-from vllm_mpk.frontend.graph import Graph, Project
+from vllm_mpk.ir.graph import Graph, Project
 from vllm_mpk.runtime.cache import cache_folder, write_atomically
 from vllm_mpk.runtime.gpus import Gpu
 

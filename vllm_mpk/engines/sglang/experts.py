@@ -6,9 +6,9 @@ import torch
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import TopK
 
-from vllm_mpk.engines.spelling import route
 from vllm_mpk.errors import refuse_used
 from vllm_mpk.frontend.experts import GateOrder, run_experts
+from vllm_mpk.frontend.trace_patches import route
 
 Choices = tuple[torch.Tensor, torch.Tensor]  # weights and ids
 

@@ -8,13 +8,13 @@ from typing import Any
 from sglang.srt.managers.io_struct import SetInternalStateReq, SetInternalStateReqOutput
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from vllm_mpk.engines import flags
-from vllm_mpk.engines.routes import Status, make_router
 from vllm_mpk.engines.sglang import support
 from vllm_mpk.engines.sglang.plugin import logger
 from vllm_mpk.engines.sglang.takeover import Takeover
-from vllm_mpk.engines.supervisor import Supervisor
 from vllm_mpk.runtime.decoder import naming_faults
+from vllm_mpk.serving import flags
+from vllm_mpk.serving.http import Status, make_router
+from vllm_mpk.serving.supervisor import Supervisor
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _FRONT_END = "sglang.srt.managers.tokenizer_manager.TokenizerManager"

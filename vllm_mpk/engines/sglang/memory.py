@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from vllm_mpk.frontend.graph import Graph
+from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.decoder import LayerCache
 from vllm_mpk.runtime.executor import StepInputs
 

@@ -17,12 +17,12 @@ from torch.nn.functional import linear
 
 from vllm_mpk.engines.sglang import experts, support
 from vllm_mpk.engines.sglang.scratch import decode_batch
-from vllm_mpk.engines.spelling import Respelling
 from vllm_mpk.errors import UnsupportedError, refuse_used
 from vllm_mpk.frontend.attention import ATTENTION_RULES, attention
 from vllm_mpk.frontend.expressions import TOKENS
-from vllm_mpk.frontend.graph import Graph, Rank
 from vllm_mpk.frontend.trace import trace
+from vllm_mpk.frontend.trace_patches import Respelling
+from vllm_mpk.ir.graph import Graph, Rank
 
 # Attention modules set these where a kernel fuses their norms with RoPE.
 _FUSIONS = ("use_jit_qk_norm_rope", "use_table_qk_norm_rope", "use_fused_qk_norm_rope")

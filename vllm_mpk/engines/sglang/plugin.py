@@ -9,8 +9,8 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from vllm_mpk.engines import flags
 from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.serving import flags
 
 TESTED = ("1.0.1",)
 # SGLang's other processes load plugins before they get the arguments, so the choice goes by this.

@@ -11,9 +11,9 @@ from vllm_mpk.engines.sglang import support
 from vllm_mpk.engines.sglang.memory import layer_caches, stage
 from vllm_mpk.engines.sglang.model import trace_model
 from vllm_mpk.engines.sglang.scratch import decode_on_stock
-from vllm_mpk.engines.steps import shape_fallback
-from vllm_mpk.engines.supervisor import Supervisor
 from vllm_mpk.runtime.executor import StepInputs
+from vllm_mpk.serving.steps import shape_fallback
+from vllm_mpk.serving.supervisor import Supervisor
 
 
 class Takeover:

@@ -5,10 +5,10 @@ from typing import Any
 
 import vllm.envs
 
-from vllm_mpk.engines.flags import add_group, take_settings
 from vllm_mpk.engines.vllm.settings import WORKER, Settings
+from vllm_mpk.serving.flags import add_group, take_settings
 
-MIDDLEWARE = "vllm_mpk.engines.vllm.server.MpkMiddleware"
+MIDDLEWARE = "vllm_mpk.engines.vllm.api_server.middleware.MpkMiddleware"
 
 
 def add_flags(parser: argparse.ArgumentParser, has_executor: bool) -> None:

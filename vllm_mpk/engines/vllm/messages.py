@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_mpk.engines.vllm.policy import Report, Route
+from vllm_mpk.serving.path_choice import Report, Route
 
 
 class Grant(NamedTuple):

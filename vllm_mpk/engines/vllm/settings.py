@@ -5,8 +5,8 @@ from typing import Any
 
 from vllm_mpk import _C
 
-WORKER = "vllm_mpk.engines.vllm.worker.MpkWorker"
-SCHEDULER = "vllm_mpk.engines.vllm.scheduler.MpkScheduler"
+WORKER = "vllm_mpk.engines.vllm.worker.worker.MpkWorker"
+SCHEDULER = "vllm_mpk.engines.vllm.engine_core.scheduler.MpkScheduler"
 _KEY = "mpk"
 
 

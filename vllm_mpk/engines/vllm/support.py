@@ -9,12 +9,12 @@ import vllm
 from vllm.platforms import current_platform
 
 from vllm_mpk import _C
-from vllm_mpk.engines import flags
 from vllm_mpk.engines.vllm.settings import SCHEDULER
 from vllm_mpk.engines.vllm.versions import TESTED, release
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.decoder import require_dtype
 from vllm_mpk.runtime.gpus import require_hopper
+from vllm_mpk.serving import flags
 
 ATTENTION_BACKENDS = ("FLASH_ATTN", "TRITON_ATTN", "CPU_ATTN")
 

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from vllm_mpk.engines.vllm.versions.v0_26 import Release026
 from vllm_mpk.engines.vllm.versions.v0_35 import Release
 
-TESTED: dict[str, Release] = {"0.26.0": Release026(), "0.35.0": Release()}
+TESTED: dict[str, Release] = {"0.26.0": Release026(), "0.35.0": Release(), "0.36.0": Release()}
 
 
 @functools.cache

@@ -1,0 +1,362 @@
+"""`vllm_mpk.compile`, against transformers' own `generate`. It needs no engine."""
+
+import re
+import subprocess
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from models import MIXTURES, OTHERS, make_model, make_other
+from torch.multiprocessing.reductions import StorageWeakRef
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+import vllm_mpk
+from vllm_mpk import UnsupportedError
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PAGE = Path(__file__).parents[2] / "docs/pytorch.md"
+EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+
+
+def padded(*lengths, device="cpu"):
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(3, 1000, (len(lengths), max(lengths)), generator=generator)
+    mask = torch.arange(max(lengths)) >= max(lengths) - torch.tensor(lengths)[:, None]
+    return {"input_ids": (ids * mask).to(device), "attention_mask": mask.long().to(device)}
+
+
+def regret(logits_of, ids, mask):
+    """How far the worst new token's logit is below the best, in deviations of the logits."""
+    worst = 0
+    for row, keeps in zip(ids, mask, strict=True):
+        tokens, prompt = row[int((keeps == 0).sum()) :], int(keeps.sum())
+        logits = logits_of(tokens[None])[0, prompt - 1 : -1].float()
+        chosen = logits.gather(1, tokens[prompt:, None])[:, 0]
+        worst = max(worst, ((logits.amax(1) - chosen) / logits.std(1)).max().item())
+    return worst
+
+
+class Recorder:
+    def __init__(self):
+        self.calls = []
+
+    def put(self, tokens):
+        self.calls.append(tokens.tolist())
+
+    def end(self):
+        self.calls.append("end")
+
+
+@pytest.fixture(scope="module")
+def model():
+    return make_model("qwen3")
+
+
+@pytest.fixture(scope="module")
+def decoder(model):
+    return vllm_mpk.compile(model)
+
+
+@pytest.fixture(scope="class")
+def real():
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2, padding_side="left")
+    return model, tokenizer, vllm_mpk.compile(model)
+
+
+class TestRealWeights:
+    def test_a_padded_batch_gives_transformers_greedy_tokens(self, real):
+        model, tokenizer, decoder = real
+        questions = ["What is the capital of France?", "Hi", "Explain, at length, why ice floats."]
+        chats = [[{"role": "user", "content": question}] for question in questions]
+        inputs = tokenizer.apply_chat_template(
+            chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+        )
+        ids = decoder.generate(**inputs, max_new_tokens=24)
+        assert torch.equal(ids, model.generate(**inputs, max_new_tokens=24))
+        assert "Paris" in tokenizer.decode(ids[0]) and not inputs["attention_mask"].all()
+        assert ids[0, -1] == tokenizer.pad_token_id != ids[2, -1]
+        assert decoder.explain().tasks_run
+
+    def test_one_prompt_streams_its_text_up_to_a_stop_string(self, real):
+        model, tokenizer, decoder = real
+        ids = tokenizer("The capital of France is", return_tensors="pt").input_ids
+        options = {"max_new_tokens": 16, "stop_strings": ["largest"], "tokenizer": tokenizer}
+        streamer = transformers.TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=300)
+        with ThreadPoolExecutor(1) as thread:
+            ours = thread.submit(decoder.generate, ids, streamer=streamer, **options)
+            assert "".join(streamer) == " Paris. Paris is the largest"
+        assert torch.equal(ours.result(), model.generate(ids, **options))
+
+    def test_the_first_examples_in_the_docs_run(self, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        exec(EXAMPLES[0] + EXAMPLES[1], names := {})
+        assert "Paris" in AutoTokenizer.from_pretrained(SMOLLM2).decode(names["ids"][0])
+        assert (tmp_path / "layer.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_it_imports_no_engine():
+    script = (
+        "import sys, vllm_mpk, models; "
+        "vllm_mpk.compile(models.make_model()).generate(models.torch.ones(1, 2).long()); "
+        "print({'vllm', 'sglang'} & {*sys.modules})"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=PAGE.parents[1] / "tests",
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout == "set()\n", done.stderr
+
+
+@pytest.mark.parametrize("name", [*OTHERS, *MIXTURES])
+def test_each_family_gives_transformers_tokens(name):
+    model, inputs = make_other(name), padded(40, 3)
+    options = {**inputs, "max_new_tokens": 5, "eos_token_id": None}
+    assert torch.equal(vllm_mpk.compile(model).generate(**options), model.generate(**options))
+
+
+def test_calls_of_any_shape_choose_the_best_tokens(device):
+    """The cache grows, is reused with stale entries, and gets long enough to split attention."""
+    model, exact = make_model(device=device), make_model(device=device, dtype=torch.float32)
+    decoder = vllm_mpk.compile(model)
+    for lengths in [(1,), (5, 1, 30), (380,), (4, 9), (2,) * 32]:
+        inputs = padded(*lengths, device=device)
+        ids = decoder.generate(**inputs, max_new_tokens=18)
+        assert ids.shape == (len(lengths), max(lengths) + 18) and ids.device == model.device
+        worst = regret(lambda x: exact(x).logits, ids, inputs["attention_mask"])
+        assert worst <= (0.15 if device == "cuda" else 0)
+
+
+def test_the_cache_is_freed_before_a_larger_one_is_tried(device):
+    decoder, inputs = vllm_mpk.compile(make_model(device=device)), padded(5, device=device)
+    before = decoder.generate(**inputs, max_new_tokens=4)
+    old = [StorageWeakRef(x.keys.untyped_storage()) for x in decoder._cache._layers.values()]
+    with pytest.raises(RuntimeError, match="allocate"):
+        decoder.generate(**inputs, max_new_tokens=2**44)
+    assert old and all(storage.expired() for storage in old)
+    assert torch.equal(decoder.generate(**inputs, max_new_tokens=4), before)
+
+
+def test_rows_end_at_eos_and_sampling_repeats(device):
+    decoder, inputs = vllm_mpk.compile(make_model(device=device)), padded(5, 9, device=device)
+
+    def sample(seed, **options):
+        torch.manual_seed(seed)
+        options = {"do_sample": True, "top_p": 0.9, "max_new_tokens": 20, **options}
+        return decoder.generate(**inputs, **options)[:, 9:].tolist()
+
+    first, second = sample(1)
+    assert sample(2) != [first, second]
+    stop = next(x for x in first[2:] if x not in second)
+    kept = first[: first.index(stop) + 1]
+    assert sample(1, eos_token_id=stop, pad_token_id=0) == [kept + [0] * (20 - len(kept)), second]
+    assert sample(1, repetition_penalty=1.2) == sample(1, repetition_penalty=1.2)
+
+
+class StopsFirstRow(transformers.StoppingCriteria):
+    def __call__(self, ids, scores):
+        return torch.tensor([ids.shape[1] >= 11, ids.shape[1] >= 14, True])
+
+
+OPTIONS = {
+    "the default length": {"max_new_tokens": None},
+    "max_length": {"max_new_tokens": None, "max_length": 12},
+    "a config": {"max_new_tokens": None, "generation_config": GenerationConfig(max_new_tokens=3)},
+    "many stops": {"eos_token_id": list(range(3, 1000, 9)), "pad_token_id": 1},
+    "a least length": {"eos_token_id": list(range(500)), "min_new_tokens": 4},
+    "a penalty": {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2},
+    "a processor": {"logits_processor": [lambda ids, scores: -scores]},
+    "a prefix function": {"prefix_allowed_tokens_fn": lambda row, ids: [row + 5, 900]},
+    "a criterion": {"stopping_criteria": [StopsFirstRow()]},
+    "a criterion and EOS": {"stopping_criteria": [StopsFirstRow()], "eos_token_id": 2},
+    "top-k of 1": {"do_sample": True, "top_k": 1, "num_return_sequences": 2},
+    "top-p of 0": {"do_sample": True, "top_p": 0.0},
+    "top-p and min-p": {"do_sample": True, "top_p": 0.9, "min_p": 0.1},
+    "typical sampling": {"do_sample": True, "typical_p": 0.5},
+}
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_options_give_transformers_tokens_and_stream(model, decoder, options):
+    def generate(generator):
+        torch.manual_seed(0)
+        given = {"max_new_tokens": 19, "streamer": Recorder(), **options}
+        given = {name: value for name, value in given.items() if value is not None}
+        return generator.generate(**padded(8, 1, 5), **given).tolist(), given["streamer"].calls
+
+    assert generate(decoder) == generate(model)
+
+
+def test_the_models_generation_config_is_followed(model, decoder, monkeypatch):
+    ids = padded(6)["input_ids"]
+    third = model.generate(ids, max_new_tokens=3)[0, -1].item()
+    config = GenerationConfig(eos_token_id=third, max_new_tokens=9, cache_implementation="static")
+    monkeypatch.setattr(model, "generation_config", config)
+    assert decoder.generate(ids).shape == (1, 9)
+
+
+def test_scores_and_logits_come_back(model, decoder):
+    options = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
+    options |= {**padded(4, 2), "max_new_tokens": 3, "repetition_penalty": 1.3}
+    ours, theirs = decoder.generate(**options), model.generate(**options)
+    for field in ("sequences", "scores", "logits"):
+        torch.testing.assert_close(ours[field], theirs[field], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0.5, "top_k": 6, "top_p": 0.8},
+        {"temperature": 0.2, "top_k": 0, "min_p": 0.1},
+    ],
+    ids=str,
+)
+def test_the_kernel_samples_from_transformers_distribution(model, decoder, settings):
+    torch.manual_seed(0)
+    ids, options = padded(4)["input_ids"], {"do_sample": True, "max_new_tokens": 1, **settings}
+    output = model.generate(ids, return_dict_in_generate=True, output_scores=True, **options)
+    expected = output.scores[0][0].softmax(-1)
+    draws = [decoder.generate(ids, num_return_sequences=32, **options)[:, -1] for _ in range(16)]
+    counts = torch.cat(draws).bincount(minlength=len(expected))
+    assert (expected > 0).sum() > 2 and torch.equal(counts > 0, expected > 0)
+    assert ((counts - 512 * expected).abs() <= 4 * (512 * expected).sqrt()).all()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_beams": 2},
+        {"penalty_alpha": 0.6},
+        {"prompt_lookup_num_tokens": 3},
+        {"assistant_model": object()},
+        {"inputs_embeds": torch.zeros(1, 3, 256)},
+        {"position_ids": torch.zeros(1, 3)},
+        {"past_key_values": transformers.DynamicCache()},
+        {"cache_implementation": "static"},
+        {"output_hidden_states": True},
+        {"max_new_token": 3},
+        {"attention_mask": torch.tensor([[1, 1, 0]])},
+        {"attention_mask": torch.tensor([[1, 0, 1]])},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_an_unsupported_argument_is_refused_by_name(decoder, options):
+    with pytest.raises(UnsupportedError, match=next(iter(options))):
+        decoder.generate(torch.tensor([[4, 5, 6]]), **options)
+
+
+@pytest.mark.parametrize(
+    ("ids", "cause"),
+    [
+        (torch.tensor([[4, 1000]]), "outside the vocabulary"),
+        (torch.tensor([[-1]]), "outside the vocabulary"),
+        (torch.ones(33, 2, dtype=torch.long), "32 rows at most"),
+        (torch.ones(1, 2), "not integers"),
+        (torch.ones(1, 0, dtype=torch.long), "not integers"),
+        (torch.ones(3, dtype=torch.long), r"\[rows, tokens\]"),
+    ],
+)
+def test_bad_input_is_named(decoder, ids, cause):
+    with pytest.raises(ValueError, match=cause):
+        decoder.generate(ids, max_new_tokens=2)
+
+
+def test_weights_are_shared_until_they_move():
+    model, options = make_model(), {**padded(5), "max_new_tokens": 4}
+    decoder = vllm_mpk.compile(model)
+    with torch.inference_mode():
+        before = decoder.generate(**options)
+    model.lm_head.weight.neg_()
+    assert (
+        decoder.generate(**options).tolist()
+        == model.generate(**options).tolist()
+        != before.tolist()
+    )
+    model.half()
+    with pytest.raises(RuntimeError, match="compile it again"):
+        decoder.generate(**options)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_model_that_was_cast_compiles_in_inference_mode(dtype):
+    model, inputs = make_model().to(dtype), padded(9, 4)
+    with torch.inference_mode():
+        decoder = vllm_mpk.compile(model)
+    ids = decoder.generate(**inputs, max_new_tokens=6)
+    model.float()
+    assert regret(lambda x: model(x).logits, ids, inputs["attention_mask"]) <= 0.15
+
+
+def test_threads_do_not_mix_their_calls(model, decoder):
+    calls = [{**padded(length), "max_new_tokens": 20} for length in (3, 7)]
+    with ThreadPoolExecutor(2) as threads:
+        ours = threads.map(lambda options: decoder.generate(**options).tolist(), calls)
+    assert list(ours) == [model.generate(**options).tolist() for options in calls]
+
+
+def test_what_is_no_causal_lm_is_refused(model):
+    with pytest.raises(UnsupportedError, match="Qwen3Model is not a causal LM"):
+        vllm_mpk.compile(model.model)
+    with pytest.raises(TypeError, match="not str"):
+        vllm_mpk.compile(SMOLLM2)
+
+
+def test_a_quantized_model_is_refused():
+    model = make_model()
+    model.config.quantization_config = {"quant_method": "fp8"}
+    with pytest.raises(UnsupportedError, match="quantization"):
+        vllm_mpk.compile(model)
+
+
+def test_the_explanation_counts_the_program_and_draws_each_layer(decoder):
+    explanation = decoder.explain()
+    assert sum(operator.tasks for operator in explanation.operators) == explanation.tasks
+    assert Counter(x.name for x in explanation.operators)["attention"] == explanation.layers == 2
+    assert f"{explanation.tasks} tasks and {explanation.events} events" in str(explanation)
+    (axes,) = explanation.draw(layer=1).axes
+    names = [label.get_text().split()[0] for label in axes.get_xticklabels()]
+    assert names == ["q_proj", "k_proj", "v_proj", "attention", "o_proj", "gate_proj", "down_proj"]
+    edges, tasks, _ = axes.collections
+    drawn = {tuple(task) for _, task in edges.get_segments()}
+    assert drawn == {tuple(task) for task in tasks.get_offsets()}
+    with pytest.raises(ValueError, match="not one of 0 to 1"):
+        explanation.draw(layer=2)
+
+
+class TestOwnDecoder:
+    def build(self, *change):
+        torch.manual_seed(0)
+        exec(EXAMPLES[2].replace(*change or ("", "")), names := {"__name__": "example"})
+        return names["model"], names["ids"]
+
+    def test_the_one_in_the_docs_chooses_the_best_tokens(self, device):
+        model, ids = self.build()
+        assert ids.shape == (1, 11)
+        model.to(device, torch.bfloat16 if device == "cuda" else torch.float32)
+        inputs = padded(7, 2, device=device)
+        ids = vllm_mpk.compile(model).generate(**inputs, max_new_tokens=18)
+        model.float()
+
+        def logits_of(x):
+            return model(x, torch.arange(x.shape[1], device=device)[None])
+
+        assert regret(logits_of, ids, inputs["attention_mask"]) <= (0.15 if device == "cuda" else 0)
+
+    @pytest.mark.parametrize(
+        ("old", "new", "cause"),
+        [
+            ("is_causal=True", "is_causal=False", "not causal"),
+            ("F.silu", "F.relu", "unknown operator: aten.relu"),
+            (", eps=1e-6", "", "default eps"),
+            ("self.head(self.norm(x))", "(self.head(x),)", "return logits"),
+        ],
+    )
+    def test_another_is_refused_by_name(self, old, new, cause):
+        with pytest.raises(UnsupportedError, match=cause):
+            self.build(old, new)

@@ -1,0 +1,99 @@
+"""Engines that decode in bursts of a known length, and what a client sees of them."""
+
+import contextlib
+
+import pytest
+import torch
+from engines import ON_GPU, prompts, running
+from transformers import AutoModelForCausalLM
+from vllm import SamplingParams
+
+from vllm_mpk.serving import path_choice as policy
+
+K = 7
+
+
+@contextlib.contextmanager
+def bursting(checkpoint, overlapped, cap=K, force=True, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        for margin in ("OVERLAPPED_MARGIN", "SERIAL_MARGIN"):  # the cap decides, not the clock
+            patch.setattr(policy, margin, 1e6)
+        if overlapped and not ON_GPU:
+            keep_async_scheduling(patch)
+        options = {"block_size": 16, "max_model_len": 64, "async_scheduling": overlapped, **options}
+        with running(checkpoint, {"max_burst": cap, "force": force}, **options) as engine:
+            assert engine.llm.llm_engine.vllm_config.scheduler_config.async_scheduling == overlapped
+            generate(engine, prompts(3), max_tokens=60)  # on a GPU, bursts start once one is timed
+            yield engine
+            assert_all_blocks_free(engine)
+
+
+def keep_async_scheduling(patch):
+    """vLLM turns it off on a CPU, where it gains nothing. It works there all the same."""
+    from vllm.platforms import current_platform
+
+    update = current_platform.check_and_update_config
+
+    def update_but_keep(config):
+        update(config)
+        config.scheduler_config.async_scheduling = True
+
+    patch.setattr(type(current_platform), "check_and_update_config", staticmethod(update_but_keep))
+
+
+def scheduler_of(engine):
+    return engine.llm.llm_engine.engine_core.engine_core.scheduler
+
+
+def assert_all_blocks_free(engine):
+    pool = scheduler_of(engine).kv_cache_manager.block_pool
+    assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1  # all but the null block
+
+
+def generate(engine, token_lists, each=None, **settings):
+    each = each or [{}] * len(token_lists)
+    sampling = [SamplingParams(**{"ignore_eos": True, **settings, **own}) for own in each]
+    inputs = [{"prompt_token_ids": prompt} for prompt in token_lists]
+    engine.llm.reset_prefix_cache()
+    requests = engine.llm.generate(inputs, sampling, use_tqdm=False)
+    drain(engine)
+    return requests
+
+
+def drain(engine):
+    """Async scheduling may still have a step in flight for a request that stopped."""
+    while engine.llm.llm_engine.engine_core.engine_core.batch_queue:
+        engine.llm.llm_engine.step()
+
+
+def seen(requests):
+    return [
+        (list(choice.token_ids), choice.text, choice.finish_reason, choice.stop_reason)
+        for request in requests
+        for choice in request.outputs
+    ]
+
+
+def single_stepped(engine, token_lists, each=None, logprobs=0, **settings):
+    """With logprobs, vLLM's own sampler draws one token a step from the same logits."""
+    before = engine.status()["bursts"]
+    requests = generate(engine, token_lists, each, logprobs=logprobs, **settings)
+    assert engine.status()["bursts"] == before
+    return requests
+
+
+@contextlib.contextmanager
+def expecting_bursts(engine, length=K):
+    before = engine.status()["bursts"].get(length, 0)
+    yield
+    assert engine.status()["bursts"].get(length, 0) > before
+
+
+def assert_greedy_for(path, requests):
+    """Teacher-forced: each token is transformers' best, or in bf16 within rounding of it."""
+    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).requires_grad_(False)
+    for request in requests:
+        start, made = len(request.prompt_token_ids), list(request.outputs[0].token_ids)
+        logits = model(torch.tensor([request.prompt_token_ids + made])).logits[0, start - 1 : -1]
+        behind = logits.max(-1).values - logits[range(len(made)), made]
+        assert behind.max() <= (0.15 if ON_GPU else 1e-4)

@@ -1,0 +1,65 @@
+"""Commands and real servers, each in processes of its own."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+from vllm_mpk.engines.vllm.environment import CPU_VARIABLES
+
+SUPPORT = Path(__file__).parent
+VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
+VLLM_MPK = [sys.executable, "-m", "vllm_mpk"]
+# vllm-mpk must find the CPU by itself, and engines run in processes of their own.
+PLAIN = {
+    name: value
+    for name, value in os.environ.items()
+    if name not in {*CPU_VARIABLES, "VLLM_ENABLE_V1_MULTIPROCESSING"}
+}
+
+
+def path_with(*folders):
+    return os.pathsep.join(filter(None, [*map(str, folders), os.getenv("PYTHONPATH")]))
+
+
+def run(command, **options):
+    options = {"env": PLAIN, **options}
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+@contextmanager
+def serving(command, log=None, **variables):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    env = {**PLAIN, **variables}
+    server = subprocess.Popen(
+        [*command, "--host", "127.0.0.1", "--port", str(port)],
+        env=env,
+        stdout=log,
+        start_new_session=True,  # SGLang may kill its whole process group
+    )
+    try:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300) as client:
+            for _ in range(600):
+                assert server.poll() is None, "the server stopped"
+                with suppress(httpx.ConnectError):
+                    if client.get("/health").is_success:
+                        break
+                time.sleep(1)
+            yield client
+    finally:
+        server.terminate()
+        server.wait(120)
+
+
+def status(client):
+    return client.get("/v1/mpk/status").raise_for_status().json()
+
+
+def switch(client, enabled):
+    return client.post("/v1/mpk/enable", json={"enabled": enabled})

@@ -1,0 +1,44 @@
+"""The docs' tables against the code, and their links."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from models import FAMILIES, MIXTURES, OTHERS
+
+from vllm_mpk.ops.attention import HEAD_SIZES
+from vllm_mpk.ops.experts import MAX_EXPERTS, MAX_TOP_K
+from vllm_mpk.runtime.decoder import DTYPES
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_support_table_lists_what_is_tested():
+    page = (ROOT / "docs/models.md").read_text()
+    assert set(re.findall(r"^\| .* \| `(\w+)` \|", page, re.MULTILINE)) == {
+        name.split()[0] for name in [*FAMILIES, *OTHERS, *MIXTURES]
+    }
+    (sizes,) = re.findall(r"^\| Head size \| (.*) \|", page, re.MULTILINE)
+    assert tuple(map(int, re.findall(r"\d+", sizes))) == HEAD_SIZES
+    assert f"Up to {MAX_EXPERTS} a layer, and {MAX_TOP_K} a token" in page
+    (dtypes,) = re.findall(r"^\| Dtype \| (.*) \|", page, re.MULTILINE)
+    assert [getattr(torch, x) for x in re.findall(r"`(\w+)`", dtypes)] == list(DTYPES["cuda"])
+
+
+def test_every_kind_of_fault_has_its_tests():
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/development.md").read_text()))
+    sources = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
+    assert named and named <= set(re.findall(r"def (test_\w+)", sources))
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda x: x.name
+)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]

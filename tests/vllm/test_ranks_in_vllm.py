@@ -1,0 +1,155 @@
+"""Real engines with several workers: on the CPU, on a node with enough GPUs, or two on one GPU."""
+
+import re
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+import zmq
+from engines import ON_GPU, prompts, running, save
+from models import make_model, make_other
+from servers import VLLM_MPK, path_with, serving, status
+
+every_release = pytest.mark.every_release
+KEPT = []  # collecting a context along with the sockets that vLLM leaves open would block forever
+SHARING_A_GPU = {
+    "worker_extension_cls": "sharing_a_gpu.Extension",
+    "distributed_executor_backend": "mp",
+    "disable_custom_all_reduce": True,
+    "enforce_eager": True,
+}
+
+
+@pytest.fixture(autouse=True)
+def environment(monkeypatch):
+    def keeping(context, *args, create=zmq.Context.__init__, **kwargs):
+        KEPT.append(context)
+        create(context, *args, **kwargs)
+
+    monkeypatch.setattr(zmq.Context, "__init__", keeping)
+    monkeypatch.setenv("PYTHONPATH", path_with(Path(__file__).parents[1] / "support"))
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # this process has threads
+
+
+@contextmanager
+def parallel(path, ranks=1, stages=1, mpk=None, **options):
+    if ON_GPU and torch.cuda.device_count() < ranks * stages:
+        if ranks * stages > 2 or options:
+            pytest.skip(f"needs {ranks * stages} GPUs")
+        options = SHARING_A_GPU
+    sizes = {"tensor_parallel_size": ranks, "pipeline_parallel_size": stages}
+    with running(path, {"max_burst": 4, **(mpk or {})}, **sizes, **options) as engine:
+        yield engine
+
+
+def statuses(engine):
+    return engine.llm.collective_rpc("mpk_status")
+
+
+def assert_matches_and_all_agree(engine):
+    with engine.counting() as counts:
+        requests = engine.generate(prompts(30, 7), 4)
+    assert counts["tokens"] + counts.get("mixed", 0) == 6 and counts["tokens"] >= 4
+    assert engine.error(requests) <= 1
+    keys = ("enabled", "tokens", "launches", "bursts", "fallbacks")
+    first, *others = ({key: each[key] for key in keys} for each in statuses(engine))
+    assert others and all(each == first for each in others)
+
+
+def decode(engine, **settings):
+    from vllm import SamplingParams
+
+    engine.llm.reset_prefix_cache()
+    sampling = SamplingParams(max_tokens=10, ignore_eos=True, **settings)
+    (request,) = engine.llm.generate({"prompt_token_ids": prompts(20)[0]}, sampling)
+    return request.outputs[0].token_ids
+
+
+@every_release
+def test_two_ranks_match_burst_and_flip_together(tmp_path, capfd, monkeypatch):
+    for margin in ("OVERLAPPED_MARGIN", "SERIAL_MARGIN"):  # a shared GPU is too slow to need bursts
+        monkeypatch.setattr(f"vllm_mpk.serving.path_choice.{margin}", 1000)
+    with parallel(save(make_model("qwen3"), tmp_path), ranks=2) as engine:
+        assert "never across real GPUs" in "".join(capfd.readouterr())
+        stepped = decode(engine, temperature=0, logprobs=1)
+        assert decode(engine, temperature=0) == stepped
+        assert len(decode(engine, temperature=1, top_k=50)) == 10  # every rank draws a seed
+        assert max(engine.status()["bursts"]) > 1
+        engine.enable(False)
+        with engine.counting() as counts:
+            on_stock = decode(engine, temperature=0)
+        assert counts == {"disabled": 9} and (ON_GPU or on_stock == stepped)
+        engine.enable(True)
+        assert_matches_and_all_agree(engine)
+
+
+@pytest.mark.parametrize("family", [pytest.param("qwen3", marks=every_release), "llama"])
+def test_two_stages_match_without_bursts(family, tmp_path):
+    with parallel(save(make_model(family), tmp_path), stages=2) as engine:
+        assert_matches_and_all_agree(engine)
+        assert decode(engine, temperature=0) == decode(engine, temperature=0, logprobs=1)
+        checks = [set(each["program"]["self_check"]) for each in statuses(engine)]
+        assert checks == [{"hidden", "kv"}, {"logits", "kv"}]
+        assert not engine.status()["bursts"]
+
+
+def test_ranks_that_share_a_kv_head_match_in_two_stages(tmp_path):
+    model = make_model("llama", num_key_value_heads=1, attention_bias=True, mlp_bias=True)
+    with parallel(save(model, tmp_path), ranks=2, stages=2) as engine:
+        assert_matches_and_all_agree(engine)
+
+
+@pytest.mark.skipif(ON_GPU, reason="in bf16 a near tie could choose other experts")
+def test_a_mixture_matches_on_two_ranks(tmp_path):
+    with parallel(save(make_other("qwen2_moe"), tmp_path), ranks=2) as engine:
+        assert_matches_and_all_agree(engine)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [4, 8])
+def test_more_ranks_match(ranks, tmp_path):
+    model = make_model("qwen3", num_attention_heads=8, num_key_value_heads=4)
+    with parallel(save(model, tmp_path), ranks) as engine:
+        assert_matches_and_all_agree(engine)
+
+
+def test_if_one_rank_fails_its_check_all_serve_on_stock(tmp_path):
+    options = {"worker_extension_cls": "one_wrong_rank.Extension", "mpk": {"fallback": True}}
+    with parallel(save(make_model("qwen3"), tmp_path), ranks=2, **options) as engine:
+        for each in statuses(engine):
+            assert each["declined"].startswith("on rank 1, the start-up check failed")
+        with engine.counting() as counts:
+            requests = engine.generate(prompts(20), 4)
+        assert counts == {"unsupported": 3} and engine.error(requests) <= 1
+
+
+@pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 4, reason="needs 4 GPUs")
+def test_two_engines_of_two_ranks_serve_until_a_rank_stalls(tmp_path):
+    path = save(make_model("qwen3", dtype=torch.bfloat16), tmp_path / "model")
+    flags = (
+        "-tp 2 -dp 2 --api-server-count 1 --max-model-len 128 --kv-cache-memory-bytes 50000000 "
+        "-cc.mode=0 --mpk-force --worker-extension-cls extensions.Saboteur"
+    )
+    request = {"prompt": [5, 6, 7], "max_tokens": 6, "temperature": 0, "ignore_eos": True}
+    variables = {
+        "PYTHONPATH": path_with(Path(__file__).parents[1] / "support"),
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_CPU_SIM_MULTI_NUMA": "1",
+    }
+    with (
+        (tmp_path / "log").open("w") as log,
+        serving([*VLLM_MPK, "serve", path, *flags.split()], log, **variables) as client,
+    ):
+
+        def complete(engine):
+            headers = {"X-data-parallel-rank": str(engine)}
+            return client.post("/v1/completions", json=request, headers=headers)
+
+        first, second = (complete(engine).json()["choices"][0]["text"] for engine in (0, 1))
+        assert first == second and [x["tokens"] for x in status(client)["engines"]] == [5, 5]
+        client.post("/collective_rpc", json={"method": "stall_rank_1"}).raise_for_status()
+        assert complete(0).is_server_error
+    named = r"KernelTimeoutError: .* of rank 0 waited for rank 1 to start the step"
+    assert re.search(named, (tmp_path / "log").read_text())

@@ -1,0 +1,76 @@
+"""The plugin's way into vLLM's API server. `--executor mpk` adds it to `--middleware`.
+
+An endpoint plugin would need `VLLM_PLUGINS`, which also filters the operator's other plugins.
+"""
+
+import asyncio
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+
+from prometheus_client import generate_latest
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from vllm.logger import init_logger
+
+from vllm_mpk.serving.http import Status, make_router
+from vllm_mpk.serving.metrics import Metrics
+
+SCRAPE_SECONDS = 3  # well inside Prometheus's usual time-out of 10
+
+logger = init_logger("vllm.mpk")
+
+
+class MpkMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._inner = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":  # as the app's own routes, they are behind its API key
+            scope["app"].include_router(make_router(partial(_statuses, scope["app"])))
+        elif scope.get("method") == "GET" and scope["path"].rstrip("/").endswith("/metrics"):
+            return await self._scrape(scope, receive, send)
+        await self._inner(scope, receive, send)
+
+    async def _scrape(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Appends to vLLM's page: with several API servers, its registry takes no collector."""
+        accepted = MutableHeaders(scope=scope)
+        del accepted["accept"], accepted["accept-encoding"]  # plain text can be appended to
+        ours = b""
+
+        async def send_with_ours(message: Message) -> None:
+            nonlocal ours
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                is_text = headers.get("content-type", "").startswith("text/plain; version=")
+                if message["status"] == HTTPStatus.OK and is_text:
+                    ours = await _metrics(scope["app"])
+                    del headers["content-length"]
+            elif not message.get("more_body"):
+                message = {**message, "body": message.get("body", b"") + ours}
+            await send(message)
+
+        await self._inner(scope, receive, send_with_ours)
+
+
+async def _statuses(app: Any, switch: bool | None = None) -> list[Status]:
+    """`collective_rpc` would return the first data-parallel engine's reply alone."""
+    method, args = ("mpk_status", ()) if switch is None else ("mpk_enable", (switch,))
+    core = app.state.engine_client.engine_core
+    calls = (
+        core._call_utility_async("collective_rpc", method, None, args, None, engine=engine)
+        for engine in core.core_engines
+    )
+    replies = zip(core.engine_ranks_managed, await asyncio.gather(*calls), strict=True)
+    return [{"engine": rank, **workers[0]} for rank, workers in replies]
+
+
+async def _metrics(app: Any) -> bytes:
+    """vLLM's own metrics matter most when an engine is stuck or dead, so they never wait for it."""
+    try:
+        engines = await asyncio.wait_for(_statuses(app), SCRAPE_SECONDS)
+    except Exception as error:
+        logger.warning("The vllm:mpk_* metrics are left out of this scrape: %r", error)
+        return b""
+    model = app.state.engine_client.model_config.served_model_name
+    return generate_latest(Metrics(model, engines))

@@ -1,0 +1,1 @@
+"""What runs in vLLM's engine core process, beside its scheduler."""

@@ -1,0 +1,1 @@
+"""What runs in the `vllm-mpk` command, without a server."""

@@ -1,0 +1,85 @@
+"""What a server would do with a model, its flags and a GPU: the start-up checks, run ahead."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import vllm
+
+from vllm_mpk import _C
+from vllm_mpk.compiler import compile_programs
+from vllm_mpk.compiler.program import Program
+from vllm_mpk.engines.vllm import support
+from vllm_mpk.engines.vllm.offline.meta_model import serve_config, trace_on_meta
+from vllm_mpk.engines.vllm.settings import Settings
+from vllm_mpk.engines.vllm.versions import release
+from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.runtime.gpus import Gpu
+from vllm_mpk.runtime.tunings import load_tuning
+from vllm_mpk.serving.path_choice import REASONS
+
+
+@dataclass
+class Forecast:
+    gpu: Gpu
+    vllm: str = vllm.__version__
+    model: str | None = None
+    causes: list[str] = field(default_factory=list)  # of a refusal; the rest needs there to be none
+    programs: list[Program] = field(default_factory=list)
+    weight_bytes: int = 0  # for one row, on one rank of each pipeline stage
+    position_bytes: int = 0
+    fallbacks: dict[str, str] = field(default_factory=dict)  # by reason, the steps left to stock
+    own_sampler: list[str] = field(default_factory=list)  # requests that vLLM samples, unbursted
+
+
+def forecast(arguments: Sequence[str], gpu: Gpu) -> Forecast:
+    result = Forecast(gpu)
+    try:
+        support.require_tested_version()
+        config = serve_config(arguments)
+        result.model = config.model_config.model
+        result.causes = list(support.causes(config, (gpu.name, gpu.capability)))
+        if result.causes:
+            return result
+        stages = trace_on_meta(config)
+        for graph in itertools.chain(*stages):
+            result.programs += compile_programs(graph, gpu.sms, load_tuning(graph, gpu))
+    except UnsupportedError as cause:
+        result.causes.append(str(cause))
+        return result
+    result.weight_bytes = sum(graph.weight_bytes for graph, *_ in stages)
+    result.position_bytes = sum(graph.kv_bytes(1) for graph, *_ in stages)
+    result.fallbacks = {reason: REASONS[reason] for reason in _reasons(config)}
+    result.own_sampler = list(_own_sampler(config))
+    return result
+
+
+def _reasons(config: Any) -> Iterator[str]:
+    is_routed = not Settings.of(config).force
+    possible = {
+        "prefill": True,
+        "mixed": True,
+        "batch_size": config.scheduler_config.max_num_seqs > _C.MAX_ROWS,
+        "lora": config.lora_config,
+        "kv_connector": support.has_layerwise_connector(config),
+        "trial": is_routed,
+        "slower": is_routed,
+    }
+    return (reason for reason, occurs in possible.items() if occurs)
+
+
+def _own_sampler(config: Any) -> Iterator[str]:
+    model = config.model_config
+    for_all = {
+        "pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
+        "a KV connector": config.kv_transfer_config,
+        "custom logits processors": model.logits_processors,
+        "--use-fp64-gumbel": model.use_fp64_gumbel,
+        "VLLM_COMPUTE_NANS_IN_LOGITS": vllm.envs.VLLM_COMPUTE_NANS_IN_LOGITS,
+    }
+    yield from (f"all, because of {cause}" for cause, holds in for_all.items() if holds)
+    if (penalty := model.get_diff_sampling_param().get("repetition_penalty", 1)) != 1:
+        yield f"those that keep the model's default repetition_penalty of {penalty}"
+    yield "those with penalties, logprobs, logit_bias, min_tokens or structured output"
+    yield from release().own_sampler_requests

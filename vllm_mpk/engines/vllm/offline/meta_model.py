@@ -1,0 +1,88 @@
+"""The configuration and graph that `vllm serve` would have, without weights or a GPU.
+
+vLLM must be on its CPU platform. What it builds there differs only in the kernels that it calls.
+"""
+
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from vllm.config import ParallelConfig, set_current_vllm_config
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from vllm_mpk.engines.vllm.versions import release
+from vllm_mpk.ir.graph import Graph
+
+_GPU_ONLY = {"enable_sleep_mode": False, "enable_cumem_allocator": False, "device_ids": None}
+
+
+def serve_config(arguments: Sequence[str]) -> Any:
+    """From the arguments of `vllm serve`, with or without `--executor mpk`."""
+    parser = FlexibleArgumentParser(prog="vllm")
+    serve = release().add_serve_flags(parser.add_subparsers().add_parser("serve", usage="..."))
+    args = parser.parse_args(["serve", *arguments, "--executor", "mpk"])
+    if args.model_tag is None and args.model == serve.get_default("model"):
+        raise ValueError("no model was named")
+    args.model = args.model_tag or args.model
+    engine = AsyncEngineArgs.from_cli_args(args)
+    # With our worker it would get the CPU's defaults, and stop at the first refusal.
+    vars(engine).update(_GPU_ONLY, worker_cls="auto", enforce_eager=True)
+    engine.compilation_config.custom_ops = ["none"]
+    return engine.create_engine_config()
+
+
+def trace_on_meta(config: Any) -> list[list[Graph]]:
+    """By pipeline stage, its first rank's graph and any second's. Later ranks have the second's
+    kernels, and data-parallel engines are alike."""
+    import vllm_mpk.engines.vllm.worker.cpu  # noqa: F401, I001 (it must patch vLLM first)
+    from vllm import distributed
+
+    ranks = config.parallel_config.tensor_parallel_size
+    stages = config.parallel_config.pipeline_parallel_size
+    config.parallel_config = parallel = ParallelConfig()
+    config.device_config.device = torch.device("meta")
+    with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder:
+        distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        try:
+            distributed.ensure_model_parallel_initialized(1, 1)
+            parallel.tensor_parallel_size, parallel.pipeline_parallel_size = ranks, stages
+
+            def trace(stage: int, rank: int) -> Graph:
+                with (
+                    _posing(distributed.get_pp_group(), stage, stages),
+                    _posing(distributed.get_tp_group(), rank, ranks),
+                ):
+                    return _build_and_trace(config)
+
+            return [[trace(stage, x) for x in range(min(ranks, 2))] for stage in range(stages)]
+        finally:
+            distributed.destroy_model_parallel()
+            distributed.destroy_distributed_environment()
+
+
+def _posing(group: Any, rank: int, size: int) -> Any:
+    """A group of one as a member of a larger one. Building a model sends nothing."""
+    return patch.multiple(
+        group, rank=rank, rank_in_group=rank, ranks=[*range(size)], world_size=size
+    )
+
+
+def _build_and_trace(config: Any) -> Graph:
+    from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    from vllm_mpk.engines.vllm.worker.model import trace_model
+
+    try:
+        with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
+            model = initialize_model(vllm_config=config)
+        for module in model.modules():  # loading the weights would have chosen this
+            module.cpu_linear = torch.nn.functional.linear
+        return trace_model(model, config)
+    finally:  # a later model would be given these meta tables, and would repeat these names
+        _ROPE_DICT.clear()
+        config.compilation_config.static_forward_context.clear()

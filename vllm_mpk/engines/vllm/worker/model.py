@@ -1,0 +1,143 @@
+"""Traces the model that vLLM has loaded, with rules for vLLM's own operators."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import vllm.ir
+from torch import nn
+from vllm.config import set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention.attention import Attention
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+
+from vllm_mpk.engines.vllm.worker import experts, ranks
+from vllm_mpk.errors import UnsupportedError, refuse_used
+from vllm_mpk.frontend.builder import Builder, activation, matrix, require_input
+from vllm_mpk.frontend.expressions import TOKENS, Elements, Empty, StepInput
+from vllm_mpk.frontend.rules import Rule
+from vllm_mpk.frontend.trace import trace
+from vllm_mpk.frontend.trace_patches import Respelling
+from vllm_mpk.ir.graph import Graph
+
+
+def trace_model(model: Any, config: Any) -> Graph:
+    """The graph names its attention layers as vLLM does."""
+    layers = config.compilation_config.static_forward_context
+    for name, layer in layers.items():
+        if not experts.is_experts(layer):
+            _require_plain_attention(name, layer)
+
+    receive = ranks.receiver(model, config.model_config.dtype)
+
+    def forward(ids: torch.Tensor, positions: torch.Tensor) -> dict[str, torch.Tensor]:
+        received = receive(positions)
+        output = model(
+            input_ids=None if received else ids,
+            positions=positions,
+            intermediate_tensors=received,
+            inputs_embeds=None,
+        )
+        if not torch.is_tensor(output):
+            return ranks.as_results(output)
+        return {"hidden": output, "logits": model.compute_logits(output)}
+
+    rules = dict(_RULES)
+    rules["vllm.unified_attention_with_output"] = functools.partial(_attention, layers)
+    with (
+        set_current_vllm_config(config),
+        set_forward_context(None, config, num_tokens=TOKENS, slot_mapping={}, skip_compiled=True),
+        vllm.ir.enable_torch_wrap(True),
+        _plain_spelling(model),
+    ):
+        return trace(model, forward, rules, ranks.own_rank())
+
+
+@contextmanager
+def _plain_spelling(model: nn.Module) -> Iterator[None]:
+    """For the trace, take LoRA's wrappers off and have custom operators use their PyTorch form."""
+    with Respelling() as spelling:
+        for owner, name, method in ranks.plain_collectives():
+            spelling.enter_context(patch.object(owner, name, method))
+        for module in list(model.modules()):
+            for name, child in module._modules.items():
+                if hasattr(child, "base_layer"):
+                    spelling.replace(module._modules, name, getattr(child, "base_layer"))  # noqa: B009
+            spelling.use_native(module)
+            if isinstance(module, GateLinear):
+                spelling.replace(vars(module), "forward", super(GateLinear, module).forward)
+            if experts.is_experts(module):
+                forward = functools.partial(experts.forward, module)
+                spelling.replace(vars(module), "_forward_entry", forward)
+        yield
+
+
+def _require_plain_attention(name: str, layer: Any) -> None:
+    if type(layer) is not Attention:
+        raise UnsupportedError(f"unknown operator: {type(layer).__name__} ({name})")
+    features = {
+        "ALiBi": getattr(layer.impl, "alibi_slopes", None) is not None,
+        "attention sinks": layer.has_sink,
+        "another layer's KV cache": layer.kv_sharing_target_layer_name is not None,
+        f"{layer.attn_type} attention": layer.attn_type != "decoder",
+    }
+    refuse_used(name, features)
+
+
+def _attention(
+    layers: dict[str, Any],
+    builder: Builder,
+    query: Any,
+    key: Any,
+    value: Any,
+    output: Elements,
+    layer_name: Any,
+    output_scale: None = None,
+    output_block_scale: None = None,
+    kv_cache_dummy_dep: None = None,
+    unquantized_query: None = None,
+) -> None:
+    name = getattr(layer_name, "value", layer_name)
+    if not isinstance(output.source, Empty) or output_scale is not None:
+        raise UnsupportedError(f"unknown operator: {name} with a fused output")
+    layer = layers[name]
+    window, cap = layer.sliding_window or 0, getattr(layer.impl, "logits_soft_cap", None) or 0.0
+    output.source.content = builder.attend(query, key, value, name, layer.impl.scale, window, cap)
+
+
+def _rms_norm(
+    builder: Builder, x: Any, weight: Any, epsilon: float, variance_size: int | None = None
+) -> Elements:
+    if variance_size is not None:
+        raise UnsupportedError("unknown operator: an RMS norm over part of its input")
+    return builder.normalize(x, weight, epsilon)
+
+
+def _fused_add_rms_norm(builder: Builder, x: Any, residual: Any, *norm: Any) -> Any:
+    total = builder.sum(residual, x)
+    return _rms_norm(builder, total, *norm), total
+
+
+def _rotary_embedding(
+    builder: Builder, positions: Any, query: Any, key: Any, size: int, table: Any, is_neox: bool
+) -> tuple[Elements, Elements]:
+    require_input(positions, StepInput.POSITIONS)
+    angles = builder.angles(matrix(table, transposed=False))
+    if not is_neox or not all(activation(x).is_token_major for x in (query, key)):
+        raise UnsupportedError("unknown operator: interleaved RoPE")
+    return builder.rotate(query, angles, size), builder.rotate(key, angles, size)
+
+
+_RULES: dict[str, Rule] = {
+    "vllm_ir.rms_norm": _rms_norm,
+    "vllm_ir.fused_add_rms_norm": _fused_add_rms_norm,
+    "vllm_ir.rotary_embedding": _rotary_embedding,
+    "vllm.cuda_skinny_unquantized_gemm": lambda builder, x, weight: builder.project(
+        x, weight.flipped()
+    ),
+    # Attention layers pass it the key and value that they attend to, and Attend stores those.
+    "vllm.unified_kv_cache_update": lambda builder, key, value, layer_name: None,
+}

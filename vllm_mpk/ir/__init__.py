@@ -1,0 +1,1 @@
+"""The operator graph: what the front end builds and the compiler reads."""

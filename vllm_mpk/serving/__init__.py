@@ -1,0 +1,1 @@
+"""What every serving engine gets: path choice, status, the switch and metrics."""

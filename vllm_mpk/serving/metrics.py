@@ -1,0 +1,67 @@
+"""The engines' statuses as Prometheus metrics, labelled as vLLM's own are."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from vllm_mpk.serving.http import Status
+from vllm_mpk.serving.path_choice import REASONS
+
+LABELS = ["model_name", "engine"]
+BURST_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, float("inf"))
+_TOTALS = {
+    "tokens": "Tokens decoded by the megakernel.",
+    "launches": "Megakernel launches.",
+    "experts": "Experts that the megakernel read, each once a layer and step.",
+}
+_BREAKDOWNS = {  # every series is there from the start, so that rate() sees its first step up
+    "fallbacks": ("Decode tokens that ran on stock.", "reason", REASONS),
+    "stock_steps": ("Steps that ran on stock.", "reason", REASONS),
+    "tasks": ("Tasks run by the megakernel.", "dispatch", ("static", "dynamic")),
+}
+
+
+@dataclass
+class Metrics(Collector):
+    model: str
+    engines: list[Status]
+
+    def collect(self) -> Iterator[Metric]:
+        engines = [([self.model, str(status["engine"])], status) for status in self.engines]
+        switch = GaugeMetricFamily("vllm:mpk_enabled", "1 while the switch is on.", labels=LABELS)
+        for labels, status in engines:
+            switch.add_metric(labels, status["enabled"])
+        yield switch
+
+        for key, meaning in _TOTALS.items():
+            counter = CounterMetricFamily(f"vllm:mpk_{key}", meaning, labels=LABELS)
+            for labels, status in engines:
+                counter.add_metric(labels, status[key])
+            yield counter
+
+        for key, (meaning, label, values) in _BREAKDOWNS.items():
+            counter = CounterMetricFamily(f"vllm:mpk_{key}", meaning, labels=[*LABELS, label])
+            for labels, status in engines:
+                for value in values:
+                    counter.add_metric([*labels, value], status[key].get(value, 0))
+            yield counter
+
+        lengths = HistogramMetricFamily(
+            "vllm:mpk_burst_length", "Tokens that a launch may decode for a request.", labels=LABELS
+        )
+        for labels, status in engines:
+            bursts = status["bursts"].items()
+            buckets = [
+                (floatToGoString(limit), sum(count for length, count in bursts if length <= limit))
+                for limit in BURST_BUCKETS
+            ]
+            lengths.add_metric(labels, buckets, sum(length * count for length, count in bursts))
+        yield lengths

@@ -1,0 +1,123 @@
+"""The megakernel in one of an engine's processes: compiled, checked or declined, and counted."""
+
+import functools
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from logging import Logger
+from typing import Any
+
+import torch
+
+from vllm_mpk.compiler.costs import untuned
+from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.ir.graph import Graph
+from vllm_mpk.runtime.decoder import Decoder, LayerCache, naming_faults
+from vllm_mpk.runtime.executor import StepInputs
+from vllm_mpk.runtime.startup_check import self_check
+
+
+@functools.cache
+def _name_of(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+@dataclass
+class Supervisor:
+    engine: str
+    logger: Logger
+    refusal: Callable[[UnsupportedError], Exception] | None  # None to fall back on stock instead
+    agree: Callable[[str | None], str | None] = lambda cause: cause  # on a cause, with any peers
+
+    decoder: Decoder | None = None
+    declined: str | None = None
+    enabled: bool = True
+    _program: dict[str, Any] = field(default_factory=dict)
+    _fallbacks: Counter[str] = field(default_factory=Counter)
+    _stock_steps: Counter[str] = field(default_factory=Counter)
+
+    @contextmanager
+    def declining(self) -> Iterator[None]:
+        """If one process declines, all do. So each block is entered by all, and one that needs
+        its peers midway must not decline before that."""
+        cause = None
+        try:
+            yield
+        except UnsupportedError as error:
+            cause = str(error)
+        if not (cause := self.agree(cause)):
+            return
+        if self.refusal:
+            raise self.refusal(UnsupportedError(cause))
+        self.logger.warning("Serving on stock %s, without the megakernel: %s.", self.engine, cause)
+        self.declined, self.enabled, self.decoder, self._program = cause, False, None, {}
+
+    def compile(self, trace: Callable[[], Graph]) -> None:
+        """Call it before the engine sizes its KV cache from the memory that is left."""
+        if self.declined:
+            return
+        with self.declining():
+            started = time.monotonic()
+            self.decoder = decoder = Decoder(trace())
+            program = decoder.executors[0].program
+            self._program = {
+                **program.size,
+                "kernels": decoder.kernels,
+                "compile_seconds": round(time.monotonic() - started, 1),
+                "tuning": program.tuning.changes_from(untuned(decoder.graph)),
+            }
+            self.logger.info(
+                "Compiled the decode step for the %(backend)s executor in %(compile_seconds)s s: "
+                "%(operators)d operators, %(tasks)d tasks, %(events)d events, %(sms)d SMs; "
+                "%(compiled)d kernels compiled, %(cached)d from the cache.",
+                {"backend": decoder.backend, **self._program, **decoder.kernels},
+            )
+            if decoder.backend == "reference":
+                self.logger.warning("No GPU: the reference executor shows correctness, not speed.")
+
+    def check(
+        self,
+        caches: Mapping[str, LayerCache],
+        inputs: StepInputs,
+        decode_on_stock: Callable[[int, int], torch.Tensor],
+    ) -> None:
+        """`decode_on_stock` takes the most rows and past positions that the check can use."""
+        decoder = self.decoder
+        assert decoder is not None
+        with self.declining(), naming_faults(decoder):
+            split = max(decoder.tuning.split_from, 2 * decoder.tuning.min_span)
+            stock = decode_on_stock(max(decoder.executors[0].row_limits), split)
+            errors = self._program["self_check"] = self_check(decoder, caches, inputs, stock)
+            self.logger.info("The start-up check passed. Worst errors against stock: %s", errors)
+
+    def count_stock_step(self, reason: str | None, decode_rows: int) -> None:
+        """`reason` is what would keep the step on stock if the switch were on."""
+        if not (reason and self.enabled):
+            reason = "unsupported" if self.declined else "disabled"
+        self._stock_steps[reason] += 1
+        self._fallbacks[reason] += decode_rows
+
+    def enable(self, enabled: bool) -> None:
+        if not isinstance(enabled, bool):
+            raise TypeError(f"mpk_enable takes True or False, not {enabled!r}")
+        if enabled and self.declined:
+            raise UnsupportedError(f"the megakernel was declined at start-up: {self.declined}")
+        self.enabled = enabled
+
+    def status(self, device: torch.device, **counts: Any) -> dict[str, Any]:
+        """The engine's adapter counts `tokens`, `launches` and `bursts`."""
+        decoder = self.decoder
+        return {
+            "enabled": self.enabled,
+            "backend": decoder and decoder.backend,
+            "device": _name_of(device),
+            "declined": self.declined,
+            **{"tokens": 0, "launches": 0, "bursts": {}, **counts},
+            "tasks": decoder.tasks_run() if decoder else {"static": 0, "dynamic": 0},
+            "experts": decoder.experts_read() if decoder else 0,
+            "fallbacks": dict(+self._fallbacks),
+            "stock_steps": dict(self._stock_steps),
+            "program": self._program,
+        }
