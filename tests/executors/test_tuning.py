@@ -16,8 +16,7 @@ from rich.console import Console
 from rig import Rig
 
 from vllm_mpk.cli.tune import tune_graph
-from vllm_mpk.compiler.costs import untuned
-from vllm_mpk.compiler.tuning import CHOICES, Tuning
+from vllm_mpk.compiler.tuning import CHOICES, Tuning, untuned
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.search import RejectedError, search

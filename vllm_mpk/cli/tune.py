@@ -10,8 +10,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 from vllm_mpk.cli.common import plain_console, require_gpu
-from vllm_mpk.compiler.costs import untuned
-from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.compiler.tuning import Tuning, untuned
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.measure.case import Case

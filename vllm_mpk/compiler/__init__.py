@@ -1,15 +1,15 @@
 """From an operator graph to an encoded program."""
 
-from vllm_mpk.compiler.buffers import allocate
-from vllm_mpk.compiler.encoding import encode
-from vllm_mpk.compiler.events import find_events
-from vllm_mpk.compiler.fusion import fuse
-from vllm_mpk.compiler.guessing import guess_experts
-from vllm_mpk.compiler.placement import place
-from vllm_mpk.compiler.polling import find_arena, rearm
+from vllm_mpk.compiler.passes.buffers import allocate
+from vllm_mpk.compiler.passes.encoding import encode
+from vllm_mpk.compiler.passes.events import find_events
+from vllm_mpk.compiler.passes.fusion import fuse
+from vllm_mpk.compiler.passes.guessing import guess_experts
+from vllm_mpk.compiler.passes.placement import place
+from vllm_mpk.compiler.passes.polling import find_arena, rearm
+from vllm_mpk.compiler.passes.sampler import sampler
+from vllm_mpk.compiler.passes.splitting import split_attention
 from vllm_mpk.compiler.program import Program
-from vllm_mpk.compiler.sampler import sampler
-from vllm_mpk.compiler.splitting import split_attention
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.ir.graph import Graph
 

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 
 from vllm_mpk import _C
-from vllm_mpk.compiler.accesses import decode
-from vllm_mpk.compiler.exchanges import Exchange, find_exchanges
-from vllm_mpk.compiler.hazards import check_hazards
 from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.compiler.verify.accesses import decode
+from vllm_mpk.compiler.verify.exchanges import Exchange, find_exchanges
+from vllm_mpk.compiler.verify.hazards import check_hazards
 from vllm_mpk.ir.graph import Rank
 from vllm_mpk.ops.body import Body
 

@@ -4,9 +4,15 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from vllm_mpk import _C
+from vllm_mpk.ir.graph import Collective, Graph, Project
 from vllm_mpk.ops.splits import STAGE_POSITIONS
 
 DEEPEST_RING = 11  # no more stages fit in shared memory
+
+# Both measured on an H100. A hand-over includes the least time of the task that it starts.
+STREAM_BYTES_PER_SECOND = 3.23e12
+HAND_OVER_SECONDS = 3.6e-6
+HAND_OVERS_A_LAYER = 5
 
 
 def _one_of(default: int, *others: int) -> Any:
@@ -18,7 +24,7 @@ def _one_of(default: int, *others: int) -> Any:
 class Tuning:
     """A search tries the fields in this order, so the likeliest gains come first.
 
-    The defaults suit a step that memory bounds. `costs.untuned` adapts them to a model.
+    The defaults suit a step that memory bounds. `untuned` adapts them to a model.
     """
 
     poll_pause_ns: int = _one_of(0, 100, 50, 200)  # after a poll that found its input unwritten
@@ -49,3 +55,20 @@ class Tuning:
 
 
 CHOICES: dict[str, tuple[Any, ...]] = {f.name: f.metadata["choices"] for f in fields(Tuning)}
+
+
+def untuned(graph: Graph) -> Tuning:
+    """A layer lasts as long as its stream of weights or its chain of hand-overs, which overlap.
+
+    Where the chain is the longer, the ring is never short of weights, so a prefetch only delays
+    the polls, and the SMs are free to finish attention sooner in shorter spans. So it is
+    in a mixture of experts, where no stream can run ahead of the router.
+    """
+    *_, last = (node for node in graph.nodes if isinstance(node, Project))
+    head_bytes = last.elements * graph.dtype.itemsize if graph.logits.size else 0
+    stream = (graph.weight_bytes - head_bytes) / STREAM_BYTES_PER_SECOND
+    collectives = sum(isinstance(node, Collective) for node in graph.nodes)
+    chain = (len(graph.attentions) * HAND_OVERS_A_LAYER + collectives) * HAND_OVER_SECONDS
+    return (
+        Tuning(lookahead_stages=0, min_span=128) if chain > stream or graph.mixtures else Tuning()
+    )

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from vllm_mpk.compiler.costs import untuned
-from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.compiler.tuning import Tuning, untuned
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.search import RejectedError

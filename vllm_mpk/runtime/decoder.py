@@ -9,9 +9,9 @@ import torch
 
 from vllm_mpk import _C
 from vllm_mpk.compiler import compile_programs
-from vllm_mpk.compiler.exchanges import check_together
 from vllm_mpk.compiler.tasks import Cache
 from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.compiler.verify.exchanges import check_together
 from vllm_mpk.errors import KernelTimeoutError, UnsupportedError
 from vllm_mpk.ir.graph import Attend, Graph
 from vllm_mpk.ops.sampling import Sampling

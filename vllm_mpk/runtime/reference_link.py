@@ -6,8 +6,8 @@ from typing import NoReturn
 import torch
 
 from vllm_mpk import _C
-from vllm_mpk.compiler.accesses import Region, decode, pushed_buffers
 from vllm_mpk.compiler.program import Program
+from vllm_mpk.compiler.verify.accesses import Region, decode, pushed_buffers
 from vllm_mpk.runtime.executor import ARRIVAL_BYTES
 from vllm_mpk.runtime.peers import Peers
 

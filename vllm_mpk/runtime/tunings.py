@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from vllm_mpk.compiler.costs import untuned
-from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.compiler.tuning import Tuning, untuned
 from vllm_mpk.ir.graph import Graph, Project
 from vllm_mpk.runtime.cache import cache_folder, write_atomically
 from vllm_mpk.runtime.gpus import Gpu

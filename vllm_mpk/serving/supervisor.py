@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from vllm_mpk.compiler.costs import untuned
+from vllm_mpk.compiler.tuning import untuned
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.decoder import Decoder, LayerCache, naming_faults

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_mpk import _C
-from vllm_mpk.compiler.buffers import Workspace
-from vllm_mpk.compiler.events import Events
+from vllm_mpk.compiler.passes.buffers import Workspace
+from vllm_mpk.compiler.passes.events import Events
 from vllm_mpk.compiler.program import Program, Result, Sections, Variant
 from vllm_mpk.compiler.tasks import Operator, Pool, Task
 from vllm_mpk.compiler.tuning import Tuning

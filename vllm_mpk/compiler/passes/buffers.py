@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from vllm_mpk import _C
-from vllm_mpk.compiler.events import Events
-from vllm_mpk.compiler.polling import Arena
+from vllm_mpk.compiler.passes.events import Events
+from vllm_mpk.compiler.passes.polling import Arena
 from vllm_mpk.compiler.tasks import Task, element_bytes, padded_bytes
 from vllm_mpk.ir.graph import Graph, Node
 

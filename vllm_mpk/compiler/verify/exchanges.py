@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from typing import TYPE_CHECKING
 
-from vllm_mpk.compiler.accesses import Access, invalid, pushed_buffers, require
+from vllm_mpk.compiler.verify.accesses import Access, invalid, pushed_buffers, require
 
 if TYPE_CHECKING:
     from vllm_mpk.compiler.program import Program

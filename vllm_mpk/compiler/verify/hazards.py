@@ -15,7 +15,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_mpk import _C
-from vllm_mpk.compiler.accesses import Access, Region, invalid, pushed_buffers, require
+from vllm_mpk.compiler.verify.accesses import Access, Region, invalid, pushed_buffers, require
 from vllm_mpk.ops.rearm import Rearm
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""The passes, one a file. `compile_program` gives their order."""

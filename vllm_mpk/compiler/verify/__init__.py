@@ -1,0 +1,1 @@
+"""The verifiers, which check a program's bytes and trust no compiler pass."""
