@@ -1,6 +1,7 @@
 import os
 from importlib.util import find_spec
 
+import heap  # isort: skip (it speeds up the imports below)
 import pytest
 import torch
 
@@ -17,6 +18,10 @@ def pytest_configure():
     from vllm_mpk.measure.side_by_side import share_the_gpu
 
     share_the_gpu()
+
+
+def pytest_collection_finish():
+    heap.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -1,10 +1,10 @@
 """Real vLLM engines over small checkpoints, and their logits against transformers."""
 
 import functools
-import gc
 from contextlib import contextmanager
 from importlib.util import find_spec, module_from_spec
 
+import heap
 import torch
 from models import attention_for, error_ratio
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -46,17 +46,26 @@ def prompts(*lengths, seed=0):
 def running(path, mpk=None, **options):
     import vllm
 
+    inspect_models_in_this_process()
     settings = {**SMALL_ENGINE, "dtype": "bfloat16" if ON_GPU else "float32", **options}
     settings = {name: value for name, value in settings.items() if value is not None}
     mpk = {"force": True, **(mpk or {})}
-    engine = Engine(vllm.LLM(path, **settings, **vllm_mpk.engine_args(**mpk)), path)
-    try:
-        yield engine
-    finally:
-        vars(engine).pop("llm").llm_engine.engine_core.shutdown()
-        gc.collect()
-        # vLLM 0.26 would give the next engine this one's pool, which is freed.
-        type(vllm.platforms.current_platform)._global_graph_pool = None
+    start = vllm.LLM  # imported before the heap is frozen
+    with heap.collected():
+        engine = Engine(start(path, **settings, **vllm_mpk.engine_args(**mpk)), path)
+        try:
+            yield engine
+        finally:
+            vars(engine).pop("llm").llm_engine.engine_core.shutdown()
+            # vLLM 0.26 would give the next engine this one's pool, which is freed.
+            type(vllm.platforms.current_platform)._global_graph_pool = None
+
+
+def inspect_models_in_this_process():
+    """vLLM would start a process for each new architecture, which takes ten seconds to import."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()
 
 
 @contextmanager
@@ -88,7 +97,9 @@ class Engine:
     def generate(self, token_lists, tokens, **options):
         from vllm import SamplingParams
 
-        sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=-1)
+        sampling = SamplingParams(
+            temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=-1, detokenize=False
+        )
         inputs = [{"prompt_token_ids": prompt} for prompt in token_lists]
         return self.llm.generate(inputs, sampling, use_tqdm=False, **options)
 

@@ -4,7 +4,6 @@ import json
 import sys
 
 import pytest
-import torch
 from bursts import (
     K,
     assert_all_blocks_free,
@@ -23,7 +22,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from vllm_mpk.ops.sample import _kept_tokens
-from vllm_mpk.ops.sampling import Sampling, perturb
+from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.serving import path_choice as policy
 from vllm_mpk.serving.path_timing import SAMPLES, Races
 
@@ -129,16 +128,10 @@ class TestOneEngine:
             assert counts["tokens"] == sum(offsets)
 
     def test_eos_at_every_offset(self, engine):
-        # Tokens depend on the seed almost alone at this temperature, so the noise tells which
-        # seed draws EOS at which offset.
-        def draws_eos(seed, offset):
-            scores = perturb(
-                torch.zeros(1000), torch.arange(1000), Sampling(1, 1.0, seed=seed), 4 + offset
-            )
-            return scores[EOS] > scores[:EOS].max() + 3
-
+        # Tokens depend on the seed almost alone at this temperature. At its offset, each of
+        # these seeds gives EOS more noise than any other token, by 3.
         offsets = range(1, K + 2)
-        each = [{"seed": next(s for s in range(10**6) if draws_eos(s, n))} for n in offsets]
+        each = [{"seed": seed} for seed in [456, 36579, 5976, 15357, 10695, 10958, 35319, 777]]
         inputs, settings = prompts(*[5] * len(each)), {"temperature": 2.0, "ignore_eos": False}
         with expecting_bursts(engine):
             ours = generate(engine, inputs, each, max_tokens=12, **settings)

@@ -5,9 +5,11 @@ Importing this module patches vLLM. Only the plugin's own worker does so, and on
 
 from vllm.v1.worker.cpu_worker import CPUWorker as Worker  # isort: skip (it must patch torch first)
 
+from dataclasses import replace
 from typing import Any
 
 import torch
+from triton.runtime import interpreter
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
@@ -105,6 +107,25 @@ def _sample(
     return logits.argmax(-1)
 
 
+def _speed_up_interpreter() -> None:
+    """Triton's interpreter runs vLLM's own kernels. This drops work that changes no result."""
+    # It checks each integer operation for overflow, and outside debug mode ignores the outcome.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+    # It patches triton.language for every call, and restores it for a compiler that never runs.
+    patch_language, patched = interpreter._patch_lang, set()
+
+    def patch_once(function: Any) -> Any:
+        if function not in patched:
+            patch_language(function)
+            patched.add(function)
+        return interpreter._LangPatchScope()
+
+    interpreter._patch_lang = patch_once
+
+
+_speed_up_interpreter()
 _gumbel_sample, sampler.gumbel_sample = sampler.gumbel_sample, _sample
 topk_topp_sampler.HAS_TRITON = False  # that kernel crashes the interpreter; vLLM has a torch path
 topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
