@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from cases import OUTPUT_TOKENS, WARM_UP_TOKENS, parser
-from remote import Remote
+from harness.cases import OUTPUT_TOKENS, WARM_UP_TOKENS, parser
+from harness.remote import Remote
 
 import vllm_mpk
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.measure.case import Case
-from vllm_mpk.measure.timing import stream_bytes_per_ms
+from vllm_mpk.measure.timing import bandwidth_bytes_per_ms
 from vllm_mpk.measure.workload import random_model
 
 SAMPLINGS: dict[str, dict[str, Any]] = {
@@ -66,7 +66,7 @@ def main() -> None:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
         # The compile is cold, and two engines of one model do not write the same cache files.
         own_caches = {"MPK_CACHE_DIR": scratch, "VLLM_CACHE_ROOT": scratch}
-        rate = stream_bytes_per_ms()
+        rate = bandwidth_bytes_per_ms()
         torch.cuda.empty_cache()
         print(f"stream rate {rate / 1e9:.2f} TB/s")
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from cases import OUTPUT_TOKENS, WARM_UP_TOKENS, parser
-from remote import Remote
+from harness.cases import OUTPUT_TOKENS, WARM_UP_TOKENS, parser
+from harness.remote import Remote
 
 import vllm_mpk
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.case import Case
-from vllm_mpk.measure.timing import stream_bytes_per_ms
+from vllm_mpk.measure.timing import bandwidth_bytes_per_ms
 from vllm_mpk.measure.workload import random_model
 
 GREEDY = {"temperature": 0}
@@ -28,7 +28,10 @@ class Timing(NamedTuple):
 
 
 def time_engine(model: str, plugin: dict[str, Any], args: Namespace) -> dict[Case, Timing]:
-    options = {"worker_extension_cls": "routers.EvenRouting", "max_model_len": args.max_model_len}
+    options = {
+        "worker_extension_cls": "harness.routers.EvenRouting",
+        "max_model_len": args.max_model_len,
+    }
     timings = {}
     with closing(Remote({}, model, options | plugin, args.cases)) as arm:
         backend = arm("call_worker", "spread_routing")
@@ -53,7 +56,7 @@ def main() -> None:
     options.add_argument("--repeats", type=int, default=3, help="default: %(default)s")
     options.add_argument("--max-model-len", type=int, help="a low one needs less memory")
     args = options.parse_args()
-    rate = stream_bytes_per_ms()
+    rate = bandwidth_bytes_per_ms()
     torch.cuda.empty_cache()
     for model in args.models:
         ours, stock = (time_engine(model, x, args) for x in (vllm_mpk.engine_args(force=True), {}))

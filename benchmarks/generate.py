@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from cases import OUTPUT_TOKENS, parser
+from harness.cases import OUTPUT_TOKENS, parser
 
 import vllm_mpk
 from vllm_mpk.frontend.transformers import trace_causal_lm

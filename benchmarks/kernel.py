@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from cases import parser
+from harness.cases import parser
 
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.case import Case
-from vllm_mpk.measure.timing import median_ms, stream_bytes_per_ms
+from vllm_mpk.measure.timing import bandwidth_bytes_per_ms, median_ms
 from vllm_mpk.measure.workload import random_context, random_model
 from vllm_mpk.runtime.decoder import Decoder
 
@@ -43,7 +43,7 @@ def measure(name: str, cases: list[Case], rate: float) -> None:
 
 def main() -> None:
     args = parser(__doc__, "1x295 8x295 16x295 1x8192 8x4096").parse_args()
-    rate = stream_bytes_per_ms()
+    rate = bandwidth_bytes_per_ms()
     for name in args.models:
         measure(name, args.cases, rate)
 

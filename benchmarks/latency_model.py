@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from cases import parser
+from harness.cases import parser
+from harness.sharding import trace_shard
 from transformers import AutoConfig
 
 from vllm_mpk.ir.graph import Rank
 from vllm_mpk.measure.case import Case
-from vllm_mpk.measure.sharding import trace_shard
-from vllm_mpk.measure.timing import median_ms, stream_bytes_per_ms
+from vllm_mpk.measure.timing import bandwidth_bytes_per_ms, median_ms
 from vllm_mpk.measure.workload import random_context, random_model
 from vllm_mpk.runtime.decoder import Decoder
 
@@ -53,7 +53,7 @@ def estimate(name: str, ranks: int, cases: list[Case], rate: float) -> None:
 def main() -> None:
     options = parser(__doc__, "1x295 8x295")
     options.add_argument("--ranks", nargs="+", type=int, default=[2, 4, 8])
-    args, rate = options.parse_args(), stream_bytes_per_ms()
+    args, rate = options.parse_args(), bandwidth_bytes_per_ms()
     print(f"{torch.cuda.get_device_name()}, stream rate {rate / 1e9:.2f} TB/s; times in ms")
     print("| Model | GPUs | Batch x context | A layer, us | Without the link | Modelled | Floor |")
     print("|---" * 7 + "|")

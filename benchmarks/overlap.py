@@ -4,12 +4,12 @@ before their projection had ended."""
 from pathlib import Path
 
 import numpy as np
-from cases import parser
+from harness.cases import parser
+from harness.side_by_side import SideBySide, share_the_gpu
 from numpy.typing import NDArray
 
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.case import Case
-from vllm_mpk.measure.side_by_side import SideBySide, share_the_gpu
 from vllm_mpk.measure.timeline import Timeline
 from vllm_mpk.measure.workload import random_context, random_model
 from vllm_mpk.runtime.cuda import CudaExecutor

@@ -9,8 +9,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from cases import OUTPUT_TOKENS, WARM_UP_TOKENS, parser
-from remote import Remote
+from harness.cases import OUTPUT_TOKENS, WARM_UP_TOKENS, parser
+from harness.remote import Remote
 from transformers import AutoConfig
 
 import vllm_mpk
@@ -32,7 +32,7 @@ def time_arm(name: str, model: str, args: Namespace) -> list[float]:
     environment, options = ARMS[name]
     sizes = {"tensor_parallel_size": args.ranks, "max_model_len": args.max_model_len}
     if is_mixture := hasattr(AutoConfig.from_pretrained(model), "num_experts_per_tok"):
-        sizes["worker_extension_cls"] = "routers.EvenRouting"
+        sizes["worker_extension_cls"] = "harness.routers.EvenRouting"
     with closing(Remote(environment, model, options | sizes, None)) as arm:
         if is_mixture:
             print(f"MoE back end {arm('call_worker', 'spread_routing')}")

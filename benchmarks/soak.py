@@ -15,8 +15,8 @@ import httpx
 import psutil
 import pynvml
 import torch
+from harness.serving import serving
 from prometheus_client.parser import text_string_to_metric_families
-from serving import serving
 
 SETTINGS: list[dict[str, Any]] = [
     {"temperature": 0},

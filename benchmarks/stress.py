@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from harness.side_by_side import SideBySide, share_the_gpu
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vllm_mpk import _C
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.case import Case
-from vllm_mpk.measure.side_by_side import SideBySide, share_the_gpu
 from vllm_mpk.measure.workload import random_context
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.build import ROW_LIMITS, Cubin, compile_kernel, kernel_source

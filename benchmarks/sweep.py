@@ -9,8 +9,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from cases import OUTPUT_TOKENS, parser
-from remote import Remote
+from harness.cases import OUTPUT_TOKENS, parser
+from harness.remote import Remote
 
 import vllm_mpk
 from vllm_mpk.measure.case import Case

@@ -10,8 +10,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 import httpx
-from cases import OUTPUT_TOKENS, WARM_UP_TOKENS, parser, positions_needed
-from serving import serving
+from harness.cases import OUTPUT_TOKENS, WARM_UP_TOKENS, parser, positions_needed
+from harness.serving import serving
 
 from vllm_mpk.measure.case import Case
 

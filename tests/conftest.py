@@ -15,7 +15,7 @@ if find_spec("vllm"):
 
 def pytest_configure():
     # This imports Triton, which must see the variables above.
-    from vllm_mpk.measure.side_by_side import share_the_gpu
+    from harness.side_by_side import share_the_gpu
 
     share_the_gpu()
 

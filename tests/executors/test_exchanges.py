@@ -9,6 +9,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from harness.sharding import trace_shard
+from harness.side_by_side import SideBySide
 from models import make_model
 from programs import edited
 from rank_process import run_rank
@@ -21,8 +23,6 @@ from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.compiler.verify.exchanges import check_together
 from vllm_mpk.ir.graph import Rank
 from vllm_mpk.measure.case import Case
-from vllm_mpk.measure.sharding import trace_shard
-from vllm_mpk.measure.side_by_side import SideBySide
 from vllm_mpk.measure.workload import random_context
 from vllm_mpk.ops.collect import Collect
 from vllm_mpk.ops.sampling import Sampling

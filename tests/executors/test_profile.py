@@ -17,8 +17,7 @@ from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.case import Case
-from vllm_mpk.measure.export import write_picture, write_trace
-from vllm_mpk.measure.timeline import Timeline
+from vllm_mpk.measure.timeline import Timeline, write_picture, write_trace
 from vllm_mpk.measure.workload import random_context, random_model
 from vllm_mpk.runtime.decoder import Decoder
 

@@ -18,9 +18,8 @@ from rig import Rig
 from vllm_mpk.cli.tune import tune_graph
 from vllm_mpk.compiler.tuning import CHOICES, Tuning, untuned
 from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.measure.autotune import RejectedError, Trials, search
 from vllm_mpk.measure.case import Case
-from vllm_mpk.measure.search import RejectedError, search
-from vllm_mpk.measure.trials import Trials
 from vllm_mpk.measure.workload import random_model
 from vllm_mpk.ops.merge import Merge
 from vllm_mpk.ops.sampling import Sampling

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from cuda.bindings import nvrtc
+from harness.sharding import trace_shard
 from models import MIXTURES, OTHERS, make_model, make_other
 from rig import Rig
 from servers import SUPPORT
@@ -18,7 +19,6 @@ from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.graph import Rank
-from vllm_mpk.measure.sharding import trace_shard
 from vllm_mpk.ops.receive import Receive
 from vllm_mpk.ops.rotary import Rotary
 from vllm_mpk.runtime import build

@@ -4,11 +4,11 @@ import os
 import time
 
 import torch
+from harness.sharding import caches_of, trace_shard
 from models import make_model
 from rig import Rig
 from torch import distributed
 
-from vllm_mpk.measure.sharding import caches_of, trace_shard
 from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.runtime.peers import GroupPeers
 

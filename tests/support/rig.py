@@ -5,11 +5,11 @@ from inspect import signature
 from typing import NamedTuple
 
 import torch
+from harness.side_by_side import SideBySide
 from models import error_ratio
 from transformers import DynamicCache
 
 from vllm_mpk.frontend.transformers import trace_causal_lm
-from vllm_mpk.measure.side_by_side import SideBySide
 from vllm_mpk.runtime.decoder import Decoder, LayerCache
 from vllm_mpk.runtime.executor import StepInputs
 

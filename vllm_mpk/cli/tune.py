@@ -13,9 +13,8 @@ from vllm_mpk.cli.common import plain_console, require_gpu
 from vllm_mpk.compiler.tuning import Tuning, untuned
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.graph import Graph
+from vllm_mpk.measure.autotune import RejectedError, Trials, search
 from vllm_mpk.measure.case import Case
-from vllm_mpk.measure.search import RejectedError, search
-from vllm_mpk.measure.trials import Trials
 from vllm_mpk.measure.workload import random_model
 from vllm_mpk.runtime.tunings import load_tuning, store_tuning, tuning_path
 

@@ -22,7 +22,7 @@ def median_ms(launch: Callable[[], Any], repeats: int = 50) -> float:
     return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
 
 
-def stream_bytes_per_ms() -> float:
+def bandwidth_bytes_per_ms() -> float:
     memory = torch.randn(2**31, device="cuda")
     cubin, _ = compile_kernel((SOURCES / "stream.cu").read_text())
     span = np.array([memory.data_ptr(), memory.nbytes], np.uint64)

@@ -11,7 +11,7 @@ _arm: Any = None  # in that process
 def _start(environment: dict[str, str], *arguments: Any) -> None:
     global _arm
     os.environ.update(environment, VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
-    from arm import Arm
+    from harness.arm import Arm
 
     _arm = Arm(*arguments)
 

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import torch
 
+from harness.sharding import caches_of, trace_shard
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.graph import Rank
-from vllm_mpk.measure.sharding import caches_of, trace_shard
 from vllm_mpk.runtime.decoder import Decoder, LayerCache
 from vllm_mpk.runtime.executor import StepInputs
 from vllm_mpk.runtime.peers import Peers

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vllm_mpk.measure.case import Case
 
-MODELS = Path(__file__).parent / "models"
+MODELS = Path(__file__).resolve().parents[1] / "models"
 OUTPUT_TOKENS, WARM_UP_TOKENS = 512, 32
 SPARE_POSITIONS = 64  # a row's last block is part empty
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 import vllm
-from cases import positions_needed
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from harness.cases import positions_needed
 from vllm_mpk.measure.case import Case
 
 ARRIVALS = 100
