@@ -1,4 +1,4 @@
-"""A worker extension that makes dummy weights route as evenly as a trained model's can."""
+"""This worker extension makes dummy weights route as evenly as a trained model's can."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ class EvenRouting:
     model_runner: Any
 
     def spread_routing(self) -> str:
-        """Returns the MoE back end's name.
+        """Return the MoE back end's name.
 
         With these weights each token and layer has its own uniform draw of experts, and greedy
         decoding wanders over the vocabulary. Every engine gets the same ones.

@@ -1,4 +1,4 @@
-"""A server in processes of its own, on a free port."""
+"""A server under test runs in processes of its own, on a free port."""
 
 import socket
 import subprocess
@@ -13,7 +13,7 @@ import psutil
 
 @contextmanager
 def serving(arguments: list[str]) -> Iterator[tuple[httpx.Client, psutil.Process]]:
-    """Runs Python with these arguments, and waits until it is healthy."""
+    """Run Python with these arguments, and wait until the server is healthy."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, *arguments, "--host", "127.0.0.1", "--port", str(port)]

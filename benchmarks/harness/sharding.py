@@ -1,4 +1,4 @@
-"""Cuts a transformers model over ranks as engines do, so that they can be run without one."""
+"""This module shards a transformers model as engines do, so that ranks can run without one."""
 
 import copy
 from collections.abc import Mapping
@@ -16,24 +16,24 @@ from vllm_mpk.runtime.decoder import LayerCache
 VOCABULARY_PADDING = 64
 
 
-def _share(x: torch.Tensor, dim: int, rank: Rank, units: int | None = None) -> torch.Tensor:
-    """A copy. Where there are fewer units than ranks, as of KV heads, neighbours get the same."""
+def _shard(x: torch.Tensor, dim: int, rank: Rank, units: int | None = None) -> torch.Tensor:
+    """Copy the rank's shard. Units, such as KV heads, are replicated if ranks outnumber them."""
     parts = min(units or rank.count, rank.count)
     own = x.chunk(parts, dim)[rank.index * parts // rank.count]
     return own.clone(memory_format=torch.contiguous_format)
 
 
 def caches_of(rank: Rank, caches: Mapping[str, LayerCache]) -> dict[str, LayerCache]:
-    """Copies of its heads of the whole model's caches."""
+    """Copy the rank's heads out of the whole model's caches."""
     return {
-        name: LayerCache(*(_share(x, 1, rank, x.shape[1]) for x in (cache.keys, cache.values)))
+        name: LayerCache(*(_shard(x, 1, rank, x.shape[1]) for x in (cache.keys, cache.values)))
         for name, cache in caches.items()
     }
 
 
 @torch.no_grad()
 def trace_shard(model: Any, rank: Rank, alone: bool = False) -> Graph:
-    """For models with Llama's module names. A shard that runs `alone` sends to itself only."""
+    """The model must have Llama's module names. A shard that runs `alone` sends only to itself."""
     shard = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
     for name, module in shard.named_modules():
         kind = name.rpartition(".")[2]
@@ -57,18 +57,18 @@ def _cut(kind: str, module: Any, rank: Rank, kv_heads: int) -> None:
         own: torch.Tensor | None
         match kind, name:
             case "k_proj" | "v_proj", _:
-                own = _share(weight, 0, rank, kv_heads)
+                own = _shard(weight, 0, rank, kv_heads)
             case "q_proj" | "gate_proj" | "up_proj", _:
-                own = _share(weight, 0, rank)
-            case "o_proj" | "down_proj", "bias":  # the sum must hold it once
+                own = _shard(weight, 0, rank)
+            case "o_proj" | "down_proj", "bias":  # The all-reduce must add the bias only once.
                 own = None if rank.index else weight
             case ("o_proj" | "down_proj", _) | ("experts", "down_proj"):
-                own = _share(weight, -1, rank)
+                own = _shard(weight, -1, rank)
             case "experts", "gate_up_proj":
-                own = _share(weight.unflatten(1, (2, -1)), 2, rank).flatten(1, 2)
+                own = _shard(weight.unflatten(1, (2, -1)), 2, rank).flatten(1, 2)
             case "embed_tokens" | "lm_head", _:
                 padding = -len(weight) % VOCABULARY_PADDING
-                own = _share(nn.functional.pad(weight, (0, 0, 0, padding)), 0, rank)
+                own = _shard(nn.functional.pad(weight, (0, 0, 0, padding)), 0, rank)
             case _:
                 own = weight.clone()
         setattr(module, name, None if own is None else nn.Parameter(own, requires_grad=False))

@@ -1,4 +1,4 @@
-"""Runs all of a model's ranks in one process: on one GPU, each with its share of the SMs."""
+"""All of a model's ranks run in one process. On a GPU, each gets its share of the SMs."""
 
 import os
 import random
@@ -21,12 +21,12 @@ T = TypeVar("T")
 
 
 class TakingTurns(Peers):
-    """Ranks as threads, of which one runs at a time. The seed decides which."""
+    """Each rank is a thread, and one runs at a time. The seed decides which."""
 
     def __init__(self, seed: int) -> None:
         self._random, self._changed = random.Random(seed), threading.Condition()
         self._running: list[int] = []
-        self._turn, self._values = 0, dict[int, Any]()
+        self._active, self._values = 0, dict[int, Any]()
 
     def run(self, ranks: int, work: Callable[[int], T]) -> list[T]:
         self._running, self._values, self._ranks = list(range(ranks)), {}, ranks
@@ -34,7 +34,7 @@ class TakingTurns(Peers):
 
         def thread(rank: int) -> T:
             with self._changed:
-                self._changed.wait_for(lambda: self._turn == rank)
+                self._changed.wait_for(lambda: self._active == rank)
                 try:
                     return work(rank)
                 finally:
@@ -47,7 +47,7 @@ class TakingTurns(Peers):
 
     def gather(self, value: T) -> list[T]:
         values = self._values
-        values[self._turn] = value
+        values[self._active] = value
         if len(values) == self._ranks:
             self._values = {}
         while len(values) < self._ranks:
@@ -59,17 +59,17 @@ class TakingTurns(Peers):
     def pause(self, is_waiting: bool) -> None:
         """A rank mostly goes on, since only one that is far ahead shows a missing wait."""
         if is_waiting or self._random.random() < 0.05:
-            rank = self._turn
+            rank = self._active
             self._pass_on()
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._turn == rank)
+            self._changed.wait_for(lambda: self._active == rank)
 
     def _pass_on(self) -> None:
-        self._turn = self._random.choice(self._running or [0])
+        self._active = self._random.choice(self._running or [0])
 
 
 def share_the_gpu() -> None:
-    """Before CUDA starts. A rank could otherwise queue up behind one that waits for it."""
+    """Call this before CUDA starts, or a rank could queue up behind one that waits for it."""
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
 
 
@@ -84,7 +84,7 @@ class SideBySide:
         tuning: Tuning | None = None,
         seed: int = 0,
     ) -> None:
-        """`sms` are each rank's."""
+        """`sms` is the number of SMs that each rank gets."""
         self._streams = []
         if model.device.type == "cuda":
             sms = sms or torch.cuda.get_device_properties().multi_processor_count // ranks
@@ -114,7 +114,7 @@ class SideBySide:
             if not self._streams:
                 return work(self.decoders[rank])
             with torch.cuda.stream(stream := self._streams[rank]):
-                stream.query()  # which gives this thread torch's context
+                stream.query()  # Any CUDA call gives this thread torch's context.
                 return work(self.decoders[rank])
 
         for stream in self._streams:

@@ -1,4 +1,4 @@
-"""`vllm-mpk profile`: where the time of one decode step goes."""
+"""`vllm-mpk profile` shows where the time of one decode step goes."""
 
 import sys
 from pathlib import Path
@@ -24,7 +24,7 @@ def profile(model: str, case: Case, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with console.status(Text(f"Compiling {model}")):
             decoder = Decoder(trace_causal_lm(random_model(model, "cuda")))
-        rate = bandwidth_bytes_per_ms()
+        bandwidth = bandwidth_bytes_per_ms()
         caches, inputs, kv_bytes = random_context(decoder.graph, case)
         decoder.bind(caches, inputs)
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
@@ -39,7 +39,7 @@ def profile(model: str, case: Case, folder: Path) -> None:
     write_trace(timeline, folder / "trace.json")
     write_picture(timeline, folder / "timeline.png")
     console.print(f"{model} on {torch.cuda.get_device_name()}, {case} tokens of context")
-    console.print(breakdown(timeline.shares(kv_bytes, rate / 1e3, experts)))
+    console.print(breakdown(timeline.shares(kv_bytes, bandwidth / 1e3, experts)))
     if layers := len(decoder.graph.mixtures):
         console.print(f"The rows chose {experts / layers:.1f} distinct experts a layer.")
     console.print(f"A step takes {step_ms * 1e3:.0f} µs, and {timeline.end.max():.0f} when traced.")

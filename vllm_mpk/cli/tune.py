@@ -1,4 +1,4 @@
-"""`vllm-mpk tune`: searches the compiler's choices on this GPU, and stores the fastest."""
+"""`vllm-mpk tune` searches the compiler's choices on this GPU, and stores the fastest."""
 
 import sys
 import time
@@ -35,7 +35,7 @@ def tune(model: str, cases: Sequence[Case], seconds: float) -> None:
 def tune_graph(graph: Graph, trials: Trials, seconds: float, console: Console) -> None:
     """Each gain is stored at once, so neither Ctrl-C nor a candidate that traps can lose it."""
     best = default = untuned(graph)
-    started, last = time.monotonic(), 0.0
+    started, elapsed_before = time.monotonic(), 0.0
 
     def describe(tuning: Tuning) -> str:
         changes = tuning.changes_from(default).items()
@@ -49,13 +49,15 @@ def tune_graph(graph: Graph, trials: Trials, seconds: float, console: Console) -
             else:
                 console.print(f"{describe(tuning)}: {outcome - 1:+.1%}", style="bold" * is_best)
             if is_best:
-                store_tuning(graph, best := tuning)
+                best = tuning
+                store_tuning(graph, best)
             elapsed = time.monotonic() - started
-            if elapsed + (elapsed - last) > seconds:
+            candidate_seconds, elapsed_before = elapsed - elapsed_before, elapsed
+            if elapsed + candidate_seconds > seconds:
                 console.print("Another candidate would not fit the budget.")
                 break
-            progress.update(bar, completed=(last := elapsed))
-    store_tuning(graph, best)  # an earlier winner may have lost
+            progress.update(bar, completed=elapsed)
+    store_tuning(graph, best)  # The tuning that an earlier run stored may have lost.
     if best != default:
         console.print(_comparison(trials.times[best]))
     console.print(f"Stored {describe(best)} in {tuning_path(graph)}")

@@ -1,1 +1,1 @@
-"""Measures the megakernel on a GPU, without an engine."""
+"""This package times, profiles and tunes the megakernel on a GPU, without an engine."""

@@ -1,4 +1,4 @@
-"""Checks and times a tuning, beside the untuned program."""
+"""The autotuner changes one choice at a time, and checks and times each candidate."""
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -16,15 +16,15 @@ from vllm_mpk.measure.workload import random_context
 from vllm_mpk.runtime.build import LocalMemoryError
 from vllm_mpk.runtime.decoder import Decoder
 
-# Of a row's RMS logit. Random weights amplify errors: in Qwen3-0.6B's and Llama-3.2-1B's shapes,
-# on the reference executor, rounding moves it by up to 5% and one wrong KV page by over 50%.
+# This bounds the relative RMS error of a row's logits. Random weights amplify errors. In the shapes
+# of Qwen3-0.6B and Llama-3.2-1B, rounding gives up to 5%, and one wrong KV block gives over 50%.
 TOLERANCE = 0.15
-REPEATS = 20  # a race can move logits by less than the tolerance, but not always alike
-ROUNDS = 2  # the best counts, so one disturbed timing makes no winner
+REPEATS = 20  # A data race may stay within the tolerance, but it does not repeat bit for bit.
+ROUNDS = 2  # The faster round counts, so one disturbed timing cannot make a winner.
 
 Timer = Callable[[Callable[[], Any]], float]
 _TIMER = partial(median_ms, repeats=25)
-LEAST_GAIN = 0.003  # a smaller one may be noise
+LEAST_GAIN = 0.003  # A smaller gain may be noise.
 
 
 class RejectedError(Exception):
@@ -33,21 +33,21 @@ class RejectedError(Exception):
 
 class Attempt(NamedTuple):
     tuning: Tuning
-    outcome: float | RejectedError  # its time over the untuned time
+    outcome: float | RejectedError  # A number is the candidate's time over the untuned time.
     is_best: bool
 
 
 def search(
     relative_time: Callable[[Tuning], float], untuned: Tuning, first: Tuning
 ) -> Iterator[Attempt]:
-    """Ends when no single change to the best tuning is left to try. It may be stopped sooner."""
+    """This is coordinate descent. It ends when no single change to the best is left to try."""
     best, best_time, tried = untuned, 1.0, {untuned}
 
     def candidates() -> Iterator[Tuning]:
         yield first
-        lap_began_with = None
-        while lap_began_with != best:
-            lap_began_with = best
+        best_before_sweep = None
+        while best_before_sweep != best:
+            best_before_sweep = best
             for name, choices in CHOICES.items():
                 for choice in choices:
                     yield replace(best, **{name: choice})
@@ -71,11 +71,13 @@ class Trials:
         self._untuned = Decoder(graph, tuning=untuned(graph))
         self._contexts = {case: random_context(graph, case) for case in cases}
         self._timer = timer
-        self._logits: dict[tuple[Case, tuple[int, ...]], torch.Tensor] = {}  # by rounding
-        self.times: dict[Tuning, dict[Case, tuple[float, float]]] = {}  # untuned, then tuned
+        # Tunings that round alike must give the same bits, so the first one's logits are kept.
+        self._logits: dict[tuple[Case, tuple[int, ...]], torch.Tensor] = {}
+        # Each pair is the untuned time and the candidate's time, in ms.
+        self.times: dict[Tuning, dict[Case, tuple[float, float]]] = {}
 
     def relative_time(self, tuning: Tuning) -> float:
-        """The geometric mean over the cases. Both are timed each time, since clocks drift."""
+        """Return the geometric mean over the cases. Clocks drift, so the baseline is retimed."""
         try:
             candidate = Decoder(self._untuned.graph, tuning=tuning)
         except LocalMemoryError:
@@ -91,7 +93,7 @@ class Trials:
 
         expected, logits = (step().logits.clone() for step in (base, tuned))
         error = ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
-        if not error <= TOLERANCE:  # NaN fails too
+        if not error <= TOLERANCE:  # This form rejects NaN too.
             raise RejectedError(f"its logits are off by {error:.1%} at {case}")
         if not all(torch.equal(tuned().logits, logits) for _ in range(REPEATS)):
             raise RejectedError(f"its logits vary from run to run at {case}")
@@ -99,7 +101,6 @@ class Trials:
         first_alike = self._logits.setdefault((case, candidate.tuning.rounding), logits)
         if not torch.equal(first_alike, logits):
             raise RejectedError(f"its logits differ from a kernel's that rounds alike at {case}")
-        bases, tuneds = zip(
-            *([self._timer(base), self._timer(tuned)] for _ in range(ROUNDS)), strict=True
-        )
-        return min(bases), min(tuneds)
+        rounds = [(self._timer(base), self._timer(tuned)) for _ in range(ROUNDS)]
+        base_ms, tuned_ms = map(min, zip(*rounds, strict=True))
+        return base_ms, tuned_ms

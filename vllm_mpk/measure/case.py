@@ -1,4 +1,4 @@
-"""A batch to time, as the command line spells it."""
+"""A case is a batch to time. The command line parses it before it imports torch."""
 
 import re
 from argparse import ArgumentTypeError
@@ -8,7 +8,7 @@ _GROUP = re.compile(r"([1-9][0-9]*)x([1-9][0-9]*)")
 
 
 class Case(NamedTuple):
-    groups: tuple[tuple[int, int], ...]  # so many rows, each with this context
+    groups: tuple[tuple[int, int], ...]  # Each is a count of requests, and their context length.
 
     @staticmethod
     def parse(text: str) -> "Case":

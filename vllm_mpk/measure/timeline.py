@@ -1,4 +1,4 @@
-"""One traced step: when each task ran, and what it waited for."""
+"""A timeline says when each task of one traced step ran, and what it waited for."""
 
 import json
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ Times = NDArray[np.float64]
 
 
 class Share(NamedTuple):
-    """Microseconds of a step, averaged over the SMs."""
+    """An operator takes these microseconds of a step, averaged over the SMs."""
 
     streaming: float
     dependency: float
@@ -32,7 +32,7 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class Timeline:
-    """Arrays by task. Times are in microseconds from the start of the step."""
+    """Each array has one entry for each task. Times are in microseconds into the step."""
 
     program: Program
     operators: NDArray[np.str_]
@@ -44,10 +44,10 @@ class Timeline:
 
     @staticmethod
     def of(program: Program, spans: NDArray[np.void]) -> "Timeline":
-        """From [tasks, warps] spans. The warp that waited longest for its inputs stands for each
-        task, since the others then wait for it."""
+        """`spans` has the shape [tasks, warps]. The warp that waited longest for its inputs stands
+        for each task, since the others then wait for it."""
         span = spans[np.arange(len(spans)), spans["dependency_cycles"].argmax(1)]
-        # One warp's ends follow each other, so a task begins where the last on its SM ended.
+        # An SM runs its tasks in order, so each begins where the one before it ended.
         origin, sms = spans["begin_ns"].min(), task_sms(program)
         end = (spans["end_ns"].max(1) - origin) / 1e3
         follows = np.diff(sms, prepend=-1) == 0
@@ -58,7 +58,7 @@ class Timeline:
         return Timeline(program, operators, sms, begin, end, *waits)
 
     def shares(self, kv_bytes: int, bytes_per_us: float, experts_read: int = 0) -> dict[str, Share]:
-        """By operator, in the model's order, with all layers summed."""
+        """Sum each operator over all layers. The result is in the model's order."""
         bodies = operator_bodies(self.program)
         attentions = sum(isinstance(body, Attention) for body in bodies)
         for_one_row = sum(x.router.top_k for x in bodies if isinstance(x, Experts) and x.gated)
@@ -77,7 +77,7 @@ class Timeline:
 
 
 def task_sms(program: Program) -> NDArray[np.int64]:
-    """By task, the SM whose queue holds it."""
+    """Return the SM whose queue holds each task."""
     return np.repeat(np.arange(program.count("sms")), np.diff(program.sections.queue_starts))
 
 
@@ -104,7 +104,7 @@ def operator_names(program: Program) -> list[str]:
 
 
 def write_trace(timeline: Timeline, path: Path) -> None:
-    """In the Trace Event format, with a track for each SM."""
+    """Write the Trace Event format, which Perfetto opens, with a track for each SM."""
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "thread_name", "pid": 0, "tid": sm, "args": {"name": f"SM {sm}"}}
         for sm in range(timeline.program.count("sms"))
@@ -118,7 +118,7 @@ def write_trace(timeline: Timeline, path: Path) -> None:
 
 
 def write_picture(timeline: Timeline, path: Path) -> None:
-    """Layers from the middle of the step. Blank time is spent waiting for a dependency."""
+    """Draw layers from the middle of the step. Blank time is spent waiting for a dependency."""
     attention = timeline.operators == "attention"
     ops = timeline.program.sections.tasks["op"]
     layer_ends = [timeline.end[ops == op].max() for op in np.unique(ops[attention])]

@@ -1,4 +1,4 @@
-"""Times launches, and the stream rate that sets a step's floor."""
+"""This module times launches, and measures the memory bandwidth that sets a step's floor."""
 
 import statistics
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from vllm_mpk.runtime.driver import Kernel
 
 
 def median_ms(launch: Callable[[], Any], repeats: int = 50) -> float:
+    """Launches are queued back to back, so the time does not include the host's."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     for _ in range(5):
         launch()
@@ -23,6 +24,7 @@ def median_ms(launch: Callable[[], Any], repeats: int = 50) -> float:
 
 
 def bandwidth_bytes_per_ms() -> float:
+    """Time a kernel that does nothing but read a buffer which is far larger than L2."""
     memory = torch.randn(2**31, device="cuda")
     cubin, _ = compile_kernel((SOURCES / "stream.cu").read_text())
     span = np.array([memory.data_ptr(), memory.nbytes], np.uint64)

@@ -1,4 +1,4 @@
-"""A model's shapes with random weights and a random context."""
+"""A workload has a real model's shapes, with random weights and a random KV cache."""
 
 from typing import Any, NamedTuple
 
@@ -19,11 +19,11 @@ BLOCK_SIZE = 64
 class Context(NamedTuple):
     caches: dict[str, LayerCache]
     inputs: StepInputs
-    kv_bytes: int  # that a step reads
+    kv_bytes: int  # One decode step reads this much of the caches.
 
 
 def random_model(name: str, device: str, **overrides: Any) -> Any:
-    """Only the configuration is read."""
+    """Only the configuration is read, so the checkpoint's weights need not be there."""
     config = AutoConfig.from_pretrained(name, **overrides)
     require_unquantized(config)
     with torch.device(device):
@@ -31,7 +31,7 @@ def random_model(name: str, device: str, **overrides: Any) -> Any:
 
 
 def random_context(graph: Graph, case: Case) -> Context:
-    """Each row's blocks are scattered over the cache."""
+    """Each request's blocks are scattered over the cache, as they are in a busy engine."""
     counts = [ceil_div(context, BLOCK_SIZE) for context in case.contexts]
     caches = {}
     with torch.device(graph.device):
