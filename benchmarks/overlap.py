@@ -29,8 +29,8 @@ def report(ranks: SideBySide, case: Case) -> None:
     names, ops = Timeline.of(program, traces[0]).operators, program.sections.tasks["op"]
     ends = np.stack([spans["end_ns"].max(1) for spans in traces])  # ranks are placed alike
     for name in ("o_proj", "down_proj"):
-        op = ops[names == name].max()  # the last layer's; its Collect follows it
-        assert set(names[ops == op + 1]) == {"collect"}
+        op = ops[names == name].max()  # the last layer's; its AllReduce follows it
+        assert set(names[ops == op + 1]) == {"all_reduce"}
         leads = (int(ends[:, ops == op].max()) - ends[:, ops == op + 1].astype(np.int64)) / 1e3
         early = f"{(leads > 0).sum()} of {leads.size}"
         cells = f"{name} | {early} | {leads.max():.1f} | {-leads.min():.1f}"

@@ -33,7 +33,7 @@ TURNS_TO_WRAP = 1000
 LATE_CYCLES = 400_000  # a few steps' time
 REPORT_EVERY = 50_000  # steps
 # Each MPK_JITTER's share of the launches. Rare delays leave a few warps far behind all others.
-# Frequent ones shuffle every hand-over, but make a step several times as long.
+# Frequent ones shuffle every dependency, but make a step several times as long.
 JITTERS = {12: 0.95, 4: 0.05}
 
 

@@ -27,7 +27,8 @@ constexpr int kMaxOperands = 10;
 constexpr int kMaxBurst = 16;
 constexpr int kMaxStops = 9;
 constexpr int kMaxRanks = 8;
-constexpr u16 kUnwritten = 0xffff;  // fills polled buffers between turns; no arithmetic gives it
+constexpr u16 kUnwritten =
+    0xffff;  // fills polled buffers between iterations; no arithmetic gives it
 constexpr int kCounterStride = 32;  // one event a cache line, so that polls do not collide
 
 constexpr int kWorkerWarps = 8;
@@ -107,7 +108,7 @@ struct Step {
   DevicePointer<i64> sampled;  // out: [rows][burst]
   DevicePointer<int> counts;   // out: [rows], how many of those are tokens
   u32 block_size, rows;
-  u32 burst;  // turns to decode and sample; 0 for one turn that ends at the logits
+  u32 burst;  // iterations to decode and sample; 0 for one iteration that ends at the logits
   Sampling sampling[kMaxRows];
 };
 
@@ -130,7 +131,7 @@ struct Span {
 // The ranks of a tensor-parallel model map each other's workspaces, which are laid out alike.
 struct Peers {
   i64 offsets[kMaxRanks];       // bytes from a place in this rank's to the same in each rank's
-  DevicePointer<u32> arrivals;  // [kMaxRanks][kCounterStride], the turn that each has come to
+  DevicePointer<u32> arrivals;  // [kMaxRanks][kCounterStride], the iteration that each has come to
   u32 rank;
 };
 
@@ -140,8 +141,8 @@ struct Launch {
   DevicePointer<const u32> signals;
   DevicePointer<const Binding> bindings;  // [operators][kMaxOperands]
   DevicePointer<u32> counters;            // [counted_events][kCounterStride]
-  DevicePointer<u32> epochs;              // [sms], turns finished so far
-  DevicePointer<u32> pools;               // [pools][kCounterStride], 0 between turns
+  DevicePointer<u32> epochs;              // [sms], iterations finished so far
+  DevicePointer<u32> pools;               // [pools][kCounterStride], 0 between iterations
   DevicePointer<u64> claims;              // items claimed so far, then experts chosen so far
   DevicePointer<Fault> fault;
   u32 end_event, end_count, counted_events;

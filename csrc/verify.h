@@ -89,8 +89,8 @@ inline void send_signals(const Program& program, const Task& task, std::vector<u
   for (u32 i = 0; i < task.signal_count; ++i) ++counters[program.signals[task.first_signal + i]];
 }
 
-// Counters are never reset: turn n waits for n * wait_count. That holds only if every turn
-// adds exactly wait_count.
+// Counters are never reset: iteration n waits for n * wait_count. That holds only if every
+// iteration adds exactly wait_count.
 inline void check_counts(const Program& program) {
   std::vector<u64> totals(program.header.events);
   for (const Task& task : program.tasks) send_signals(program, task, totals);

@@ -11,10 +11,10 @@
 namespace mpk {
 
 struct Dispatcher : Role {
-  // Past it the rows are this turn's, and the last turn's KV is visible, also to those who are
-  // given an item. A body that calls it does so in every turn.
+  // Past it the rows are this iteration's, and the last iteration's KV is visible, also to those
+  // who are given an item. A body that calls it does so in every iteration.
   __device__ void await_rows() {
-    await_barrier<kQueueWait>(launch, shared.rows_ready, current().turn % 2);
+    await_barrier<kQueueWait>(launch, shared.rows_ready, current().iteration % 2);
   }
 
   // Every part of the pool must pass the same `count` and `is_ragged`. `describe` gives an item,
@@ -38,7 +38,7 @@ struct Dispatcher : Role {
     give({kNone});
   }
 
-  // A body calls this before it polls an activation. Re-arming precedes the turn's rows.
+  // A body calls this before it polls an activation. The reset precedes the iteration's rows.
   __device__ void await_inputs() {
     await_rows();
     if (current().task.wait_event < launch.counted_events)
@@ -61,8 +61,8 @@ struct Dispatcher : Role {
   }
 
  private:
-  // Each part claims until it draws a blank. That makes `count` draws a turn, so the counter
-  // wraps to 0 just as the turn's last one is made.
+  // Each part claims until it draws a blank. That makes `count` draws an iteration, so the counter
+  // wraps to 0 just as the iteration's last one is made.
   __device__ u32 claim(u32 parts, u32 count) const {
     u32 nth = parts;
     if (lane == 0) {

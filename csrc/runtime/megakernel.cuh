@@ -47,13 +47,13 @@ __device__ __forceinline__ void run_megakernel(const Launch& launch) {
   Shared& shared = block_memory[0];
   const u32 first = launch.queue_starts[blockIdx.x], end = launch.queue_starts[blockIdx.x + 1];
   if (threadIdx.x < launch.step.rows)
-    shared.rows[threadIdx.x] = first_turn(launch.step, threadIdx.x);
+    shared.rows[threadIdx.x] = first_iteration(launch.step, threadIdx.x);
   if (threadIdx.x == 32) init_barriers(shared);
   __syncthreads();
 
-  const u32 turns = max(launch.step.burst, 1u);
+  const u32 iterations = max(launch.step.burst, 1u);
   const auto run_queue = [&](auto role, auto run_body) {
-    while (role.queue.count < turns * (end - first)) {
+    while (role.queue.count < iterations * (end - first)) {
       role.begin_task();
       const u32 body = role.body();
       ((Bodies::serves(body) && (run_body(Bodies{}, role), true)) || ...);
@@ -74,7 +74,7 @@ __device__ __forceinline__ void run_megakernel(const Launch& launch) {
     if (warp == kWorkerWarps)
       run_queue(Loader{{launch, shared}}, [](auto body, Loader& loader) { body.load(loader); });
     else if (warp == kWorkerWarps + 1)
-      Scheduler{launch, shared, first, end - first, turns}.run();
+      Scheduler{launch, shared, first, end - first, iterations}.run();
     else if (warp == kWorkerWarps + 2)
       run_queue(Dispatcher{{launch, shared}},
                 [](auto body, Dispatcher& dispatcher) { body.dispatch(dispatcher); });

@@ -1,8 +1,8 @@
 // What ranks do to each other's memory. They only write there, so every poll stays on its own GPU.
 //
-// A piece of a collective is pushed into the same polled buffer of every rank. Within a turn that
-// needs no fence (see polling.cuh). Between turns the ranks meet, so that a fast one cannot push
-// into a buffer which a slow one has yet to read or re-arm.
+// A piece of a collective is pushed into the same polled buffer of every rank. Within an iteration
+// that needs no fence (see polling.cuh). Between iterations the ranks meet, so that a fast one
+// cannot push into a buffer which a slow one has yet to read or reset.
 #pragma once
 
 #include "ptx/math.cuh"
@@ -30,8 +30,8 @@ __device__ void await_peers(const Launch& launch, u32 task, LateRank late_rank) 
     if (polls == kPolls) give_up(launch.fault, kPeerWait, task, rank);
 }
 
-// For a scheduler warp that has acquired the end of its rank's last turn. The first block's release
-// passes that on, so past this, every rank's reads and re-arming precede this SM's pushes.
+// For a scheduler warp that has acquired the end of its rank's last iteration. The first block's
+// release passes that on, so past this, every rank's reads and reset precede this SM's pushes.
 __device__ inline void meet_peers(const Launch& launch, u32 epoch, u32 lane) {
   u32* arrivals = launch.peers.arrivals;
   if (blockIdx.x == 0 && lane < kRanks)

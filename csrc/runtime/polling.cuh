@@ -1,6 +1,6 @@
-// Hand-overs through the data itself. Between turns a polled buffer is all kUnwritten, and a turn
-// writes each element once, so a reader that sees anything else has the final value. That needs
-// no fence, which would wait for all the weights in flight.
+// Dependencies through the data itself. Between iterations a polled buffer is all kUnwritten, and
+// an iteration writes each element once, so a reader that sees anything else has the final value.
+// That needs no fence, which would wait for all the weights in flight.
 //
 // kUnwritten is a NaN that arithmetic never gives: its NaNs have the sign bit clear.
 #pragma once

@@ -1,6 +1,6 @@
-// While a hand-over holds the workers up, the ring fills and memory falls idle. The prefetcher then
-// carries the stream on into L2. It walks the loader's sequence, and fetches a stage only if the
-// one kLookahead before it has landed and the loader has still not come to it.
+// While a dependency holds the workers up, the ring fills and memory falls idle. The prefetcher
+// then carries the stream on into L2. It walks the loader's sequence, and fetches a stage only if
+// the one kLookahead before it has landed and the loader has still not come to it.
 #pragma once
 
 #include "runtime/roles.cuh"

@@ -87,7 +87,7 @@ struct Role {
   }
 };
 
-// It does not wait for a task's event, so it may read only what no task of this turn writes.
+// It does not wait for a task's event, so it may read only what no task of this iteration writes.
 struct Loader : Role {
   // These keep memory busy. More would only queue up ahead of the workers' reads.
   static constexpr int kInFlight = 3;

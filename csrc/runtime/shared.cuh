@@ -17,7 +17,7 @@ struct alignas(16) QueuedTask {
   Binding operands[kMaxOperands];
   Task task;
   u32 index;  // of the task, for a fault
-  u32 turn;
+  u32 iteration;
   ptx::Barrier announced;  // the task and its operands are here
   ptx::Barrier ready;      // its event has fired if it is counted, and the last task finished
   ptx::Barrier finished;   // every role has left it, so the entry is free
@@ -56,8 +56,8 @@ struct Shared {
   QueuedTask queue[kQueueDepth];
   QueuedItem items[kItemDepth];
   Row rows[kMaxRows];
-  volatile u32 issued;                   // stages that the loader has started on
-  ptx::Barrier rows_ready;               // they are this turn's, and the last turn's KV is visible
+  volatile u32 issued;      // stages that the loader has started on
+  ptx::Barrier rows_ready;  // they are this iteration's, and the last iteration's KV is visible
   ptx::Barrier filled[kStages];          // the loader's copies have landed
   ptx::Barrier drained[kStages];         // every worker warp has read the stage
   Choice choices[kItemDepth][kMaxRows];  // of each entry of `items`

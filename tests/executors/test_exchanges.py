@@ -24,7 +24,7 @@ from vllm_mpk.compiler.verify.exchanges import check_together
 from vllm_mpk.ir.graph import Rank
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.workload import random_context
-from vllm_mpk.ops.collect import Collect
+from vllm_mpk.ops.all_reduce import AllReduce
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime import reference_link
 from vllm_mpk.runtime.decoder import Decoder
@@ -52,7 +52,7 @@ def test_each_piece_waits_for_one_tile_and_is_pushed_from_it(pair):
     check_together(pair)
     tasks = pair[0].sections.tasks
     sums = [i for i, x in enumerate(pair[0].variants) if "residual" in x.operands]
-    assert all(isinstance(pair[0].variants[i].body, Collect) for i in sums)
+    assert all(isinstance(pair[0].variants[i].body, AllReduce) for i in sums)
     reducing = tasks[np.isin(tasks["body"], sums)]
     assert len(reducing) == 4 * 4 and set(reducing["wait_count"]) == {1}
     assert len(set(reducing["wait_event"])) == len(reducing)
@@ -90,9 +90,9 @@ def test_exchanges_in_different_orders_are_a_deadlock(pair):
 
 def test_a_piece_that_nothing_awaits_is_a_race(pair):
     def read_the_own_twice(sections):
-        next(operands_of(pair[0], sections, lambda x: type(x) is Collect))["piece1"]["start"] = 0
+        next(operands_of(pair[0], sections, lambda x: type(x) is AllReduce))["piece1"]["start"] = 0
 
-    with pytest.raises(ValueError, match="may land after its re-arming"):
+    with pytest.raises(ValueError, match="may land after its reset"):
         edited(pair[0], read_the_own_twice)
 
 
@@ -121,7 +121,7 @@ def test_a_piece_of_odd_width_is_declined_by_name():
         compile_program(graph, 4, False, Tuning())
 
 
-def test_ranks_that_did_not_meet_between_turns_would_lose_pieces(monkeypatch):
+def test_ranks_that_did_not_meet_between_iterations_would_lose_pieces(monkeypatch):
     rig = rig_of(make_model("llama"), 4).start([5], steps=4)
     assert len(rig.decoder.burst([Sampling(4)], 6)[0]) == 4
     monkeypatch.setattr(reference_link.Link, "meet", lambda link: None)
@@ -164,7 +164,7 @@ except RuntimeError:
 """
 LOSSES = {
     "to start the step": "stepping = [first]",
-    # It says that it has come to the next turn, and then runs none of it.
+    # It says that it has come to the next iteration, and then runs none of it.
     "to send its piece to task": "stepping = [first]\n"
     "first.executors[0].arrivals.view(torch.int32)[32] += 1",
 }

@@ -58,7 +58,7 @@ def test_the_most_experts_and_choices_match(device):
     assert rig.error(rig.step()) <= 1
 
 
-def test_float16_with_counted_hand_overs_matches(device):
+def test_float16_with_counted_dependencies_matches(device):
     assert_matches(make_other("qwen2_moe", device, torch.float16), tuning=Tuning(polled=False))
 
 
@@ -194,14 +194,14 @@ def test_the_guess_is_the_router_on_the_layers_input(monkeypatch):
     torch.testing.assert_close(guesses[0], normed @ layer.mlp.gate.weight.T)
 
 
-def test_a_burst_routes_each_turn_afresh(device):
+def test_a_burst_routes_each_iteration_afresh(device):
     rig = Rig(make_other("qwen3_moe", device)).start([9, 30, 17], steps=4)
     tokens, counts, _ = rig.decoder.burst([Sampling(4), Sampling(1), Sampling(4)], 31)
     assert counts.tolist() == [4, 1, 4]
-    for turn in range(4):
+    for iteration in range(4):
         best = rig.step().logits.argmax(-1)
-        assert torch.equal(best[::2], tokens[::2, turn])
-        if turn < 3:
+        assert torch.equal(best[::2], tokens[::2, iteration])
+        if iteration < 3:
             rig.advance()
             rig.inputs.token_ids[:] = best
 
@@ -248,7 +248,7 @@ class TestProgram:
         for sm in range(12):
             bodies = [x.body for x in self.queue(program, sm)]
             gated, _ = (i for i, body in enumerate(bodies) if hasattr(body, "router"))
-            assert bodies[gated - 1].depth == 160
+            assert bodies[gated - 1].k == 160
 
     def test_logits_that_only_the_queue_orders_are_a_race(self):
         """The dispatcher runs ahead of its SM's tasks."""

@@ -93,9 +93,9 @@ def test_a_burst_samples_over_all_ranks_vocabularies(device, ranks):
     if device == "cpu":
         alone = Rig(model).start(pasts, steps=4).decoder.burst(samplings, 31).tokens
         assert tokens == [x[: len(y)].tolist() for x, y in zip(alone, tokens, strict=True)]
-    for turn, token in enumerate(tokens[0]):
+    for iteration, token in enumerate(tokens[0]):
         assert rig.step().logits[0].argmax() == token
-        if turn < 3:
+        if iteration < 3:
             rig.advance()
             rig.inputs.token_ids[0] = token
 

@@ -141,7 +141,7 @@ DROPS = {
     # Word 4 starts the first operator's second binding, the embedding's output.
     "data": 'executor.memory["bindings"].view(torch.int64)[4] = elsewhere.data_ptr()',
 }
-DROPPED_HAND_OVER = """
+DROPPED_DEPENDENCY = """
 import torch
 from models import make_model
 from rig import Rig
@@ -159,9 +159,9 @@ except RuntimeError:
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("drop", DROPS.values(), ids=DROPS)
-def test_a_dropped_hand_over_ends_in_a_named_time_out(drop):
+def test_a_dropped_dependency_ends_in_a_named_time_out(drop):
     # The trap costs a process its CUDA context, so it gets one of its own.
-    command = [sys.executable, "-c", DROPPED_HAND_OVER.format(drop=drop)]
+    command = [sys.executable, "-c", DROPPED_DEPENDENCY.format(drop=drop)]
     done = subprocess.run(
         command,
         cwd=SUPPORT,

@@ -105,14 +105,14 @@ def test_orders_differ_from_step_to_step(graph):
     assert len(orders[0]) == executor.program.count("tasks")
 
 
-def test_a_layer_has_five_hand_overs_and_attention_waits_only_for_its_heads(graph):
+def test_a_layer_has_five_dependencies_and_attention_waits_only_for_its_heads(graph):
     program = compile_program(graph, 16, False, Tuning())
     tasks = program.sections.tasks
     kinds = kinds_of(program, tasks)
-    # q, k and v are one hand-over with an event for each KV head. The first is the embedding's.
-    awaited = set(tasks["wait_event"][~np.isin(kinds, ["Summarize", "Rearm", "Sample"])]) - {
-        _C.NONE
-    }
+    # q, k and v are one dependency with an event for each KV head. The first is the embedding's.
+    awaited = set(
+        tasks["wait_event"][~np.isin(kinds, ["PartialArgmax", "ResetSentinels", "Sample"])]
+    ) - {_C.NONE}
     assert len(awaited) == 1 + 4 * (2 + 4)
     assert tasks["wait_count"][kinds == "Attention"].max() <= 16 // 2 + 1
 
@@ -132,16 +132,20 @@ def test_an_event_goes_uncounted_only_if_its_waiters_poll(graph, split):
     tasks = program.sections.tasks[program.sections.tasks["wait_event"] != _C.NONE]
     counted = tasks["wait_event"] < program.count("counted_events")
     assert set(kinds_of(program, tasks[~counted])) == {"Linear", "Attention", "Norm"}
-    assert set(kinds_of(program, tasks[counted])) - {"Merge"} == {"Summarize", "Sample", "Rearm"}
+    assert set(kinds_of(program, tasks[counted])) - {"Merge"} == {
+        "PartialArgmax",
+        "Sample",
+        "ResetSentinels",
+    }
 
 
-def test_rearming_waits_for_every_sm():
+def test_the_reset_waits_for_every_sm():
     program = compile_program(trace_causal_lm(make_model(vocab_size=24)), 16, False, Tuning())
     *_, tasks, starts, signals = program.sections
     kinds = kinds_of(program, tasks)
-    (event,) = set(tasks["wait_event"][kinds == "Rearm"])
+    (event,) = set(tasks["wait_event"][kinds == "ResetSentinels"])
     for queue in np.split(np.arange(len(tasks)), starts[1:-1]):
-        last = tasks[queue[~np.isin(kinds[queue], ["Rearm", "Sample"])][-1]]
+        last = tasks[queue[~np.isin(kinds[queue], ["ResetSentinels", "Sample"])][-1]]
         assert event in signals[last["first_signal"] :][: last["signal_count"]]
 
 

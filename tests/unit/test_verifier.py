@@ -121,13 +121,13 @@ def count_only_the_end(program, sections):
     sections.header["end_event"], sections.header["counted_events"] = 0, 1
 
 
-def rearm_at_once(program, sections):
-    task = first_of(program, "Rearm")
+def reset_at_once(program, sections):
+    task = first_of(program, "ResetSentinels")
     sections.tasks["wait_event"][task], sections.tasks["wait_count"][task] = _C.NONE, 0
 
 
-def rearm_too_little(program, sections):
-    sections.tasks["tile"]["end"][first_of(program, "Rearm")] -= 8
+def reset_too_little(program, sections):
+    sections.tasks["tile"]["end"][first_of(program, "ResetSentinels")] -= 8
 
 
 def leave_a_polled_buffer_out(program, sections):
@@ -142,15 +142,15 @@ def reuse_a_polled_buffer(program, sections):
 
 def reuse_the_logits(program, sections):
     offsets = sections.buffers["offset"]
-    offsets[output_of(program, "Summarize")] = offsets[program.logits.buffer]
+    offsets[output_of(program, "PartialArgmax")] = offsets[program.logits.buffer]
 
 
 def reuse_a_result(program, sections):
     offsets = sections.buffers["offset"]
-    offsets[output_of(program, "Summarize")] = offsets[program.hidden.buffer]
+    offsets[output_of(program, "PartialArgmax")] = offsets[program.hidden.buffer]
 
 
-def end_the_turn_early(program, sections):
+def end_the_iteration_early(program, sections):
     sections.header["end_event"] -= 1
 
 
@@ -209,13 +209,13 @@ def share_a_kv_cache(program, sections):
         (take_a_norm_from_a_buffer, "does not declare"),
         (share_a_kv_cache, "share a KV cache"),
         (count_only_the_end, "may read its partials before"),
-        (rearm_at_once, "may overwrite memory before task"),
-        (rearm_too_little, "buffer 0 is never written"),
+        (reset_at_once, "may overwrite memory before task"),
+        (reset_too_little, "buffer 0 is never written"),
         (leave_a_polled_buffer_out, "may read its input before"),
         (reuse_a_polled_buffer, "race: task .* may read"),
         (reuse_the_logits, "may overwrite memory before"),
         (reuse_a_result, "may overwrite memory before the caller"),
-        (end_the_turn_early, "the next turn may start before task"),
+        (end_the_iteration_early, "the next iteration may start before task"),
         (overlap_two_tiles, "written twice"),
         (leave_a_gap, "never written"),
         (reach_outside, "outside its output"),

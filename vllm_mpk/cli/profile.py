@@ -32,7 +32,7 @@ def profile(model: str, case: Case, folder: Path) -> None:
     executor = decoder.executor(case.rows, case.longest)
     assert isinstance(executor, CudaExecutor)
     step_ms = median_ms(lambda: executor.step(case.rows))
-    experts = executor.experts_read // executor.turns
+    experts = executor.experts_read // executor.iterations
     with console.status("Compiling the traced kernel"):
         timeline = Timeline.of(executor.program, executor.trace(case.rows))
 

@@ -3,10 +3,10 @@
 from vllm_mpk.compiler.passes.buffers import allocate
 from vllm_mpk.compiler.passes.encoding import encode
 from vllm_mpk.compiler.passes.events import find_events
+from vllm_mpk.compiler.passes.expert_prefetch import prefetch_experts
 from vllm_mpk.compiler.passes.fusion import fuse
-from vllm_mpk.compiler.passes.guessing import guess_experts
 from vllm_mpk.compiler.passes.placement import place
-from vllm_mpk.compiler.passes.polling import find_arena, rearm
+from vllm_mpk.compiler.passes.polling import find_arena, reset_sentinels
 from vllm_mpk.compiler.passes.sampler import sampler
 from vllm_mpk.compiler.passes.splitting import split_attention
 from vllm_mpk.compiler.program import Program
@@ -19,13 +19,13 @@ def compile_program(graph: Graph, sms: int, split: bool, tuning: Tuning) -> Prog
     sampling = sampler(graph.logits, sms) if graph.logits.size else ()
     operators = [*fuse(graph, tuning), *sampling]
     if tuning.polled:  # a counted event would hold a guess back until the choice
-        operators = guess_experts(operators)
+        operators = prefetch_experts(operators)
     if split:
         operators = split_attention(operators, sms, tuning)
     arena = find_arena(operators, graph, tuning.polled)
     if arena.members:
         # Beside the draw, which leaves most SMs idle.
-        operators.insert(-1 if sampling else len(operators), rearm(arena))
+        operators.insert(-1 if sampling else len(operators), reset_sentinels(arena))
     tasks = place(operators, sms)
     events = find_events(tasks, set(arena.members))
     workspace = allocate(tasks, events, arena, graph)

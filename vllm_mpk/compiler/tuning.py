@@ -9,10 +9,10 @@ from vllm_mpk.ops.splits import STAGE_POSITIONS
 
 DEEPEST_RING = 11  # no more stages fit in shared memory
 
-# Both measured on an H100. A hand-over includes the least time of the task that it starts.
+# Both measured on an H100. A dependency includes the least time of the task that it starts.
 STREAM_BYTES_PER_SECOND = 3.23e12
-HAND_OVER_SECONDS = 3.6e-6
-HAND_OVERS_A_LAYER = 5
+DEPENDENCY_SECONDS = 3.6e-6
+DEPENDENCIES_A_LAYER = 5
 
 
 def _one_of(default: int, *others: int) -> Any:
@@ -32,12 +32,12 @@ class Tuning:
     # The fewest positions in a split of attention. Each warp takes a stage, so fewer save no time.
     min_span: int = _one_of(_C.WORKER_WARPS * STAGE_POSITIONS, 128, 512)
     tile_rows: int = _one_of(8, 16, 32)  # a projection's tiles are multiples of this
-    # Splitting costs a hand-over. That pays once a head's past no longer fits the ring.
+    # Splitting costs a dependency. That pays once a head's past no longer fits the ring.
     split_from: int = _one_of((DEEPEST_RING + 1) * STAGE_POSITIONS, 256, 640)
     max_splits: int = _one_of(32, 8)
     ring_stages: int = _one_of(DEEPEST_RING, 9)
     fused_norms: bool = _one_of(True, False)
-    polled: bool = _one_of(True, False)  # otherwise every hand-over is counted
+    polled: bool = _one_of(True, False)  # otherwise every dependency is counted
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -58,7 +58,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {f.name: f.metadata["choices"] for f in fi
 
 
 def untuned(graph: Graph) -> Tuning:
-    """A layer lasts as long as its stream of weights or its chain of hand-overs, which overlap.
+    """A layer lasts as long as its stream of weights or its chain of dependencies, which overlap.
 
     Where the chain is the longer, the ring is never short of weights, so a prefetch only delays
     the polls, and the SMs are free to finish attention sooner in shorter spans. So it is
@@ -68,7 +68,7 @@ def untuned(graph: Graph) -> Tuning:
     head_bytes = last.elements * graph.dtype.itemsize if graph.logits.size else 0
     stream = (graph.weight_bytes - head_bytes) / STREAM_BYTES_PER_SECOND
     collectives = sum(isinstance(node, Collective) for node in graph.nodes)
-    chain = (len(graph.attentions) * HAND_OVERS_A_LAYER + collectives) * HAND_OVER_SECONDS
+    chain = (len(graph.attentions) * DEPENDENCIES_A_LAYER + collectives) * DEPENDENCY_SECONDS
     return (
         Tuning(lookahead_stages=0, min_span=128) if chain > stream or graph.mixtures else Tuning()
     )

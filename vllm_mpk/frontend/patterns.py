@@ -19,7 +19,16 @@ from vllm_mpk.ir.graph import Weight
 
 def recognise(builder: Builder, expression: Apply) -> Expression:
     """The output of the node that the expression spells, or else the expression, still pending."""
-    for pattern in (_identity, _residual, _scale, _tanh, _gated, _admit, _rms_norm, whole_rope):
+    for pattern in (
+        _identity,
+        _residual,
+        _scale,
+        _tanh,
+        _gated,
+        _sigmoid_gate,
+        _rms_norm,
+        whole_rope,
+    ):
         if (result := pattern(builder, expression)) is not None:
             return result
     return expression
@@ -61,7 +70,7 @@ def _gated(builder: Builder, expression: Apply) -> Expression | None:
     return None
 
 
-def _admit(builder: Builder, expression: Apply) -> Expression | None:
+def _sigmoid_gate(builder: Builder, expression: Apply) -> Expression | None:
     """x * sigmoid(one number a token)"""
     for x, share in operands("mul", expression):
         match share, locate(x):
@@ -70,7 +79,7 @@ def _admit(builder: Builder, expression: Apply) -> Expression | None:
             ), Located() as source:
                 if inner.are(gate, source.token):
                     return builder.add_like(
-                        source, graph.Admit(source.columns.size, source.columns, gate.whole)
+                        source, graph.SigmoidGate(source.columns.size, source.columns, gate.whole)
                     )
     return None
 

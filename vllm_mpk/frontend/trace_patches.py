@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 
-class Respelling(ExitStack):
+class TracePatches(ExitStack):
     def replace(self, table: dict[str, Any], name: str, value: Any) -> None:
         if name in table:
             self.callback(table.__setitem__, name, table[name])

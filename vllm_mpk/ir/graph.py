@@ -115,7 +115,7 @@ class Gated(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Admit(Node):
+class SigmoidGate(Node):
     """`input` times the sigmoid of `gate`, which has one column."""
 
     input: Columns

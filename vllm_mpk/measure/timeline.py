@@ -99,7 +99,7 @@ def operator_names(program: Program) -> list[str]:
             for slot in ("weight", "up_weight")
             if externals.get(slot, _C.NONE) != _C.NONE
         ]
-        names.append(" + ".join(dict.fromkeys(modules)) or type(body).__name__.lower())
+        names.append(" + ".join(dict.fromkeys(modules)) or body.stem())
     return names
 
 

@@ -58,6 +58,11 @@ class Body(ABC):
     has_parts: ClassVar[bool] = False  # it writes only the rows or items of its part of a tile
     pooled: ClassVar[bool] = False  # the parts of a tile may claim its items as they fall free
 
+    @classmethod
+    def stem(cls) -> str:
+        """The name of the operator's Python file, and of its CUDA file in csrc/ops."""
+        return cls.__module__.rpartition(".")[2]
+
     def code_key(self) -> Hashable:
         """Generic bodies of one kind share code if they agree in this."""
         return None

@@ -59,14 +59,14 @@ class Experts(Body):
             )
 
     @property
-    def depth(self) -> int:
+    def k(self) -> int:
         return self.width if self.gated else self.inner
 
     def code_key(self) -> Hashable:
         return self.router, self.inner
 
     def constants(self) -> dict[str, float]:
-        whole_chunks = self.depth % CHUNK_COLUMNS == 0
+        whole_chunks = self.k % CHUNK_COLUMNS == 0
         return {**asdict(self.router), "inner": self.inner, "whole_chunks": whole_chunks}
 
     def options(self) -> dict[str, float | None]:
@@ -79,7 +79,7 @@ class Experts(Body):
         }
 
     def arguments(self) -> tuple[int, float]:
-        return self.depth, self.epsilon
+        return self.k, self.epsilon
 
     def cost(self) -> int:
         """For one row."""

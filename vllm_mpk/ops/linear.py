@@ -14,7 +14,7 @@ class Linear(Body):
     """A projection. Before it may come a norm, and after it, in this order, a bias, a gate, a
     scale, `soft_cap * tanh` and a residual."""
 
-    depth: int
+    k: int
     outputs: int
     tile_rows: int
     norm_offset: float | None = None  # None without a norm
@@ -29,13 +29,13 @@ class Linear(Body):
     awaits_all_rows, reads_late = ("input",), ("residual",)
 
     def __post_init__(self) -> None:
-        if self.depth % 8:
+        if self.k % 8:
             raise UnsupportedError(
-                f"a projection has {self.depth} input features, which is not a multiple of 8"
+                f"a projection has {self.k} input features, which is not a multiple of 8"
             )
 
     def constants(self) -> dict[str, float]:
-        return {"whole_chunks": self.depth % CHUNK_COLUMNS == 0}
+        return {"whole_chunks": self.k % CHUNK_COLUMNS == 0}
 
     def options(self) -> dict[str, float | None]:
         return {
@@ -47,16 +47,16 @@ class Linear(Body):
         }
 
     def arguments(self) -> tuple[int, float]:
-        return self.depth, self.epsilon
+        return self.k, self.epsilon
 
     def cost(self) -> int:
-        return self.depth * self.outputs * (1 + self.gated)
+        return self.k * self.outputs * (1 + self.gated)
 
     def tiles(self, sms: int) -> list[Tile]:
         return cut(self.outputs, self.tile_rows, sms)
 
     def reads(self, tile: Tile) -> Regions:
-        return {"input": range(self.depth), "residual": range(tile.begin, tile.end)}
+        return {"input": range(self.k), "residual": range(tile.begin, tile.end)}
 
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
         span = slice(tile.begin, tile.end)

@@ -4,8 +4,8 @@ import torch
 
 from vllm_mpk import _C
 from vllm_mpk.ops.body import Body, Regions, Row, Tensors, Tile, ceil_div
+from vllm_mpk.ops.partial_argmax import ARGMAX_WIDTH
 from vllm_mpk.ops.sampling import Sampling, perturb
-from vllm_mpk.ops.summarize import SUMMARY_WIDTH
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Sample(Body):
     vocabulary: int
     span: int
 
-    operands = ("logits", "summaries")
+    operands = ("logits", "partials")
     has_parts = True
 
     def tiles(self, sms: int) -> list[Tile]:
@@ -24,7 +24,7 @@ class Sample(Body):
 
     def reads(self, tile: Tile) -> Regions:
         slices = ceil_div(self.vocabulary, self.span)
-        return {"logits": range(self.vocabulary), "summaries": range(slices * SUMMARY_WIDTH)}
+        return {"logits": range(self.vocabulary), "partials": range(slices * ARGMAX_WIDTH)}
 
     def writes(self, tile: Tile) -> Regions:
         return {}
@@ -39,7 +39,7 @@ class Sample(Body):
                 tokens = _kept_tokens(logits, row.sampling)
                 scores = perturb(logits[tokens], tokens, row.sampling, row.position)
             else:
-                scores, tokens = tensors["summaries"][index].view(-1, SUMMARY_WIDTH).T
+                scores, tokens = tensors["partials"][index].view(-1, ARGMAX_WIDTH).T
             row.sampled.append(int(tokens[scores.argmax()].nan_to_num(0)))
 
 

@@ -1,4 +1,4 @@
-"""A request's sampling settings, and its noise. The twin of csrc/tasks/logits.cuh."""
+"""A request's sampling settings, and its noise. The twin of csrc/ops/logits.cuh."""
 
 from typing import NamedTuple
 

@@ -68,7 +68,7 @@ def kernel_source(program: Program, row_limit: int, traced: bool = False) -> str
         for slot, operand in enumerate(body.operands):
             constants[operand] = str(slot) if operand in present else "mpk::kAbsent"
         name = type(body).__name__
-        lines += [f'#include "tasks/{name.lower()}.cuh"', f"struct {op} {{"]
+        lines += [f'#include "ops/{body.stem()}.cuh"', f"struct {op} {{"]
         lines += [f"  static constexpr auto {key} = {value};" for key, value in constants.items()]
         for option in body.options():
             choice = _choice({index: variants[index].body.options()[option] for index in indices})

@@ -55,7 +55,7 @@ class CudaExecutor(Executor):
         self._launch["end_event"] = end = program.count("end_event")
         self._launch["end_count"] = np.count_nonzero(sections.signals == end)
         self._timer = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-        self._bursts = self._timed_turns = 0
+        self._bursts = self._timed_iterations = 0
         self._kernels = {
             rows: Kernel(x.code, ENTRY, self._launch, device) for rows, x in cubins.items()
         }
@@ -109,18 +109,18 @@ class CudaExecutor(Executor):
         ]
         self._launch_timed(kernel, burst.tokens.shape[1])
 
-    def _launch_timed(self, kernel: Kernel, turns: int) -> None:
+    def _launch_timed(self, kernel: Kernel, iterations: int) -> None:
         """A time is picked up once its launch has finished, so nothing waits."""
         start, stop = self._timer
-        if self._timed_turns and stop.query():
-            self.token_seconds = start.elapsed_time(stop) / 1e3 / self._timed_turns
-            self._timed_turns = 0
-        if timed := not self._timed_turns and self._bursts % TIMED_EVERY == 0:
+        if self._timed_iterations and stop.query():
+            self.token_seconds = start.elapsed_time(stop) / 1e3 / self._timed_iterations
+            self._timed_iterations = 0
+        if timed := not self._timed_iterations and self._bursts % TIMED_EVERY == 0:
             start.record()
         kernel.launch(self._sms, _C.BLOCK_THREADS)
         if timed:
             stop.record()
-            self._timed_turns = turns
+            self._timed_iterations = iterations
         self._bursts += 1
 
     def trace(self, rows: int) -> NDArray[np.void]:
@@ -139,7 +139,7 @@ class CudaExecutor(Executor):
     def forget(self) -> None:
         super().forget()
         self.memory["claims"].zero_()
-        self._bursts = self._timed_turns = 0
+        self._bursts = self._timed_iterations = 0
 
     def _require_residency(self) -> None:
         """By a launch with empty queues, since peers would wait for a real one that is refused."""

@@ -130,7 +130,7 @@ class Decoder:
     def burst(self, samplings: Sequence[Sampling], longest: int) -> Burst:
         """Like `step`, but sample, and go on from each token until the row stops.
 
-        `longest` bounds the lengths in the first turn.
+        `longest` bounds the lengths in the first iteration.
         """
         budgets = [sampling.budget for sampling in samplings]
         if not 1 <= min(budgets) <= max(budgets) <= _C.MAX_BURST:
@@ -148,7 +148,7 @@ class Decoder:
     def tasks_run(self) -> dict[str, int]:
         """By how they were dispatched. This waits for the device."""
         return {
-            "static": sum(x.turns * x.program.count("tasks") for x in self.executors),
+            "static": sum(x.iterations * x.program.count("tasks") for x in self.executors),
             "dynamic": sum(x.claims for x in self.executors),
         }
 

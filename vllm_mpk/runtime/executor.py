@@ -46,7 +46,7 @@ class Outputs(NamedTuple):
 class Burst(NamedTuple):
     tokens: torch.Tensor  # int64, [rows, the largest budget]; only the first `counts` are written
     counts: torch.Tensor  # int32
-    last: Outputs  # of the final turn, for the rows that reached it
+    last: Outputs  # of the final iteration, for the rows that reached it
 
 
 def shared_bytes(program: Program) -> int:
@@ -56,14 +56,14 @@ def shared_bytes(program: Program) -> int:
 
 class Executor(ABC):
     row_limits: tuple[int, ...]  # batches that between them run all of its code
-    token_seconds: float | None = None  # a recent burst's time for each turn
+    token_seconds: float | None = None  # a recent burst's time for each iteration
 
     def __init__(
         self, program: Program, device: torch.device, shared: DeviceMemory | HostMemory | None
     ) -> None:
         self.program, self.shared = program, shared
         self._peers: Peers | None = None
-        self.turns = 0
+        self.iterations = 0
         self._fault = np.zeros(1, _C.FAULT)  # never cleared
         if shared:
             self.arrivals, self.workspace = shared.tensor().tensor_split([ARRIVAL_BYTES])
@@ -89,7 +89,7 @@ class Executor(ABC):
     @property
     @abstractmethod
     def experts_read(self) -> int:
-        """Each counts once for a layer and turn, however many rows chose it."""
+        """Each counts once for a layer and iteration, however many rows chose it."""
 
     @abstractmethod
     def bind(
@@ -110,27 +110,27 @@ class Executor(ABC):
 
     def step(self, rows: int) -> Outputs:
         self._run(rows, (), None)
-        self.turns += 1
+        self.iterations += 1
         return self._outputs[rows]
 
     def burst(self, samplings: Sequence[Sampling]) -> Burst:
-        rows, turns = len(samplings), max(sampling.budget for sampling in samplings)
+        rows, iterations = len(samplings), max(sampling.budget for sampling in samplings)
         # New tensors: an engine may still be copying the last burst's to the host.
-        tokens = self.workspace.new_empty((rows, turns), dtype=torch.int64)
+        tokens = self.workspace.new_empty((rows, iterations), dtype=torch.int64)
         burst = Burst(tokens, tokens.new_empty(rows, dtype=torch.int32), self._outputs[rows])
         self._run(rows, samplings, burst)
-        self.turns += turns
+        self.iterations += iterations
         return burst
 
     def forget(self) -> None:
         """Leave the steps so far out of the counts and timings."""
-        self.turns, self.token_seconds = 0, None
+        self.iterations, self.token_seconds = 0, None
 
     def fault(self) -> str | None:
         """The wait that ran out and stopped an earlier step, if one did."""
         wait, sm, task, event = self._fault[0][["wait", "sm", "task", "event"]].item()
         if wait == _C.EVENT_WAIT and task == _C.NONE:
-            awaited = f"event {event}, which ends a turn"
+            awaited = f"event {event}, which ends an iteration"
         elif wait == _C.EVENT_WAIT:
             body = self.program.variants[self.program.sections.tasks["body"][task]].body
             awaited = f"event {event}, which starts task {task} ({type(body).__name__})"

@@ -20,7 +20,7 @@ from vllm_mpk.runtime.shared_memory import HostMemory
 
 
 class ReferenceExecutor(Executor):
-    """Each turn runs the tasks in a new random order that the events allow.
+    """Each iteration runs the tasks in a new random order that the events allow.
 
     The SMs' queues are ignored: events alone must keep a program right, wherever its tasks run.
     """
@@ -59,19 +59,21 @@ class ReferenceExecutor(Executor):
         self._link = Link(self.program, peers, list(map(self.shared.open, handles)), self._time_out)
 
     def _run(self, rows: int, samplings: Sequence[Sampling], burst: Burst | None) -> None:
-        batch = [self._first_turn(row, samplings[row] if burst else None) for row in range(rows)]
+        batch = [
+            self._first_iteration(row, samplings[row] if burst else None) for row in range(rows)
+        ]
         if burst is None:
-            return self._run_turn(batch)
-        started, turns = time.perf_counter(), burst.tokens.shape[1]
-        for _ in range(turns):
-            self._run_turn(batch)
-            batch = [self._next_turn(row) for row in batch]
-        self.token_seconds = (time.perf_counter() - started) / turns
+            return self._run_iteration(batch)
+        started, iterations = time.perf_counter(), burst.tokens.shape[1]
+        for _ in range(iterations):
+            self._run_iteration(batch)
+            batch = [self._next_iteration(row) for row in batch]
+        self.token_seconds = (time.perf_counter() - started) / iterations
         for index, row in enumerate(batch):
             burst.tokens[index, : len(row.sampled)] = torch.tensor(row.sampled)
             burst.counts[index] = len(row.sampled)
 
-    def _run_turn(self, batch: list[Row]) -> None:
+    def _run_iteration(self, batch: list[Row]) -> None:
         self.workspace.fill_(UNWRITTEN_BYTE)
         written: set[int] = set()
         claimants: dict[int, list[int]] = {}  # by pool and item
@@ -145,13 +147,13 @@ class ReferenceExecutor(Executor):
         self._fault[["wait", "sm", "task", "event"]] = wait, sm, task, awaited
         raise RuntimeError("the step did not finish")
 
-    def _first_turn(self, index: int, sampling: Sampling | None) -> Row:
+    def _first_iteration(self, index: int, sampling: Sampling | None) -> Row:
         token, position, length, slot, blocks = (tensor[index] for tensor in self._inputs)
         past = max(int(length) - 1, 0)
         row = Row(int(token), int(position), past, int(slot), blocks.long(), sampling, [])
         return row if row.slot >= 0 else _idle(row)
 
-    def _next_turn(self, row: Row) -> Row:
+    def _next_iteration(self, row: Row) -> Row:
         assert row.sampling is not None
         budget, stops = row.sampling.budget, row.sampling.stops[: _C.MAX_STOPS]
         if row.slot < 0 or len(row.sampled) == budget or row.sampled[-1] in stops:

@@ -15,7 +15,7 @@ from vllm_mpk.ir.graph import Columns, Node
 
 @dataclass(frozen=True)
 class Events:
-    producers: list[list[int]]  # by event, the tasks that signal it; the last ends a turn
+    producers: list[list[int]]  # by event, the tasks that signal it; the last ends an iteration
     polled: set[int]  # events whose waiters poll every input, so that nothing need count them
     waits: list[int | None]  # by task, the event that starts it
     ancestors: list[int]  # by task, every task that has finished by then

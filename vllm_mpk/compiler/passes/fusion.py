@@ -1,4 +1,4 @@
-"""Folds norms, RoPE, activations and residuals into their neighbours, to save hand-overs."""
+"""Folds norms, RoPE, activations and residuals into their neighbours, to save dependencies."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,9 +10,9 @@ from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir import graph
 from vllm_mpk.ir.graph import Columns, Graph, Node, Weight
+from vllm_mpk.ops.all_reduce import PIECES, AllReduce
 from vllm_mpk.ops.attention import Attention
 from vllm_mpk.ops.body import Body
-from vllm_mpk.ops.collect import PIECES, Collect
 from vllm_mpk.ops.embedding import Embedding
 from vllm_mpk.ops.experts import Experts
 from vllm_mpk.ops.linear import Linear
@@ -76,7 +76,7 @@ def _lower(node: Node, model: Graph, tuning: Tuning) -> Lowered:
         if isinstance(outputs.node, graph.Collective) and (
             outputs.is_whole or not (outputs.start or residual)
         ):
-            return _collect(outputs.node, outputs.size, residual, scale=scale, soft_cap=cap)
+            return _all_reduce(outputs.node, outputs.size, residual, scale=scale, soft_cap=cap)
         if norm := _peel_norm(x, x.size)[1]:
             tiled = node is not model.hidden.node or not model.logits.size
             operands = {"input": norm.input, "weight": norm.weight, "residual": residual}
@@ -102,12 +102,12 @@ def _pushing(node: graph.Gather, model: Graph, tuning: Tuning) -> Lowered:
     return replace(body, pushes=True), {**operands, "output": output}
 
 
-def _collect(
+def _all_reduce(
     node: graph.Collective, width: int, residual: Columns | None, **epilogue: Any
 ) -> Lowered:
     gather, span = node.gather, node.width
     pieces = [Columns(gather, start, span) for start in range(0, gather.width, span)]
-    body = Collect(width, len(pieces), span, gather.input.size, **epilogue)
+    body = AllReduce(width, len(pieces), span, gather.input.size, **epilogue)
     return body, {**dict(zip(PIECES, pieces, strict=False)), "residual": residual}
 
 
@@ -199,8 +199,8 @@ def _mixture(
     node: graph.Mixture, scale: float, shared: Columns | None, residual: Columns | None
 ) -> Lowered:
     gated, gate = node.gated, None
-    if shared and isinstance(admit := shared.node, graph.Admit) and shared.is_whole:
-        shared, gate = admit.input, admit.gate
+    if shared and isinstance(scaled := shared.node, graph.SigmoidGate) and shared.is_whole:
+        shared, gate = scaled.input, scaled.gate
     return Experts(gated.router, node.width, gated.inner, gated=False, scale=scale), {
         "input": gated.whole,
         "logits": gated.logits,

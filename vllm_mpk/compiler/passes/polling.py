@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from vllm_mpk.compiler.tasks import Operator, padded_bytes
 from vllm_mpk.ir.graph import Graph, Node
-from vllm_mpk.ops.rearm import Rearm
+from vllm_mpk.ops.reset_sentinels import ResetSentinels
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Arena(Node):
     """The polled buffers side by side, so that each row of all of them is one range.
 
-    None is reused, since a turn must write each element once.
+    None is reused, since an iteration must write each element once.
     """
 
     members: tuple[Node, ...]
@@ -32,5 +32,5 @@ def find_arena(operators: list[Operator], graph: Graph, polled: bool) -> Arena:
     return Arena(row_bytes // graph.dtype.itemsize, members)
 
 
-def rearm(arena: Arena) -> Operator:
-    return Operator(Rearm(arena.width), {"output": arena.whole})
+def reset_sentinels(arena: Arena) -> Operator:
+    return Operator(ResetSentinels(arena.width), {"output": arena.whole})

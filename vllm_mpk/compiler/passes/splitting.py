@@ -1,4 +1,4 @@
-"""Spreads attention over the SMs, at the price of one more hand-over a layer."""
+"""Spreads attention over the SMs, at the price of one more dependency a layer."""
 
 from dataclasses import fields, replace
 

@@ -1,9 +1,9 @@
 """Shows that the ranks' programs fit together.
 
 Each has passed the other verifiers alone, on the promise that its peers fill the buffers that it
-pushes into. Those buffers are polled, are re-armed after their last read, and share no memory. The
-ranks meet before every turn. So it remains to show, for one turn, that each element is pushed once
-and is awaited, and that no ranks wait for each other in a circle.
+pushes into. Those buffers are polled, are reset after their last read, and share no memory. The
+ranks meet before every iteration. So it remains to show, for one iteration, that each element is
+pushed once and is awaited, and that no ranks wait for each other in a circle.
 """
 
 from collections import defaultdict
@@ -53,7 +53,7 @@ def find_exchanges(program: "Program", accesses: list[Access]) -> list[Exchange]
         for event in access.signals:
             by_event[event] |= after
     for buffer, exchange in exchanges.items():
-        flaw = f"race: a push into buffer {buffer} may land after its re-arming"
+        flaw = f"race: a push into buffer {buffer} may land after its reset"
         require(_reach(awaited[buffer]) == exchange.place[2], flaw)
     return list(exchanges.values())
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_mpk import _C
 from vllm_mpk.compiler.verify.accesses import Access, Region, invalid, pushed_buffers, require
-from vllm_mpk.ops.rearm import Rearm
+from vllm_mpk.ops.reset_sentinels import ResetSentinels
 
 if TYPE_CHECKING:
     from vllm_mpk.compiler.program import Program
@@ -63,10 +63,10 @@ class Write:
 
 def check_hazards(program: "Program", accesses: list[Access]) -> None:
     """Raises ValueError, naming the first flaw."""
-    Turn(program, accesses).check()
+    Iteration(program, accesses).check()
 
 
-class Turn:
+class Iteration:
     def __init__(self, program: "Program", accesses: list[Access]) -> None:
         self._program = program
         self._counted = program.count("counted_events")
@@ -94,9 +94,9 @@ class Turn:
             for event in access.signals:
                 published, awaited = by_event[event]
                 by_event[event] = published | visible, awaited | declared
-        # The next turn starts there, so this keeps turns apart, their KV and tokens included.
+        # The next iteration starts there, so this keeps the two apart, KV and tokens included.
         ended, _ = by_event[self._program.count("end_event")]
-        self._require_all(self._everyone, ended, "race: the next turn may start before")
+        self._require_all(self._everyone, ended, "race: the next iteration may start before")
 
     @property
     def _everyone(self) -> int:
@@ -172,12 +172,15 @@ class Turn:
             self._users[buffer] |= 1 << len(self._accesses)  # the caller, who precedes no task
 
     def _compare_buffers(self) -> None:
-        """A buffer may be polled if the turn re-arms it last, and nothing else writes there."""
+        """A buffer may be polled if the iteration resets it last, and nothing else writes there."""
         table = self._program.sections.buffers[
             ["offset", "pitch", "width", "element_bytes"]
         ].tolist()
         arenas = {
-            x.buffer for a in self._accesses if isinstance(a.body, Rearm) for x in a.writes.values()
+            x.buffer
+            for a in self._accesses
+            if isinstance(a.body, ResetSentinels)
+            for x in a.writes.values()
         }
         earlier: dict[int, Memory] = {}
         shared: set[int] = set()

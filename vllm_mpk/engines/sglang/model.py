@@ -21,7 +21,7 @@ from vllm_mpk.errors import UnsupportedError, refuse_used
 from vllm_mpk.frontend.attention import ATTENTION_RULES, attention
 from vllm_mpk.frontend.expressions import TOKENS
 from vllm_mpk.frontend.trace import trace
-from vllm_mpk.frontend.trace_patches import Respelling
+from vllm_mpk.frontend.trace_patches import TracePatches
 from vllm_mpk.ir.graph import Graph, Rank
 
 # Attention modules set these where a kernel fuses their norms with RoPE.
@@ -48,7 +48,7 @@ def trace_model(runner: Any) -> Graph:
 
 @contextmanager
 def _plain_spelling(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    with Respelling() as spelling:
+    with TracePatches() as spelling:
         spelling.enter_context(patch.object(UnquantizedLinearMethod, "apply", _project))
         for name, source in list(sys.modules.items()):
             if name.startswith("sglang.srt.") and vars(source).get("_is_cuda"):

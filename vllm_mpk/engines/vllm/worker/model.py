@@ -20,7 +20,7 @@ from vllm_mpk.frontend.builder import Builder, activation, matrix, require_input
 from vllm_mpk.frontend.expressions import TOKENS, Elements, Empty, StepInput
 from vllm_mpk.frontend.rules import Rule
 from vllm_mpk.frontend.trace import trace
-from vllm_mpk.frontend.trace_patches import Respelling
+from vllm_mpk.frontend.trace_patches import TracePatches
 from vllm_mpk.ir.graph import Graph
 
 
@@ -59,7 +59,7 @@ def trace_model(model: Any, config: Any) -> Graph:
 @contextmanager
 def _plain_spelling(model: nn.Module) -> Iterator[None]:
     """For the trace, take LoRA's wrappers off and have custom operators use their PyTorch form."""
-    with Respelling() as spelling:
+    with TracePatches() as spelling:
         for owner, name, method in ranks.plain_collectives():
             spelling.enter_context(patch.object(owner, name, method))
         for module in list(model.modules()):

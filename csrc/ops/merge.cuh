@@ -2,8 +2,8 @@
 // to the tile's parts. A single split has weight 1, so it comes through bit for bit.
 #pragma once
 
+#include "ops/splits.cuh"
 #include "runtime/dispatcher.cuh"
-#include "tasks/splits.cuh"
 
 namespace mpk {
 

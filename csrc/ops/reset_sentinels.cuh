@@ -1,4 +1,4 @@
-// Marks the batch's rows of the polled buffers as unwritten, for the next turn.
+// Marks the batch's rows of the polled buffers as unwritten, for the next iteration.
 #pragma once
 
 #include "runtime/dispatcher.cuh"
@@ -6,7 +6,7 @@
 namespace mpk {
 
 template <class Op>
-struct Rearm : Body {
+struct ResetSentinels : Body {
   static __device__ void run(Worker& worker) {
     const Tile tile = worker.tile();
     worker.await_inputs();

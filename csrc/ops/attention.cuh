@@ -3,14 +3,14 @@
 // share. An item's result does not depend on which of them takes it.
 //
 // The past streams through the ring, up to 32 positions a stage and one warp a stage. The new token
-// never passes through the cache, so the loader needs nothing from this turn and runs ahead.
+// never passes through the cache, so the loader needs nothing from this iteration and runs ahead.
 // Scores are fp32, scaled for base-2 exponentials.
 #pragma once
 
+#include "ops/head.cuh"
+#include "ops/splits.cuh"
 #include "runtime/dispatcher.cuh"
 #include "runtime/prefetcher.cuh"
-#include "tasks/head.cuh"
-#include "tasks/splits.cuh"
 
 namespace mpk {
 
@@ -197,10 +197,10 @@ struct Attention {
 
     Softmax softmax;
 #pragma unroll 1
-    for (u32 first = item.begin, turn = 0; first < item.end; first += kPositions, ++turn) {
+    for (u32 first = item.begin, nth = 0; first < item.end; first += kPositions, ++nth) {
       const Half* stage = reinterpret_cast<const Half*>(worker.await_stage());
       u32 results = 0;
-      if (turn % kWorkerWarps == worker.warp) {
+      if (nth % kWorkerWarps == worker.warp) {
         attend_stage(stage, item.end - first, lane, queries, softmax);
 #pragma unroll
         for (const auto& output : softmax.output) results |= __float_as_uint(output[0]);

@@ -8,7 +8,7 @@ PIECES = tuple(f"piece{rank}" for rank in range(_C.MAX_RANKS))
 
 
 @dataclass(frozen=True)
-class Collect(Body):
+class AllReduce(Body):
     """Sums what the ranks pushed, in their order. A scale, a soft cap and a residual may follow.
 
     An all-reduce has a piece from each rank. An all-gather has one, with each rank's shard in it.
@@ -31,7 +31,7 @@ class Collect(Body):
     def tiles(self, sms: int) -> list[Tile]:
         """As a projection is cut, so that each waits for one tile of each rank.
 
-        The last awaits the padding too, which could otherwise land after the re-arming.
+        The last awaits the padding too, which could otherwise land after the reset.
         """
         *tiles, last = cut(self.width, 8, sms)
         return [*tiles, last._replace(end=self.span)]

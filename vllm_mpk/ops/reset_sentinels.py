@@ -7,8 +7,8 @@ from vllm_mpk.ops.body import Body, Regions, Row, Tensors, Tile, cut
 
 
 @dataclass(frozen=True)
-class Rearm(Body):
-    """Marks the polled buffers as unwritten, for the next turn."""
+class ResetSentinels(Body):
+    """Marks the polled buffers as unwritten, for the next iteration."""
 
     width: int
 

@@ -17,14 +17,14 @@ using Operands = uint4[kSteps][2];
 template <class Op>
 struct Fragments {
   const Worker& worker;
-  const u32 depth = worker.arguments().size, chunks = ceil_div(depth, kChunkColumns);
+  const u32 k = worker.arguments().size, chunks = ceil_div(k, kChunkColumns);
   const bool is_normed = worker.has(Op::norm);
   const u32 column = worker.warp * kWarpColumns + worker.lane % 4 * 8;  // of step 0, in a chunk
   uint4 values[2][kSteps] = {}, norm[kSteps] = {};
 
-  // Past the depth a stage holds stale bytes, which may be NaN: those columns must read as zero.
+  // Past column k a stage holds stale bytes, which may be NaN: those columns must read as zero.
   __device__ u32 steps_in(u32 chunk) const {
-    const int left = depth - chunk * kChunkColumns - column;
+    const int left = k - chunk * kChunkColumns - column;
     if constexpr (Op::kWholeChunks) return left > 0 ? kSteps : 0;
     return min(max(left + 31, 0) / 32, kSteps);
   }

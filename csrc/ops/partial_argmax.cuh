@@ -2,13 +2,13 @@
 // noise, and the best of the slices is the sample. With one, it tells which slices can matter.
 #pragma once
 
+#include "ops/logits.cuh"
 #include "runtime/dispatcher.cuh"
-#include "tasks/logits.cuh"
 
 namespace mpk {
 
 template <class Op>
-struct Summarize : Body {
+struct PartialArgmax : Body {
   static __device__ void run(Worker& worker) {
     const u32 slice = worker.tile().begin;
     worker.await_inputs();

@@ -7,11 +7,11 @@ from vllm_mpk.ops.body import Body, Regions, Row, Tensors, Tile, ceil_div
 from vllm_mpk.ops.sampling import perturb
 
 MAX_VOCABULARY = 1 << 20  # a token shares one integer with its logit
-SUMMARY_WIDTH = 2  # float32 columns: a value and its token
+ARGMAX_WIDTH = 2  # float32 columns: a value and its token
 
 
 @dataclass(frozen=True)
-class Summarize(Body):
+class PartialArgmax(Body):
     """The best token of each slice of the vocabulary, noise included unless a filter is set."""
 
     vocabulary: int
@@ -34,7 +34,7 @@ class Summarize(Body):
         return {"logits": range(self.vocabulary)[tile.begin * self.span : tile.end * self.span]}
 
     def writes(self, tile: Tile) -> Regions:
-        return {"output": range(tile.begin * SUMMARY_WIDTH, tile.end * SUMMARY_WIDTH)}
+        return {"output": range(tile.begin * ARGMAX_WIDTH, tile.end * ARGMAX_WIDTH)}
 
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
         span = self.reads(tile)["logits"]
@@ -46,4 +46,4 @@ class Summarize(Body):
             if sampling.temperature > 0 and not sampling.is_filtered:
                 scores = perturb(scores, tokens, sampling, row.position)
             value, best = scores.max(0)
-            output.view(-1, SUMMARY_WIDTH)[tile.begin] = torch.stack([value, tokens[best]])
+            output.view(-1, ARGMAX_WIDTH)[tile.begin] = torch.stack([value, tokens[best]])

@@ -5,8 +5,8 @@
 // integers, so the order of the atomics cannot change a result.
 #pragma once
 
+#include "ops/logits.cuh"
 #include "runtime/dispatcher.cuh"
-#include "tasks/logits.cuh"
 
 namespace mpk {
 
@@ -175,17 +175,16 @@ struct Sample : Body {
     if (!step.burst) return;
     for (u32 row = tile.part; row < worker.rows(); row += tile.parts) {
       if (worker.shared.rows[row].slot < 0) {
-        if (thread(worker) == 0 && worker.current().turn == 0) step.counts[row] = 0;
+        if (thread(worker) == 0 && worker.current().iteration == 0) step.counts[row] = 0;
         continue;
       }
-      const u64* summaries =
-          reinterpret_cast<const u64*>(worker.operand<float>(Op::summaries, row));
-      const u64 slice_best = thread(worker) < kSlices ? ptx::load(summaries + thread(worker)) : 0;
+      const u64* partials = reinterpret_cast<const u64*>(worker.operand<float>(Op::partials, row));
+      const u64 slice_best = thread(worker) < kSlices ? ptx::load(partials + thread(worker)) : 0;
       u64 best = block_best(worker, slice_best);
       if (is_filtered(step.sampling[row])) best = draw_filtered(worker, row, slice_best, best);
       if (thread(worker) == 0) {
-        step.sampled[row * step.burst + worker.current().turn] = token_of(best);
-        step.counts[row] = worker.current().turn + 1;
+        step.sampled[row * step.burst + worker.current().iteration] = token_of(best);
+        step.counts[row] = worker.current().iteration + 1;
       }
     }
   }

@@ -1,7 +1,7 @@
 """Runs each router early too, so that the experts it will choose can be prefetched.
 
 Attention changes the residual stream only a little, so the router mostly picks the same experts
-from the layer's input. That projection runs beside QKV, and adds no hand-over.
+from the layer's input. That projection runs beside QKV, and adds no dependency.
 """
 
 from dataclasses import replace
@@ -12,7 +12,7 @@ from vllm_mpk.ops.experts import Experts
 from vllm_mpk.ops.linear import Linear
 
 
-def guess_experts(operators: list[Operator]) -> list[Operator]:
+def prefetch_experts(operators: list[Operator]) -> list[Operator]:
     writers = {node: operator for operator in operators for node in operator.outputs}
     return [piece for operator in operators for piece in _with_guess(operator, writers)]
 

@@ -8,7 +8,7 @@
 namespace mpk {
 
 template <class Op>
-struct Collect : Body {
+struct AllReduce : Body {
   struct Terms {
     uint4 pieces[Op::kPieces], residual;
   };

@@ -1,5 +1,5 @@
 // Each row's choice of experts, from the router's logits. Every dispatcher works it out for itself,
-// which saves a hand-over. Both scores grow with the logit, so the choice needs only comparisons.
+// which saves a dependency. Both scores grow with the logit, so the choice needs only comparisons.
 #pragma once
 
 #include "runtime/dispatcher.cuh"

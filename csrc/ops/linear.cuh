@@ -1,14 +1,14 @@
 // output = residual + cap(scale * gate(norm(input) * weight^T + bias)), all but the product
 // optional. All of a model's projections share this one copy of the code, which keeps it in the
-// instruction cache. Its arguments are the depth and the norm's epsilon.
+// instruction cache. Its arguments are k and the norm's epsilon.
 //
 // A second block of batch rows goes over the same stages again, so a row's bits do not depend on
 // the size of the batch.
 #pragma once
 
+#include "ops/inputs.cuh"
+#include "ops/product.cuh"
 #include "runtime/dispatcher.cuh"
-#include "tasks/inputs.cuh"
-#include "tasks/product.cuh"
 
 namespace mpk {
 
@@ -34,13 +34,13 @@ struct Linear : Body {
 
   template <class Loader>
   static __device__ void load(Loader& loader) {
-    const u32 depth = loader.arguments().size;
+    const u32 k = loader.arguments().size;
     if (loader.has(Op::norm) && loader.lane == 0)
-      ptx::prefetch_to_l2(loader.operand(Op::norm), depth * sizeof(Half));
+      ptx::prefetch_to_l2(loader.operand(Op::norm), k * sizeof(Half));
     Pass pass = first_pass(loader);
     do {
 #pragma unroll 1
-      for (u32 column = 0; column < depth; column += kChunkColumns)
+      for (u32 column = 0; column < k; column += kChunkColumns)
 #pragma unroll 1
         for (u32 pass_row = 0; pass_row < kPassRows; pass_row += kStripRows) {
           if (!pass.has(pass_row)) continue;
@@ -48,7 +48,7 @@ struct Linear : Body {
           const Half* row = loader.operand(pass.is_up(pass_row) ? Op::up_weight : Op::weight,
                                            first + loader.lane);
           loader.stream_rows(row + column, min(kStripRows, pass.tile_end - first),
-                             min(kChunkColumns, depth - column) * sizeof(Half), kStripPitch);
+                             min(kChunkColumns, k - column) * sizeof(Half), kStripPitch);
         }
     } while (pass.advance());
   }

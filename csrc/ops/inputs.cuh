@@ -4,7 +4,7 @@
 // idle, so its next chunks ride in the spare ones, and one trip to L2 fetches up to eight chunks.
 #pragma once
 
-#include "tasks/fragments.cuh"
+#include "ops/fragments.cuh"
 
 namespace mpk {
 

@@ -2,14 +2,14 @@
 //
 // The work comes in passes of 64 weight rows: 64 outputs, or 32 gates and their 32 ups. A stage
 // holds a strip of 8 rows by one chunk of columns. Each warp keeps its columns of the input in
-// registers for all strips of the chunk, so the input needs no shared memory at any depth. The
+// registers for all strips of the chunk, so the input needs no shared memory at any k. The
 // warps' sums meet once a pass, in a fixed order.
 //
 // A norm's weight multiplies the input, but its scale, one number a row, waits until the end: the
-// squares are summed on the way, and the norm costs no hand-over and no pass of its own.
+// squares are summed on the way, and the norm costs no dependency and no pass of its own.
 #pragma once
 
-#include "tasks/fragments.cuh"
+#include "ops/fragments.cuh"
 
 namespace mpk {
 
@@ -87,7 +87,7 @@ __device__ inline float total(const Worker& worker, u32 row, u32 pass_row) {
 
 template <class Op>
 __device__ float norm_scale(const Fragments<Op>& input, u32 row) {
-  const float mean_square = __fdividef(total(input.worker, row, SharedSums::kSquares), input.depth);
+  const float mean_square = __fdividef(total(input.worker, row, SharedSums::kSquares), input.k);
   return input.is_normed ? rsqrtf(mean_square + input.worker.arguments().scalar) : 1;
 }
 

@@ -8,12 +8,12 @@
 // take the place of batch rows in the matrix instruction, so rows share one read of an expert.
 //
 // The gated half deals the chosen experts' strips evenly over the SMs. In the mixing half an SM
-// keeps its outputs and visits every chosen expert, so the sum needs no hand-over. It goes in
+// keeps its outputs and visits every chosen expert, so the sum needs no dependency. It goes in
 // ascending order of expert, so a row's bits do not depend on what other rows chose.
 #pragma once
 
-#include "tasks/product.cuh"
-#include "tasks/routing.cuh"
+#include "ops/product.cuh"
+#include "ops/routing.cuh"
 
 namespace mpk {
 
@@ -31,8 +31,8 @@ struct Experts {
   // strip's rows are one piece of memory, its halves are copied whole, and padded apart across the
   // banks.
   static __device__ bool is_packed(const Role& role) {
-    const u32 depth = role.arguments().size;
-    return depth <= kChunkColumns && role.stride(Op::weight, 2) == depth;
+    const u32 k = role.arguments().size;
+    return k <= kChunkColumns && role.stride(Op::weight, 2) == k;
   }
 
   // Where a worker finds column `nth` of a strip's sums. Neighbours come from different halves.
@@ -84,7 +84,7 @@ struct Experts {
 
   // Memory would idle until the router has run. So the strips that this SM would start with, by the
   // guessed logits, go into L2 meanwhile: a little after each poll, since a flood delays the
-  // hand-overs. A wrong guess wastes only bandwidth that nothing else could use.
+  // dependencies. A wrong guess wastes only bandwidth that nothing else could use.
   struct Guess {
     static constexpr u32 kBytesAPoll = 12 * 1024, kMostBytes = 192 * 1024;
     u32 expert = 0, next = 0, end = 0;  // gates' and ups' rows are counted in turn
@@ -139,13 +139,13 @@ struct Experts {
 
   template <class Loader>
   static __device__ void load(Loader& loader) {
-    const u32 depth = loader.arguments().size, halves = 1 + is_gated(loader);
+    const u32 k = loader.arguments().size, halves = 1 + is_gated(loader);
     const u32 rows_each = is_packed(loader) ? kStripRows / 2 : 1;  // in a copy
     const u32 copies = is_packed(loader) ? 2 : kStripRows;
     loader.for_each_item([&](const Item& item) {
 #pragma unroll 1
-      for (u32 column = 0; column < depth; column += kChunkColumns) {
-        const u32 bytes = rows_each * min(kChunkColumns, depth - column) * sizeof(Half);
+      for (u32 column = 0; column < k; column += kChunkColumns) {
+        const u32 bytes = rows_each * min(kChunkColumns, k - column) * sizeof(Half);
         const u32 pitch = rows_each > 1 ? bytes + kStripPadding : kStripPitch;
 #pragma unroll 1
         for (u32 firsts = item.firsts; firsts; firsts &= firsts - 1) {
@@ -170,7 +170,7 @@ struct Experts {
                                               u32 first) {
     Fragments<Op> input{worker};
     const u32 offset = chunk * kChunkColumns + input.column, steps = input.steps_in(chunk);
-    const u32 rank_stride = is_gated(worker) ? 0 : input.depth;
+    const u32 rank_stride = is_gated(worker) ? 0 : input.k;
     if (input.is_normed)
       input.load(input.norm, reinterpret_cast<const uint4*>(worker.operand(Op::norm) + offset),
                  steps);
