@@ -1,6 +1,8 @@
 """Sampling and bursts, on both executors."""
 
 import functools
+import math
+import random
 
 import pytest
 import torch
@@ -111,18 +113,77 @@ def test_the_kernel_draws_what_sorting_draws(vocabulary, spread, dtype):
         *SETTINGS.values(),
         *(CHAT._replace(top_k=k) for k in (0, 1, 120, 132, 133, 900, vocabulary - 1)),
         CHAT._replace(top_p=1e-6, top_k=0),
+        CHAT._replace(top_p=1e-50, top_k=0),
         CHAT._replace(temperature=0.01, min_p=1.0),
+        CHAT._replace(temperature=1e30),
     ]:
         seeds = [(-3) ** power for power in range(8, 40)]
-        kept = _kept_tokens(logits, sampling)
+        kept = _kept_tokens(logits, sampling.normalized(vocabulary))
         scores = (perturb(logits[kept], kept, sampling._replace(seed=seed), 0) for seed in seeds)
         assert draw(rig, sampling, seeds).tolist() == [kept[x.argmax()] for x in scores], sampling
 
 
-def test_nan_logits_still_give_a_real_token(device):
-    rig, _ = with_logits(device, torch.full((61,), torch.nan))
-    for sampling in (Sampling(), *SETTINGS.values()):
-        assert set(draw(rig, sampling, range(16)).tolist()) <= set(range(61))
+NEAR_LIMITS = [5e-324, 1e-50, 1e-45, 1e-38, 1e-9, 0.3, 1 - 1e-7, 1 - 1e-12]
+EXTREMES = {  # transformers takes any positive temperature, and vLLM 0.26 any stop token
+    "temperature": [0, -0.0, 5e-324, 1e-40, 1e-38, 1e-19, 0.01, 1, 2, 1e19, 1e39, math.inf],
+    "top_k": [-1, 0, 0, 1, 2, 60, 61, 2**31, 2**32 + 1, 2**70],
+    "top_p": [0, *NEAR_LIMITS, *[1] * 8, math.nan],
+    "min_p": [*[0] * 8, *NEAR_LIMITS, 1],
+    "seed": [0, -1, 2**31, 2**32, 2**63 - 1, -(2**63), 2**64 - 1, 3**50],
+    "stops": [(), (-1,), (61, 2**31), (-(2**63), 2**64), tuple(range(-200, 200))],
+}
+
+
+def extreme_batches(count):
+    choose = random.Random(0).choice
+    for _ in range(count):
+        yield [Sampling(**{k: choose(values) for k, values in EXTREMES.items()}) for _ in range(16)]
+
+
+def right_tokens(logits, sampling):
+    """The exact draw, in float64. A cut that is within rounding may fall on either side."""
+    ordered, tokens = logits.double().sort(descending=True)
+    if not sampling.temperature:
+        return {int(tokens[0])}
+    log_mass = (ordered - ordered[0]) / min(sampling.temperature, 1e300)
+    scores = log_mass + perturb(
+        torch.zeros(len(tokens)), tokens, sampling._replace(temperature=1), 0
+    )
+    top_p, min_p = torch.tensor([sampling.top_p, sampling.min_p], dtype=torch.float32).double()
+
+    def kept(slack):
+        mass = log_mass[log_mass >= min_p.log() * slack].exp()
+        mass = mass[: min(sampling.top_k, len(mass))] if sampling.top_k > 0 else mass
+        return (
+            1 + int((mass.cumsum(0) < top_p * slack * mass.sum())[:-1].sum())
+            if top_p < 1
+            else len(mass)
+        )
+
+    return {int(tokens[scores[:count].argmax()]) for count in range(kept(0.999), kept(1.001) + 1)}
+
+
+def test_extreme_settings_draw_what_exact_arithmetic_draws(device):
+    order = torch.randperm(61, generator=torch.Generator().manual_seed(0))
+    rig, logits = with_logits(device, torch.linspace(9, -3, 61)[order])
+    for batch in extreme_batches(30):
+        tokens = rig.decoder.burst(batch, 1).tokens[:, 0].tolist()
+        for sampling, token in zip(batch, tokens, strict=True):
+            assert token in right_tokens(logits, sampling), sampling
+
+
+def test_stop_tokens_outside_the_vocabulary_neither_stop_a_row_nor_crowd_out_one_that_does(device):
+    rig, _ = with_logits(device, torch.arange(61.0))
+    outside = (60 + 2**32, 60 - 2**32, 2**70, *range(-20, 0), *range(61, 80))
+    batch = [Sampling(budget=2, stops=outside), Sampling(budget=2, stops=(*outside, 60))]
+    assert rig.decoder.burst(batch, 1).counts.tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("logit", [torch.nan, torch.inf, -torch.inf])
+def test_logits_that_are_not_finite_still_give_a_real_token(device, logit):
+    rig, _ = with_logits(device, torch.full((61,), logit))
+    for batch in ([Sampling(), *SETTINGS.values()], *extreme_batches(4)):
+        assert set(rig.decoder.burst(batch, 1).tokens[:, 0].tolist()) <= set(range(61))
 
 
 def decode(rig, pasts, samplings, total, burst):

@@ -1,3 +1,4 @@
+import math
 from dataclasses import dataclass
 
 import torch
@@ -44,11 +45,12 @@ class Sample(Body):
 
 
 def _kept_tokens(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
-    """Min-p, then top-k, then top-p. Among equal logits, lower tokens are kept first."""
+    """Applies min-p, then top-k, then top-p. Among equal logits, lower tokens are kept first."""
     ordered, tokens = logits.sort(descending=True, stable=True)
-    mass = ((ordered - ordered[0]).double() / sampling.temperature).exp()
-    mass = mass[~(mass < sampling.min_p)][: sampling.top_k or None]
+    log_mass = (ordered - ordered[0]).double() / sampling.temperature
+    # The comparisons are negated so that NaN logits are kept.
+    log_min_p = math.log(sampling.min_p) if sampling.min_p > 0 else -math.inf
+    mass = log_mass[~(log_mass < log_min_p)][: sampling.top_k or None].exp()
     if sampling.top_p < 1:
-        top_p = torch.tensor(sampling.top_p, dtype=torch.float32)  # as the kernel is given it
-        mass = mass[~(mass.cumsum(0) - mass >= top_p * mass.sum())]
-    return tokens[: len(mass)]
+        mass = mass[~(mass.cumsum(0) - mass >= sampling.top_p * mass.sum())]
+    return tokens[: max(len(mass), 1)]  # even a top-p of 0 keeps the best token

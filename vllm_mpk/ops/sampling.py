@@ -1,4 +1,4 @@
-"""A request's sampling settings, and its noise. The twin of csrc/ops/logits.cuh."""
+"""A request's sampling settings, and its noise. csrc/ops/logits.cuh draws the same noise."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from vllm_mpk import _C
+
 Words = NDArray[np.uint32]
+
+# Within this range, a logit divided by the temperature is finite in float32. Beyond either end,
+# the distribution no longer changes: it is greedy, or uniform.
+MIN_TEMPERATURE, MAX_TEMPERATURE = 2.0**-64, 2.0**64
 
 
 class Sampling(NamedTuple):
@@ -22,11 +28,37 @@ class Sampling(NamedTuple):
     def is_filtered(self) -> bool:
         return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
+    def normalized(self, vocabulary: int) -> "Sampling":
+        """The same settings, in the ranges and precision of the kernel's fields.
+
+        Both executors take only these, so neither meets an overflow, and both round alike.
+        """
+        is_greedy = not self.temperature >= MIN_TEMPERATURE
+        stops = [token for token in self.stops if 0 <= token < vocabulary]
+        return Sampling(
+            budget=self.budget,
+            temperature=0.0 if is_greedy else _float32(min(self.temperature, MAX_TEMPERATURE)),
+            top_k=self.top_k if 0 < self.top_k < vocabulary else 0,
+            top_p=_float32(self.top_p),
+            min_p=_float32(self.min_p),
+            seed=as_int64(self.seed),
+            stops=tuple(stops[: _C.MAX_STOPS]),  # the caller cuts off what follows any other
+        )
+
+
+def as_int64(seed: int) -> int:
+    """Keeps the low 64 bits, which are all that the noise depends on."""
+    return (seed + 2**63) % 2**64 - 2**63
+
+
+def _float32(value: float) -> float:
+    return float(np.float32(value))
+
 
 def perturb(
     logits: torch.Tensor, tokens: torch.Tensor, sampling: Sampling, position: int
 ) -> torch.Tensor:
-    """Temperature, and Gumbel noise from a murmur3 hash, as vLLM draws it. The highest wins."""
+    """Applies the temperature, and adds vLLM's Gumbel noise. The highest score is the sample."""
     state = np.zeros(1, np.uint32)
     for word in (sampling.seed, sampling.seed >> 32, position):
         state = _mix(state, np.array([word & 0xFFFFFFFF], np.uint32))

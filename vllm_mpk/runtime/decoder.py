@@ -136,7 +136,7 @@ class Decoder:
         if not 1 <= min(budgets) <= max(budgets) <= _C.MAX_BURST:
             raise ValueError(f"the budgets {budgets} are not all within 1 to {_C.MAX_BURST}")
         executor = self.executor(len(samplings), longest + max(budgets) - 1)
-        burst = executor.burst(samplings)
+        burst = executor.burst([x.normalized(self.graph.logits.size) for x in samplings])
         self.token_seconds = executor.token_seconds or self.token_seconds
         return burst
 

@@ -155,7 +155,7 @@ class ReferenceExecutor(Executor):
 
     def _next_iteration(self, row: Row) -> Row:
         assert row.sampling is not None
-        budget, stops = row.sampling.budget, row.sampling.stops[: _C.MAX_STOPS]
+        budget, stops = row.sampling.budget, row.sampling.stops
         if row.slot < 0 or len(row.sampled) == budget or row.sampled[-1] in stops:
             return _idle(row)
         page, offset = divmod(row.past + 1, self._block_size)
