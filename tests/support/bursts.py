@@ -89,11 +89,11 @@ def expecting_bursts(engine, length=K):
     assert engine.status()["bursts"].get(length, 0) > before
 
 
-def assert_greedy_for(path, requests):
+def assert_greedy_for(path, requests, skip=0):
     """Teacher-forced: each token is transformers' best, or in bf16 within rounding of it."""
     model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).requires_grad_(False)
     for request in requests:
         start, made = len(request.prompt_token_ids), list(request.outputs[0].token_ids)
         logits = model(torch.tensor([request.prompt_token_ids + made])).logits[0, start - 1 : -1]
         behind = logits.max(-1).values - logits[range(len(made)), made]
-        assert behind.max() <= (0.15 if ON_GPU else 1e-4)
+        assert (behind[skip:] <= (0.15 if ON_GPU else 1e-4)).all()

@@ -1,6 +1,7 @@
 """Bursts through vLLM's real scheduler, sync and async. A client must see nothing but speed."""
 
 import json
+import random
 import sys
 
 import pytest
@@ -29,6 +30,15 @@ from vllm_mpk.serving.path_timing import SAMPLES, Races
 EOS = 999
 HOT = {"temperature": 2.0, "seed": 3}  # tokens seldom repeat, so each can serve as a stop
 CHAT = {"temperature": 0.7, "top_p": 0.8, "top_k": 20}
+EXTREMES = {  # of what SamplingParams accepts
+    "temperature": [0, 5e-324, 0.01, 1, 2],
+    "top_p": [5e-324, 1e-50, 1e-40, 1e-9, 1 - 1e-12, 1, 1, 1],
+    "top_k": [-1, 0, 2, 999, 1000, 2**31, 2**63 - 1],
+    "min_p": [0, 0, 5e-324, 1e-45, 1 - 1e-12],
+    "seed": [0, 2**32, 2**63 - 1, -(2**63), 2**63, 2**64 - 1],
+    "stop_token_ids": [[], [0, 998], list(range(128))],
+    "max_tokens": [None, 2**31 - 1, 2**63 - 1],
+}
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +73,25 @@ class TestOneEngine:
         with expecting_bursts(engine):
             ours = generate(engine, inputs, max_tokens=16, **settings)
         assert seen(ours) == seen(single_stepped(engine, inputs, max_tokens=16, **settings))
+
+    @pytest.mark.every_release
+    def test_no_extreme_setting_stops_the_engine_and_each_gives_its_limit(self, engine):
+        choose = random.Random(0).choice
+        limits = [{"top_p": 1e-50}, {"top_p": 1e-45}, {"top_k": 1}, {"min_p": 1}]
+        each = [
+            {name: choose(values) for name, values in EXTREMES.items()} | limit
+            for limit in (*limits, *[{}] * 12)
+        ]
+        inputs = prompts(*[64 - K - 1] * len(each))  # the model's length ends them after one burst
+        with expecting_bursts(engine):
+            ours = generate(engine, inputs, each)
+        for request, own in zip(ours, each, strict=True):
+            tokens = request.outputs[0].token_ids
+            assert set(tokens) <= set(range(1000)), own
+            assert len(tokens) == K + 1 or tokens[-1] in own["stop_token_ids"], own
+        assert_greedy_for(engine.path, ours[: len(limits)], skip=1)  # vLLM draws the first token
+        if not ON_GPU:  # in bf16, vLLM keeps ties past the cut
+            assert seen(ours) == seen(single_stepped(engine, inputs, each))
 
     def test_top_p_parts_from_vllms_only_where_that_keeps_a_tie_past_the_cut(self, engine):
         inputs, settings = prompts(13, 30), {"max_tokens": 16, "top_p": 0.5, "seed": 1}

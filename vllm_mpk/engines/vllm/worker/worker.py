@@ -12,6 +12,7 @@ from vllm_mpk.engines.vllm.versions import release
 from vllm_mpk.engines.vllm.worker.faults import name_faults_of
 from vllm_mpk.engines.vllm.worker.skipped import SkippedBursts
 from vllm_mpk.ir.graph import Graph
+from vllm_mpk.ops.sampling import as_int64
 from vllm_mpk.runtime.decoder import Decoder, naming_faults
 from vllm_mpk.serving.supervisor import Supervisor
 
@@ -29,6 +30,13 @@ UNTRIED_ACROSS_GPUS = (
     "The megakernel's tensor and pipeline parallelism have been tested only on one GPU and on "
     "CPUs, never across real GPUs. Compare with stock (vllm-mpk ab) before you rely on them."
 )
+
+
+def _fit_to_runner(settings: Any, max_model_len: int) -> None:
+    """vLLM accepts values that overflow its runner's arrays, which would kill the engine."""
+    if settings is not None:  # a pooling request has none
+        settings.max_tokens = min(settings.max_tokens, max_model_len)
+        settings.seed = settings.seed and as_int64(settings.seed)
 
 
 class MpkWorker(Worker):
@@ -74,6 +82,8 @@ class MpkWorker(Worker):
         self._take_over()
 
     def execute_model(self, scheduler_output: Any) -> Any:
+        for request in scheduler_output.scheduled_new_reqs:
+            _fit_to_runner(request.sampling_params, self.model_config.max_model_len)
         with naming_faults(self._decoder):
             return self._obey(scheduler_output)
 
