@@ -159,6 +159,26 @@ class TestOneServer:
         assert server.get("/v1/mpk/status", headers={"Authorization": ""}).status_code == 401
         assert switch(server, "no").status_code == 400
 
+    def test_a_conditional_flip_yields_to_a_roll_back(self, server):
+        def flip_if(enabled, count):
+            return server.post("/v1/mpk/enable", json={"enabled": enabled, "if_flips": [count]})
+
+        seen = status(server)["flips"]
+        borrowed = flip_if(False, seen).raise_for_status().json()
+        assert (borrowed["enabled"], borrowed["configured"]) == (False, True)
+        switch(server, False).raise_for_status()
+        assert flip_if(True, seen + 1).status_code == 409 and not status(server)["enabled"]
+        switch(server, True).raise_for_status()
+
+    def test_a_foreign_page_cannot_flip_the_switch_by_any_route(self, server):
+        page = {"Origin": "https://foreign.example"}
+        assert (
+            server.post("/v1/mpk/enable", json={"enabled": False}, headers=page).status_code == 403
+        )
+        change = {"server_args": {"mpk_enabled": 0}}
+        assert server.post("/set_internal_state", json=change, headers=ADMIN).json() == [False]
+        assert status(server)["enabled"]
+
     def test_sglangs_own_state_can_still_be_set(self, server):
         change = {"server_args": {"max_running_requests_cap": 40}}
         assert server.post("/set_internal_state", json=change, headers=ADMIN).json() == [True]

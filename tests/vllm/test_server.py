@@ -14,7 +14,7 @@ import torch
 from engines import ON_GPU, prompts, save
 from models import make_model
 from prometheus_client.parser import text_string_to_metric_families
-from servers import VLLM_MPK, path_with, serving, status, switch
+from servers import SUPPORT, VLLM_MPK, path_with, serving, status, switch
 
 ROOT = Path(__file__).parents[2]
 ENGINES = 1 if ON_GPU else 2
@@ -38,9 +38,10 @@ def server(folder):
     flags = (
         f"{SMALL} --gpu-memory-utilization 0.02 --served-model-name tiny --api-key secret "
         f"--data-parallel-size {ENGINES} --api-server-count 2 --middleware extensions.stamp "
-        "--middleware starlette.middleware.gzip.GZipMiddleware --mpk-force --mpk-max-burst 3"
+        "--middleware starlette.middleware.gzip.GZipMiddleware --mpk-force --mpk-max-burst 3 "
+        '--allowed-origins ["*","https://console.example"]'
     )
-    paths = path_with(ROOT / "tests", folder)
+    paths = path_with(SUPPORT, folder)
     variables = {**SHARING, "PYTHONPATH": paths, "VLLM_PLUGINS": "mpk,mine"}
     command = [*VLLM_MPK, "serve", folder / "model", *flags.split()]
     with (folder / "log").open("w") as log, serving(command, log, **variables) as client:
@@ -117,6 +118,31 @@ def test_the_switch_and_the_status_cover_every_engine(server):
     each = [4 + engine for engine in range(ENGINES)]
     assert made(False) == [0] * (1 + ENGINES) and made(True) == [sum(each), *each]
     assert status(server)["fallbacks"]["disabled"] >= sum(each)
+
+
+def test_each_engine_decides_a_conditional_flip_by_its_own_count(server):
+    def flip_if(enabled, counts):
+        return server.post("/v1/mpk/enable", json={"enabled": enabled, "if_flips": counts})
+
+    seen = [engine["flips"] for engine in status(server)["engines"]]
+    borrowed = flip_if(False, seen).raise_for_status().json()
+    assert (borrowed["enabled"], borrowed["configured"]) == (False, True)
+    flip(server, False)  # This roll-back changes nothing but the count.
+    assert flip_if(True, [count + 1 for count in seen]).status_code == 409
+    assert not any(engine["enabled"] for engine in status(server)["engines"])
+    flip_if(True, [*seen[:-1], seen[-1] + 2])
+    assert [x["enabled"] for x in status(server)["engines"]] == [False] * (ENGINES - 1) + [True]
+    flip(server, True)
+
+
+def test_only_a_named_origin_flips_the_switch_and_the_log_says_who(server, folder):
+    for origin, code in {"https://foreign.example": 403, "https://console.example": 200}.items():
+        headers = {"Origin": origin, "User-Agent": origin}
+        response = server.post("/v1/mpk/enable", content='{"enabled": false}', headers=headers)
+        assert (response.status_code, status(server)["enabled"]) == (code, code == 403)
+    flip(server, True)
+    line = r"""switch to {"enabled":false} for 127\.0\.0\.1:\d+ \('https://(\w+)"""
+    assert re.findall(line, (folder / "log").read_text()) == ["console"]
 
 
 def test_every_api_process_gives_every_engines_metrics(server):

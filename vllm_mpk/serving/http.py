@@ -1,66 +1,153 @@
 """The status and the switch over HTTP, for every engine behind an API server."""
 
+import ipaddress
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
-from typing import Any
+from logging import Logger
+from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from fastapi import APIRouter, HTTPException, Request
-from pydantic import BaseModel, ValidationError
+from fastapi.middleware.cors import CORSMiddleware
+from pydantic import BaseModel, Field, ValidationError
 
 Status = dict[str, Any]
-# Sets every engine's switch, unless it is given None, and returns their statuses.
-Engines = Callable[[bool | None], Awaitable[list[Status]]]
+_Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]  # The engines' messages carry no more.
 
 
-class Switch(BaseModel, strict=True, extra="forbid"):
+class Flip(BaseModel, strict=True, extra="forbid"):
+    """The body of a request to set the switch.
+
+    `if_flips` makes it a compare-and-set. Each engine checks its own entry, so no lock is needed
+    across engines or API servers: an unconditional flip has the last word on every engine,
+    whichever of the two requests reaches that engine first.
+    """
+
     enabled: bool
+    if_flips: list[_Int64] | None = None
+
+    def arguments(self, engine: int) -> tuple[bool, int | None]:
+        """Returns the arguments of `Supervisor.enable` for the engine at this index."""
+        return self.enabled, None if self.if_flips is None else self.if_flips[engine]
 
 
-def combine(engines: list[Status]) -> Status:
+# This returns every engine's status. If it is given a flip, it sends that to each engine first,
+# and each status says whether the engine `accepted` it.
+Engines = Callable[[Flip | None], Awaitable[list[Status]]]
+
+
+def make_router(engines: Engines, logger: Logger) -> APIRouter:
+    router = APIRouter(prefix="/v1/mpk")  # The server's API key guards /v1.
+
+    @router.get("/status")
+    async def status() -> Status:
+        return _combine(await engines(None))
+
+    @router.post("/enable")
+    async def enable(request: Request) -> Status:
+        """Takes `{"enabled": true}` or `false`, in force from the next step. Returns the status."""
+        try:
+            _require_allowed_origin(request)
+            flip = _read_flip(await request.body())
+            # The log comes first, so that it also has a flip that an engine's failure cuts short.
+            body = flip.model_dump_json(exclude_none=True)
+            logger.info("Flipping the megakernel's switch to %s for %s.", body, _client(request))
+            return await _apply(flip, engines)
+        except HTTPException as error:
+            logger.warning("Refused a flip for %s: %r", _client(request), error.detail)
+            raise
+
+    return router
+
+
+async def _apply(flip: Flip, engines: Engines) -> Status:
+    if flip.enabled or flip.if_flips is not None:  # A roll-back waits for nothing else.
+        before = _combine(await engines(None))
+        if flip.enabled and (cause := before["declined"]):
+            message = f"The megakernel was declined at start-up: {cause}"
+            raise HTTPException(HTTPStatus.CONFLICT, message)
+        if flip.if_flips is not None and len(flip.if_flips) != len(before["engines"]):
+            message = f"if_flips needs a count for each of the {len(before['engines'])} engines"
+            raise HTTPException(HTTPStatus.BAD_REQUEST, message)
+    statuses = await engines(flip)
+    accepted = [status.pop("accepted") for status in statuses]
+    if not all(accepted):
+        flips = [status["flips"] for status in statuses]
+        message = f"Someone else flipped the switch: the counts are {flips}, not {flip.if_flips}"
+        raise HTTPException(HTTPStatus.CONFLICT, message)
+    return _combine(statuses)
+
+
+def _combine(engines: list[Status]) -> Status:
     def total(key: str) -> dict[Any, int]:
         counts: Counter[Any] = Counter()
         for engine in engines:
             counts.update(engine[key])
         return dict(counts)
 
+    counters = ("flips", "tokens", "launches", "experts")
     return {
         **{key: engines[0][key] for key in ("backend", "device", "program")},
-        "enabled": all(engine["enabled"] for engine in engines),
+        **{key: all(engine[key] for engine in engines) for key in ("enabled", "configured")},
         "declined": next(filter(None, (engine["declined"] for engine in engines)), None),
-        **{
-            key: sum(engine[key] for engine in engines) for key in ("tokens", "launches", "experts")
-        },
+        **{key: sum(engine[key] for engine in engines) for key in counters},
         **{key: total(key) for key in ("bursts", "tasks", "fallbacks", "stock_steps")},
         "engines": engines,
     }
 
 
-def make_router(engines: Engines) -> APIRouter:
-    router = APIRouter(prefix="/v1/mpk")  # the server's API key guards /v1
-
-    @router.get("/status")
-    async def status() -> Status:
-        return combine(await engines(None))
-
-    @router.post("/enable")
-    async def enable(request: Request) -> Status:
-        """Takes `{"enabled": true}` or `false`, in force from the next step. Returns the status."""
-        enabled = _read_switch(await request.body())
-        if enabled and (cause := (await status())["declined"]):
-            raise HTTPException(
-                HTTPStatus.CONFLICT, f"The megakernel was declined at start-up: {cause}"
-            )
-        return combine(await engines(enabled))
-
-    return router
-
-
-def _read_switch(body: bytes) -> bool:
-    """Whatever the content type, so that a bare `curl -d` backs out."""
+def _read_flip(body: bytes) -> Flip:
+    """The content type is ignored, so that a bare `curl -d` can roll back."""
     try:
-        return Switch.model_validate_json(body).enabled
+        return Flip.model_validate_json(body)
     except ValidationError as error:
         causes = (f"{'.'.join(map(str, x['loc'])) or 'body'}: {x['msg']}" for x in error.errors())
         message = f'Expected {{"enabled": true}} or {{"enabled": false}}; {"; ".join(causes)}'
         raise HTTPException(HTTPStatus.BAD_REQUEST, message) from None
+
+
+def _require_allowed_origin(request: Request) -> None:
+    """A browser names the page's origin in every POST, and other clients name none.
+
+    CORS alone does not protect the switch. It hides the answer to a plain POST from the page, but
+    the request has had its effect by then.
+    """
+    origin = request.headers.get("origin")
+    if origin is None or origin in _named_origins(request) or _is_own_page(origin, request):
+        return
+    raise HTTPException(
+        HTTPStatus.FORBIDDEN,
+        f"A web page at {origin} may not flip the switch: the server does not allow that origin "
+        "by name. Use a client such as curl.",
+    )
+
+
+def _named_origins(request: Request) -> set[str]:
+    """Servers allow `*` by default, and any page can send `null`, so neither names an origin."""
+    return {
+        origin
+        for middleware in request.app.user_middleware
+        if middleware.cls is CORSMiddleware
+        for origin in middleware.kwargs.get("allow_origins", ())
+    } - {"*", "null"}
+
+
+def _is_own_page(origin: str, request: Request) -> bool:
+    """Says whether the page, such as /docs, is known to have come from this server.
+
+    By DNS rebinding, a foreign page can point its own name at this server, and then its origin
+    matches the Host header too. It cannot do that with an IP address or with localhost.
+    """
+    if origin != f"{request.scope['scheme']}://{request.headers.get('host')}":
+        return False
+    try:
+        host = urlsplit(origin).hostname or ""
+        return host == "localhost" or bool(ipaddress.ip_address(host))
+    except ValueError:
+        return False
+
+
+def _client(request: Request) -> str:
+    address = f"{request.client.host}:{request.client.port}" if request.client else "a local socket"
+    return f"{address} ({request.headers.get('user-agent', 'no user agent')[:100]!r})"

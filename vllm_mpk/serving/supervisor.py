@@ -34,6 +34,8 @@ class Supervisor:
     decoder: Decoder | None = None
     declined: str | None = None
     enabled: bool = True
+    _configured: bool = True  # This is where the last unconditional flip put the switch.
+    _flips: int = 0  # This counts accepted flips, including those that changed nothing.
     _program: dict[str, Any] = field(default_factory=dict)
     _fallbacks: Counter[str] = field(default_factory=Counter)
     _stock_steps: Counter[str] = field(default_factory=Counter)
@@ -99,18 +101,28 @@ class Supervisor:
         self._stock_steps[reason] += 1
         self._fallbacks[reason] += decode_rows
 
-    def enable(self, enabled: bool) -> None:
+    def enable(self, enabled: bool, if_flips: int | None = None) -> bool:
+        """Returns whether the flip was accepted. With `if_flips` it is a compare-and-set, and
+        temporary: the status goes on saying where the switch belongs, as `configured`."""
         if not isinstance(enabled, bool):
             raise TypeError(f"mpk_enable takes True or False, not {enabled!r}")
         if enabled and self.declined:
             raise UnsupportedError(f"the megakernel was declined at start-up: {self.declined}")
+        if if_flips is None:
+            self._configured = enabled
+        elif if_flips != self._flips:
+            return False
         self.enabled = enabled
+        self._flips += 1
+        return True
 
     def status(self, device: torch.device, **counts: Any) -> dict[str, Any]:
         """The engine's adapter counts `tokens`, `launches` and `bursts`."""
         decoder = self.decoder
         return {
             "enabled": self.enabled,
+            "configured": self._configured and not self.declined,
+            "flips": self._flips,
             "backend": decoder and decoder.backend,
             "device": _name_of(device),
             "declined": self.declined,

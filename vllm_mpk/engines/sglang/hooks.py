@@ -13,12 +13,12 @@ from vllm_mpk.engines.sglang.plugin import logger
 from vllm_mpk.engines.sglang.takeover import Takeover
 from vllm_mpk.runtime.decoder import naming_faults
 from vllm_mpk.serving import flags
-from vllm_mpk.serving.http import Status, make_router
+from vllm_mpk.serving.http import Flip, Status, make_router
 from vllm_mpk.serving.supervisor import Supervisor
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _FRONT_END = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
-_SWITCH = "mpk_enabled"
+_SWITCH, _IF_FLIPS = "mpk_enabled", "mpk_if_flips"
 
 
 def register_hooks(fallback: bool) -> None:
@@ -30,6 +30,7 @@ def register_hooks(fallback: bool) -> None:
         f"{_SCHEDULER}.get_internal_state": _add_status,
         f"{_SCHEDULER}.set_internal_state": _set_switch,
         f"{_FRONT_END}.__init__": _add_routes,
+        f"{_FRONT_END}.set_internal_state": _set_state_but_not_switch,
     }.items():
         HookRegistry.register(target, hook, HookType.AROUND)
 
@@ -60,22 +61,35 @@ def _add_status(get_state: Callable[..., Any], scheduler: Any, request: Any) -> 
 
 
 def _set_switch(set_state: Callable[..., Any], scheduler: Any, request: Any) -> Any:
-    supervisor = scheduler.mpk.supervisor
-    if list(request.server_args) != [_SWITCH]:
+    supervisor, change = scheduler.mpk.supervisor, request.server_args
+    if _SWITCH not in change:
         return set_state(scheduler, request)
-    if not supervisor.declined:  # an exception would stop the scheduler
-        supervisor.enable(bool(request.server_args[_SWITCH]))
-    return SetInternalStateReqOutput(updated=not supervisor.declined)
+    enabled = bool(change[_SWITCH])
+    if enabled and supervisor.declined:  # An exception would stop the scheduler.
+        return SetInternalStateReqOutput(updated=False)
+    return SetInternalStateReqOutput(updated=supervisor.enable(enabled, change.get(_IF_FLIPS)))
+
+
+async def _set_state_but_not_switch(
+    set_state: Callable[..., Any], front_end: Any, request: Any
+) -> list[bool]:
+    """SGLang's own route would bypass the check of the origin, and the log."""
+    return [False] if _SWITCH in request.server_args else await set_state(front_end, request)
 
 
 def _add_routes(init: Callable[..., None], front_end: Any, *args: Any, **kwargs: Any) -> None:
     init(front_end, *args, **kwargs)
     if server := sys.modules.get("sglang.srt.entrypoints.http_server"):
-        server.app.include_router(make_router(partial(_statuses, front_end)))
+        server.app.include_router(make_router(partial(_statuses, front_end), logger))
 
 
-async def _statuses(front_end: Any, switch: bool | None) -> list[Status]:
-    if switch is not None:
-        await front_end.set_internal_state(SetInternalStateReq(server_args={_SWITCH: int(switch)}))
-    states = await front_end.get_internal_state()
-    return [{"engine": index, **state["mpk"]} for index, state in enumerate(states)]
+async def _statuses(front_end: Any, flip: Flip | None) -> list[Status]:
+    if flip is None:
+        states = await front_end.get_internal_state()
+        return [{"engine": index, **state["mpk"]} for index, state in enumerate(states)]
+    enabled, if_flips = flip.arguments(0)  # Data parallelism is declined, so one engine decides.
+    request = SetInternalStateReq(server_args={_SWITCH: int(enabled), _IF_FLIPS: if_flips})
+    front_end.auto_create_handle_loop()
+    replies = await front_end.set_internal_state_communicator(request)
+    statuses = zip(await _statuses(front_end, None), replies, strict=True)
+    return [{**status, "accepted": reply.updated} for status, reply in statuses]

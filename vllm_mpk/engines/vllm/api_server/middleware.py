@@ -4,6 +4,7 @@ An endpoint plugin would need `VLLM_PLUGINS`, which also filters the operator's 
 """
 
 import asyncio
+from collections.abc import Awaitable
 from functools import partial
 from http import HTTPStatus
 from typing import Any
@@ -13,7 +14,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.logger import init_logger
 
-from vllm_mpk.serving.http import Status, make_router
+from vllm_mpk.serving.http import Flip, Status, make_router
 from vllm_mpk.serving.metrics import Metrics
 
 SCRAPE_SECONDS = 3  # well inside Prometheus's usual time-out of 10
@@ -27,7 +28,7 @@ class MpkMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":  # as the app's own routes, they are behind its API key
-            scope["app"].include_router(make_router(partial(_statuses, scope["app"])))
+            scope["app"].include_router(make_router(partial(_statuses, scope["app"]), logger))
         elif scope.get("method") == "GET" and scope["path"].rstrip("/").endswith("/metrics"):
             return await self._scrape(scope, receive, send)
         await self._inner(scope, receive, send)
@@ -53,14 +54,15 @@ class MpkMiddleware:
         await self._inner(scope, receive, send_with_ours)
 
 
-async def _statuses(app: Any, switch: bool | None = None) -> list[Status]:
+async def _statuses(app: Any, flip: Flip | None = None) -> list[Status]:
     """`collective_rpc` would return the first data-parallel engine's reply alone."""
-    method, args = ("mpk_status", ()) if switch is None else ("mpk_enable", (switch,))
     core = app.state.engine_client.engine_core
-    calls = (
-        core._call_utility_async("collective_rpc", method, None, args, None, engine=engine)
-        for engine in core.core_engines
-    )
+
+    def call(index: int, engine: Any) -> Awaitable[list[Status]]:
+        method, args = ("mpk_enable", flip.arguments(index)) if flip else ("mpk_status", ())
+        return core._call_utility_async("collective_rpc", method, None, args, None, engine=engine)
+
+    calls = (call(index, engine) for index, engine in enumerate(core.core_engines))
     replies = zip(core.engine_ranks_managed, await asyncio.gather(*calls), strict=True)
     return [{"engine": rank, **workers[0]} for rank, workers in replies]
 

@@ -127,10 +127,10 @@ class MpkWorker(Worker):
             self.device, tokens=takeover.tokens, launches=takeover.launches, bursts=bursts
         )
 
-    def mpk_enable(self, enabled: bool) -> dict[str, Any]:
-        """In force from the next step. Returns the status."""
-        self._supervisor.enable(enabled)
-        return self.mpk_status()
+    def mpk_enable(self, enabled: bool, if_flips: int | None = None) -> dict[str, Any]:
+        """The flip is in force from the next step. Returns the status."""
+        accepted = self._supervisor.enable(enabled, if_flips)
+        return {**self.mpk_status(), "accepted": accepted}
 
     @property
     def _decoder(self) -> Decoder | None:
