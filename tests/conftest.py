@@ -1,40 +1,101 @@
+"""The process that the tests run in, their tiers, and how they are spread over workers."""
+
+import gc
 import os
+import sys
 from importlib.util import find_spec
+from pathlib import Path
 
-import heap  # isort: skip (it speeds up the imports below)
+import heap
 import pytest
-import torch
 
-from vllm_mpk.engines.vllm.environment import use_cpu_if_no_gpu
+TESTS = Path(__file__).parent
+ENGINE_FOLDERS = {TESTS / "vllm", TESTS / "sglang"}
+WORKERS = 2
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
-os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # test_commands.py covers separate processes
-if find_spec("vllm"):
-    use_cpu_if_no_gpu()
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The servers cover separate processes.
+os.environ["OMP_NUM_THREADS"] = "1"  # The models are small, and each core has its own worker.
+os.environ.setdefault("MPK_CACHE_DIR", str(TESTS.parent / ".kernel_cache"))
+# Without bytecode, each process that a test starts would compile torch and vLLM anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 
-def pytest_configure():
-    # This imports Triton, which must see the variables above.
-    from harness.side_by_side import share_the_gpu
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """A run that names no tests gets the fast tier, unless -m names another, on two workers."""
+    option = config.option
+    names_tests = config.args_source == config.ArgsSource.ARGS or option.keyword
+    if not names_tests:
+        option.markexpr = option.markexpr or "not slow"
+    if hasattr(config, "workerinput"):
+        option.loadgroup = True
+    elif config.pluginmanager.hasplugin("xdist"):
+        if option.numprocesses is None and not (names_tests or option.usepdb):
+            option.numprocesses = WORKERS
+        if option.numprocesses:
+            option.dist = "loadgroup"
 
-    share_the_gpu()
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    """vLLM, Triton and CUDA read their variables once, so those are set before any test module
+    is imported. The process that only hands tests to workers imports none of them."""
+    if not session.config.pluginmanager.hasplugin("dsession"):
+        from vllm_mpk.engines.vllm.environment import use_cpu_if_no_gpu
 
-def pytest_collection_finish():
+        if find_spec("vllm"):
+            use_cpu_if_no_gpu()
+        from harness.side_by_side import share_the_gpu
+
+        share_the_gpu()
+    collected = yield
     heap.freeze()
+    return collected
+
+
+def pytest_itemcollected(item):
+    if item.path.parent in ENGINE_FOLDERS:
+        item.add_marker("engine")
+    if item.config.pluginmanager.hasplugin("xdist") and (group := shared_fixtures_of(item)):
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
+def shared_fixtures_of(item):
+    """Names the fixtures of a module or class that the test shares, so that they start once."""
+    fixtures = item._fixtureinfo.name2fixturedefs
+    scopes = {name: definitions[-1].scope for name, definitions in fixtures.items()}
+    shared = [name for name, scope in scopes.items() if scope in ("module", "class")]
+    group = [item.path.parent.name, item.path.stem]
+    if "module" not in scopes.values():
+        if not (shared and item.cls):
+            return None
+        group.append(item.cls.__name__)
+    choices = item.callspec.indices if hasattr(item, "callspec") else {}
+    return ".".join([*group, *(str(choices[name]) for name in shared if name in choices)])
 
 
 def pytest_runtest_setup(item):
+    import torch
+
     has_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
     if item.get_closest_marker("gpu") and not has_hopper:
         pytest.skip("needs an sm_90 GPU")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown():
-    torch.cuda.empty_cache()  # engines check how much is free
+    import torch
+
+    if torch.cuda.is_initialized():  # Other workers share the GPU, and engines check what is free.
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[pytest.param("cpu", marks=pytest.mark.cpu), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def device(request):
     """Runs a test on the reference executor in float32, and on the megakernel in bf16."""
     return request.param

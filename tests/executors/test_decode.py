@@ -4,10 +4,11 @@ import functools
 
 import pytest
 import torch
-from models import FAMILIES, SPLIT_FROM, make_model
-from rig import Rig
+from models import FAMILIES, SPLIT_FROM, make_model, with_negative_logits
+from rig import Rig, rig_of
 
 from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.decoder import LayerCache
 
 LAYOUTS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
@@ -30,6 +31,9 @@ SHAPES = {
     "more heads a group than warps": (256, 512, 22, 2, 64, 1000),
     "several passes a task": (64, 9000, 2, 1, 64, 20011),
 }
+
+# Each of these takes up to 25 GB of the GPU, so they run one after the other.
+large = pytest.mark.xdist_group("large")
 
 
 @functools.cache
@@ -55,6 +59,7 @@ def test_biases_on_every_projection_match(device):
     assert rig.worst_error([20, 5]) <= 1
 
 
+@large
 @pytest.mark.gpu
 def test_layers_of_qwen3_8b_match():
     sizes = {"hidden_size": 4096, "intermediate_size": 12288, "vocab_size": 151936}
@@ -106,6 +111,7 @@ def test_long_contexts_match(rig):
     assert rig.worst_error([SPLIT_FROM - 2, 5, 2500, SPLIT_FROM + 128], steps=4) <= 1
 
 
+@large
 @pytest.mark.gpu
 def test_a_very_long_context_matches():
     # With grouped heads, the float32 reference would hold every pair's score in memory.
@@ -117,14 +123,17 @@ def test_too_low_a_length_bound_still_matches(rig):
     assert rig.start([1500, 20]).error(rig.step(longest=1)) <= 1
 
 
-def test_padded_vocabulary_rows_never_win(device):
-    model = make_model("qwen3", device, vocab_size=1001)
-    rig = Rig(model)
-    hidden = rig.start([10]).exact[0].hidden[10]
-    model.lm_head.weight[:] = -hidden / hidden.norm()
-    model.lm_head.weight[-1] *= 0.5
-    logits = rig.step().logits[0]
-    assert logits.shape == (1001,) and logits.max() < 0 and logits.argmax() == 1000
+@pytest.mark.parametrize(
+    ("device", "ranks"),
+    [("cpu", 2), *(pytest.param("cuda", n, marks=pytest.mark.gpu) for n in (1, 2))],
+)
+def test_padded_vocabulary_rows_never_win(device, ranks):
+    """Ranks pad their shards with rows of zeros. With one rank, only the kernel's tiles pad."""
+    rig = rig_of(with_negative_logits(make_model("qwen3", device, vocab_size=1001)), ranks)
+    logits = rig.start([10] * 3).step().logits
+    assert logits.shape == (3, 1001) and logits.max() < 0
+    samplings = [Sampling(), Sampling(temperature=1.3), Sampling(temperature=0.7, top_k=20)]
+    assert rig.decoder.burst(samplings, 11) == [[1000]] * 3
 
 
 @pytest.mark.parametrize("pasts", [[39], [900, 33, 64] * 4], ids=["short", "split"])
@@ -186,26 +195,36 @@ def test_a_padding_row_writes_no_kv(rig, length):
     assert rig.error(outputs, slice(3)) <= 1
 
 
+@large
+@pytest.mark.gpu
 @pytest.mark.parametrize("elements", [2**30, 2**31, 2**32])
-def test_blocks_past_32_bit_offsets_match(rig, device, elements):
-    if device == "cpu" and elements > 2**31:
-        pytest.skip("the cache would not fit a small host's address space")
+def test_blocks_past_32_bit_offsets_match(elements):
+    rig = shared_rig("cuda")
     low = rig.start([70, 20], layout="BLHNC").step().logits
     rig.start([70, 20], steps=1, layout="BLHNC", first_block=elements // rig.cache.stride(1))
     assert torch.equal(rig.step().logits, low)
     assert rig.worst_error([70], layout="BLHNC", first_block=elements // rig.cache.stride(1)) <= 1
 
 
+@pytest.mark.parametrize("block_size", [1, 48, 128])
+def test_block_sizes_match(rig, block_size):
+    assert rig.worst_error([127, 600], steps=3, block_size=block_size) <= 1
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("block_size", [1, 16, 48, 128])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_kv_layouts_match(rig, layout, block_size):
+def test_kv_layouts_match(layout, block_size):
+    """Only the kernel computes addresses from strides. The reference leaves that to PyTorch."""
+    rig = shared_rig("cuda")
     assert rig.worst_error([127, 600], steps=3, layout=layout, block_size=block_size) <= 1
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("pasts", [[1, 31, 32, 100], [700, 5, 1500]], ids=max)
-def test_sglangs_kv_layout_matches(rig, pasts):
+def test_sglangs_kv_layout_matches(pasts):
     """Keys and values apart, as [slots, heads, head size]. Padding rows all use slot 0."""
-    rows = len(pasts)
+    rig, rows = shared_rig("cuda"), len(pasts)
     inputs = rig.start([*pasts, 1, 1, 1], steps=3, block_size=1).inputs
     pools = [[x[:, :, 0].contiguous() for x in layer.chunk(2, -1)] for layer in rig.cache]
     caches = {str(i): LayerCache(*(x[:, :, None] for x in pool)) for i, pool in enumerate(pools)}
@@ -247,9 +266,11 @@ def test_polled_buffers_are_unwritten_again_after_any_batch(rig):
         assert executor.buffers[0].view(torch.int16).eq(-1).all()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["embed_tokens", "layers.0.mlp.up_proj", "norm"])
-def test_weights_with_the_bits_of_unwritten_give_nan_and_no_time_out(device, name):
-    rig = Rig(make_model("qwen3", device)).start([5, 9])
+def test_weights_with_the_bits_of_unwritten_give_nan_and_no_time_out(name):
+    """With one rank, the reference executor never polls."""
+    rig = Rig(make_model("qwen3", "cuda")).start([5, 9])
     rig.model.model.get_submodule(name).weight.view(torch.int16)[..., :2] = -1
     assert rig.step().logits.isnan().all()
 

@@ -170,6 +170,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("awaited", LOSSES)
 def test_a_lost_peer_ends_in_a_named_time_out(device, awaited):
     # The trap costs a process its CUDA context, so it gets one of its own.
@@ -184,6 +185,7 @@ def test_a_lost_peer_ends_in_a_named_time_out(device, awaited):
     assert f"of rank 0 waited for rank 1 {awaited}" in done.stdout, done.stderr
 
 
+@pytest.mark.slow
 def test_two_processes_exchange_through_peer_memory_however_late_one_is(device, tmp_path):
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as processes:
         runs = [processes.submit(run_rank, Rank(i, 2), device, tmp_path / "store") for i in (0, 1)]

@@ -102,6 +102,7 @@ def test_the_picture_shows_tasks(timeline, tmp_path):
     assert (np.ptp(pixels, axis=-1) > 0.1).mean() > 0.2  # of it is coloured
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [(["--case", "33x9"], "32 rows"), (["--case", "1x0"], "ROWSxTOKENS"), ([], "needs a GPU")],

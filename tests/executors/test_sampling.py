@@ -91,9 +91,11 @@ def test_top_p_is_taken_in_float32(device):
     assert draw(rig, CHAT, range(320)).unique().tolist() == list(range(17))  # 0.8 rounds up
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("sampling", [Sampling(), SETTINGS["temperature"], CHAT])
-def test_rows_past_the_vocabulary_never_win(device, sampling):
-    rig, _ = with_logits(device, torch.tensor([-90.0] * 60 + [-20.0]))
+def test_rows_past_the_vocabulary_never_win(sampling):
+    """Only the kernel loads logits in vectors that reach past the last token."""
+    rig, _ = with_logits("cuda", torch.tensor([-90.0] * 60 + [-20.0]))
     assert draw(rig, sampling, range(16)).unique().tolist() == [60]
 
 

@@ -16,6 +16,7 @@ from rich.console import Console
 from rig import Rig
 
 from vllm_mpk.cli.tune import tune_graph
+from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.tuning import CHOICES, Tuning, untuned
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.autotune import RejectedError, Trials, search
@@ -23,11 +24,13 @@ from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.workload import random_model
 from vllm_mpk.ops.merge import Merge
 from vllm_mpk.ops.sampling import Sampling
+from vllm_mpk.runtime.build import kernel_source
 from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.runtime.tunings import load_tuning, store_tuning, tuning_path
 
 TUNE = [sys.executable, "-m", "vllm_mpk", "tune"]
 CHANGES = [{name: choice} for name, (_, *others) in CHOICES.items() for choice in others]
+KERNEL_CHOICES = {"lookahead_stages", "poll_pause_ns", "ring_stages"}  # The reference ignores them.
 TUNED = Tuning(min_span=128, polled=False)
 FOR_STREAMS, FOR_CHAINS = Tuning(), Tuning(lookahead_stages=0, min_span=128)
 
@@ -48,13 +51,22 @@ def random_tuning(seed):
 
 
 @pytest.mark.parametrize("change", CHANGES, ids=str)
-def test_each_choice_changes_the_program_and_matches(device, change):
-    model, tuning = make_model("qwen3", device), Tuning(**change)
-    rig = Rig(model, 40, tuning)
+def test_each_choice_changes_the_program_or_its_kernel(graph, change):
+    tuned, plain = (compile_program(graph, 40, True, x) for x in (Tuning(**change), Tuning()))
+    assert (tuned.code, kernel_source(tuned, 8)) != (plain.code, kernel_source(plain, 8))
+
+
+@pytest.mark.parametrize(
+    ("device", "change"),
+    [
+        *(("cpu", change) for change in CHANGES if not change.keys() & KERNEL_CHOICES),
+        *(pytest.param("cuda", change, marks=pytest.mark.gpu) for change in CHANGES),
+    ],
+    ids=str,
+)
+def test_each_choice_matches(device, change):
+    rig = Rig(make_model("qwen3", device), 40, tuning := Tuning(**change))
     assert rig.worst_error([tuning.split_from - 1, 5, 1100]) <= 1
-    tuned, plain = (x.decoder.executors[1].program for x in (rig, Rig(model, 40, Tuning())))
-    in_kernel_only = change.keys() & {"lookahead_stages", "poll_pause_ns", "ring_stages"}
-    assert in_kernel_only or (tuned.code, tuned.variants) != (plain.code, plain.variants)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -233,6 +245,7 @@ class TestCommand:
             self.run(graph, 600, ms)
         assert load_tuning(graph) == replace(FOR_CHAINS, poll_pause_ns=100)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         ("arguments", "cause"),
         [("--cases 25x9+8x9", "32 rows"), ("--budget 0", "positive"), ("", "needs a GPU")],

@@ -58,6 +58,7 @@ def start(prelude="pass"):
     return subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parent)
 
 
+@pytest.mark.slow
 def test_two_starts_at_once_follow_a_killed_one(folder):
     killed = start("Path.replace = lambda *paths: signal.raise_signal(signal.SIGKILL)")
     assert killed.wait() == -signal.SIGKILL and not list(folder.glob("*.cubin"))

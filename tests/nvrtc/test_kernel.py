@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from cubins import cached
 from cuda.bindings import nvrtc
 from harness.sharding import trace_shard
 from models import MIXTURES, OTHERS, make_model, make_other
@@ -27,6 +28,15 @@ MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
 ODD = {"hidden_size": 1096, "intermediate_size": 2056, "num_key_value_heads": 1, "head_dim": 128}
 
 
+@pytest.fixture(autouse=True)
+def compile_each_source_once(monkeypatch):
+    monkeypatch.setattr(build, "compile_kernel", cached(build.compile_kernel))
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def program(model, split=True, **choices):
     return compile_program(trace_causal_lm(model), 132, split, Tuning(**choices))
 
@@ -44,16 +54,19 @@ def assert_no_spills(program, row_limit, traced=False):
     assert "warning" not in report and "setmaxnreg" not in report
 
 
-each_row_limit = pytest.mark.parametrize("row_limit", build.ROW_LIMITS)
+# A build takes four seconds. The fast tier has the row limit that is shortest of registers.
+*FEWER_ROWS, MOST_ROWS = build.ROW_LIMITS
+each_row_limit = pytest.mark.parametrize("row_limit", [*map(slow, FEWER_ROWS), MOST_ROWS])
 
 
 @each_row_limit
-@pytest.mark.parametrize(("split", "traced"), [(False, False), (True, False), (True, True)])
-@pytest.mark.parametrize("name", ["qwen3-8b", "llama-3.2-1b"])
+@pytest.mark.parametrize(("split", "traced"), [slow(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize("name", ["qwen3-8b", slow("llama-3.2-1b")])
 def test_real_shapes_compile_without_spills(name, split, traced, row_limit):
     assert_no_spills(program(real_shapes(name), split), row_limit, traced)
 
 
+@pytest.mark.slow
 @each_row_limit
 def test_a_tuned_kernel_compiles_without_spills(row_limit):
     choices = {"poll_pause_ns": 100, "lookahead_stages": 0, "max_splits": 8, "ring_stages": 9}
@@ -63,7 +76,10 @@ def test_a_tuned_kernel_compiles_without_spills(row_limit):
 @each_row_limit
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("qwen3", {"attention_bias": True}), ("llama", {"attention_bias": True, "mlp_bias": True})],
+    [
+        ("qwen3", {"attention_bias": True}),
+        slow("llama", {"attention_bias": True, "mlp_bias": True}),
+    ],
 )
 def test_odd_shapes_with_every_option_compile_without_spills(family, options, row_limit):
     odd = program(make_model(family, dtype=torch.bfloat16, **ODD, **options))
@@ -73,8 +89,8 @@ def test_odd_shapes_with_every_option_compile_without_spills(family, options, ro
     assert_no_spills(SimpleNamespace(**{**vars(odd), "variants": variants}), row_limit)
 
 
-@pytest.mark.parametrize("row_limit", [8, 32])
-@pytest.mark.parametrize("name", [*OTHERS, "float16"])
+@pytest.mark.parametrize("row_limit", [slow(8), MOST_ROWS])
+@pytest.mark.parametrize("name", [*map(slow, OTHERS), "float16"])
 def test_every_familys_operators_compile_without_spills(name, row_limit):
     if name == "float16":
         model = make_model(dtype=torch.float16, **ODD)
@@ -88,6 +104,7 @@ def test_experts_of_real_shapes_compile_without_spills(row_limit):
     assert_no_spills(program(real_shapes("qwen3-30b-a3b")), row_limit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MIXTURES)
 def test_every_mixture_can_be_compiled_to_fit(name):
     source = build.kernel_source(program(make_other(name, dtype=torch.bfloat16)), 32)
@@ -95,7 +112,7 @@ def test_every_mixture_can_be_compiled_to_fit(name):
 
 
 @each_row_limit
-@pytest.mark.parametrize("name", ["qwen3-8b", "qwen3-30b-a3b"])
+@pytest.mark.parametrize("name", ["qwen3-8b", slow("qwen3-30b-a3b")])
 def test_a_rank_can_be_compiled_to_fit(name, row_limit):
     graph = trace_shard(real_shapes(name), Rank(1, 8))
     source = build.kernel_source(compile_program(graph, 132, True, Tuning()), row_limit)
@@ -116,7 +133,7 @@ def test_only_the_traced_kernel_reads_clocks():
 
 
 def test_the_kernel_with_injected_delays_compiles():
-    source = build.kernel_source(program(make_model(dtype=torch.bfloat16)), 32)
+    source = build.kernel_source(program(real_shapes("qwen3-8b")), MOST_ROWS)
     delayed = f"#define MPK_JITTER 4\n{source}"
     assert build.compile_kernel(delayed)[0] != build.compile_kernel(source)[0]
 
@@ -167,7 +184,7 @@ def test_a_dropped_dependency_ends_in_a_named_time_out(drop):
         cwd=SUPPORT,
         capture_output=True,
         text=True,
-        timeout=120,
+        timeout=300,
     )
     assert "The megakernel timed out: SM" in done.stdout, done.stderr
     assert "waited for event" in done.stdout

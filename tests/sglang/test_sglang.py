@@ -10,7 +10,7 @@ from engines import ON_GPU, counting, prompts, save
 from models import error_ratio, make_model, make_other, rms
 from servers import PLAIN, VLLM_MPK, path_with, run, serving, status, switch
 
-pytestmark = pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang")]
 
 SGLANG = [sys.executable, "-m", "sglang.launch_server"]
 SMALL = "--max-total-tokens 4096 --max-running-requests 40 --context-length 1024"

@@ -23,7 +23,8 @@ def bursting(checkpoint, overlapped, cap=K, force=True, **options):
         options = {"block_size": 16, "max_model_len": 64, "async_scheduling": overlapped, **options}
         with running(checkpoint, {"max_burst": cap, "force": force}, **options) as engine:
             assert engine.llm.llm_engine.vllm_config.scheduler_config.async_scheduling == overlapped
-            generate(engine, prompts(3), max_tokens=60)  # on a GPU, bursts start once one is timed
+            if ON_GPU:  # There, bursts start once one has been timed.
+                generate(engine, prompts(3), max_tokens=60)
             yield engine
             assert_all_blocks_free(engine)
 

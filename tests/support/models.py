@@ -98,6 +98,14 @@ def make_model(family="qwen3", device="cpu", dtype=None, **overrides):
     return model
 
 
+def with_negative_logits(model):
+    """Makes every logit far below the 0 that a padding row gives, and the last token the best."""
+    model.model.embed_tokens.weight[:, 3] = 64
+    model.lm_head.weight[:, 3] = -4
+    model.lm_head.weight[-1, 3] = -1
+    return model
+
+
 def attention_for(config):
     """transformers' default attention ignores a soft cap."""
     is_capped = getattr(config, "attn_logit_softcapping", None)

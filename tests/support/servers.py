@@ -15,16 +15,19 @@ from vllm_mpk.engines.vllm.environment import CPU_VARIABLES
 SUPPORT = Path(__file__).parent
 VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
 VLLM_MPK = [sys.executable, "-m", "vllm_mpk"]
+
+
+def path_with(*folders):
+    """A PYTHONPATH on which a new process finds these folders, and the modules of this one."""
+    return os.pathsep.join(map(str, filter(None, [*folders, SUPPORT, os.getenv("PYTHONPATH")])))
+
+
 # vllm-mpk must find the CPU by itself, and engines run in processes of their own.
 PLAIN = {
     name: value
     for name, value in os.environ.items()
     if name not in {*CPU_VARIABLES, "VLLM_ENABLE_V1_MULTIPROCESSING"}
-}
-
-
-def path_with(*folders):
-    return os.pathsep.join(filter(None, [*map(str, folders), os.getenv("PYTHONPATH")]))
+} | {"PYTHONPATH": path_with()}
 
 
 def run(command, **options):
@@ -45,12 +48,14 @@ def serving(command, log=None, **variables):
     )
     try:
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300) as client:
-            for _ in range(600):
+            for _ in range(3000):
                 assert server.poll() is None, "the server stopped"
                 with suppress(httpx.ConnectError):
                     if client.get("/health").is_success:
                         break
-                time.sleep(1)
+                time.sleep(0.2)
+            else:
+                raise TimeoutError("the server was not healthy after ten minutes")
             yield client
     finally:
         server.terminate()

@@ -262,6 +262,7 @@ def test_a_mutated_program_raises_nothing_but_its_flaw(program):
     assert len(flaws) > 200 and all(flaw.startswith("invalid program: ") for flaw in flaws)
 
 
+@pytest.mark.slow
 def test_the_decoder_survives_fuzzing_under_sanitizers(program, tmp_path):
     (seed := tmp_path / "program").write_bytes(program.code)
     flags = ["-std=c++17", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]

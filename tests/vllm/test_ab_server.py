@@ -11,6 +11,7 @@ from engines import ON_GPU, save
 from models import make_model
 from servers import VLLM_MPK, run, serving, status, switch
 
+pytestmark = pytest.mark.slow
 KEY = "sk-very-secret"
 LOAD = ["--rounds", "2", "--output-len", "6"]
 

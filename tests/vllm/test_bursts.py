@@ -41,12 +41,12 @@ EXTREMES = {  # of what SamplingParams accepts
 }
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     return save(make_model("qwen3", eos_token_id=EOS), tmp_path_factory.mktemp("qwen3"))
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["sync", "async"])
+@pytest.fixture(scope="class", params=[False, True], ids=["sync", "async"])
 def overlapped(request):
     return request.param
 
@@ -274,6 +274,27 @@ class TestOneEngine:
         assert_greedy_for(engine.path, outputs)
 
     @pytest.mark.every_release
+    @pytest.mark.parametrize("cause", ["cache reset", "no blocks"])
+    def test_a_request_preempted_in_mid_burst_matches(self, engine, cause):
+        core = engine.llm.llm_engine
+        sampling = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
+        core.add_request("reset", {"prompt_token_ids": prompts(9)[0]}, sampling)
+        (request,), steps = scheduler_of(engine).requests.values(), 0
+        while core.has_unfinished_requests():
+            assert steps < 100
+            with pytest.MonkeyPatch.context() as patch:
+                if steps == 3 and cause == "cache reset":
+                    assert core.reset_prefix_cache(reset_running_requests=True)
+                elif steps == 3:
+                    blocks = scheduler_of(engine).kv_cache_manager
+                    patch.setattr(blocks, "allocate_slots", lambda *args, **kwargs: None)
+                outputs, steps = core.step(), steps + 1
+        assert request.num_preemptions == 1 and len(outputs[0].outputs[0].token_ids) == 40
+        assert_greedy_for(engine.path, outputs)
+        drain(engine)
+        assert_all_blocks_free(engine)
+
+    @pytest.mark.every_release
     def test_a_step_reads_none_of_vllms_computed_configuration(self, engine, monkeypatch):
         """One such property scans the installed packages."""
         config, readers = type(engine.llm.llm_engine.vllm_config), set()
@@ -299,6 +320,7 @@ def test_output_does_not_depend_on_the_cap(checkpoint, overlapped):
     assert all(output == outputs[0] for output in outputs)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize(  # steps in flight
     "depth", [*(pytest.param(n, marks=pytest.mark.every_release) for n in (1, 2)), 3]
 )
@@ -335,27 +357,6 @@ def test_a_small_pool_preempts_as_stock_does_and_survivors_match(checkpoint, dep
         assert sorted(request.request_id for request in finished) == ["0", "3", "4", "5"]
         assert all(len(request.outputs[0].token_ids) == 36 for request in finished)
         assert_greedy_for(checkpoint, finished)
-
-
-@pytest.mark.every_release
-@pytest.mark.parametrize("cause", ["cache reset", "no blocks"])
-def test_a_request_preempted_in_mid_burst_matches(checkpoint, overlapped, cause):
-    with bursting(checkpoint, overlapped) as engine:
-        core = engine.llm.llm_engine
-        sampling = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
-        core.add_request("reset", {"prompt_token_ids": prompts(9)[0]}, sampling)
-        (request,), steps = scheduler_of(engine).requests.values(), 0
-        while core.has_unfinished_requests():
-            assert steps < 100
-            with pytest.MonkeyPatch.context() as patch:
-                if steps == 3 and cause == "cache reset":
-                    assert core.reset_prefix_cache(reset_running_requests=True)
-                elif steps == 3:
-                    blocks = scheduler_of(engine).kv_cache_manager
-                    patch.setattr(blocks, "allocate_slots", lambda *args, **kwargs: None)
-                outputs, steps = core.step(), steps + 1
-        assert request.num_preemptions == 1 and len(outputs[0].outputs[0].token_ids) == 40
-        assert_greedy_for(checkpoint, outputs)
 
 
 def assert_routed_by_time(checkpoint, overlapped, monkeypatch):

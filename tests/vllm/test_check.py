@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from engines import ON_GPU, prompts, running, save
+from engines import ON_GPU, inspect_models_in_this_process, prompts, running, save
 from models import FAMILIES, MIXTURES, OTHERS, SMALL, make_model, make_other
 from servers import PLAIN, VLLM_MPK, run
 from transformers import AutoConfig
@@ -47,8 +47,10 @@ class TestForecast:
     def of(model, flags="", gpu=H100):
         from vllm_mpk.engines.vllm.offline.dry_run import forecast
 
+        inspect_models_in_this_process()
         return forecast([model, *(flags.split() if isinstance(flags, str) else flags)], gpu)
 
+    @pytest.mark.smoke
     @pytest.mark.parametrize("family", [*FAMILIES, "mistral"])
     def test_the_operators_decide_and_not_the_name(self, family, tmp_path):
         forecast = self.of(config_only(tmp_path, family, sliding_window=None))
@@ -139,6 +141,7 @@ def test_every_family_compiles_for_ranks_and_stages(name, tmp_path, monkeypatch)
         check_together(forecast.programs[first : first + 3 : 2])
 
 
+@pytest.mark.slow
 class TestCheck:
     def test_a_supported_model_gets_its_floor(self):
         done = run([*VLLM_MPK, "check", QWEN3_8B, "--json", "--gpu-memory-utilization", "0.9"])
@@ -147,11 +150,13 @@ class TestCheck:
         assert report["floor_ms"] == pytest.approx(15.14 / 3.23, rel=0.01)
         assert report["floor_ms_per_1000_positions"] == pytest.approx(0.1475 / 3.23, rel=0.01)
 
+    @pytest.mark.cpu
     def test_a_declined_one_exits_with_1(self, tmp_path):
         model = config_only(tmp_path / "[bold]", "llama", hidden_act="gelu")
         done = run([*VLLM_MPK, "check", "--gpu", "H200", model], env={**PLAIN, "COLUMNS": "300"})
         assert done.returncode == 1 and all(x in done.stdout for x in (model, "H200", "aten.gelu"))
 
+    @pytest.mark.cpu
     @pytest.mark.parametrize(
         ("arguments", "cause"), [("{} --json", "config.json"), ("--json", "no model was named")]
     )
@@ -161,6 +166,7 @@ class TestCheck:
         assert cause in json.loads(done.stdout)["error"] and cause in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.every_release
 @pytest.mark.parametrize("family", ["qwen3", "llama"])
 def test_a_built_cache_holds_the_kernels_that_an_engine_needs(family, tmp_path, monkeypatch):
@@ -185,6 +191,8 @@ def test_a_built_cache_holds_the_kernels_that_an_engine_needs(family, tmp_path, 
     assert counts == {"compiled": 0, "cached": 6}
 
 
+@pytest.mark.cpu
+@pytest.mark.slow
 def test_build_needs_to_know_the_gpu():
     done = run([*VLLM_MPK, "build", QWEN3_8B], env={**PLAIN, "CUDA_VISIBLE_DEVICES": ""})
     assert done.returncode == 2 and "--gpu h100" in done.stderr

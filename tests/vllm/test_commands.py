@@ -12,8 +12,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm_mpk.cli.main import DEMO_MODEL
 from vllm_mpk.engines.vllm.environment import CPU_VARIABLES
 
+pytestmark = pytest.mark.slow
 
-@pytest.fixture(scope="module")
+
+@pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     return save(make_model("qwen3", dtype=torch.bfloat16), tmp_path_factory.mktemp("qwen3"))
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from engines import ON_GPU, SMALL_ENGINE, prompts, running, save
-from models import FAMILIES, SPLIT_FROM, make_model
+from models import FAMILIES, SPLIT_FROM, make_model, with_negative_logits
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_mpk.compiler.tuning import Tuning
@@ -36,11 +36,12 @@ class RecordedOperators(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     return save(make_model("qwen3"), tmp_path_factory.mktemp("qwen3"))
 
 
+@pytest.mark.smoke
 @pytest.mark.every_release
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families_match(family, tmp_path):
@@ -53,6 +54,16 @@ def test_families_match(family, tmp_path):
         assert status["tokens"] + status["fallbacks"].get("mixed", 0) == 5 * 5
         assert status["tokens"] >= 20 and status["launches"] >= 10
         assert engine.error(requests) <= 1
+
+
+def test_the_rows_that_vllm_pads_a_vocabulary_with_never_win(tmp_path):
+    from vllm import SamplingParams
+
+    with running(save(with_negative_logits(make_model(vocab_size=1001)), tmp_path)) as engine:
+        sampling = [SamplingParams(temperature=x, seed=0, max_tokens=4) for x in (0, 1)]
+        requests = engine.llm.generate([{"prompt_token_ids": [5]}] * 2, sampling, use_tqdm=False)
+        assert [list(request.outputs[0].token_ids) for request in requests] == [[1000] * 4] * 2
+        assert engine.status()["bursts"]
 
 
 def test_a_tuning_stored_from_transformers_is_the_engines(tmp_path, monkeypatch):
@@ -208,6 +219,7 @@ def test_preempted_requests_match(checkpoint):
         assert engine.error(requests) <= 1
 
 
+@pytest.mark.alone
 @pytest.mark.gpu
 def test_default_cache_sizing_and_compilation_match(checkpoint):
     defaults = dict.fromkeys(SMALL_ENGINE.keys() - {"logprobs_mode", "max_logprobs"})

@@ -42,6 +42,7 @@ def assert_matches(engine, rows=24 if ON_GPU else 4):
     assert error_ratio(ours[clear], exact[clear], stock[clear] if ON_GPU else None) <= 1
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("name", MIXTURES)
 def test_a_mixture_matches_in_vllm(name, tmp_path):
     from vllm import SamplingParams

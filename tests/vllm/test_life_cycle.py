@@ -35,6 +35,7 @@ def reload(engine, path):
     engine.path = path
 
 
+@pytest.mark.smoke
 @pytest.mark.every_release
 @pytest.mark.parametrize("family", ["qwen3", "llama"])  # vLLM's own model, and transformers'
 def test_reloaded_weights_are_the_ones_read(family, tmp_path):
@@ -54,6 +55,7 @@ def test_reloaded_routers_and_experts_are_the_ones_read(tmp_path):
         assert_decodes(engine, 0)
 
 
+@pytest.mark.alone
 @pytest.mark.gpu
 @pytest.mark.parametrize("level", [1, 2])
 def test_an_engine_that_slept_is_as_a_fresh_one(level, tmp_path):

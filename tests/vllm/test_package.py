@@ -13,6 +13,7 @@ from engines import save
 from models import make_model
 from packaging.requirements import Requirement
 
+pytestmark = [pytest.mark.slow, pytest.mark.cpu]
 ROOT = Path(__file__).parents[2]
 
 

@@ -14,6 +14,7 @@ from engines import save
 from models import make_model
 from servers import VLLM_MPK, path_with, run, serving, status
 
+pytestmark = [pytest.mark.slow, pytest.mark.cpu]
 PATCH = Path(__file__).parents[2] / "patches/vllm-0.35-executor.patch"
 THROUGH_THE_REGISTRY = """
 from vllm import EngineArgs

@@ -20,7 +20,7 @@ FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dyna
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     return save(make_model("qwen3"), tmp_path_factory.mktemp("qwen3"))
 

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from engines import ON_GPU, prompts, running, save
 from models import make_model, make_other
 from servers import VLLM_MPK, path_with, serving, status
 
+pytestmark = pytest.mark.slow
 every_release = pytest.mark.every_release
 KEPT = []  # collecting a context along with the sockets that vLLM leaves open would block forever
 SHARING_A_GPU = {
@@ -28,7 +28,7 @@ def environment(monkeypatch):
         create(context, *args, **kwargs)
 
     monkeypatch.setattr(zmq.Context, "__init__", keeping)
-    monkeypatch.setenv("PYTHONPATH", path_with(Path(__file__).parents[1] / "support"))
+    monkeypatch.setenv("PYTHONPATH", path_with())
     monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # this process has threads
 
@@ -67,6 +67,7 @@ def decode(engine, **settings):
     return request.outputs[0].token_ids
 
 
+@pytest.mark.smoke
 @every_release
 def test_two_ranks_match_burst_and_flip_together(tmp_path, capfd, monkeypatch):
     for margin in ("OVERLAPPED_MARGIN", "SERIAL_MARGIN"):  # a shared GPU is too slow to need bursts
@@ -85,7 +86,9 @@ def test_two_ranks_match_burst_and_flip_together(tmp_path, capfd, monkeypatch):
         assert_matches_and_all_agree(engine)
 
 
-@pytest.mark.parametrize("family", [pytest.param("qwen3", marks=every_release), "llama"])
+@pytest.mark.parametrize(
+    "family", [pytest.param("qwen3", marks=[every_release, pytest.mark.smoke]), "llama"]
+)
 def test_two_stages_match_without_bursts(family, tmp_path):
     with parallel(save(make_model(family), tmp_path), stages=2) as engine:
         assert_matches_and_all_agree(engine)
@@ -134,7 +137,6 @@ def test_two_engines_of_two_ranks_serve_until_a_rank_stalls(tmp_path):
     )
     request = {"prompt": [5, 6, 7], "max_tokens": 6, "temperature": 0, "ignore_eos": True}
     variables = {
-        "PYTHONPATH": path_with(Path(__file__).parents[1] / "support"),
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_CPU_SIM_MULTI_NUMA": "1",
     }

@@ -4,7 +4,6 @@ import re
 import time
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import httpx
 import pytest
@@ -12,7 +11,7 @@ import torch
 from engines import ON_GPU, prompts, running, save
 from models import SPLIT_FROM, make_model, make_other
 from rig import Rig
-from servers import VLLM_MPK, path_with, serving
+from servers import VLLM_MPK, serving
 
 from vllm_mpk import UnsupportedError
 from vllm_mpk.compiler.program import Program
@@ -99,6 +98,7 @@ def test_a_wrong_token_is_refused(monkeypatch):
         check("cpu")
 
 
+@pytest.mark.smoke
 @pytest.mark.every_release
 def test_an_engine_refuses_a_wrong_kernel_or_serves_on_stock(tmp_path, monkeypatch):
     path = save(make_model("qwen3"), tmp_path)
@@ -131,18 +131,18 @@ def test_an_untested_attention_back_end_is_declined_by_name(tmp_path, monkeypatc
         pass
 
 
+@pytest.mark.slow
 def test_a_dropped_signal_fails_health_by_name_and_sends_no_token(tmp_path):
     path = save(make_model("qwen3", dtype=torch.bfloat16), tmp_path / "model")
     flags = (
         "--max-model-len 128 --kv-cache-memory-bytes 50000000 -cc.mode=0 --mpk-force "
         "--gpu-memory-utilization 0.02 --worker-extension-cls extensions.Saboteur"
     )
-    paths = path_with(Path(__file__).parents[1] / "support")
     request = {"prompt": [5, 6, 7], "max_tokens": 4, "temperature": 0, "return_token_ids": True}
     command = [*VLLM_MPK, "serve", path, *flags.split()]
     with (
         (tmp_path / "log").open("w") as log,
-        serving(command, log, PYTHONPATH=paths, VLLM_SERVER_DEV_MODE="1") as client,
+        serving(command, log, VLLM_SERVER_DEV_MODE="1") as client,
     ):
         (good,) = client.post("/v1/completions", json=request).json()["choices"]
         client.post("/collective_rpc", json={"method": "drop_signal"}).raise_for_status()

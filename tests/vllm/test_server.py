@@ -14,8 +14,9 @@ import torch
 from engines import ON_GPU, prompts, save
 from models import make_model
 from prometheus_client.parser import text_string_to_metric_families
-from servers import SUPPORT, VLLM_MPK, path_with, serving, status, switch
+from servers import VLLM_MPK, path_with, serving, status, switch
 
+pytestmark = [pytest.mark.slow, pytest.mark.smoke]
 ROOT = Path(__file__).parents[2]
 ENGINES = 1 if ON_GPU else 2
 SMALL = "--max-model-len 128 --max-num-seqs 8 --kv-cache-memory-bytes 50000000 -cc.mode=0"
@@ -41,7 +42,7 @@ def server(folder):
         "--middleware starlette.middleware.gzip.GZipMiddleware --mpk-force --mpk-max-burst 3 "
         '--allowed-origins ["*","https://console.example"]'
     )
-    paths = path_with(SUPPORT, folder)
+    paths = path_with(folder)
     variables = {**SHARING, "PYTHONPATH": paths, "VLLM_PLUGINS": "mpk,mine"}
     command = [*VLLM_MPK, "serve", folder / "model", *flags.split()]
     with (folder / "log").open("w") as log, serving(command, log, **variables) as client:
