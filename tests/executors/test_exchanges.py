@@ -19,8 +19,8 @@ from servers import SUPPORT
 
 from vllm_mpk import UnsupportedError
 from vllm_mpk.compiler import compile_program
+from vllm_mpk.compiler.program import check_together
 from vllm_mpk.compiler.tuning import Tuning
-from vllm_mpk.compiler.verify.exchanges import check_together
 from vllm_mpk.ir.graph import Rank
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.workload import random_context

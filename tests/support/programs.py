@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from vllm_mpk import _C
-from vllm_mpk.compiler.program import Sections
+from vllm_mpk.compiler.sections import Sections
 
 
 def edited(program, edit):

@@ -11,8 +11,8 @@ from servers import PLAIN, VLLM_MPK, run
 from transformers import AutoConfig
 
 from vllm_mpk.compiler import compile_programs
+from vllm_mpk.compiler.program import check_together
 from vllm_mpk.compiler.tuning import Tuning
-from vllm_mpk.compiler.verify.exchanges import check_together
 from vllm_mpk.runtime.build import build_all, count_kernels
 from vllm_mpk.runtime.gpus import KNOWN, Gpu
 from vllm_mpk.runtime.tunings import load_tuning, store_tuning

@@ -1,4 +1,9 @@
-"""From an operator graph to an encoded program."""
+"""Compiles an operator graph to a verified program.
+
+    graph ─passes/→ bytes (sections.py) ─verify/→ program.py
+
+The passes hand each other the types of tasks.py, and tuning.py holds their free choices.
+"""
 
 from vllm_mpk.compiler.passes.buffers import allocate
 from vllm_mpk.compiler.passes.encoding import encode
@@ -18,13 +23,13 @@ def compile_program(graph: Graph, sms: int, split: bool, tuning: Tuning) -> Prog
     """Both forms run any context. With `split`, long ones are spread over the SMs."""
     sampling = sampler(graph.logits, sms) if graph.logits.size else ()
     operators = [*fuse(graph, tuning), *sampling]
-    if tuning.polled:  # a counted event would hold a guess back until the choice
+    if tuning.polled:  # A counted event would delay a guess until the router's real choice.
         operators = prefetch_experts(operators)
     if split:
         operators = split_attention(operators, sms, tuning)
     arena = find_arena(operators, graph, tuning.polled)
     if arena.members:
-        # Beside the draw, which leaves most SMs idle.
+        # The reset runs beside the last sampling operator, which leaves most SMs idle.
         operators.insert(-1 if sampling else len(operators), reset_sentinels(arena))
     tasks = place(operators, sms)
     events = find_events(tasks, set(arena.members))
@@ -33,5 +38,5 @@ def compile_program(graph: Graph, sms: int, split: bool, tuning: Tuning) -> Prog
 
 
 def compile_programs(graph: Graph, sms: int, tuning: Tuning) -> list[Program]:
-    """For short contexts, then for long ones."""
+    """Returns the program for short contexts, and then the one for long contexts."""
     return [compile_program(graph, sms, split, tuning) for split in (False, True)]

@@ -1,93 +1,47 @@
-"""A compiled program, and the reading of its bytes."""
+"""A verified program, which is the only kind that an executor takes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from vllm_mpk import _C
+from vllm_mpk.compiler.sections import Result, Sections, Variant
 from vllm_mpk.compiler.tuning import Tuning
-from vllm_mpk.compiler.verify.accesses import decode
-from vllm_mpk.compiler.verify.exchanges import Exchange, find_exchanges
+from vllm_mpk.compiler.verify.accesses import decode, require
+from vllm_mpk.compiler.verify.exchanges import Exchange, check_exchanges, find_exchanges
 from vllm_mpk.compiler.verify.hazards import check_hazards
 from vllm_mpk.ir.graph import Rank
-from vllm_mpk.ops.body import Body
-
-
-class Variant(NamedTuple):
-    """A body with the operands that it has. Each is compiled once, for all layers."""
-
-    body: Body
-    operands: frozenset[str]
-
-
-class Result(NamedTuple):
-    buffer: int
-    start: int
-    size: int
-
-
-class Sections(NamedTuple):
-    """The arrays of csrc/program.h, in their order."""
-
-    header: NDArray[np.void]
-    buffers: NDArray[np.void]
-    operators: NDArray[np.void]
-    tasks: NDArray[np.void]
-    queue_starts: NDArray[np.uint32]
-    signals: NDArray[np.uint32]
-
-    def to_bytes(self) -> bytes:
-        return b"".join(section.tobytes() for section in self)
 
 
 @dataclass(frozen=True)
 class Program:
-    """Only programs that passed the verifiers exist: of deadlock, and of races.
+    """The constructor runs the verifiers, so no program exists that could deadlock or race.
 
-    Those of several ranks must also pass `check_together`.
+    The programs of several ranks must also pass `check_together`.
     """
 
     code: bytes
-    variants: tuple[Variant, ...]  # what a task's `body` indexes
-    externals: tuple[str, ...]  # what an operand's `external` indexes
+    variants: tuple[Variant, ...]  # A task's `body` indexes this.
+    externals: tuple[str, ...]  # An operand's `external` indexes this.
     logits: Result
     hidden: Result
     residual: Result
     dtype: torch.dtype
     tuning: Tuning
     rank: Rank
-    exchanges: list[Exchange] = field(init=False)  # for `check_together`
+    exchanges: list[Exchange] = field(init=False)  # `check_together` compares these.
 
     def __post_init__(self) -> None:
         _C.verify(self.code)
         accesses = decode(self.sections, self.variants)
-        check_hazards(self, accesses)
-        object.__setattr__(self, "exchanges", find_exchanges(self, accesses))
+        check_hazards(self.sections, accesses, self.results)
+        object.__setattr__(self, "exchanges", find_exchanges(self.sections, accesses))
 
     @cached_property
     def sections(self) -> Sections:
-        offset = 0
-
-        def take(dtype: Any, count: int) -> NDArray[Any]:
-            nonlocal offset
-            section = np.frombuffer(self.code, dtype, count, offset)
-            offset += section.nbytes
-            return section
-
-        header = take(_C.HEADER, 1)
-        counts = header[0]
-        return Sections(
-            header,
-            take(_C.BUFFER, counts["buffers"]),
-            take(_C.OPERATOR, counts["operators"]),
-            take(_C.TASK, counts["tasks"]),
-            take(np.uint32, counts["sms"] + 1),
-            take(np.uint32, counts["signals"]),
-        )
+        return Sections.from_bytes(self.code)
 
     @property
     def results(self) -> tuple[Result, Result, Result]:
@@ -98,5 +52,15 @@ class Program:
         return {name: self.count(name) for name in ("operators", "tasks", "events", "sms")}
 
     def count(self, name: str) -> int:
-        """A field of the header."""
+        """Returns a field of the header."""
         return int(self.sections.header[0][name])
+
+
+def check_together(programs: Sequence[Program]) -> None:
+    """Takes every rank's program, in rank order. Raises ValueError, naming the first flaw."""
+    ranks = [(program.rank.index, program.rank.count) for program in programs]
+    require(ranks == [(i, len(ranks)) for i in range(len(ranks))], "a rank is missing or repeated")
+    # Replicated operators, such as a router, must give the same bits on every rank.
+    roundings = {(program.dtype, program.tuning.rounding) for program in programs}
+    require(len(roundings) == 1, "the ranks' dtypes or tunings differ")
+    check_exchanges([program.exchanges for program in programs])

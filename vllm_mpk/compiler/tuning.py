@@ -7,9 +7,9 @@ from vllm_mpk import _C
 from vllm_mpk.ir.graph import Collective, Graph, Project
 from vllm_mpk.ops.splits import STAGE_POSITIONS
 
-DEEPEST_RING = 11  # no more stages fit in shared memory
+DEEPEST_RING = 11  # No more stages fit in shared memory.
 
-# Both measured on an H100. A dependency includes the least time of the task that it starts.
+# Both were measured on an H100. A dependency's time includes the least time of the task it starts.
 STREAM_BYTES_PER_SECOND = 3.23e12
 DEPENDENCY_SECONDS = 3.6e-6
 DEPENDENCIES_A_LAYER = 5
@@ -27,17 +27,20 @@ class Tuning:
     The defaults suit a step that memory bounds. `untuned` adapts them to a model.
     """
 
-    poll_pause_ns: int = _one_of(0, 100, 50, 200)  # after a poll that found its input unwritten
-    lookahead_stages: int = _one_of(4, 0, 8)  # prefetched into L2 while the ring is full
-    # The fewest positions in a split of attention. Each warp takes a stage, so fewer save no time.
+    poll_pause_ns: int = _one_of(0, 100, 50, 200)  # A worker sleeps this long after a failed poll.
+    lookahead_stages: int = _one_of(4, 0, 8)  # These go into L2 while the ring is full.
+    # A split of attention has at least this many positions. Each warp takes a stage, so fewer
+    # save no time.
     min_span: int = _one_of(_C.WORKER_WARPS * STAGE_POSITIONS, 128, 512)
-    tile_rows: int = _one_of(8, 16, 32)  # a projection's tiles are multiples of this
+    tile_rows: int = _one_of(
+        8, 16, 32
+    )  # A projection's tiles have a multiple of these rows.
     # Splitting costs a dependency. That pays once a head's past no longer fits the ring.
     split_from: int = _one_of((DEEPEST_RING + 1) * STAGE_POSITIONS, 256, 640)
     max_splits: int = _one_of(32, 8)
     ring_stages: int = _one_of(DEEPEST_RING, 9)
     fused_norms: bool = _one_of(True, False)
-    polled: bool = _one_of(True, False)  # otherwise every dependency is counted
+    polled: bool = _one_of(True, False)  # Without this, every dependency is counted.
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -61,7 +64,7 @@ def untuned(graph: Graph) -> Tuning:
     """A layer lasts as long as its stream of weights or its chain of dependencies, which overlap.
 
     Where the chain is the longer, the ring is never short of weights, so a prefetch only delays
-    the polls, and the SMs are free to finish attention sooner in shorter spans. So it is
+    the polls, and the SMs are free to finish attention sooner in shorter spans. The same holds
     in a mixture of experts, where no stream can run ahead of the router.
     """
     *_, last = (node for node in graph.nodes if isinstance(node, Project))

@@ -101,14 +101,22 @@ def _interpret(
 ) -> Any:
     placeholders = traced.graph.find_nodes(op="placeholder")
     values = dict(zip(placeholders, inputs, strict=True))
+    shared_updates = _updates_of_shared_tensors(traced.graph)
+    last_users = {x: node for node in traced.graph.nodes for x in node.all_input_nodes}
     for node in traced.graph.nodes:
         if node.op == "get_attr":
             values[node] = operator.attrgetter(node.target)(traced)
         elif node.op == "call_function":
-            if _is_in_place(node.target):
-                _require_no_stale_alias(node)
+            if node in shared_updates:
+                raise UnsupportedError(
+                    f"unknown operator: {node.target} of a tensor that is shared"
+                )
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = _call(node.target, args, kwargs, builder, rules)
+            # A value holds an index for each element, so keeping all would cost megabytes a layer.
+            for used in node.all_input_nodes:
+                if last_users[used] is node:
+                    del values[used]
     return fx.map_arg(traced.graph.output_node().args[0], values.__getitem__)
 
 
@@ -116,16 +124,22 @@ def _is_in_place(target: Any) -> bool:
     return str(getattr(target, "overloadpacket", "")).endswith("_")
 
 
-def _require_no_stale_alias(update: fx.Node) -> None:
-    """The update is read as if it made a copy, which holds if no earlier view is used again."""
-
-    def storage(node: fx.Node) -> StorageWeakRef:
-        return StorageWeakRef(node.meta["val"].untyped_storage())
-
-    earlier = [x for x in update.graph.nodes if x < update and torch.is_tensor(x.meta.get("val"))]
-    aliases = [x for x in earlier if storage(x) == storage(update)]
-    if any(x.op == "placeholder" or any(user > update for user in x.users) for x in aliases):
-        raise UnsupportedError(f"unknown operator: {update.target} of a tensor that is shared")
+def _updates_of_shared_tensors(graph: fx.Graph) -> set[fx.Node]:
+    """An in-place update is read as a copy, which is wrong if an earlier view is used again."""
+    order = {node: nth for nth, node in enumerate(graph.nodes)}
+    last_uses: dict[StorageWeakRef, int] = {}  # The views made so far are used until then.
+    updates = set()
+    for node, nth in order.items():
+        value = node.meta.get("val")
+        if not (torch.is_tensor(value) and value.layout == torch.strided):
+            continue
+        storage = StorageWeakRef(value.untyped_storage())
+        last_use = last_uses.get(storage, nth)
+        if last_use > nth and _is_in_place(node.target):
+            updates.add(node)
+        uses = [len(order)] if node.op == "placeholder" else [order[x] for x in node.users]
+        last_uses[storage] = max([last_use, *uses])
+    return updates
 
 
 def _call(target: Any, args: Any, kwargs: Any, builder: Builder, rules: Mapping[str, Rule]) -> Any:

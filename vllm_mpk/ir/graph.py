@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -229,7 +230,11 @@ class Graph:
     def attentions(self) -> list[Attend]:
         return [node for node in self.nodes if isinstance(node, Attend)]
 
-    @property
+    @cached_property
+    def has_several_windows(self) -> bool:
+        return len({layer.window for layer in self.attentions}) > 1
+
+    @cached_property
     def mixtures(self) -> list[Mixture]:
         return [node for node in self.nodes if isinstance(node, Mixture)]
 

@@ -16,7 +16,8 @@ from cuda import core
 from cuda.bindings import nvrtc
 
 from vllm_mpk import _C
-from vllm_mpk.compiler.program import Program, Variant
+from vllm_mpk.compiler.program import Program
+from vllm_mpk.compiler.sections import Variant
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.cache import cache_folder, read_sealed, write_sealed
 

@@ -9,9 +9,9 @@ import torch
 
 from vllm_mpk import _C
 from vllm_mpk.compiler import compile_programs
+from vllm_mpk.compiler.program import check_together
 from vllm_mpk.compiler.tasks import Cache
 from vllm_mpk.compiler.tuning import Tuning
-from vllm_mpk.compiler.verify.exchanges import check_together
 from vllm_mpk.errors import KernelTimeoutError, UnsupportedError
 from vllm_mpk.ir.graph import Attend, Graph
 from vllm_mpk.ops.sampling import Sampling
@@ -100,12 +100,13 @@ class Decoder:
         externals = dict(self.graph.weights)
         externals.update({Cache.received(name).name: x for name, x in (received or {}).items()})
         block_size = next(iter(caches.values())).keys.shape[2]
+        needed = set(self.executors[0].program.externals)
         for node in self.graph.attentions:
             self._check_cache(node, cache := caches[node.layer], block_size)
             table = cache.blocks_in(inputs)
             for part, tensor in cache._replace(block_table=table)._asdict().items():
                 externals[Cache(node.layer, part).name] = tensor
-            has_own = Cache(node.layer, "block_table").name in self.executors[0].program.externals
+            has_own = Cache(node.layer, "block_table").name in needed
             if not (has_own or table.is_set_to(inputs.block_table)):
                 raise UnsupportedError(
                     "the KV cache keeps layers with one window in several groups"

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from vllm_mpk import _C
-from vllm_mpk.compiler.program import Program, Result
+from vllm_mpk.compiler.program import Program
+from vllm_mpk.compiler.sections import Result
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.peers import Peers
 from vllm_mpk.runtime.shared_memory import DeviceMemory, HostMemory

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import groupby
 
 from vllm_mpk import _C
 from vllm_mpk.compiler.passes.events import Events
 from vllm_mpk.compiler.passes.polling import Arena
+from vllm_mpk.compiler.task_sets import EMPTY, TaskSet
 from vllm_mpk.compiler.tasks import Task, element_bytes, padded_bytes
 from vllm_mpk.ir.graph import Graph, Node
 
@@ -25,27 +27,32 @@ class Workspace:
 
 
 @dataclass
-class _Region:
+class _Allocation:
     offset: int
     size: int
-    users: int  # the tasks that touch its latest buffer, as a bit mask
+    users: TaskSet  # These tasks read or write the latest buffer that it holds.
 
 
 def allocate(tasks: list[Task], events: Events, arena: Arena, graph: Graph) -> Workspace:
-    """A buffer takes over a region only if all who used it finish before any writer starts."""
-    users: defaultdict[Node, int] = defaultdict(int)
-    done_before_writes: dict[Node, int] = {}
-    for index, task in enumerate(tasks):
-        for node in task.operator.outputs:
-            done_before_writes[node] = done_before_writes.get(node, -1) & events.ancestors[index]
-        for node in task.operator.outputs + task.operator.inputs:
-            users[node] |= 1 << index
+    """A buffer reuses an allocation only if all who used it finish before any writer starts."""
+    sets = events.sets
+    users: defaultdict[Node, list[int]] = defaultdict(list)
+    writers_ancestors: defaultdict[Node, set[TaskSet]] = defaultdict(set)
+    for operator, group in groupby(range(len(tasks)), lambda index: tasks[index].operator):
+        indices = list(group)
+        for node in operator.outputs:
+            writers_ancestors[node].update(events.ancestors[index] for index in indices)
+        for node in operator.outputs + operator.inputs:
+            users[node] += indices
     for result in graph.results:
-        users[result.node] |= 1 << len(tasks)  # the caller, who is nobody's ancestor
+        users[result.node].append(len(tasks))  # This is the caller, who is no task's ancestor.
 
     def buffer(node: Node, offset: int, pitch_bytes: int) -> Buffer:
         size = element_bytes(node, graph.dtype)
         return Buffer(offset, pitch_bytes // size, node.width, size)
+
+    def is_free_for(node: Node, allocation: _Allocation) -> bool:
+        return all(sets.difference(allocation.users, x) == EMPTY for x in writers_ancestors[node])
 
     arena_pitch, offset = padded_bytes(arena, graph.dtype), 0
     buffers: dict[Node, Buffer] = {arena: buffer(arena, 0, arena_pitch)}
@@ -54,18 +61,18 @@ def allocate(tasks: list[Task], events: Events, arena: Arena, graph: Graph) -> W
         offset += padded_bytes(node, graph.dtype)
 
     end = arena_pitch * _C.MAX_ROWS
-    regions: list[_Region] = []
-    for node, done in done_before_writes.items():
+    allocations: list[_Allocation] = []
+    for node in writers_ancestors:
         if node in buffers:
             continue
         pitch = padded_bytes(node, graph.dtype)
         size = pitch * _C.MAX_ROWS
-        free = [region for region in regions if region.size >= size and not region.users & ~done]
+        free = [x for x in allocations if x.size >= size and is_free_for(node, x)]
         if not free:
-            free = [_Region(end, size, 0)]
-            regions += free
+            free = [_Allocation(end, size, EMPTY)]
+            allocations += free
             end += size
-        region = min(free, key=lambda region: region.size)
-        region.users = users[node]
-        buffers[node] = buffer(node, region.offset, pitch)
+        smallest = min(free, key=lambda allocation: allocation.size)
+        smallest.users = sets.of(users[node])
+        buffers[node] = buffer(node, smallest.offset, pitch)
     return Workspace(buffers, end)

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from vllm_mpk import _C
 from vllm_mpk.compiler.passes.buffers import Workspace
 from vllm_mpk.compiler.passes.events import Events
-from vllm_mpk.compiler.program import Program, Result, Sections, Variant
+from vllm_mpk.compiler.program import Program
+from vllm_mpk.compiler.sections import Result, Sections, Variant
 from vllm_mpk.compiler.tasks import Operator, Pool, Task
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.ir.graph import Columns, Graph, Node, Weight
@@ -27,6 +28,7 @@ def encode(
     sms: int,
     tuning: Tuning,
 ) -> Program:
+    """Making the `Program` verifies it."""
     buffer_ids = _number(workspace.buffers)
     external_ids = _number(
         operand.name
@@ -36,6 +38,7 @@ def encode(
     )
     variant_ids = _number(map(_variant, operators))
     identities = {op: (i, variant_ids[_variant(op)]) for i, op in enumerate(operators)}
+    # Counted events get the lowest numbers, so the kernel keeps counters for those alone.
     event_ids = _number(sorted(range(len(events.producers)), key=events.polled.__contains__))
     counted_events = len(event_ids) - len(events.polled)
     pool_ids = _number(filter(None, (task.pool for task in tasks)))
@@ -95,7 +98,7 @@ def _variant(operator: Operator) -> Variant:
 def _table(
     dtype: np.dtype[np.void], fields: str, rows: Iterable[tuple[object, ...]]
 ) -> NDArray[np.void]:
-    """Fills fields by name, so that their order stays program.h's business."""
+    """Fills fields by name, so that only program.h knows their order."""
     values = list(rows)
     table = np.zeros(len(values), dtype)
     table[fields.split()][:] = values
@@ -114,7 +117,7 @@ def _encode_operators(
                 return buffer_ids[node], _C.NONE, start, size
             case Weight(name, start, size):
                 return _C.NONE, external_ids[name], start, size
-            case cache:  # all of it: its size is not known yet
+            case cache:  # The operand is the whole tensor, whose size is not known yet.
                 return _C.NONE, external_ids[cache.name], 0, _C.NONE
 
     rows = (encode_operand(op, slot) for op in operators for slot in range(_C.MAX_OPERANDS))

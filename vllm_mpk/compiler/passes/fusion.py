@@ -62,7 +62,7 @@ def _lower(node: Node, model: Graph, tuning: Tuning) -> Lowered:
             return Rotary(node.width, node.scale), operands
         case graph.Attend():
             # An engine keeps layers with different windows in different blocks.
-            return _attention(node, own_blocks=len({x.window for x in model.attentions}) > 1)
+            return _attention(node, own_blocks=model.has_several_windows)
         case graph.Gated(
             gate=Columns(graph.Project() as gate), up=Columns(graph.Project() as up)
         ) if gate.input == up.input and (gate.bias is None) == (up.bias is None):

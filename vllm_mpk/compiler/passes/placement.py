@@ -1,28 +1,35 @@
 """Cuts operators into tasks and gives each an SM."""
 
 from collections import defaultdict
+from functools import cache
 
 from vllm_mpk.compiler.tasks import Operator, Task
 from vllm_mpk.ir.graph import Node
+from vllm_mpk.ops.body import Body, Tile
 
 
 def place(operators: list[Operator], sms: int) -> list[Task]:
-    """Tasks come producers first. Every SM runs its own in that order, so none can deadlock."""
+    """Returns the tasks in topological order, with those of an operator together.
+
+    Every SM runs its own tasks in that order, so none can deadlock.
+    """
+
+    @cache  # Layers repeat the same bodies.
+    def tiles_of(bodies: tuple[Body, ...]) -> list[list[Tile]]:
+        return [x.tiles(share) for x, share in zip(bodies, _shares(bodies, sms), strict=True)]
+
     tasks = []
     for wave in _waves(operators):
-        pieces = [
-            (operator, tile)
-            for operator, share in zip(wave, _shares(wave, sms), strict=True)
-            for tile in operator.body.tiles(share)
-        ]
-        tasks += [Task(operator, tile, i % sms) for i, (operator, tile) in enumerate(pieces)]
+        tiles = tiles_of(tuple(operator.body for operator in wave))
+        work = [(op, tile) for op, own in zip(wave, tiles, strict=True) for tile in own]
+        tasks += [Task(operator, tile, i % sms) for i, (operator, tile) in enumerate(work)]
     return tasks
 
 
 def _waves(operators: list[Operator]) -> list[list[Operator]]:
     """Operators at the same depth do not depend on each other, and run side by side.
 
-    One that takes all SMs follows the others, which so fill its wait.
+    An operator that takes all SMs follows the others of its depth, so their work hides its wait.
     """
     depths: dict[Node, int] = {}
     waves = defaultdict(list)
@@ -34,10 +41,10 @@ def _waves(operators: list[Operator]) -> list[list[Operator]]:
     return [waves[key] for key in sorted(waves)]
 
 
-def _shares(wave: list[Operator], sms: int) -> list[int]:
-    """One SM each, and the rest one by one to whichever operator would finish last."""
-    costs = [operator.body.cost() or 1 for operator in wave]
-    shares = [1] * len(wave)
-    for _ in range(sms - len(wave)):
-        shares[max(range(len(wave)), key=lambda i: costs[i] / shares[i])] += 1
+def _shares(bodies: tuple[Body, ...], sms: int) -> list[int]:
+    """Each body gets one SM, and the rest go one by one to whichever would finish last."""
+    costs = [body.cost() or 1 for body in bodies]
+    shares = [1] * len(bodies)
+    for _ in range(sms - len(bodies)):
+        shares[max(range(len(bodies)), key=lambda i: costs[i] / shares[i])] += 1
     return shares

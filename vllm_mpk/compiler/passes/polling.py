@@ -9,9 +9,9 @@ from vllm_mpk.ops.reset_sentinels import ResetSentinels
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Arena(Node):
-    """The polled buffers side by side, so that each row of all of them is one range.
+    """Holds the polled buffers side by side, so that each row of all of them is one range.
 
-    None is reused, since an iteration must write each element once.
+    No member is reused, since an iteration must write each element once.
     """
 
     members: tuple[Node, ...]
@@ -20,7 +20,8 @@ class Arena(Node):
 def find_arena(operators: list[Operator], graph: Graph, polled: bool) -> Arena:
     """A buffer is polled if all of its readers can poll, and the caller does not read it.
 
-    Without `polled`, only those that peers push into are, since no counter crosses ranks.
+    Without `polled`, only the buffers that peers push into are polled, since no counter crosses
+    ranks.
     """
     counted = {result.node for result in graph.results}
     counted.update(

@@ -1,17 +1,17 @@
-"""What each task of an encoded program reads and writes, worked out again from its bytes."""
+"""Works out, from a program's bytes alone, what each of its tasks reads and writes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from vllm_mpk import _C
+from vllm_mpk.compiler.sections import Sections, Variant
 from vllm_mpk.ops.body import Body, Regions, Tile
 
-if TYPE_CHECKING:
-    from vllm_mpk.compiler.program import Sections, Variant
+TileKey = tuple[int, int, int, int]  # A tile has an operator, a begin, an end and so many parts.
 
 
 class Region(NamedTuple):
@@ -23,6 +23,8 @@ class Region(NamedTuple):
 
 
 class Access(NamedTuple):
+    """A task, with the regions that it reads and writes by the names of their operands."""
+
     task: int
     sm: int
     op: int
@@ -30,14 +32,15 @@ class Access(NamedTuple):
     tile: Tile
     pool: int
     wait: int
-    signals: list[int]
-    reads: dict[str, Region]  # by operand
+    signals: tuple[int, ...]
+    reads: dict[str, Region]
     writes: dict[str, Region]
 
     @property
-    def whole_tile(self) -> tuple[int, int, int, int]:
-        """The same for all of its parts."""
-        return self.op, self.tile.begin, self.tile.end, self.tile.parts
+    def whole_tile(self) -> TileKey:
+        """All the parts of a tile have the same key."""
+        begin, end, _, parts = self.tile
+        return self.op, begin, end, parts
 
 
 def invalid(flaw: str) -> ValueError:
@@ -49,11 +52,11 @@ def require(holds: object, flaw: str) -> None:
         raise invalid(flaw)
 
 
-def decode(sections: "Sections", variants: Sequence["Variant"]) -> list[Access]:
-    """In an order that the queues and events allow. `_C.verify` has shown that there is one."""
+def decode(sections: Sections, variants: Sequence[Variant]) -> list[Access]:
+    """Returns the tasks in a topological order. `_C.verify` has shown that there is one."""
     require(sections.header["bodies"][0] == len(variants), "its bodies are not the kernel's")
     slots = sections.operators["operands"][["buffer", "external", "start", "size"]].tolist()
-    signals = sections.signals.tolist()
+    signals = tuple(sections.signals.tolist())
     fields = [
         "op",
         "body",
@@ -64,7 +67,7 @@ def decode(sections: "Sections", variants: Sequence["Variant"]) -> list[Access]:
         "first_signal",
         "signal_count",
     ]
-    tasks = sections.tasks[fields].tolist()
+    tasks = sections.tasks[fields]
     arguments = np.array([x.body.arguments() for x in variants], _C.TASK["arguments"]).tolist()
     caches = [x[1] for operands in slots for x in operands if x[1] != _C.NONE and x[3] == _C.NONE]
     require(len(set(caches)) == len(caches), "race: two operators share a KV cache")
@@ -81,20 +84,25 @@ def decode(sections: "Sections", variants: Sequence["Variant"]) -> list[Access]:
             if buffer != _C.NONE
         }
 
-    def access(task: int, sm: int) -> Access:
-        op, variant, bounds, pool, given, wait, first, count = tasks[task]
-        body, tile, operands = variants[variant].body, Tile(*bounds), activations(op, variant)
-        reads, writes = (_within(task, x, operands) for x in (body.reads(tile), body.writes(tile)))
-        if given != arguments[variant] or len(reads) + len(writes) != len(operands):
-            raise invalid(f"task {task} would read what its body does not declare")
-        sent = signals[first : first + count]
-        return Access(task, sm, op, body, tile, pool, wait, sent, reads, writes)
+    @cache  # Layers repeat the same variants and tiles.
+    def declared(variant: int, bounds: tuple[int, ...]) -> tuple[Body, Tile, Regions, Regions]:
+        body, tile = variants[variant].body, Tile(*bounds)
+        return body, tile, body.reads(tile), body.writes(tile)
+
+    def queue(sm: int, start: int, stop: int) -> Iterator[Access]:
+        for task, row in enumerate(tasks[start:stop].tolist(), start):
+            op, variant, bounds, pool, given, wait, first, count = row
+            operands = activations(op, variant)
+            body, tile, read, written = declared(variant, bounds)
+            reads, writes = _locate(task, read, operands), _locate(task, written, operands)
+            if given != arguments[variant] or len(reads) + len(writes) != len(operands):
+                raise invalid(f"task {task} would read what its body does not declare")
+            sent = signals[first : first + count]
+            yield Access(task, sm, op, body, tile, pool, wait, sent, reads, writes)
 
     starts = sections.queue_starts.tolist()
-    queues = [
-        [access(task, sm) for task in range(*starts[sm : sm + 2])] for sm in range(len(starts) - 1)
-    ]
-    accesses = list(_in_order(queues))
+    queues = [list(queue(sm, *starts[sm : sm + 2])) for sm in range(len(starts) - 1)]
+    accesses = list(_in_topological_order(queues))
     _check_parts(accesses)
     return accesses
 
@@ -107,27 +115,34 @@ def _check_parts(accesses: list[Access]) -> None:
     tiles = defaultdict(list)
     for access in accesses:
         tiles[access.whole_tile].append(access)
-    for (op, *_, count), parts in tiles.items():
-        body, pools = parts[0].body, {x.pool for x in parts}
-        is_whole = len({x.tile.part for x in parts}) == len(parts) == count
-        require(
-            is_whole and (body.has_parts or count == 1), f"operator {op} lacks or repeats a part"
-        )
-        has_own_pool = len(pools) == 1 and _C.NONE not in pools
-        require(has_own_pool or not body.pooled, f"race: operator {op} has no pool of its own")
+    for (op, _, _, count), parts in tiles.items():
+        body = parts[0].body
+        # `_C.verify` has shown that each part is below the count, so a lone part is part 0.
+        is_distinct = count == 1 or (body.has_parts and len({x.tile.part for x in parts}) == count)
+        if not (is_distinct and len(parts) == count):
+            raise invalid(f"operator {op} lacks or repeats a part")
+        if body.pooled:
+            pools = {x.pool for x in parts}
+            has_own_pool = len(pools) == 1 and _C.NONE not in pools
+            require(has_own_pool, f"race: operator {op} has no pool of its own")
 
 
-def _within(task: int, regions: Regions, operands: dict[str, Region]) -> dict[str, Region]:
-    placed = {}
-    for name in regions.keys() & operands.keys():
-        (buffer, start, end), columns = operands[name], regions[name]
-        if not start + columns.start < start + columns.stop <= end:
-            raise invalid(f"task {task} reaches outside its {name}")
-        placed[name] = Region(buffer, start + columns.start, start + columns.stop)
-    return placed
+def _locate(task: int, regions: Regions, operands: dict[str, Region]) -> dict[str, Region]:
+    """Turns columns of operands into columns of buffers. Absent operands are left out."""
+    located = {}
+    for name, columns in regions.items():
+        if operand := operands.get(name):
+            buffer, start, limit = operand
+            begin, end = start + columns.start, start + columns.stop
+            if not begin < end <= limit:
+                raise invalid(f"task {task} reaches outside its {name}")
+            is_whole = begin == start and end == limit
+            located[name] = operand if is_whole else Region(buffer, begin, end)
+    return located
 
 
-def _in_order(queues: list[list[Access]]) -> Iterator[Access]:
+def _in_topological_order(queues: list[list[Access]]) -> Iterator[Access]:
+    """Runs each SM's queue until it blocks, and resumes it once its event has fired."""
     unsent = Counter(event for queue in queues for access in queue for event in access.signals)
     ready = [queue[::-1] for queue in queues]
     blocked: defaultdict[int, list[list[Access]]] = defaultdict(list)

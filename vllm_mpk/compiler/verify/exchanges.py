@@ -1,87 +1,111 @@
 """Shows that the ranks' programs fit together.
 
-Each has passed the other verifiers alone, on the promise that its peers fill the buffers that it
-pushes into. Those buffers are polled, are reset after their last read, and share no memory. The
-ranks meet before every iteration. So it remains to show, for one iteration, that each element is
-pushed once and is awaited, and that no ranks wait for each other in a circle.
+An exchange is a buffer that all ranks push into. Each rank has passed the other verifiers alone, on
+the promise that its peers fill those buffers. They are polled, share no memory, and have their
+sentinels reset after their last read. The ranks meet before every iteration. So it remains to show,
+for one iteration, that each element is pushed once and is awaited, and that the waits between the
+ranks form no cycle.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
+from vllm_mpk.compiler.sections import Sections
 from vllm_mpk.compiler.verify.accesses import Access, invalid, pushed_buffers, require
-
-if TYPE_CHECKING:
-    from vllm_mpk.compiler.program import Program
 
 Span = tuple[int, int]
 
 
+class ExchangeSet(NamedTuple):
+    """Holds every exchange below `prefix`, and `others`. Ranks go in order, so those are few."""
+
+    prefix: int = 0
+    others: frozenset[int] = frozenset()
+
+    def union(self, other: "ExchangeSet") -> "ExchangeSet":
+        if self == other:
+            return self
+        prefix, members = max(self.prefix, other.prefix), self.others | other.others
+        while prefix in members:
+            prefix += 1
+        return ExchangeSet(prefix, frozenset(x for x in members if x > prefix))
+
+    def add(self, exchange: int) -> "ExchangeSet":
+        if exchange < self.prefix:
+            return self
+        return self.union(ExchangeSet(0, frozenset([exchange])))
+
+
 @dataclass
 class Exchange:
-    """One rank's part in a buffer that all ranks push into."""
+    """One rank's share in an exchange."""
 
-    place: tuple[int, int, int, int]  # offset, pitch, width and element size
+    layout: tuple[int, int, int, int]  # The buffer has this offset, pitch, width and element size.
     pushed: list[Span] = field(default_factory=list)
-    after: int = 0  # a bit for each exchange that one of these pushes waits for
+    after: ExchangeSet = field(default_factory=ExchangeSet)  # Some push waits for each of these.
+
+    @property
+    def width(self) -> int:
+        return self.layout[2]
 
 
-def find_exchanges(program: "Program", accesses: list[Access]) -> list[Exchange]:
-    """In the order of their places. The accesses come in an order that the program allows."""
-    places = program.sections.buffers[["offset", "pitch", "width", "element_bytes"]].tolist()
-    buffers = sorted(pushed_buffers(accesses), key=places.__getitem__)
-    bits = {buffer: 1 << nth for nth, buffer in enumerate(buffers)}
-    exchanges = {buffer: Exchange(places[buffer]) for buffer in buffers}
+def find_exchanges(sections: Sections, accesses: list[Access]) -> list[Exchange]:
+    """Returns them in the order of their offsets. The accesses are in topological order."""
+    layouts = sections.buffers[["offset", "pitch", "width", "element_bytes"]].tolist()
+    buffers = sorted(pushed_buffers(accesses), key=layouts.__getitem__)
+    numbers = {buffer: nth for nth, buffer in enumerate(buffers)}
+    exchanges = {buffer: Exchange(layouts[buffer]) for buffer in buffers}
     awaited: dict[int, set[Span]] = {buffer: set() for buffer in buffers}
-    by_sm: defaultdict[int, int] = defaultdict(int)
-    by_event: defaultdict[int, int] = defaultdict(int)
+    by_sm: defaultdict[int, ExchangeSet] = defaultdict(ExchangeSet)
+    by_event: defaultdict[int, ExchangeSet] = defaultdict(ExchangeSet)
     for access in accesses if buffers else ():
-        after = by_sm[access.sm] | by_event[access.wait]
+        after = by_sm[access.sm].union(by_event[access.wait])
         for name, (buffer, begin, end) in access.reads.items():
-            after |= bits.get(buffer, 0)
-            if buffer in bits and name not in access.body.reads_late:
-                awaited[buffer].add((begin, end))
+            if buffer in numbers:
+                after = after.add(numbers[buffer])
+                if name not in access.body.reads_late:
+                    awaited[buffer].add((begin, end))
         for buffer, begin, end in access.writes.values():
-            if buffer in bits:
+            if exchange := exchanges.get(buffer):
                 require(access.body.pushes, f"task {access.task} keeps its piece from the peers")
-                exchanges[buffer].pushed.append((begin, end))
-                exchanges[buffer].after |= after
+                exchange.pushed.append((begin, end))
+                exchange.after = exchange.after.union(after)
         by_sm[access.sm] = after
         for event in access.signals:
-            by_event[event] |= after
+            by_event[event] = by_event[event].union(after)
     for buffer, exchange in exchanges.items():
         flaw = f"race: a push into buffer {buffer} may land after its reset"
-        require(_reach(awaited[buffer]) == exchange.place[2], flaw)
+        require(_first_gap(awaited[buffer]) == exchange.width, flaw)
     return list(exchanges.values())
 
 
-def check_together(programs: Sequence["Program"]) -> None:
-    """Takes every rank's, in their order. Raises ValueError, naming the first flaw."""
-    ranks = [(program.rank.index, program.rank.count) for program in programs]
-    require(ranks == [(i, len(ranks)) for i in range(len(ranks))], "a rank is missing or repeated")
-    # Replicated operators, such as a router, must give the same bits on every rank.
-    roundings = {(program.dtype, program.tuning.rounding) for program in programs}
-    require(len(roundings) == 1, "the ranks' dtypes or tunings differ")
-    layouts = {tuple(x.place for x in program.exchanges) for program in programs}
+def check_exchanges(ranks: Sequence[Sequence[Exchange]]) -> None:
+    """Takes each rank's exchanges. Raises ValueError, naming the first flaw."""
+    layouts = {tuple(exchange.layout for exchange in exchanges) for exchanges in ranks}
     require(len(layouts) == 1, "the ranks' shared buffers differ")
-    earlier = {}
-    for nth, parts in enumerate(zip(*(x.exchanges for x in programs), strict=True)):
-        spans = [span for part in parts for span in part.pushed]
-        is_filled = _reach(spans) == sum(end - begin for begin, end in spans) == parts[0].place[2]
+    # The node range(n) stands for all the exchanges below n, which keeps the edges few.
+    waits: TopologicalSorter[int | range] = TopologicalSorter()
+    for nth, shares in enumerate(zip(*ranks, strict=True)):
+        spans = [span for share in shares for span in share.pushed]
+        is_filled = _first_gap(spans) == sum(end - begin for begin, end in spans) == shares[0].width
         require(is_filled, f"race: part of exchange {nth} is pushed twice or never")
-        earlier[nth] = [i for x in parts for i in range(x.after.bit_length()) if x.after >> i & 1]
+        waits.add(range(nth + 1), range(nth), nth)
+        for share in shares:
+            waits.add(nth, range(share.after.prefix), *share.after.others)
     try:
-        TopologicalSorter(earlier).prepare()
-    except CycleError as cycle:
-        raise invalid(f"deadlock: the exchanges {cycle.args[1]} wait for each other") from None
+        waits.prepare()
+    except CycleError as error:
+        cycle = [node for node in error.args[1][1:] if isinstance(node, int)]
+        raise invalid(f"deadlock: the exchanges {[*cycle, cycle[0]]} wait for each other") from None
 
 
-def _reach(spans: Iterable[Span]) -> int:
-    """The first column that none of them covers."""
-    reach = 0
+def _first_gap(spans: Iterable[Span]) -> int:
+    """Returns the first column that no span covers."""
+    gap = 0
     for begin, end in sorted(spans):
-        reach = max(reach, end) if begin <= reach else reach
-    return reach
+        if begin <= gap:
+            gap = max(gap, end)
+    return gap
