@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from results import Row, record
+from harness.tables import show
+from results import Row, counters_of, record
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -157,6 +158,7 @@ def compare(stock: Scores, megakernel: Scores) -> Row:
     """Tokens of one text are not independent, so the standard error is over sequences."""
     differences = (megakernel.divergence - stock.divergence).mean(1).tolist()
     return {
+        "sequences": len(differences),
         "tokens": stock.divergence.numel(),
         "stock_kl": stock.divergence.mean().item(),
         "megakernel_kl": megakernel.divergence.mean().item(),
@@ -220,9 +222,8 @@ def main() -> None:
     stock, megakernel = (teacher.decode(llm, args.batch, switch) for switch in (False, True))
     row = {"batch": args.batch, **compare(stock, megakernel)}
     progress(f"decoded them twice: {row}")
-    status = llm.collective_rpc("mpk_status")[0]
-    counters = {name: status[name] for name in ("tokens", "launches")}
-    record("accuracy", args.model, [row], counters, sequences=args.sequences)
+    counters = counters_of(llm.collective_rpc("mpk_status")[0])
+    show(record("accuracy", args.model, [row], counters))
     llm.llm_engine.engine_core.shutdown()
     if is_further_off(row):
         sys.exit("The megakernel is further from float32 than stock is.")

@@ -3,72 +3,63 @@
 One engine runs at a time, so the weights may fill the GPU.
 """
 
-import statistics
 from argparse import Namespace
-from contextlib import closing
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
 
 import torch
-from harness.cases import OUTPUT_TOKENS, WARM_UP_TOKENS, parser
-from harness.remote import Remote
+from harness.cases import mean_kv_bytes, parser
+from harness.remote import Remote, median_ms_per_token
+from harness.routers import EVEN_ROUTING
+from harness.tables import show
+from results import Row, counters_of, record
 
 import vllm_mpk
 from vllm_mpk.frontend.transformers import trace_causal_lm
-from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.timing import bandwidth_bytes_per_ms
 from vllm_mpk.measure.workload import random_model
 
-GREEDY = {"temperature": 0}
+
+@contextmanager
+def evenly_routed(model: str, plugin: dict[str, Any], args: Namespace) -> Iterator[Remote]:
+    options = {**EVEN_ROUTING, **plugin, "max_model_len": args.max_model_len}
+    with closing(Remote({}, model, options, args.cases)) as arm:
+        arm("call_worker", "spread_routing")
+        yield arm
 
 
-class Timing(NamedTuple):
-    ms: float
-    experts: float  # that the megakernel read in a step, over all layers
-
-
-def time_engine(model: str, plugin: dict[str, Any], args: Namespace) -> dict[Case, Timing]:
-    options = {
-        "worker_extension_cls": "harness.routers.EvenRouting",
-        "max_model_len": args.max_model_len,
-    }
-    timings = {}
-    with closing(Remote({}, model, options | plugin, args.cases)) as arm:
-        backend = arm("call_worker", "spread_routing")
-        print(f"\n{'Megakernel' if plugin else 'Stock'}, on {arm('setup')}; MoE back end {backend}")
-        for case in args.cases:
-            arm("ms_per_token", case, GREEDY, WARM_UP_TOKENS)
-            before = plugin and arm("status")
-            times = [arm("ms_per_token", case, GREEDY, OUTPUT_TOKENS) for _ in range(args.repeats)]
-            experts = 0.0
-            if after := plugin and arm("status"):
-                read, tokens = (after[key] - before[key] for key in ("experts", "tokens"))
-                experts = read / tokens * case.rows
-            timings[case] = Timing(statistics.median(times), experts)
-            print(f"{case} takes {', '.join(f'{ms:.3f}' for ms in times)} ms per token", flush=True)
-        if plugin:
-            print(f"mpk_status: {arm('status')}", flush=True)
-    return timings
+def measure(model: str, bandwidth: float, args: Namespace) -> None:
+    rows: list[Row] = [{"case": str(case)} for case in args.cases]
+    with evenly_routed(model, vllm_mpk.engine_args(force=True), args) as arm:
+        graph = trace_causal_lm(random_model(model, "meta"))
+        for case, row in zip(args.cases, rows, strict=True):
+            before = arm("status")
+            (row["megakernel_ms"],) = median_ms_per_token([arm], case, "greedy", args.repeats)
+            status = arm("status")
+            steps = (status["tokens"] - before["tokens"]) / case.rows
+            experts = (status["experts"] - before["experts"]) / steps
+            row["experts_per_layer"] = experts / len(graph.mixtures)
+            step_bytes = graph.weight_bytes_with(experts) + mean_kv_bytes(graph, case)
+            row["floor_ms"] = step_bytes / bandwidth
+            print(row, flush=True)
+    with evenly_routed(model, {}, args) as arm:
+        backend = arm("call_worker", "moe_backend")
+        for case, row in zip(args.cases, rows, strict=True):
+            (row["stock_ms"],) = median_ms_per_token([arm], case, "greedy", args.repeats)
+            print(row, flush=True)
+    details = {"bandwidth_tb_s": bandwidth / 1e9, "moe_backend": backend}
+    show(record("experts", model, rows, counters_of(status), **details))
 
 
 def main() -> None:
-    options = parser(__doc__, "1x39 8x39")
-    options.add_argument("--repeats", type=int, default=3, help="default: %(default)s")
+    options = parser(__doc__, "1x39 8x39", repeats=True)
     options.add_argument("--max-model-len", type=int, help="a low one needs less memory")
     args = options.parse_args()
-    rate = bandwidth_bytes_per_ms()
+    bandwidth = bandwidth_bytes_per_ms()
     torch.cuda.empty_cache()
     for model in args.models:
-        ours, stock = (time_engine(model, x, args) for x in (vllm_mpk.engine_args(force=True), {}))
-        graph = trace_causal_lm(random_model(model, "meta"))
-        print(f"\n{Path(model).name}; ms per token; stream rate {rate / 1e9:.2f} TB/s")
-        print("| Batch x prompt | Experts a layer | Stock | Megakernel | Floor | Speed-up |")
-        print("|---" * 6 + "|")
-        for case, (ms, experts) in ours.items():
-            kv_bytes = sum(graph.kv_bytes(x + OUTPUT_TOKENS // 2) for x in case.contexts)
-            floor = (graph.weight_bytes_with(experts) + kv_bytes) / rate
-            times = f"{stock[case].ms:.3f} | {ms:.3f} | {floor:.3f} | {stock[case].ms / ms:.2f}"
-            print(f"| {case} | {experts / len(graph.mixtures):.1f} | {times} |", flush=True)
+        measure(model, bandwidth, args)
 
 
 if __name__ == "__main__":

@@ -4,13 +4,13 @@ a static cache and torch.compile. It needs no engine."""
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
-from harness.cases import OUTPUT_TOKENS, parser
+from harness.cases import OUTPUT_TOKENS, halfway, parser
+from harness.tables import show
+from results import record
 
 import vllm_mpk
 from vllm_mpk.frontend.transformers import trace_causal_lm
@@ -29,14 +29,14 @@ def call_ms(generate: Callable[..., torch.Tensor], tokens: int) -> float:
 
 
 def ms_per_token(generate: Callable[..., torch.Tensor]) -> tuple[float, float]:
-    """Of the tokens after the first, and of the whole call, with its prefill."""
+    """Time the tokens after the first, and the whole call with its prefill."""
     first, whole = (call_ms(generate, tokens) for tokens in (1, 1 + OUTPUT_TOKENS))
     return (whole - first) / OUTPUT_TOKENS, whole / (1 + OUTPUT_TOKENS)
 
 
 def kernel_ms(decoder: Decoder, case: Case) -> float:
-    """As in kernel.py, at a call's mean context."""
-    middle = Case(tuple((rows, prompt + OUTPUT_TOKENS // 2) for rows, prompt in case.groups))
+    """Time the kernel as kernel.py does, at a call's mean context."""
+    middle = halfway(case)
     decoder.bind(*random_context(decoder.graph, middle)[:2])
     return median_ms(partial(decoder.step, middle.rows, middle.longest))
 
@@ -50,10 +50,7 @@ def left_padded(case: Case) -> dict[str, Any]:
 def measure(name: str, cases: list[Case], repeats: int) -> None:
     model = random_model(name, "cuda")
     compiled, alone = vllm_mpk.compile(model), Decoder(trace_causal_lm(model))
-    versions = f"transformers {transformers.__version__}, torch {torch.__version__}"
-    print(f"\n{Path(name).name} on {torch.cuda.get_device_name()}, {versions}; ms per token")
-    print("| Batch x prompt | Tokens | transformers | generate | Kernel alone | Above it |")
-    print("|---" * 6 + "|")
+    rows = []
     for case in cases:
         options = {**left_padded(case), **GREEDY}
         # With a static cache, transformers compiles its decode step, with CUDA graphs.
@@ -63,17 +60,15 @@ def measure(name: str, cases: list[Case], repeats: int) -> None:
             arm(max_new_tokens=1 + OUTPUT_TOKENS)
         times = np.median([list(map(ms_per_token, arms)) for _ in range(repeats)], 0)
         kernel = kernel_ms(alone, case)
-        for tokens, (theirs, ours) in zip(("after the first", "all"), times.T, strict=True):
-            cells = f"{theirs:.3f} | {ours:.3f} | {kernel:.3f} | {ours / kernel - 1:.1%}"
-            print(f"| {case} | {tokens} | {cells} |", flush=True)
-    explanation = compiled.explain()
-    print(f"generate ran {explanation.tasks_run:,} tasks on the {explanation.backend} executor")
+        for span, (stock, ours) in zip(("after the first", "all"), times.T.tolist(), strict=True):
+            own = {"stock_ms": stock, "megakernel_ms": ours, "kernel_ms": kernel}
+            rows.append({"case": str(case), "span": span, **own})
+            print(rows[-1], flush=True)
+    show(record("generate", name, rows, {"tasks": compiled.explain().tasks_run}))
 
 
 def main() -> None:
-    options = parser(__doc__, "1x39")
-    options.add_argument("--repeats", type=int, default=3, help="default: %(default)s")
-    args = options.parse_args()
+    args = parser(__doc__, "1x39", repeats=True).parse_args()
     for name in args.models:
         measure(name, args.cases, args.repeats)
 

@@ -1,13 +1,15 @@
 """Time the megakernel alone, beside the floor that memory bandwidth sets. It needs no vLLM."""
 
+import gc
 import os
 import tempfile
 import time
 from functools import partial
-from pathlib import Path
 
 import torch
 from harness.cases import parser
+from harness.tables import show
+from results import Row, record
 
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.case import Case
@@ -16,36 +18,42 @@ from vllm_mpk.measure.workload import random_context, random_model
 from vllm_mpk.runtime.decoder import Decoder
 
 
-def measure(name: str, cases: list[Case], rate: float) -> None:
+def time_case(decoder: Decoder, case: Case, bandwidth: float) -> Row:
+    caches, inputs, kv_bytes = random_context(decoder.graph, case)
+    decoder.bind(caches, inputs)
+    step = partial(decoder.step, case.rows, case.longest)
+    before = decoder.experts_read()
+    if not step().logits.isfinite().all():
+        raise RuntimeError("the kernel's logits are not finite")
+    step_bytes = decoder.graph.weight_bytes_with(decoder.experts_read() - before) + kv_bytes
+    return {"case": str(case), "megakernel_ms": median_ms(step), "floor_ms": step_bytes / bandwidth}
+
+
+def measure(name: str, cases: list[Case], bandwidth: float) -> None:
     model = random_model(name, "cuda")
-    torch.cuda.empty_cache()
-    free, started = torch.cuda.mem_get_info()[0], time.monotonic()
+    allocated, started = torch.cuda.memory_allocated(), time.monotonic()
     with tempfile.TemporaryDirectory() as os.environ["MPK_CACHE_DIR"]:
         decoder = Decoder(trace_causal_lm(model))
-    seconds, memory = time.monotonic() - started, free - torch.cuda.mem_get_info()[0]
-    weights = decoder.graph.weight_bytes
-
-    print(f"\n{Path(name).name} on {torch.cuda.get_device_name()}")
-    print(f"weights {weights / 1e9:.2f} GB, stream rate {rate / 1e9:.2f} TB/s")
-    print(f"cold compile {seconds:.1f} s, extra GPU memory {memory / 1e6:.0f} MB")
-    print("| Batch x context | Kernel, ms | Floor, ms | Of the floor's speed |\n|---|---|---|---|")
+    details = {
+        "bandwidth_tb_s": bandwidth / 1e9,
+        "compile_seconds": time.monotonic() - started,
+        "weights_gb": decoder.graph.weight_bytes / 1e9,
+        "workspace_mb": (torch.cuda.memory_allocated() - allocated) / 1e6,
+    }
+    rows = []
     for case in cases:
-        caches, inputs, kv_bytes = random_context(decoder.graph, case)
-        decoder.bind(caches, inputs)
-        step = partial(decoder.step, case.rows, case.longest)
-        before = decoder.experts_read()
-        if not step().logits.isfinite().all():
-            raise RuntimeError("the kernel's logits are not finite")
-        read = decoder.graph.weight_bytes_with(decoder.experts_read() - before) + kv_bytes
-        kernel, floor = median_ms(step), read / rate
-        print(f"| {case} | {kernel:.3f} | {floor:.3f} | {floor / kernel:.0%} |")
+        rows.append(time_case(decoder, case, bandwidth))
+        print(rows[-1], flush=True)
+    show(record("kernel", name, rows, {"tasks": sum(decoder.tasks_run().values())}, **details))
 
 
 def main() -> None:
-    args = parser(__doc__, "1x295 8x295 16x295 1x8192 8x4096").parse_args()
-    rate = bandwidth_bytes_per_ms()
+    args = parser(__doc__, "1x295 8x295 16x295 32x295 1x8192 8x4096").parse_args()
+    bandwidth = bandwidth_bytes_per_ms()
     for name in args.models:
-        measure(name, args.cases, rate)
+        gc.collect()  # The last model's weights and this one's may not fit together.
+        torch.cuda.empty_cache()
+        measure(name, args.cases, bandwidth)
 
 
 if __name__ == "__main__":

@@ -91,6 +91,11 @@ def record(
     return run
 
 
+def counters_of(status: dict[str, Any]) -> dict[str, int]:
+    """Take the counters for `record` from an engine's status."""
+    return {name: status[name] for name in ("tokens", "launches")}
+
+
 def destination() -> Path:
     return Path(os.getenv("MPK_RESULTS") or COMMITTED)
 

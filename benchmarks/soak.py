@@ -1,4 +1,4 @@
-"""Puts a server under mixed load: every kind of sampling, aborts, preemption and switch flips.
+"""Put a server under mixed load: every kind of sampling, aborts, preemption and switch flips.
 It fails if a request is lost or memory grows. Other arguments go to `vllm-mpk serve`."""
 
 import argparse
@@ -16,7 +16,9 @@ import psutil
 import pynvml
 import torch
 from harness.serving import serving
+from harness.tables import show
 from prometheus_client.parser import text_string_to_metric_families
+from results import counters_of, record
 
 SETTINGS: list[dict[str, Any]] = [
     {"temperature": 0},
@@ -29,9 +31,9 @@ SETTINGS: list[dict[str, Any]] = [
     {"logprobs": 2},
     {"logit_bias": {"5": 2}, "min_tokens": 1},
 ]
-WEIGHTS = [12, 12, 12, 12, 6, 6, 1, 1, 1]  # one of the last three keeps its whole step from bursts
+WEIGHTS = [12, 12, 12, 12, 6, 6, 1, 1, 1]  # Each of the last three keeps its step from bursts.
 ABORTED_SHARE, FLIP_SECONDS, FLAT_MIB = 0.1, 1.0, 64
-POOL = "--max-model-len 1024 --block-size 16 --num-gpu-blocks-override 200"  # it must preempt
+POOL = "--max-model-len 1024 --block-size 16 --num-gpu-blocks-override 200"  # It must preempt.
 
 
 def ask(client: httpx.Client, draw: random.Random, most_tokens: int) -> str:
@@ -53,7 +55,7 @@ def ask(client: httpx.Client, draw: random.Random, most_tokens: int) -> str:
 def memory_mib(server: psutil.Process) -> dict[str, int]:
     processes = [server, *server.children(recursive=True)]
     used = {"host": sum(process.memory_info().rss for process in processes)}
-    if torch.cuda.is_available():  # by process, so that the GPU may be shared
+    if torch.cuda.is_available():  # It is counted by process, so the GPU may be shared.
         pynvml.nvmlInit()
         gpus = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
         users = [x for gpu in gpus for x in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)]
@@ -72,11 +74,13 @@ def preemptions(client: httpx.Client) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("model")
     parser.add_argument("--seconds", type=float, default=300)
     parser.add_argument("--users", type=int, default=16)
     parser.add_argument("--most-tokens", type=int, default=256)
     args, flags = parser.parse_known_args()
-    command = ["-m", "vllm_mpk", "serve", *flags, *POOL.split(), "--disable-uvicorn-access-log"]
+    flags += [*POOL.split(), "--disable-uvicorn-access-log"]
+    command = ["-m", "vllm_mpk", "serve", args.model, *flags]
     with serving(command) as (client, server), ThreadPoolExecutor(args.users) as threads:
         end = time.monotonic() + args.seconds
         memory: list[dict[str, int]] = []
@@ -95,15 +99,19 @@ def main() -> None:
         outcomes = sum(users, Counter[str]())
         status, preempted = client.get("/v1/mpk/status").json(), preemptions(client)
     warm, last = memory[len(memory) // 3], memory[-1]
-    print(
-        f"{status['device']}: {dict(outcomes)}, {preempted} preemptions, {len(memory) // 2} flips"
-    )
-    print(f"{status['tokens']:,} megakernel tokens; on stock: {status['fallbacks']}")
-    print(f"MiB after a third of the time: {warm}; at the end: {last}")
+    row = {
+        "seconds": args.seconds,
+        **{outcome: outcomes[outcome] for outcome in ("whole", "aborted", "lost")},
+        "preemptions": preempted,
+        "flips": len(memory) // 2,
+        **{f"{kind}_mib": [warm[kind], last[kind]] for kind in last},
+    }
+    print(row)
     if outcomes["lost"] or any(last[kind] - warm[kind] > FLAT_MIB for kind in last):
         sys.exit(f"A request was lost, or memory grew by more than {FLAT_MIB} MiB.")
     if not (status["tokens"] and preempted and outcomes["aborted"]):
         sys.exit("The load did not reach the megakernel, a preemption and an abort.")
+    show(record("soak", args.model, [row], counters_of(status)))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Repeats a two-layer model's steps with changing batches, warps that sleep at random, and counters
+"""Repeat a two-layer model's steps with changing batches, warps that sleep at random, and counters
 that wrap around. Every result must have the bits that the ordinary kernel gave, on every rank."""
 
 import argparse
@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 from harness.side_by_side import SideBySide, share_the_gpu
+from harness.tables import show
+from results import record
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vllm_mpk import _C
@@ -26,18 +28,19 @@ from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.runtime.executor import Executor
 
 SHAPES = Path(__file__).parent / "models/qwen3-0.6b"
-# Ragged, so that attention is dispatched dynamically. Each has room for a burst in its last block.
+# It is ragged, so attention is dispatched dynamically. Each last block has room for a burst.
 CASE = Case(tuple((1, 64 * (row * 7 % 11) + 1 + row) for row in range(1, _C.MAX_ROWS + 1)))
 BURSTS = (1, 4, 16)
-TURNS_TO_WRAP = 1000
-LATE_CYCLES = 400_000  # a few steps' time
-REPORT_EVERY = 50_000  # steps
-# Each MPK_JITTER's share of the launches. Rare delays leave a few warps far behind all others.
+ITERATIONS_TO_WRAP = 1000
+LATE_CYCLES = 400_000  # This is a few steps' time.
+REPORT_EVERY_STEPS = 50_000
+RECORD_FROM_STEPS = 100_000  # A shorter run is a smoke test, and must not replace a long one.
+# Each MPK_JITTER gets this share of the launches. Rare delays leave a few warps far behind.
 # Frequent ones shuffle every dependency, but make a step several times as long.
 JITTERS = {12: 0.95, 4: 0.05}
 
 
-compile_once = cache(compile_kernel)  # the ranks share their kernels
+compile_once = cache(compile_kernel)  # The ranks share their kernels.
 
 
 def delayed(executor: Executor, jitter: int, device: torch.device) -> CudaExecutor:
@@ -46,24 +49,28 @@ def delayed(executor: Executor, jitter: int, device: torch.device) -> CudaExecut
     with ThreadPoolExecutor() as threads:
         compiled = zip(ROW_LIMITS, threads.map(compile_once, sources), strict=True)
     cubins = {rows: Cubin(code, False) for rows, (code, _) in compiled}
-    result, turns = CudaExecutor(program, cubins, device), 2**32 - TURNS_TO_WRAP
+    result, iterations = CudaExecutor(program, cubins, device), 2**32 - ITERATIONS_TO_WRAP
     counts = np.bincount(program.sections.signals)[: program.count("counted_events")]
-    counters = np.repeat(counts * turns % 2**32, _C.COUNTER_STRIDE)
-    for name, values in (("counters", counters), ("epochs", np.full(program.count("sms"), turns))):
+    counters = np.repeat(counts * iterations % 2**32, _C.COUNTER_STRIDE)
+    for name, values in (
+        ("counters", counters),
+        ("epochs", np.full(program.count("sms"), iterations)),
+    ):
         result.memory[name].copy_(torch.from_numpy(values.astype(np.uint32).view(np.uint8)))
     if result.shared:
-        result.arrivals.view(torch.int32).fill_(-TURNS_TO_WRAP)
+        result.arrivals.view(torch.int32).fill_(-ITERATIONS_TO_WRAP)
     return result
 
 
-def run(decoder: Decoder, nth: int, rows: int, turns: int, late: int = -1) -> torch.Tensor:
-    """The last turn's logits, which depend on every token before."""
+def run(decoder: Decoder, index: int, rows: int, iterations: int, late: int = -1) -> torch.Tensor:
+    """Return the last iteration's logits, which depend on every token before."""
     if decoder.graph.rank.index == late:
         torch.cuda._sleep(LATE_CYCLES)
     samplings = [
-        Sampling(turns, temperature=row % 2, top_k=row % 3 * 20, seed=row) for row in range(rows)
+        Sampling(iterations, temperature=row % 2, top_k=row % 3 * 20, seed=row)
+        for row in range(rows)
     ]
-    return decoder.executors[nth].burst(samplings).last.logits
+    return decoder.executors[index].burst(samplings).last.logits
 
 
 def main() -> None:
@@ -79,15 +86,15 @@ def main() -> None:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     ranks, memory = SideBySide(model, args.ranks), random_context(trace_causal_lm(model), CASE)[:2]
     ranks.bind(*memory)
-    torch.cuda._sleep(1)  # loading its kernel later would wait for those that wait for it
+    torch.cuda._sleep(1)  # Loading this kernel later would wait for ranks that wait for it.
 
     def run_all(**options: Any) -> torch.Tensor:
         return torch.stack(ranks.together(partial(run, **options)))
 
     expected = {
-        (which, turns): run_all(nth=which, rows=_C.MAX_ROWS, turns=turns)[0]
+        (which, iterations): run_all(index=which, rows=_C.MAX_ROWS, iterations=iterations)[0]
         for which in (0, 1)
-        for turns in BURSTS
+        for iterations in BURSTS
     }
     if not args.no_delays:
         for decoder in ranks.decoders:
@@ -99,18 +106,22 @@ def main() -> None:
     steps, started = 0, time.monotonic()
     wrong = torch.zeros((), dtype=torch.int64, device=model.device)
     while steps < args.steps:
-        (which, turns), rows = draw.choice([*expected]), draw.randint(1, _C.MAX_ROWS)
+        (which, iterations), rows = draw.choice([*expected]), draw.randint(1, _C.MAX_ROWS)
         (form,) = (0,) if args.no_delays else draw.choices((0, 2), [*JITTERS.values()])
         late = draw.randrange(2 * args.ranks) if args.ranks > 1 else -1
-        logits = run_all(nth=form + which, rows=rows, turns=turns, late=late)
-        wrong += (logits != expected[which, turns][:rows]).any()
-        steps += turns
-        if steps % REPORT_EVERY < turns:
+        logits = run_all(index=form + which, rows=rows, iterations=iterations, late=late)
+        wrong += (logits != expected[which, iterations][:rows]).any()
+        steps += iterations
+        if steps % REPORT_EVERY_STEPS < iterations:
             print(f"{steps:,} steps, {int(wrong):,} launches with other logits", flush=True)
     if wrong:
         sys.exit(f"{int(wrong):,} launches gave other logits.")
     seconds, tasks = time.monotonic() - started, ranks.decoders[0].tasks_run()
     print(f"At least {args.steps:,} steps, all bit-identical, in {seconds:.0f} s. Tasks: {tasks}")
+    if steps >= RECORD_FROM_STEPS and not args.no_delays:
+        rows = [{"ranks": args.ranks, "steps": steps, "wrong_launches": int(wrong)}]
+        counters = {f"{kind} tasks": count for kind, count in tasks.items() if count}
+        show(record("stress", str(SHAPES), rows, counters, variant=f"tp={args.ranks}"))
 
 
 if __name__ == "__main__":

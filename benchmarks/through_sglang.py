@@ -6,12 +6,12 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from importlib.metadata import version
-from pathlib import Path
 
 import httpx
 from harness.cases import OUTPUT_TOKENS, WARM_UP_TOKENS, parser, positions_needed
 from harness.serving import serving
+from harness.tables import show
+from results import counters_of, record
 
 from vllm_mpk.measure.case import Case
 
@@ -37,24 +37,21 @@ def ms_per_token(server: httpx.Client, case: Case) -> float:
 
 
 def compare(model: str, servers: list[httpx.Client], cases: list[Case], repeats: int) -> None:
-    def status() -> dict[str, object]:
-        return servers[1].get("/v1/mpk/status").raise_for_status().json()
-
-    print(f"\n{Path(model).name} on {status()['device']}, SGLang {version('sglang')}; ms per token")
-    print("| Batch x prompt | Stock | Megakernel | Speed-up |\n|---|---|---|---|")
+    rows = []
     for case in cases:
         for server in servers:
             for tokens in (WARM_UP_TOKENS, 1):
                 seconds(server, case, tokens)
         runs = [[ms_per_token(server, case) for server in servers] for _ in range(repeats)]
-        stock, mpk = map(statistics.median, zip(*runs, strict=True))
-        print(f"| {case} | {stock:.3f} | {mpk:.3f} | {stock / mpk:.2f} |", flush=True)
-    print(f"status: {status()['engines']}", flush=True)
+        stock, megakernel = map(statistics.median, zip(*runs, strict=True))
+        rows.append({"case": str(case), "stock_ms": stock, "megakernel_ms": megakernel})
+        print(rows[-1], flush=True)
+    status = servers[1].get("/v1/mpk/status").raise_for_status().json()
+    show(record("sglang", model, rows, counters_of(status)))
 
 
 def main() -> None:
-    options = parser(__doc__, "1x39 8x39 1x8192 8x2048")
-    options.add_argument("--repeats", type=int, default=3, help="default: %(default)s")
+    options = parser(__doc__, "1x39 8x39 1x8192 8x2048", repeats=True)
     args, flags = options.parse_known_args()
     pool = ["--max-total-tokens", str(max(map(positions_needed, args.cases)) + 1024)]
     for model in args.models:

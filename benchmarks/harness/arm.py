@@ -1,4 +1,4 @@
-"""One vLLM engine under test, driven as its API server drives it. Each lives in its own process."""
+"""An arm is one vLLM engine under test. It is driven as its API server would drive it."""
 
 import asyncio
 import gc
@@ -8,12 +8,11 @@ import statistics
 import time
 from typing import Any
 
-import torch
 import vllm
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from harness.cases import positions_needed
+from harness.cases import SAMPLINGS, positions_needed
 from vllm_mpk.measure.case import Case
 
 ARRIVALS = 100
@@ -22,7 +21,7 @@ ARRIVAL_PROMPT, ARRIVAL_TOKENS = 39, 128
 
 
 def kv_cache_bytes(arguments: Any, cases: list[Case]) -> int:
-    """Enough for the cases and the model's longest context."""
+    """The cache must hold each case, and the model's longest context."""
     model, ranks = arguments.create_model_config(), vllm.config.ParallelConfig()
     heads = model.get_num_layers(ranks) * model.get_num_kv_heads(ranks)
     positions = max(model.max_model_len, *map(positions_needed, cases))
@@ -37,17 +36,13 @@ class Arm:
         )
         if only_for:
             arguments.kv_cache_memory_bytes = kv_cache_bytes(arguments, only_for)
-            arguments.gpu_memory_utilization = 0.01  # it would only check that this much is free
+            arguments.gpu_memory_utilization = 0.01  # It would only check that this much is free.
         self._engine = AsyncLLM.from_engine_args(
             arguments, usage_context=UsageContext.OPENAI_API_SERVER
         )
         self._run = asyncio.Runner().run
         self._requests = itertools.count()
-        gc.freeze()  # as the API server does: a full collection would stall the outputs
-
-    def setup(self) -> str:
-        card = vllm.platforms.current_platform.get_device_name()
-        return f"{card}, vLLM {vllm.__version__}, torch {torch.__version__}"
+        gc.freeze()  # The API server does this too, since a full collection stalls the outputs.
 
     def holds(self, case: Case) -> bool:
         config = self._engine.vllm_config
@@ -57,15 +52,15 @@ class Arm:
             and positions_needed(case) <= config.cache_config.kv_cache_size_tokens
         )
 
-    def ms_per_token(self, case: Case, settings: dict[str, Any], tokens: int) -> float:
-        """Of the row that starts last, so that every step is a decode step.
+    def ms_per_token(self, case: Case, sampling: str, tokens: int) -> float:
+        """Time the request that starts last, so that every step is a decode step.
 
-        The prompts are put in the prefix cache first, so that the rows start together.
+        The prompts are put in the prefix cache first, so that the requests start together.
         """
 
         async def batch(count: int) -> list[list[float]]:
             rows = enumerate(case.contexts)
-            return await asyncio.gather(*(self._request(*row, count, settings) for row in rows))
+            return await asyncio.gather(*(self._request(*row, count, sampling) for row in rows))
 
         self._run(batch(1))
         first, *later = max(self._run(batch(1 + tokens)))
@@ -76,15 +71,13 @@ class Arm:
 
         async def wait(name: int) -> float:
             started = time.perf_counter()
-            first, *_ = await self._request(
-                name, ARRIVAL_PROMPT, ARRIVAL_TOKENS, {"temperature": 0}
-            )
+            first, *_ = await self._request(name, ARRIVAL_PROMPT, ARRIVAL_TOKENS, "greedy")
             return first - started
 
         async def stream() -> list[float]:
             gaps, waits = random.Random(0), []
             for nth in range(ARRIVALS):
-                waits.append(asyncio.create_task(wait(1000 + nth)))  # no batch's prompt
+                waits.append(asyncio.create_task(wait(1000 + nth)))  # No case has this prompt.
                 await asyncio.sleep(gaps.uniform(*ARRIVAL_GAP_SECONDS))
             return await asyncio.gather(*waits)
 
@@ -99,17 +92,15 @@ class Arm:
     def close(self) -> None:
         self._engine.shutdown()
 
-    async def _request(
-        self, start: int, context: int, tokens: int, settings: dict[str, Any]
-    ) -> list[float]:
-        """When each token came. Prompts with different starts share no KV."""
+    async def _request(self, start: int, context: int, tokens: int, sampling: str) -> list[float]:
+        """Return when each token came. Prompts with different starts share no KV."""
         prompt = {"prompt_token_ids": list(range(start, start + context))}
         delta = vllm.sampling_params.RequestOutputKind.DELTA
-        sampling = vllm.SamplingParams(
-            max_tokens=tokens, ignore_eos=True, output_kind=delta, **settings
+        settings = vllm.SamplingParams(
+            max_tokens=tokens, ignore_eos=True, output_kind=delta, **SAMPLINGS[sampling]
         )
         arrivals = []
-        async for output in self._engine.generate(prompt, sampling, str(next(self._requests))):
+        async for output in self._engine.generate(prompt, settings, str(next(self._requests))):
             arrivals += [time.perf_counter()] * len(output.outputs[0].token_ids)
         assert len(arrivals) == tokens
         return arrivals

@@ -1,11 +1,16 @@
-"""An `Arm` in a process of its own."""
+"""Each `Arm` runs in a process of its own, so that arms can differ in their environment."""
 
 import multiprocessing
 import os
+import statistics
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-_arm: Any = None  # in that process
+from harness.cases import OUTPUT_TOKENS, WARM_UP_TOKENS
+from vllm_mpk.measure.case import Case
+
+_arm: Any = None  # Only the child process sets it.
 
 
 def _start(environment: dict[str, str], *arguments: Any) -> None:
@@ -22,7 +27,7 @@ def _call(method: str, *args: Any) -> Any:
 
 class Remote:
     def __init__(self, environment: dict[str, str], *arguments: Any) -> None:
-        """It starts in the background."""
+        """The engine starts in the background, and the first call waits for it."""
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self.started = self._process.submit(_start, environment, *arguments)
 
@@ -31,6 +36,18 @@ class Remote:
         return self._process.submit(_call, method, *args).result()
 
     def close(self) -> None:
-        """Once it returns, the engine's memory is free."""
+        """Once this returns, the engine's memory is free."""
         self._process.submit(_call, "close").exception()
         self._process.shutdown()
+
+
+def median_ms_per_token(
+    arms: Sequence[Remote], case: Case, sampling: str, repeats: int
+) -> list[float]:
+    """After a warm-up the arms alternate, so that a card that drifts favours none of them."""
+    for arm in arms:
+        arm("ms_per_token", case, sampling, WARM_UP_TOKENS)
+    times = [
+        [arm("ms_per_token", case, sampling, OUTPUT_TOKENS) for arm in arms] for _ in range(repeats)
+    ]
+    return [statistics.median(own) for own in zip(*times, strict=True)]
