@@ -1,4 +1,5 @@
-// Reads memory into shared memory and does nothing with it: the rate that no decoder can pass.
+// This kernel reads global memory into shared memory by TMA, and does nothing with it. Its rate is
+// the bandwidth that no decoder can exceed.
 #include "ptx/copy.cuh"
 
 struct Range {
@@ -8,23 +9,25 @@ struct Range {
 
 extern "C" __global__ void stream(const Range range) {
   using namespace mpk;
-  constexpr u32 kPiece = 16384, kInFlight = 8;
+  constexpr u32 kStageBytes = 16384;
+  constexpr u32 kStages = 8;
   struct Ring {
-    char stages[kInFlight][kPiece];
-    ptx::Barrier landed[kInFlight];
+    char stages[kStages][kStageBytes];
+    ptx::Barrier full_barriers[kStages];
   };
   extern __shared__ __align__(128) Ring ring[];
-  for (ptx::Barrier& barrier : ring->landed) barrier.init(1);
+  for (ptx::Barrier& full : ring->full_barriers) full.init(1);
   ptx::fence_async_proxy();
 
-  const u32 pieces = range.bytes / kPiece / gridDim.x;
-  for (u32 i = 0; i < pieces + kInFlight; ++i) {
-    ptx::Barrier& landed = ring->landed[i % kInFlight];
-    while (!landed.has_passed(i / kInFlight % 2 ^ 1)) {
+  const u32 copies = range.bytes / kStageBytes / gridDim.x;
+  for (u32 i = 0; i < copies + kStages; ++i) {
+    // A stage is free once its previous copy has landed. The last lap only waits for those.
+    ptx::Barrier& full = ring->full_barriers[i % kStages];
+    while (!full.try_wait(i / kStages % 2 ^ 1)) {
     }
-    if (i >= pieces) continue;
-    landed.arrive_expecting(kPiece);
-    const char* piece = range.start + (u64{i} * gridDim.x + blockIdx.x) * kPiece;
-    ptx::stream_bulk(ring->stages[i % kInFlight], piece, kPiece, landed);
+    if (i >= copies) continue;
+    full.arrive_expect_tx(kStageBytes);
+    const char* from = range.start + (u64{i} * gridDim.x + blockIdx.x) * kStageBytes;
+    ptx::tma_load_evict_first(ring->stages[i % kStages], from, kStageBytes, full);
   }
 }

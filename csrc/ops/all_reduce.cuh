@@ -3,7 +3,7 @@
 // all-gather. Every rank adds the same values in the same order, and so gets the same bits.
 #pragma once
 
-#include "runtime/dispatcher.cuh"
+#include "runtime/body.cuh"
 
 namespace mpk {
 

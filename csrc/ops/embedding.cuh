@@ -1,8 +1,10 @@
-// output[row] = scale * table[token of row], for the tile's columns. A rank's shard of the table
-// starts at the token that its argument gives, and has zeros for the tokens of other shards.
+// Embedding computes output[row] = scale * table[the row's token], for the tile's columns.
+//
+// Under tensor parallelism a rank holds kShard tokens of the table, from the one that the task's
+// argument gives. It writes zeros for the others, and an all-reduce follows.
 #pragma once
 
-#include "runtime/dispatcher.cuh"
+#include "runtime/body.cuh"
 
 namespace mpk {
 
@@ -23,20 +25,20 @@ struct Embedding : Body {
     }
   }
 
+  // A warp takes a row, and a lane takes eight columns at a time.
   static __device__ void run(Worker& worker) {
     const Tile tile = worker.tile();
     worker.await_inputs();
     for (u32 row = worker.warp; row < worker.rows(); row += kWorkerWarps) {
       const int entry = worker.shared.rows[row].token - (Op::kShard ? worker.arguments().size : 0);
       const bool is_held = !Op::kShard || static_cast<u32>(entry) < Op::kShard;
-      const Half* from = worker.operand(Op::table, entry);
-      Half* to = worker.operand(Op::output, row);
-      for (u32 column = tile.begin + 8 * worker.lane; column < tile.end; column += 8 * 32)
-        worker.write(reinterpret_cast<uint4*>(to + column),
-                     is_held
-                         ? scaled(worker, ptx::load(reinterpret_cast<const uint4*>(from + column)))
-                         : uint4{},
-                     Op::kPushes);
+      const Half* table = worker.operand(Op::table, entry);
+      Half* output = worker.operand(Op::output, row);
+      for (u32 column = tile.begin + 8 * worker.lane; column < tile.end; column += 8 * 32) {
+        uint4* to = reinterpret_cast<uint4*>(output + column);
+        const uint4* from = reinterpret_cast<const uint4*>(table + column);
+        worker.write(to, is_held ? scaled(worker, ptx::load(from)) : uint4{}, Op::kPushes);
+      }
     }
   }
 };

@@ -1,180 +1,242 @@
-// output = residual + cap(scale * gate(norm(input) * weight^T + bias)), all but the product
-// optional. All of a model's projections share this one copy of the code, which keeps it in the
-// instruction cache. Its arguments are k and the norm's epsilon.
+// Linear is a GEMM with a fused prologue and epilogue. All but the product is optional:
 //
-// A second block of batch rows goes over the same stages again, so a row's bits do not depend on
-// the size of the batch.
+//     y      = norm(input) * weight^T + bias
+//     y      = silu_or_gelu(y) * (norm(input) * up_weight^T + up_bias)
+//     output = residual + soft_cap(scale * y)
+//
+// All of a model's projections share this one copy of the code, which keeps it in the instruction
+// cache. A task's arguments are K and the norm's epsilon. gemm/shapes.cuh shows the tiling.
+//
+// More than BLOCK_M rows make a second m-block, which reads the same stages again. So the weights
+// stream once, and a row's bits do not depend on the size of the batch.
 #pragma once
 
-#include "ops/inputs.cuh"
-#include "ops/product.cuh"
-#include "runtime/dispatcher.cuh"
+#include "gemm/epilogue.cuh"
+#include "runtime/body.cuh"
 
 namespace mpk {
 
-// For a kernel that would otherwise spill: an input is not fetched while the last is multiplied.
+// The main loop fetches the next activations while it multiplies the current ones. A kernel that
+// would spill is built again with MPK_LEAN, which saves those registers.
 #ifdef MPK_LEAN
-constexpr bool kLean = true;
+constexpr bool kDoubleBuffered = false;
 #else
-constexpr bool kLean = false;
+constexpr bool kDoubleBuffered = true;
 #endif
 
 template <class Op>
 struct Linear : Body {
-  static_assert(kMaxRows <= 2 * kBlockRows);
+  static constexpr u32 kMBlocks = ceil_div(kRowLimit, BLOCK_M);
+  static_assert(kMaxRows <= 2 * BLOCK_M, "the main loop has accumulators for two m-blocks");
 
-  // What a thread adds to its outputs: pass rows `lane` and `lane + 32` of two batch rows.
-  struct Addends {
-    Half bias[2], residual[2][2];
-  };
-
-  static __device__ Pass first_pass(const Role& role) {
+  static __device__ NBlock first_n_block(const Role& role) {
     return {role.tile().begin, role.tile().end, role.has(Op::up_weight)};
   }
 
-  template <class Loader>
-  static __device__ void load(Loader& loader) {
-    const u32 k = loader.arguments().size;
-    if (loader.has(Op::norm) && loader.lane == 0)
-      ptx::prefetch_to_l2(loader.operand(Op::norm), k * sizeof(Half));
-    Pass pass = first_pass(loader);
+  // The loader and the prefetcher run this producer loop.
+
+  template <class Producer>
+  static __device__ void load(Producer& producer) {
+    const u32 k = producer.arguments().size;
+    if (producer.has(Op::norm) && producer.lane == 0)
+      ptx::tma_prefetch_l2(producer.operand(Op::norm), k * sizeof(Half));
+    NBlock n_block = first_n_block(producer);
     do {
 #pragma unroll 1
-      for (u32 column = 0; column < k; column += kChunkColumns)
+      for (u32 first_k = 0; first_k < k; first_k += BLOCK_K) {
 #pragma unroll 1
-        for (u32 pass_row = 0; pass_row < kPassRows; pass_row += kStripRows) {
-          if (!pass.has(pass_row)) continue;
-          const u32 first = pass.output(pass_row);
-          const Half* row = loader.operand(pass.is_up(pass_row) ? Op::up_weight : Op::weight,
-                                           first + loader.lane);
-          loader.stream_rows(row + column, min(kStripRows, pass.tile_end - first),
-                             min(kChunkColumns, k - column) * sizeof(Half), kStripPitch);
+        for (u32 n = 0; n < BLOCK_N; n += MMA_N) {
+          if (!n_block.has(n)) continue;
+          // Fill one stage. Lane i issues the TMA copy of its weight row i.
+          const u32 first_output = n_block.output(n);
+          const int weight = n_block.is_up(n) ? Op::up_weight : Op::weight;
+          const Half* from = producer.operand(weight, first_output + producer.lane) + first_k;
+          const u32 copies = min(MMA_N, n_block.tile_end - first_output);
+          const u32 bytes = min(BLOCK_K, k - first_k) * sizeof(Half);
+          producer.tma_load_stage(from, copies, bytes, kWeightPitch);
         }
-    } while (pass.advance());
+      }
+    } while (n_block.advance());
   }
 
-  static __device__ Addends fetch_addends(const Worker& worker, const Pass& pass, u32 first_row) {
+  // The workers run the rest.
+
+  // This multiplies the k-blocks that were fetched together, from `first` on.
+  static __device__ void multiply_k_blocks(Worker& worker, const NBlock& n_block,
+                                           const BatchFragments<Op>& input, u32 first,
+                                           const MmaOperands& a, float2 squares,
+                                           bool is_last_m_block, Accumulators& acc) {
+    const u32 offset = worker.lane / 4 * kWeightPitch + input.lane_k * sizeof(Half);
+#pragma unroll 1
+    for (u32 k_block = first; k_block < min(first + input.k_blocks_at_once(), input.num_k_blocks);
+         ++k_block) {
+      // Add the k-block's squares, from the lane that holds them.
+      const u32 holder = input.diagonal_lane(input.first_mma_row(k_block) + input.row);
+      acc.squares[0] += __shfl_sync(kAllLanes, squares.x, holder);
+      acc.squares[1] += __shfl_sync(kAllLanes, squares.y, holder);
+
+      // Multiply by each of its stages. Only the MMA rows that hold this k-block get a true sum.
+#pragma unroll
+      for (int t = 0; t < kMmaTiles; ++t) {
+        if (n_block.has(t * MMA_N))
+          multiply_stage<Op>(worker, offset, input.vectors_in(k_block), a, is_last_m_block,
+                             acc.c[t]);
+      }
+
+      // Move those sums to the MMA rows of the next k-block, or back to MMA row 0 after the last.
+      const u32 next = k_block + 1 < input.num_k_blocks ? k_block + 1 : 0;
+      const u32 distance = input.first_mma_row(next) - input.first_mma_row(k_block);
+      if (distance) {
+#pragma unroll
+        for (auto& c : acc.c) {
+#pragma unroll
+          for (int i = 0; i < 2; ++i)
+            c[i] = __shfl_sync(kAllLanes, c[i], worker.lane - 4 * distance);
+        }
+      }
+    }
+  }
+
+  // In the epilogue a thread has outputs [i][j], at m = warp + 8 i and n = lane + 32 j. It adds
+  // these to them.
+  struct Addends {
+    Half bias[2];
+    Half residual[2][2];
+  };
+
+  // This issues the loads and does not wait. The residual may still hold sentinels.
+  static __device__ Addends fetch_addends(const Worker& worker, const NBlock& n_block,
+                                          u32 first_row) {
     Addends addends{};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (!pass.has(worker.lane + 32 * half)) continue;
-      const u32 output = pass.output(worker.lane + 32 * half);
-      if (worker.has(Op::bias))
-        addends.bias[half] =
-            ptx::load(worker.operand(pass.is_up(32 * half) ? Op::up_bias : Op::bias) + output);
-      if (worker.has(Op::residual))
+    for (int j = 0; j < 2; ++j) {
+      if (!n_block.has(worker.lane + 32 * j)) continue;
+      const u32 output = n_block.output(worker.lane + 32 * j);
+      if (worker.has(Op::bias)) {
+        const int bias = n_block.is_up(32 * j) ? Op::up_bias : Op::bias;
+        addends.bias[j] = ptx::load(worker.operand(bias) + output);
+      }
+      if (worker.has(Op::residual)) {
 #pragma unroll
-        for (int i = 0; i < kRowsEach; ++i)
-          if (const u32 row = first_row + worker.warp + kWorkerWarps * i; row < worker.rows())
-            addends.residual[i][half] = ptx::load(worker.operand(Op::residual, row) + output);
+        for (int i = 0; i < kLaneRows; ++i) {
+          const u32 row = first_row + worker.warp + kWorkerWarps * i;
+          if (row < worker.rows())
+            addends.residual[i][j] = ptx::load(worker.operand(Op::residual, row) + output);
+        }
+      }
     }
     return addends;
   }
 
-  static __device__ void complete_addends(const Worker& worker, const Pass& pass, u32 first_row,
-                                          Addends& addends) {
+  static __device__ void await_addends(const Worker& worker, const NBlock& n_block, u32 first_row,
+                                       Addends& addends) {
     worker.poll([&] {
       Written written;
 #pragma unroll
-      for (int i = 0; i < 2 * kRowsEach; ++i) written.see(addends.residual[i / 2][i % 2]);
-      if (!written.all()) addends = fetch_addends(worker, pass, first_row);
+      for (int i = 0; i < 2 * kLaneRows; ++i) written.see(addends.residual[i / 2][i % 2]);
+      if (!written.all()) addends = fetch_addends(worker, n_block, first_row);
       return written.all();
     });
   }
 
-  // Adds the chunks that were fetched together. The sums follow each one to its rows of the block.
-  static __device__ void multiply_chunks(Worker& worker, const Pass& pass, const Inputs<Op>& inputs,
-                                         u32 first, const Operands& a, float2 squares,
-                                         bool is_last_use, Sums& sums) {
-    const u32 offset = worker.lane / 4 * kStripPitch + inputs.column * sizeof(Half);
-#pragma unroll 1
-    for (u32 chunk = first; chunk < min(first + inputs.chunks_at_once(), inputs.chunks); ++chunk) {
-      const u32 holder = inputs.diagonal_lane(inputs.place(chunk) + inputs.row);
-      sums.squares[0] += __shfl_sync(kAllLanes, squares.x, holder);
-      sums.squares[1] += __shfl_sync(kAllLanes, squares.y, holder);
-#pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip)
-        if (pass.has(strip * kStripRows))
-          multiply_stage<Op>(worker, offset, inputs.steps_in(chunk), a, is_last_use,
-                             sums.products[strip]);
-      const u32 next = chunk + 1 < inputs.chunks ? chunk + 1 : 0;
-      if (const u32 rows_down = inputs.place(next) - inputs.place(chunk))
-#pragma unroll
-        for (auto& products : sums.products)
-#pragma unroll
-          for (int i = 0; i < 2; ++i)
-            products[i] = __shfl_sync(kAllLanes, products[i], worker.lane - 4 * rows_down);
-    }
-  }
-
+  // With a soft cap, the scale already includes the division by the cap.
   static __device__ float scale_and_cap(const Worker& worker, float x) {
-    const float scale = Op::scale(worker.body()), cap = Op::soft_cap(worker.body());
+    const float scale = Op::scale(worker.body());
+    const float cap = Op::soft_cap(worker.body());
     if (scale != 1) x *= scale;
     return cap ? cap * tanhf(x) : x;
   }
 
-  static __device__ void write_outputs(Worker& worker, const Pass& pass, const Inputs<Op>& inputs,
-                                       u32 first_row, const Addends& addends) {
+  static __device__ void write_outputs(Worker& worker, const NBlock& n_block,
+                                       const BatchFragments<Op>& input, u32 first_row,
+                                       const Addends& addends) {
 #pragma unroll
-    for (int i = 0; i < kRowsEach; ++i) {
-      const u32 row = worker.warp + kWorkerWarps * i;
-      if (first_row + row >= worker.rows()) continue;
-      const float scale = norm_scale(inputs, row);
-      float values[2];
+    for (int i = 0; i < kLaneRows; ++i) {
+      const u32 m = worker.warp + kWorkerWarps * i;
+      if (first_row + m >= worker.rows()) continue;
+
+      // Reduce over the warps, and apply the norm's scale, the bias and the gate.
+      const float scale = norm_scale(input, m);
+      float y[2];
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        values[half] =
-            total(worker, row, worker.lane + 32 * half) * scale + ptx::widen(addends.bias[half]);
-      if (pass.is_gated) values[0] = gate<Op>(worker, values[0]) * values[1];
+      for (int j = 0; j < 2; ++j)
+        y[j] =
+            reduce_split_k(worker, m, worker.lane + 32 * j) * scale + ptx::widen(addends.bias[j]);
+      if (n_block.is_gated) y[0] = silu_or_gelu<Op>(worker, y[0]) * y[1];
+
+      // Scale, cap, add the residual, and store.
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        if (const u32 pass_row = worker.lane + 32 * half;
-            pass.has(pass_row) && !pass.is_up(pass_row))
-          worker.write(worker.operand(Op::output, first_row + row) + pass.output(pass_row),
-                       ptx::narrow(scale_and_cap(worker, values[half]) +
-                                   ptx::widen(addends.residual[i][half])),
-                       Op::pushes(worker.body()));
+      for (int j = 0; j < 2; ++j) {
+        const u32 n = worker.lane + 32 * j;
+        if (n_block.has(n) && !n_block.is_up(n)) {
+          Half* to = worker.operand(Op::output, first_row + m) + n_block.output(n);
+          const float sum = scale_and_cap(worker, y[j]) + ptx::widen(addends.residual[i][j]);
+          worker.write(to, ptx::narrow(sum), Op::pushes(worker.body()));
+        }
+      }
     }
   }
 
   static __device__ void run(Worker& worker) {
-    constexpr u32 blocks = ceil_div(kRowLimit, kBlockRows);
-    Pass pass = first_pass(worker);
-    Inputs<Op> inputs{{worker}};
-    if (!kLean) inputs.aim(0, 0);
+    // Prologue: the norm's weight is loaded before the wait, and the activations after it.
+    NBlock n_block = first_n_block(worker);
+    BatchFragments<Op> input{{worker}};
+    if (kDoubleBuffered) input.seek(0, 0);
     worker.await_inputs();
-    if (!kLean) inputs.fetch();
-    for (bool is_first = true; is_first || pass.advance(); is_first = false) {
-      Addends addends = fetch_addends(worker, pass, 0);
-      Sums sums, other_block;
+    if (kDoubleBuffered) input.fetch();
+
+    for (bool is_first_n_block = true; is_first_n_block || n_block.advance();
+         is_first_n_block = false) {
+      Addends addends = fetch_addends(worker, n_block, 0);
+      // Two m-blocks trade places after each use, so that they share one copy of the code.
+      Accumulators acc;
+      Accumulators other_acc;
+
+      // Main loop: it runs over K, and over the m-blocks within that.
 #pragma unroll 1
-      for (u32 first = 0, next; first < inputs.chunks; first = next) {
-        next = first + inputs.chunks_at_once();
+      for (u32 k_block = 0, next_k_block; k_block < input.num_k_blocks; k_block = next_k_block) {
+        next_k_block = k_block + input.k_blocks_at_once();
         const auto first_stage = worker.ring;
 #pragma unroll 1
-        for (u32 block = 0; block < blocks; ++block) {
-          if (kLean) inputs.clear(), inputs.aim(first, block), inputs.fetch();
-          inputs.complete();
-          Operands a;
-          const float2 squares = inputs.prepare(a);
-          const bool is_last = block + 1 == blocks;
-          if (!kLean && (!is_last || next < inputs.chunks || !pass.is_last())) {
-            inputs.aim(!is_last ? first : next < inputs.chunks ? next : 0, is_last ? 0 : 1);
-            inputs.fetch();
+        for (u32 m_block = 0; m_block < kMBlocks; ++m_block) {
+          // Wait for the activations, and make the A operands.
+          if (!kDoubleBuffered) {
+            input.clear();
+            input.seek(k_block, m_block);
+            input.fetch();
           }
+          input.await();
+          MmaOperands a;
+          const float2 squares = input.make_operands(a);
+
+          // Fetch the next activations: of the next m-block, k-block or n-block, if there is one.
+          const bool is_last_m_block = m_block + 1 == kMBlocks;
+          if (kDoubleBuffered &&
+              (!is_last_m_block || next_k_block < input.num_k_blocks || !n_block.is_last())) {
+            const u32 wrapped_k_block = next_k_block < input.num_k_blocks ? next_k_block : 0;
+            input.seek(is_last_m_block ? wrapped_k_block : k_block, is_last_m_block ? 0 : 1);
+            input.fetch();
+          }
+
+          // Multiply by the weights. Each m-block starts from the same stage.
           worker.ring = first_stage;
-          multiply_chunks(worker, pass, inputs, first, a, squares, is_last, sums);
-          if (blocks > 1) swap(sums, other_block);
+          multiply_k_blocks(worker, n_block, input, k_block, a, squares, is_last_m_block, acc);
+          if (kMBlocks > 1) swap(acc, other_acc);
         }
       }
+
+      // Epilogue: it takes one m-block at a time.
 #pragma unroll 1
-      for (u32 row = 0; row < blocks * kBlockRows; row += kBlockRows) {
-        if (row) sums = other_block, addends = fetch_addends(worker, pass, row);
-        if (row || !is_first) worker.sync();  // the previous sums have been read
-        share_sums(worker, row, worker.rows(), sums);
-        complete_addends(worker, pass, row, addends);
-        worker.sync();
-        write_outputs(worker, pass, inputs, row, addends);
+      for (u32 first_row = 0; first_row < kMBlocks * BLOCK_M; first_row += BLOCK_M) {
+        if (first_row) {
+          acc = other_acc;
+          addends = fetch_addends(worker, n_block, first_row);
+        }
+        if (first_row || !is_first_n_block) worker.sync();  // The old partials have been read.
+        store_partials(worker, first_row, worker.rows(), acc);
+        await_addends(worker, n_block, first_row, addends);
+        worker.sync();  // Every warp's partials are stored.
+        write_outputs(worker, n_block, input, first_row, addends);
       }
     }
   }

@@ -1,37 +1,42 @@
-// output = residual + norm(input), a warp a row. Each tile sums the squares of the whole row.
-// A norm that feeds a projection is usually folded into it instead. An untiled one makes the final
-// hidden states, beside lm_head and off the critical path.
+// Norm computes output = residual + rms_norm(input). A warp takes a row, and each tile sums the
+// squares of the whole row.
+//
+// A norm that feeds a projection is usually fused into that GEMM instead. An untiled Norm makes the
+// final hidden states, beside lm_head and off the critical path.
 #pragma once
 
-#include "runtime/dispatcher.cuh"
+#include "runtime/body.cuh"
 
 namespace mpk {
 
 template <class Op>
 struct Norm : Body {
-  static constexpr int kAtOnce = Op::kTiled ? 32 : 4;  // pairs that a lane fetches in one trip
+  static constexpr int kPairsAtOnce = Op::kTiled ? 32 : 4;  // A lane loads them in one trip to L2.
 
   static __device__ const u32* residual(const Worker& worker, u32 row) {
     return reinterpret_cast<const u32*>(worker.operand(Op::residual, row));
   }
 
   static __device__ void run(Worker& worker) {
-    // Tiles start on multiples of 32 pairs, so a lane reads again only what it saw written.
-    const u32 begin = Op::kTiled ? worker.tile().begin / 2 : 0,
-              end = (Op::kTiled ? worker.tile().end : Op::kWidth) / 2;
+    // Tiles start on multiples of 32 pairs, so a lane reads again only what it has itself polled.
+    const u32 begin = Op::kTiled ? worker.tile().begin / 2 : 0;
+    const u32 end = (Op::kTiled ? worker.tile().end : Op::kWidth) / 2;
     const u32* weight = reinterpret_cast<const u32*>(worker.operand(Op::weight));
     worker.await_inputs();
     for (u32 row = worker.warp; row < worker.rows(); row += kWorkerWarps) {
       const u32* input = reinterpret_cast<const u32*>(worker.operand(Op::input, row));
       u32* output = reinterpret_cast<u32*>(worker.operand(Op::output, row));
+
+      // Wait for the residual and the input, and sum the input's squares.
       float squares;
       worker.poll([&] {
         Written written;
-        if constexpr (Op::residual != kAbsent)
+        if constexpr (Op::residual != kAbsent) {
           for (u32 pair = begin + worker.lane; pair < end; pair += 32)
             written.see(ptx::load(residual(worker, row) + pair));
+        }
         squares = 0;
-#pragma unroll kAtOnce
+#pragma unroll kPairsAtOnce
         for (u32 pair = worker.lane; pair < Op::kWidth / 2; pair += 32) {
           const u32 bits = ptx::load(input + pair);
           const float2 x = ptx::widen_pair(bits);
@@ -41,6 +46,8 @@ struct Norm : Body {
         return written.all();
       });
       const float scale = rsqrtf(ptx::warp_sum(squares) * (1.f / Op::kWidth) + Op::kEpsilon);
+
+      // Normalise the tile's columns, and add the residual.
 #pragma unroll 1
       for (u32 pair = begin + worker.lane; pair < end; pair += 32) {
         const float2 x = ptx::widen_pair(ptx::load(input + pair));

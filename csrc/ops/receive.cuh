@@ -1,28 +1,29 @@
-// output = input + residual, from the tensors that the previous pipeline stage sent.
+// Receive computes output = input + residual, from the tensors that the previous pipeline-parallel
+// rank sent. A warp takes a row, and a lane takes two columns at a time.
 #pragma once
 
-#include "runtime/dispatcher.cuh"
+#include "runtime/body.cuh"
 
 namespace mpk {
 
 template <class Op>
 struct Receive : Body {
-  static __device__ float2 fetch(const Worker& worker, int slot, u32 row, u32 pair) {
-    if (slot == kAbsent) return {};
-    return ptx::widen_pair(
-        ptx::load(reinterpret_cast<const u32*>(worker.operand(slot, row)) + pair));
+  static __device__ float2 load_or_zero(const Worker& worker, int id, u32 row, u32 pair) {
+    if (id == kAbsent) return {};
+    return ptx::widen_pair(ptx::load(reinterpret_cast<const u32*>(worker.operand(id, row)) + pair));
   }
 
   static __device__ void run(Worker& worker) {
     const Tile tile = worker.tile();
     worker.await_inputs();
-    for (u32 row = worker.warp; row < worker.rows(); row += kWorkerWarps)
+    for (u32 row = worker.warp; row < worker.rows(); row += kWorkerWarps) {
       for (u32 pair = tile.begin / 2 + worker.lane; pair < tile.end / 2; pair += 32) {
-        const float2 a = fetch(worker, Op::input, row, pair),
-                     b = fetch(worker, Op::residual, row, pair);
+        const float2 a = load_or_zero(worker, Op::input, row, pair);
+        const float2 b = load_or_zero(worker, Op::residual, row, pair);
         ptx::store(reinterpret_cast<u32*>(worker.operand(Op::output, row)) + pair,
                    ptx::narrow_pair(a.x + b.x, a.y + b.y));
       }
+    }
   }
 };
 

@@ -1,7 +1,8 @@
-// Marks the batch's rows of the polled buffers as unwritten, for the next iteration.
+// ResetSentinels fills the batch's rows of the polled buffers with the sentinel, so that the next
+// iteration can tell what has been written (see runtime/polling.cuh).
 #pragma once
 
-#include "runtime/dispatcher.cuh"
+#include "runtime/body.cuh"
 
 namespace mpk {
 

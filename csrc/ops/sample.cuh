@@ -6,7 +6,7 @@
 #pragma once
 
 #include "ops/logits.cuh"
-#include "runtime/dispatcher.cuh"
+#include "runtime/body.cuh"
 
 namespace mpk {
 

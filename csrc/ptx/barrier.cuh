@@ -1,10 +1,12 @@
-// Shared-memory barriers. An arrival releases, and a successful test acquires, at block scope.
+// These are the barriers among the warps of one SM: mbarriers, a named barrier, and a proxy fence.
 #pragma once
 
 #include "ptx/memory.cuh"
 
 namespace mpk::ptx {
 
+// An mbarrier lives in shared memory. A phase completes when all of its arrivals and all of its
+// expected bytes have come. An arrival releases, and a successful wait acquires, at CTA scope.
 struct Barrier {
   u64 state;
 
@@ -16,39 +18,43 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // Arrives, and holds the phase open until bulk copies have delivered `bytes`.
-  __device__ void arrive_expecting(u32 bytes) {
+  // The phase stays open after this arrival, until TMA copies have delivered `bytes`.
+  __device__ void arrive_expect_tx(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
                  : "memory");
   }
 
-  // Holds the phase open until this thread's earlier copy_16 calls have landed.
-  __device__ void hold_for_copies() {
+  // The phase stays open until this thread's earlier cp.async copies have landed. The call does
+  // not count as one of the phase's arrivals.
+  __device__ void track_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
-  __device__ bool has_passed(u32 parity) {
-    u32 passed;
+  // The result says whether the phase of this parity has completed. A fresh barrier is in phase 0,
+  // so a wait for phase 1 succeeds at once.
+  __device__ bool try_wait(u32 phase) {
+    u32 completed;
     asm volatile(
         "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
         "selp.u32 %0, 1, 0, p;}"
-        : "=r"(passed)
-        : "r"(address()), "r"(parity)
+        : "=r"(completed)
+        : "r"(address()), "r"(phase)
         : "memory");
-    return passed;
+    return completed;
   }
 
   __device__ u32 address() const { return shared_address(this); }
 };
 
-// Orders earlier ordinary accesses to shared memory before later bulk copies.
+// This fence orders earlier ordinary accesses to shared memory before later TMA copies.
 __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// Exactly kThreads threads must make this call. They meet at barrier 1, since __syncthreads has 0.
 template <int kThreads>
-__device__ void sync_first_threads() {
+__device__ void named_barrier_sync() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 

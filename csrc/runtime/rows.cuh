@@ -1,5 +1,5 @@
-// The batch's rows, as the engine gives them and as a burst carries them from iteration to
-// iteration.
+// A row is one request of the batch. The engine describes the rows of a burst's first iteration,
+// and each SM's scheduler then advances them by one token an iteration.
 #pragma once
 
 #include "ptx/memory.cuh"
@@ -7,30 +7,32 @@
 namespace mpk {
 
 struct Row {
-  i64 slot;
-  int token, position;
-  u32 past;  // positions already in the KV cache
+  i64 slot;  // The new token's key and value go to this slot of the KV cache.
+  int token;
+  int position;
+  u32 past;  // The KV cache already holds this many positions.
 };
 
-// A padding row, or one that has stopped. It computes on token 0 alone, and writes nothing.
+// A row is idle if it is padding or has stopped. It computes on token 0 alone, and writes no KV.
 __device__ inline Row idle_row() { return {-1, 0, 0, 0}; }
 
-__device__ inline Row first_iteration(const Step& step, u32 row) {
+__device__ inline Row initial_row(const Step& step, u32 row) {
   const Row live{step.slots[row], step.token_ids[row], static_cast<int>(step.positions[row]),
                  static_cast<u32>(max(step.lengths[row] - 1, 0))};
   return live.slot >= 0 ? live : idle_row();
 }
 
-// All but the token, which is not known yet. Within its budget a row's blocks are in the table.
-__device__ inline Row next_iteration(const Step& step, u32 row, const Row& last, u32 iteration) {
-  if (last.slot < 0 || iteration >= step.sampling[row].budget) return idle_row();
-  const u32 past = last.past + 1;
-  const i64 block = step.block_table[row * step.block_table_stride + past / step.block_size];
-  return {block * step.block_size + past % step.block_size, 0, last.position + 1, past};
+// The result lacks only the token, which has not been sampled yet. The block table covers a row's
+// whole budget.
+__device__ inline Row advanced_row(const Step& step, u32 row, const Row& previous, u32 iteration) {
+  if (previous.slot < 0 || iteration >= step.sampling[row].budget) return idle_row();
+  const u32 past = previous.past + 1;
+  const i64 kv_block = step.block_table[row * step.block_table_stride + past / step.block_size];
+  return {kv_block * step.block_size + past % step.block_size, 0, previous.position + 1, past};
 }
 
-// Each iteration has its own column of samples, so a slow SM never finds this one overwritten.
-__device__ inline Row with_token(const Step& step, u32 row, Row next, u32 iteration) {
+// Each iteration samples into a column of its own, so a slow SM never finds its token overwritten.
+__device__ inline Row with_sampled_token(const Step& step, u32 row, Row next, u32 iteration) {
   if (next.slot < 0) return next;
   next.token = ptx::load(step.sampled + row * step.burst + iteration - 1);
   bool stops = false;

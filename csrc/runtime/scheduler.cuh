@@ -1,11 +1,16 @@
-// The scheduler warp. It announces its SM's tasks a queue's length early, starts each one when
-// its event fires, and signals for it when it has finished. A burst walks the same tasks once a
-// iteration, and announcements run on from one iteration into the next, so weights never stop
-// streaming.
+// The scheduler warp is the task queue's producer. It enqueues its SM's tasks a queue's length
+// early, starts each one when its event fires, and signals events when it has finished. A burst
+// walks the same tasks once an iteration. The queue runs on from one iteration into the next, so
+// the weights never stop streaming.
 //
-// A counted event makes data visible by one chain: a worker's stores, its arrival on `finished`,
-// this warp's releasing increment, another scheduler's acquiring poll, its arrival on `ready`, the
-// reads. The other events need nothing here, since their waiters poll (see polling.cuh).
+// A counted event makes data visible by this chain of releases and acquires:
+//
+//     producer's SM   a worker stores, and arrives at the task's `empty` barrier
+//                     the scheduler waits there, and increments the event's counter (release)
+//     consumer's SM   the scheduler polls the counter (acquire), and arrives at `ready`
+//                     a worker waits there, and loads
+//
+// The other events need nothing here, since their consumers poll the data (see polling.cuh).
 #pragma once
 
 #include "ptx/copy.cuh"
@@ -18,63 +23,73 @@ namespace mpk {
 struct Scheduler {
   const Launch& launch;
   Shared& shared;
-  const u32 first, count, iterations;  // this SM's tasks are [first, first + count)
+  const u32 first_task;  // This SM runs tasks [first_task, first_task + num_tasks).
+  const u32 num_tasks;
+  const u32 iterations;
   const u32 lane = ptx::lane();
 
   __device__ void run() {
-    if (count == 0) return;
+    if (num_tasks == 0) return;
+    // The epoch counts iterations over all launches. Counters are never reset, so a wait is for the
+    // epoch times the event's count.
     u32 epoch = launch.epochs[blockIdx.x];
-    if (lane < kQueueDepth - 1) announce(lane);
+    if (lane < kTaskQueueSize - 1) enqueue(lane);
     for (u32 iteration = 0; iteration < iterations; ++iteration) {
       if (iteration) advance_rows(iteration, epoch);
       if constexpr (kRanks > 1) meet_peers(launch, epoch + 1, lane);
       __syncwarp();
       if (lane == 0) shared.rows_ready.arrive();
       ++epoch;
-      for (u32 i = 0; i < count; ++i) dispatch(iteration * count + i, epoch);
+      for (u32 i = 0; i < num_tasks; ++i) run_task(iteration * num_tasks + i, epoch);
     }
     __syncwarp();
     if (lane == 0) launch.epochs[blockIdx.x] = epoch;
   }
 
  private:
-  // `nth` counts this SM's tasks through the whole launch.
-  __device__ void announce(u32 nth) {
-    if (nth >= iterations * count) return;
-    QueuedTask& entry = shared.queue[nth % kQueueDepth];
-    const Task task = launch.tasks[entry.index = first + nth % count];
+  // A serial number counts this SM's tasks through the whole launch. The entry needs no wait: its
+  // last task was kTaskQueueSize earlier, and run_task has seen that one finish.
+  __device__ void enqueue(u32 serial) {
+    if (serial >= iterations * num_tasks) return;
+    QueuedTask& entry = shared.tasks[serial % kTaskQueueSize];
+    const u32 index = first_task + serial % num_tasks;
+    entry.index = index;
+    const Task task = launch.tasks[index];
     entry.task = task;
-    entry.iteration = nth / count;
-    entry.announced.arrive_expecting(sizeof(entry.operands));
-    ptx::copy_bulk(entry.operands, launch.bindings + task.op * kMaxOperands, sizeof(entry.operands),
-                   entry.announced);
+    entry.iteration = serial / num_tasks;
+    entry.full.arrive_expect_tx(sizeof(entry.operands));
+    ptx::tma_load(entry.operands, launch.bindings + task.op * kMaxOperands, sizeof(entry.operands),
+                  entry.full);
   }
 
-  // Every task of the last iteration precedes its end event. Past it, that iteration's tokens and
-  // KV are visible, all buffers are free, and no warp of this block still reads the old rows.
-  __device__ void advance_rows(u32 iteration, u32 last_epoch) {
-    const bool has_row = lane < launch.step.rows;
-    const Row next =
-        has_row ? next_iteration(launch.step, lane, shared.rows[lane], iteration) : idle_row();
-    await_event(launch, launch.end_event, launch.end_count * last_epoch, kNone);
-    if (has_row) shared.rows[lane] = with_token(launch.step, lane, next, iteration);
+  // Every task of an iteration precedes its end event. After that event the iteration's tokens and
+  // KV are visible, all buffers are free, and no warp of this SM still reads the old rows.
+  // Lane i advances row i.
+  __device__ void advance_rows(u32 iteration, u32 previous_epoch) {
+    const Step& step = launch.step;
+    const bool has_row = lane < step.rows;
+    const Row next = has_row ? advanced_row(step, lane, shared.rows[lane], iteration) : idle_row();
+    await_event(launch, launch.end_event, launch.end_count * previous_epoch, kNone);
+    if (has_row) shared.rows[lane] = with_sampled_token(step, lane, next, iteration);
   }
 
-  __device__ void dispatch(u32 nth, u32 epoch) {
+  __device__ void run_task(u32 serial, u32 epoch) {
+    // Wait for the task's event, and let the workers start.
     __syncwarp();
-    QueuedTask& entry = shared.queue[nth % kQueueDepth];
+    QueuedTask& entry = shared.tasks[serial % kTaskQueueSize];
     const Task task = entry.task;
     if (task.wait_event < launch.counted_events)
       await_event(launch, task.wait_event, task.wait_count * epoch, entry.index);
     if (lane == 0) entry.ready.arrive();
 
-    // Everything that reads the program happens here, while the workers are busy.
+    // Read the program while the workers are busy: the events to signal, and a later task.
     const u32* signals = launch.signals + task.first_signal;
     u32 event = lane < task.signal_count ? signals[lane] : kNone;
-    if (lane == 0) announce(nth + kQueueDepth - 1);
+    if (lane == 0) enqueue(serial + kTaskQueueSize - 1);
     __syncwarp();
 
-    await_barrier<kQueueWait>(launch, entry.finished, nth / kQueueDepth % 2);
+    // Wait for the task to finish, and signal its counted events, which come first in its list.
+    await_barrier<kQueueWait>(launch, entry.empty, serial / kTaskQueueSize % 2);
     jitter();
     for (u32 next = lane + 32; event < launch.counted_events; next += 32) {
       ptx::increment_release(launch.counters + event * kCounterStride);

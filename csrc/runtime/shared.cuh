@@ -1,4 +1,13 @@
-// What the warps of one block share.
+// This is the layout of an SM's shared memory, with the mbarriers that guard each part of it.
+//
+// Three circular buffers connect the warps:
+//
+//     task queue   scheduler  --> every other warp              the SM's next tasks
+//     item queue   dispatcher --> loader, prefetcher, workers   work that is cut at run time
+//     ring         loader     --> workers                       weights and cached KV
+//
+// Each entry has a full barrier, at which its producer arrives, and an empty barrier, at which its
+// consumers arrive. Each barrier completes one phase for each lap of its buffer.
 #pragma once
 
 #include "ptx/barrier.cuh"
@@ -7,81 +16,125 @@
 namespace mpk {
 
 constexpr int kStages = MPK_RING_STAGES;
-constexpr int kStageBytes = 16384 + 512;  // the excess pads rows apart across the banks
+constexpr int kStageBytes = 16384 + 512;  // The 512 bytes are padding against bank conflicts.
 constexpr int kScratchBytes = 37 * 1024;
-constexpr int kQueueDepth = 8, kItemDepth = 4;
-constexpr int kLookahead = MPK_LOOKAHEAD_STAGES;
-constexpr int kRowLimit = MPK_ROW_LIMIT;  // no launch of this kernel has more
+constexpr int kTaskQueueSize = 8;
+constexpr int kItemQueueSize = 4;
+constexpr int kLookaheadStages = MPK_LOOKAHEAD_STAGES;  // There is no prefetcher if it is 0.
+constexpr int kRowLimit = MPK_ROW_LIMIT;                // No launch of this kernel has more rows.
 
 struct alignas(16) QueuedTask {
   Binding operands[kMaxOperands];
   Task task;
-  u32 index;  // of the task, for a fault
+  u32 index;  // Faults and traces name a task by its index in the program.
   u32 iteration;
-  ptx::Barrier announced;  // the task and its operands are here
-  ptx::Barrier ready;      // its event has fired if it is counted, and the last task finished
-  ptx::Barrier finished;   // every role has left it, so the entry is free
+  // The task and its operands are here. The loader may start on it.
+  ptx::Barrier full;
+  // The SM's previous task has finished, and this task's event has fired if it is a counted one.
+  ptx::Barrier ready;
+  // Every warp has left the task, so the scheduler may signal its events and reuse the entry.
+  ptx::Barrier empty;
 };
 
-// A piece of a task that is cut at run time: positions [begin, end) of a row, or those outputs for
-// a list of choices.
+// An item is a part of a task that is cut at run time. For attention it is positions [begin, end)
+// of one row. For experts it is outputs [begin, end) for a list of choices.
 struct alignas(16) Item {
   union {
-    u32 row, choices;  // kNone ends the task
+    u32 row;  // The value kNone ends the task, for either kind of item.
+    u32 num_choices;
   };
   union {
-    u32 split, firsts;  // a bit for each expert's first choice in the list
+    u32 split;
+    u32 expert_starts;  // Bit i is set if choice i is its expert's first in the list.
   };
-  u32 begin, end;
+  u32 begin;
+  u32 end;
 };
 
-// A row's choice of an expert.
+// A choice says that the router sent a row to an expert.
 struct alignas(8) Choice {
   u16 expert;
-  unsigned char row, rank;
+  unsigned char row;
+  unsigned char top_k_index;  // It is 0 for the row's best expert.
   float weight;
 };
 
 struct QueuedItem {
   Item item;
-  int blocks[32];         // the KV blocks that it starts with
-  ptx::Barrier given;     // the item is here
-  ptx::Barrier loaded;    // the loader is free for another
-  ptx::Barrier finished;  // every role has left it, so the entry is free
+  int kv_blocks[32];  // An item of attention starts with these KV blocks.
+  // The item, its KV blocks and its choices are here.
+  ptx::Barrier full;
+  // The loader has issued all of the item's copies, so the dispatcher may claim another for it.
+  ptx::Barrier issued;
+  // The loader, the prefetcher and every worker have left the item, so the entry may be reused.
+  ptx::Barrier empty;
 };
 
 struct Shared {
   alignas(128) char stages[kStages][kStageBytes];
-  alignas(16) char scratch[kScratchBytes];  // the running task's, from `ready` to `finished`
-  QueuedTask queue[kQueueDepth];
-  QueuedItem items[kItemDepth];
+  // The workers own the scratch space from a task's `ready` barrier to its `empty` barrier.
+  alignas(16) char scratch[kScratchBytes];
+  QueuedTask tasks[kTaskQueueSize];
+  QueuedItem items[kItemQueueSize];
   Row rows[kMaxRows];
-  volatile u32 issued;      // stages that the loader has started on
-  ptx::Barrier rows_ready;  // they are this iteration's, and the last iteration's KV is visible
-  ptx::Barrier filled[kStages];          // the loader's copies have landed
-  ptx::Barrier drained[kStages];         // every worker warp has read the stage
-  Choice choices[kItemDepth][kMaxRows];  // of each entry of `items`
+  // The loader has started on this many stages. The prefetcher paces itself by the count.
+  volatile u32 issued_stages;
+  // `rows` describes this iteration, and the KV that the previous one wrote is visible.
+  ptx::Barrier rows_ready;
+  // The loader's copies into the stage have landed, so the workers may read it.
+  ptx::Barrier full_barriers[kStages];
+  // Every worker has read the stage, so the loader may overwrite it.
+  ptx::Barrier empty_barriers[kStages];
+  // List i belongs to `items[i]`, whose barriers guard it.
+  Choice choices[kItemQueueSize][kMaxRows];
+
+  // One thread calls this before any warp uses a barrier. A warp counts as one arrival.
+  __device__ void init_barriers() {
+    constexpr int kItemConsumers = kWorkerWarps + 1 + (kLookaheadStages > 0);
+    constexpr int kTaskConsumers = kItemConsumers + 1;  // The dispatcher reads tasks too.
+    for (int i = 0; i < kStages; ++i) {
+      full_barriers[i].init(1);
+      empty_barriers[i].init(kWorkerWarps);
+    }
+    for (QueuedTask& entry : tasks) {
+      entry.full.init(1);
+      entry.ready.init(1);
+      entry.empty.init(kTaskConsumers);
+    }
+    for (QueuedItem& entry : items) {
+      entry.full.init(1);
+      entry.issued.init(1);
+      entry.empty.init(kItemConsumers);
+    }
+    issued_stages = 0;
+    rows_ready.init(1);
+    ptx::fence_async_proxy();
+  }
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-// A position in a cyclic array of barriers. The parity names the lap.
-template <int kLength>
-struct Cursor {
-  u32 index = 0, parity = 0;
+// A warp keeps its place in a circular buffer as an index and a phase, which flips with each lap.
+template <int kSize>
+struct PipelineState {
+  u32 index = 0;
+  u32 phase = 0;
 
   __device__ void advance() {
-    if (++index == kLength) index = 0, parity ^= 1;
+    if (++index == kSize) {
+      index = 0;
+      phase ^= 1;
+    }
   }
 };
 
-// The same in one register, where the length is a power of two. Every role is short of them.
-template <int kLength>
-struct Counter {
-  static_assert((kLength & (kLength - 1)) == 0);
+// One register holds both if the size is a power of two. Every warp is short of registers.
+template <int kSize>
+struct PackedPipelineState {
+  static_assert((kSize & (kSize - 1)) == 0);
   u32 count = 0;
 
-  __device__ u32 index() const { return count % kLength; }
-  __device__ u32 parity() const { return count / kLength % 2; }
+  __device__ u32 index() const { return count % kSize; }
+  __device__ u32 phase() const { return count / kSize % 2; }
   __device__ void advance() { ++count; }
 };
 

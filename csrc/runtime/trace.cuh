@@ -1,8 +1,9 @@
-// Where a worker warp's time goes. Unless MPK_TRACE is defined, all of this compiles to nothing.
+// The traced kernel records where each worker's time goes. Unless MPK_TRACE is defined, all of this
+// compiles to nothing.
 #pragma once
 
 #include "ptx/clock.cuh"
-#include "ptx/math.cuh"
+#include "ptx/registers.cuh"
 
 namespace mpk {
 
@@ -12,7 +13,7 @@ constexpr bool kTraced = true;
 constexpr bool kTraced = false;
 #endif
 
-// Adds the cycles of its own lifetime to a total.
+// A stopwatch adds the cycles of its own lifetime to a total.
 struct Stopwatch {
   u32& total;
 
@@ -25,22 +26,30 @@ struct Stopwatch {
 };
 
 struct Trace {
-  u32 dependency_cycles = 0, data_cycles = 0;
+  u32 dependency_cycles = 0;
+  u32 data_cycles = 0;
 
-  // The start goes to memory at once, so that it holds no registers through the task.
+  // The start time goes to memory at once, so that it holds no registers through the task.
   __device__ void begin(Span* span) {
     if constexpr (kTraced) {
-      dependency_cycles = data_cycles = 0;
-      if (ptx::lane() == 0) span->begin_ns = ptx::nanoseconds(), span->begin_cycle = ptx::cycles();
+      dependency_cycles = 0;
+      data_cycles = 0;
+      if (ptx::lane() == 0) {
+        span->begin_ns = ptx::nanoseconds();
+        span->begin_cycle = ptx::cycles();
+      }
     }
   }
 
   __device__ void end(Span* span) const {
-    if constexpr (kTraced)
+    if constexpr (kTraced) {
       if (ptx::lane() == 0) {
-        span->end_ns = ptx::nanoseconds(), span->end_cycle = ptx::cycles();
-        span->dependency_cycles = dependency_cycles, span->data_cycles = data_cycles;
+        span->end_ns = ptx::nanoseconds();
+        span->end_cycle = ptx::cycles();
+        span->dependency_cycles = dependency_cycles;
+        span->data_cycles = data_cycles;
       }
+    }
   }
 };
 

@@ -42,7 +42,7 @@ __device__ void await_block(const Launch& launch, Condition holds) {
 
 template <Wait kWait>
 __device__ void await_barrier(const Launch& launch, ptx::Barrier& barrier, u32 parity) {
-  await_block<kWait>(launch, [&] { return barrier.has_passed(parity); });
+  await_block<kWait>(launch, [&] { return barrier.try_wait(parity); });
 }
 
 // Counters only grow. The signed difference stays right when they wrap around.

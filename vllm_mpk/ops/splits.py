@@ -1,4 +1,4 @@
-"""How attention is cut over heads and positions. The twin of csrc/ops/splits.cuh."""
+"""How attention is cut over heads and positions. The twin of csrc/attention/splits.cuh."""
 
 from dataclasses import dataclass
 

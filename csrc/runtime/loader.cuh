@@ -1,0 +1,100 @@
+// The loader warp is the ring's producer, and the prefetcher warp runs ahead of it into L2. Both
+// run a body's load(), so both walk the same sequence of stages as the workers do.
+#pragma once
+
+#include "ptx/copy.cuh"
+#include "runtime/role.cuh"
+
+namespace mpk {
+
+// The loader runs as far ahead as the ring allows, across tasks and iterations. It never waits for
+// a task's dependencies, so it may read only what no task of this iteration writes.
+struct Loader : Role {
+  // Three stages in flight keep memory busy. More would only queue up ahead of the workers' reads.
+  static constexpr int kStagesInFlight = 3;
+
+  // This state trails `ring` by kStagesInFlight. The stages before the first count as landed.
+  PipelineState<kStages> oldest_in_flight{kStages - kStagesInFlight, 1};
+  u32 issued_stages = 0;
+
+  template <class Visit>
+  __device__ void for_each_item(Visit visit) {
+    Role::for_each_item(visit, /*is_loader=*/true);
+  }
+
+  // The warp fills the next stage by TMA. Each lane below `copies` gives its own `from`, and its
+  // `bytes` land at lane * pitch in the stage.
+  __device__ void tma_load_stage(const void* from, u32 copies, u32 bytes, u32 pitch) {
+    char* stage = acquire_stage();
+    ptx::Barrier& full = shared.full_barriers[ring.index];
+    // The workers' reads of this stage, and any cp.async into it, used the generic proxy.
+    ptx::fence_async_proxy();
+    if (lane == 0) full.arrive_expect_tx(copies * bytes);
+    __syncwarp();
+    if (lane < copies) ptx::tma_load_evict_first(stage + lane * pitch, from, bytes, full);
+    ring.advance();
+  }
+
+  // The warp fills the next stage by the ptx::cp_async_16 calls that `copy(stage)` makes. This
+  // suits a gather whose parts are too small for TMA.
+  template <class Copy>
+  __device__ void cp_async_stage(Copy copy) {
+    copy(acquire_stage());
+    shared.full_barriers[ring.index].track_cp_async();
+    arrive_as_warp(shared.full_barriers[ring.index]);
+    ring.advance();
+  }
+
+ private:
+  __device__ char* acquire_stage() {
+    // Wait until the workers have read what the stage held in the previous lap.
+    await_barrier<kRingWait>(launch, shared.empty_barriers[ring.index], ring.phase ^ 1);
+
+    // Wait until fewer than kStagesInFlight stages are in flight.
+    await_barrier<kRingWait>(launch, shared.full_barriers[oldest_in_flight.index],
+                             oldest_in_flight.phase);
+    oldest_in_flight.advance();
+
+    if (kLookaheadStages) shared.issued_stages = ++issued_stages;
+    return shared.stages[ring.index];
+  }
+};
+
+// While a dependency holds the workers up, the ring fills and memory falls idle. The prefetcher
+// then carries the stream of weights on into L2. It prefetches a stage only if the one
+// kLookaheadStages before it has landed, and the loader has still not come to it.
+struct Prefetcher : Role {
+  u32 stage = 0;  // It counts stages through the whole launch, as Shared::issued_stages does.
+
+  // `ring` trails `stage` by kLookaheadStages. The stages before the first count as landed.
+  __device__ Prefetcher(const Launch& launch, Shared& shared) : Role{launch, shared} {
+    ring = {kStages - kLookaheadStages, 1};
+  }
+
+  __device__ void tma_load_stage(const void* from, u32 copies, u32 bytes, u32 /*pitch*/) {
+    // Wait until the loader has started on the trailing stage.
+    await_block<kRingWait>(launch, [&] {
+      const bool is_near = static_cast<int>(stage - shared.issued_stages) < kLookaheadStages;
+      if (!is_near) __nanosleep(100);
+      return is_near;
+    });
+
+    // Wait until the trailing stage has landed, unless the loader catches up first.
+    await_block<kRingWait>(launch, [&] {
+      return is_issued() || shared.full_barriers[ring.index].try_wait(ring.phase);
+    });
+
+    if (!is_issued() && lane < copies) ptx::tma_prefetch_l2(from, bytes);
+    skip_stage();
+  }
+
+  __device__ void skip_stage() {
+    ++stage;
+    ring.advance();
+  }
+
+ private:
+  __device__ bool is_issued() const { return static_cast<int>(shared.issued_stages - stage) > 0; }
+};
+
+}  // namespace mpk

@@ -1,0 +1,68 @@
+// The worker warps run a body's run(). They are the ring's consumers, and do all the arithmetic.
+#pragma once
+
+#include "runtime/peers.cuh"
+#include "runtime/role.cuh"
+#include "runtime/trace.cuh"
+
+namespace mpk {
+
+struct Worker : Role {
+  u32 warp;
+  mutable Trace trace{};
+
+  __device__ Span* span() const { return launch.spans + current().index * kWorkerWarps + warp; }
+
+  // This is __syncthreads for the workers alone.
+  static __device__ void sync() { ptx::named_barrier_sync<kWorkerWarps * 32>(); }
+
+  // A body calls this once, before it touches the rows, an activation or the scratch space.
+  __device__ void await_inputs() {
+    const Stopwatch waiting(trace.dependency_cycles);
+    await_barrier<kQueueWait>(launch, current().ready, task_queue.phase());
+  }
+
+  // A body calls this if its first item depends on an input, so that a trace counts the wait.
+  __device__ void await_first_item() const {
+    const Stopwatch waiting(trace.dependency_cycles);
+    await_barrier<kQueueWait>(launch, current_item().full, item_queue.phase());
+  }
+
+  template <class Attempt>
+  __device__ void poll(Attempt attempt) const {
+    const Stopwatch waiting(trace.dependency_cycles);
+    Role::poll(attempt);
+  }
+
+  // Every worker awaits and releases every stage, even one that it does not read. So no worker can
+  // be a whole lap away from a barrier, where the phase would be ambiguous.
+  __device__ const char* await_stage() {
+    const Stopwatch waiting(trace.data_cycles);
+    await_barrier<kRingWait>(launch, shared.full_barriers[ring.index], ring.phase);
+    return shared.stages[ring.index];
+  }
+
+  // A bare arrival can overtake this warp's reads of the stage, and the next TMA copy would then
+  // race them. So the barrier's address depends on `read_bits`, which must depend on every one of
+  // those reads. A fence would also wait for the activations that are being loaded.
+  __device__ void release_stage_after(u32 read_bits) const {
+    arrive_as_warp(shared.empty_barriers[ring.index + (read_bits & launch.zero)]);
+  }
+
+  // An operator that pushes writes its output to every rank, for an all-reduce or an all-gather.
+  template <class T>
+  __device__ void write(T* output, T value, bool pushes) const {
+    if (pushes)
+      push(launch, output, value);
+    else
+      ptx::store(output, value);
+  }
+
+  template <class T>
+  __device__ T& scratch() const {
+    static_assert(sizeof(T) <= kScratchBytes);
+    return *reinterpret_cast<T*>(shared.scratch);
+  }
+};
+
+}  // namespace mpk
