@@ -36,8 +36,10 @@ struct Embedding : Body {
       Half* output = worker.operand(Op::output, row);
       for (u32 column = tile.begin + 8 * worker.lane; column < tile.end; column += 8 * 32) {
         uint4* to = reinterpret_cast<uint4*>(output + column);
-        const uint4* from = reinterpret_cast<const uint4*>(table + column);
-        worker.write(to, is_held ? scaled(worker, ptx::load(from)) : uint4{}, Op::kPushes);
+        uint4 pairs{};
+        if (is_held)
+          pairs = scaled(worker, ptx::load(reinterpret_cast<const uint4*>(table + column)));
+        worker.write(to, pairs, Op::kPushes);
       }
     }
   }
