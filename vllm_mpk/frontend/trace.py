@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.builder import Builder, columns
 from vllm_mpk.frontend.expressions import TOKENS, Elements, Matrix, StepInput
+from vllm_mpk.frontend.recording import record
 from vllm_mpk.frontend.rules import RULES, Rule
 from vllm_mpk.ir.graph import Columns, Graph, Rank, Weight
 
@@ -40,7 +40,7 @@ def trace(model: nn.Module, forward: Forward, rules: Mapping[str, Rule], rank: R
     results = dict(zip(names, map(columns, values), strict=True))
     absent = Columns(results["hidden"].node, 0, 0)
     hidden, logits, residual = (results.get(x, absent) for x in ("hidden", "logits", "residual"))
-    sample = traced.graph.output_node().all_input_nodes[0].meta["val"]
+    sample = traced.output_node().all_input_nodes[0].meta["val"]
     return Graph(
         builder.nodes, hidden, logits, residual, weights, sample.dtype, sample.device, rank
     )
@@ -48,40 +48,18 @@ def trace(model: nn.Module, forward: Forward, rules: Mapping[str, Rule], rank: R
 
 def _record(
     model: nn.Module, forward: Callable[..., Any]
-) -> tuple[dict[str, torch.Tensor], fx.GraphModule]:
-    # Tensors are swapped in their own slots and put back. make_fx rejects an engine's Parameter
-    # subclasses as constants, and functional_call does not restore modules that are shared.
-    tables: list[tuple[str, dict[str, Any]]] = [
-        (prefix, table)
+) -> tuple[dict[str, torch.Tensor], fx.Graph]:
+    own = {
+        f"{prefix}.{name}".lstrip("."): tensor
         for prefix, module in model.named_modules()
         for table in (module._parameters, module._buffers)
-    ]
-    slots = {
-        f"{prefix}.{name}".lstrip("."): (table, name, tensor)
-        for prefix, table in tables
         for name, tensor in table.items()
         if tensor is not None
     }
-    weights = {name: slot[2].detach().as_subclass(torch.Tensor) for name, slot in slots.items()}
-
-    def run(stand_ins: list[torch.Tensor], ids: torch.Tensor, positions: torch.Tensor) -> Any:
-        try:
-            for (table, name, _), stand_in in zip(slots.values(), stand_ins, strict=True):
-                table[name] = stand_in
-            return forward(ids, positions)
-        finally:
-            for table, name, tensor in slots.values():
-                table[name] = tensor
-
+    weights = {name: tensor.detach().as_subclass(torch.Tensor) for name, tensor in own.items()}
     ids = torch.zeros(TOKENS, dtype=torch.int32, device=next(model.parameters()).device)
-    record = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)
     try:
-        with (
-            torch.no_grad(),
-            torch.compiler.set_stance("force_eager"),
-            torch._dynamo.config.patch(error_on_nested_fx_trace=False),
-        ):
-            return weights, record(list(weights.values()), ids, ids.long())
+        return weights, record(forward, own, [ids, ids.long()])
     except UnsupportedError:
         raise
     except Exception as error:
@@ -97,15 +75,15 @@ def _symbol(name: str, tensor: torch.Tensor) -> Elements | Matrix:
 
 
 def _interpret(
-    traced: fx.GraphModule, inputs: list[Any], builder: Builder, rules: Mapping[str, Rule]
+    traced: fx.Graph, inputs: list[Any], builder: Builder, rules: Mapping[str, Rule]
 ) -> Any:
-    placeholders = traced.graph.find_nodes(op="placeholder")
+    placeholders = traced.find_nodes(op="placeholder")
     values = dict(zip(placeholders, inputs, strict=True))
-    shared_updates = _updates_of_shared_tensors(traced.graph)
-    last_users = {x: node for node in traced.graph.nodes for x in node.all_input_nodes}
-    for node in traced.graph.nodes:
+    shared_updates = _updates_of_shared_tensors(traced)
+    last_users = {x: node for node in traced.nodes for x in node.all_input_nodes}
+    for node in traced.nodes:
         if node.op == "get_attr":
-            values[node] = operator.attrgetter(node.target)(traced)
+            values[node] = node.meta["constant"]
         elif node.op == "call_function":
             if node in shared_updates:
                 raise UnsupportedError(
@@ -117,7 +95,7 @@ def _interpret(
             for used in node.all_input_nodes:
                 if last_users[used] is node:
                     del values[used]
-    return fx.map_arg(traced.graph.output_node().args[0], values.__getitem__)
+    return fx.map_arg(traced.output_node().args[0], values.__getitem__)
 
 
 def _is_in_place(target: Any) -> bool:
@@ -137,7 +115,7 @@ def _updates_of_shared_tensors(graph: fx.Graph) -> set[fx.Node]:
         last_use = last_uses.get(storage, nth)
         if last_use > nth and _is_in_place(node.target):
             updates.add(node)
-        uses = [len(order)] if node.op == "placeholder" else [order[x] for x in node.users]
+        uses = [len(order)] if node.op != "call_function" else [order[x] for x in node.users]
         last_uses[storage] = max([last_use, *uses])
     return updates
 

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from transformers.integrations import moe
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from vllm_mpk.errors import UnsupportedError, refuse_used
 from vllm_mpk.frontend.attention import ATTENTION_RULES, attention
 from vllm_mpk.frontend.experts import GateOrder, run_experts
+from vllm_mpk.frontend.model_state import structural_copy
 from vllm_mpk.frontend.trace import trace
 from vllm_mpk.ir.graph import Graph, Rank
 
@@ -26,11 +28,26 @@ def _attention_forward(
 ) -> tuple[torch.Tensor, None]:
     if options.get("s_aux") is not None:
         raise UnsupportedError(f"attention layer {module.layer_idx} has sinks")
-    if not module.is_causal:
+    if not module.is_causal or options.get("is_causal") is False:
         raise UnsupportedError(f"attention layer {module.layer_idx} is not causal")
     window, cap = options.get("sliding_window") or 0, options.get("softcap") or 0.0
+    features = {
+        "dropout (call model.eval())": options.get("dropout"),
+        "a mask of its own": attention_mask is not None,
+        "another window than the config gives its mask": _has_other_window(module, window),
+    }
+    refuse_used(f"attention layer {module.layer_idx}", features)
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     return attention(query, key, value, str(module.layer_idx), scaling, window, cap), None
+
+
+def _has_other_window(module: Any, window: int) -> bool:
+    """A layer may keep the window that it was built with, while its mask follows the config."""
+    if not hasattr(module, "sliding_window"):
+        return False
+    kinds = getattr(module.config, "layer_types", None)
+    slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
+    return window != ((slides and getattr(module.config, "sliding_window", window)) or 0)
 
 
 def _experts_forward(
@@ -58,20 +75,39 @@ def require_unquantized(config: PreTrainedConfig) -> None:
         raise UnsupportedError("the model uses quantization")
 
 
+def require_own_kernels(config: PreTrainedConfig) -> None:
+    """The trace replaces these functions, which is right only if it knows what they compute."""
+    for kind, name, functions in (
+        ("attention", config._attn_implementation, ALL_ATTENTION_FUNCTIONS),
+        ("experts", config._experts_implementation, moe.ALL_EXPERTS_FUNCTIONS),
+    ):
+        home = getattr(functions.get(name), "__module__", "transformers")
+        if name in functions and home.partition(".")[0] != "transformers":
+            raise UnsupportedError(f"the {kind} implementation {name} is not transformers' own")
+
+
 def trace_causal_lm(model: PreTrainedModel, rank: Rank | None = None) -> Graph:
-    """The graph names its attention layers "0", "1", and so on."""
+    """The graph names its attention layers "0", "1", and so on. The model is left untouched."""
+    return trace_copy(copy_to_trace(model), rank)
+
+
+def copy_to_trace(model: PreTrainedModel) -> PreTrainedModel:
+    """Returns a structural copy whose attention and experts are opaque operators."""
+    require_own_kernels(model.config)
+    copy = structural_copy(model)
+    copy.config._attn_implementation = copy.config._experts_implementation = _IMPLEMENTATION
+    return copy
+
+
+def trace_copy(copy: PreTrainedModel, rank: Rank | None = None, rows: int = 1) -> Graph:
+    """The traced tokens are cut into this many rows."""
 
     def forward(ids: torch.Tensor, positions: torch.Tensor) -> dict[str, torch.Tensor]:
         hidden: list[torch.Tensor] = []
-        head = model.get_output_embeddings()
+        ids, positions = ids.view(rows, -1), positions.view(rows, -1)
+        head = copy.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, args: hidden.append(args[0])):
-            output = model(input_ids=ids[None], position_ids=positions[None], use_cache=False)
+            output = copy(input_ids=ids, position_ids=positions, use_cache=False)
         return {"hidden": hidden[0], "logits": output.logits}
 
-    config = model.config
-    usual = config._attn_implementation, config._experts_implementation
-    config._attn_implementation = config._experts_implementation = _IMPLEMENTATION
-    try:
-        return trace(model, forward, ATTENTION_RULES, rank or Rank())
-    finally:
-        config._attn_implementation, config._experts_implementation = usual
+    return trace(copy, forward, ATTENTION_RULES, rank or Rank())

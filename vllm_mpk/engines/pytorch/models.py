@@ -8,6 +8,7 @@ from torch import nn
 from transformers import DynamicCache, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.frontend.model_state import structural_copy
 from vllm_mpk.frontend.module import Attending, trace_module
 from vllm_mpk.frontend.transformers import require_unquantized, trace_causal_lm
 from vllm_mpk.ir.graph import Graph
@@ -39,7 +40,7 @@ class OwnDecoder:
         self._module, self.generative = module, _Generative(module)
 
     def trace(self) -> Graph:
-        return trace_module(self._module)
+        return trace_module(structural_copy(self._module))
 
     def prefill(self, ids: torch.Tensor) -> KeysAndValues:
         with Attending() as attending:

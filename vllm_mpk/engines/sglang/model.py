@@ -12,7 +12,6 @@ from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.runtime_context import get_forward
-from torch._functorch import config as functorch_config
 from torch.nn.functional import linear
 
 from vllm_mpk.engines.sglang import experts, support
@@ -39,8 +38,6 @@ def trace_model(runner: Any) -> Graph:
     with (
         runner.model_context(),
         get_forward().scoped(forward_batch=batch),
-        # A kernel that PyTorch does not dispatch must raise, rather than run on null pointers.
-        functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False),
         _plain_spelling(runner.model, runner.dtype),
     ):
         return trace(runner.model, forward, ATTENTION_RULES, Rank())
