@@ -28,7 +28,6 @@ struct OnlineSoftmax {
   static constexpr int kPitch = KvCache<Op>::kPitch;
   static constexpr int kScoreTiles = Op::kStagePositions / MMA_M;
   static constexpr int kOutputTiles = kHeadSize / MMA_M;
-  static constexpr float kLog2E = 1.4426950408889634f;
 
   // Each uint4 holds the B operands of two MMAs, and so covers 32 of d.
   using Queries = uint4[kHeadSize / 32];

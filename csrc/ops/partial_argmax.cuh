@@ -1,9 +1,11 @@
-// The best rank of one slice of the vocabulary, a warp a row. Without a filter it includes the
-// noise, and the best of the slices is the sample. With one, it tells which slices can matter.
+// PartialArgmax finds the highest sort key in one slice of the vocabulary. A warp takes a row.
+//
+// Unless the row is filtered, the key includes any noise, and the highest of the slices' keys is
+// the sample. For a filtered row it has no noise, and tells Sample which slices can matter.
 #pragma once
 
-#include "ops/logits.cuh"
 #include "runtime/body.cuh"
+#include "sampling/logits.cuh"
 
 namespace mpk {
 
@@ -12,20 +14,21 @@ struct PartialArgmax : Body {
   static __device__ void run(Worker& worker) {
     const u32 slice = worker.tile().begin;
     worker.await_inputs();
-    if (!worker.launch.step.burst) return;
+    if (!worker.launch.step.burst) return;  // The engine samples this step itself.
     for (u32 row = worker.warp; row < worker.rows(); row += kWorkerWarps) {
       const Sampling& sampling = worker.launch.step.sampling[row];
-      const Noise noise(sampling, worker.shared.rows[row].position);
+      const GumbelNoise noise(sampling, worker.shared.rows[row].position);
       const Half* logits = worker.operand(Op::logits, row);
-      u64 best = 0;
+      SortKey best = 0;
       if (sampling.temperature > 0 && !is_filtered(sampling))
-        for_each_rank<Op>(logits, slice, worker.lane,
-                          [&](u64 rank) { best = max(best, noise.perturb(rank)); });
+        for_each_key<Op>(logits, slice, worker.lane,
+                         [&](SortKey key) { best = max(best, noise.perturb(key)); });
       else
-        for_each_rank<Op>(logits, slice, worker.lane, [&](u64 rank) { best = max(best, rank); });
-      best = warp_best(best);
+        for_each_key<Op>(logits, slice, worker.lane, [&](SortKey key) { best = max(best, key); });
+      best = warp_max_key(best);
       if (worker.lane == 0)
-        ptx::store(reinterpret_cast<u64*>(worker.operand<float>(Op::output, row)) + slice, best);
+        ptx::store(reinterpret_cast<SortKey*>(worker.operand<float>(Op::output, row)) + slice,
+                   best);
     }
   }
 };

@@ -1,187 +1,252 @@
-// Draws a row's token. Rows are dealt in turn to the tile's parts.
+// Sample draws each row's token. All workers of an SM take one row together, and the tile's parts
+// take the rows round-robin.
 //
-// Each filter keeps the ranks above some cut, so nothing is sorted: a radix select finds the cut
-// exactly, and the best perturbed rank above it is the sample. Counts and probability masses are
-// integers, so the order of the atomics cannot change a result.
+// A row without a filter needs only the highest of PartialArgmax's keys. Min-p, top-k and top-p
+// each keep the keys from some threshold up, so nothing is sorted: a radix select finds the
+// threshold exactly, and the sample is the kept key that is highest with noise. Counts and
+// probability masses are integers, so the order of the atomics cannot change a result.
 #pragma once
 
-#include "ops/logits.cuh"
 #include "runtime/body.cuh"
+#include "sampling/logits.cuh"
 
 namespace mpk {
 
 template <class Op>
 struct Sample : Body {
-  static constexpr u32 kThreads = kWorkerWarps * 32, kSlices = ceil_div(Op::kVocabulary, Op::kSpan);
-  static constexpr u32 kDigitBits = 12, kBins = 1 << kDigitBits, kOwnBins = kBins / kThreads;
-  static constexpr u32 kShortlist = 384;
-  static constexpr float kTopMass = 0x1p31f, kNegligibleLogRatio = -22;  // below one unit of mass
-  static_assert(kSlices <= kThreads && Op::kVocabulary <= kTokenMask + 1);
+  static constexpr u32 kThreads = kWorkerWarps * 32;
+  static constexpr u32 kSlices = ceil_div(Op::kVocabulary, Op::kSpan);
+  static_assert(kSlices <= kThreads, "a thread holds each slice's highest key");
+  static_assert(Op::kVocabulary <= kTokenMask + 1);
+
+  // The radix select takes a logit's 36-bit key as three digits.
+  static constexpr u32 kDigitBits = 12;
+  static constexpr u32 kBins = 1 << kDigitBits;
+  static constexpr u32 kThreadBins = kBins / kThreads;
+  static constexpr u32 kShortlistSize = 384;
+
+  // The likeliest token has this mass. One that is e^22 times less likely has less than one unit.
+  static constexpr float kMaxMass = 0x1p31f;
+  static constexpr float kNegligibleLogRatio = -22;
 
   struct Scratch {
-    alignas(16) u32 low[kBins], high[kBins];  // 64-bit sums: only 32-bit atomics are native
-    u64 shortlist[kShortlist], tops[kSlices], by_warp[kWorkerWarps], found, still_needed;
-    u32 shortlisted, open_count;
-    u16 open_slices[kSlices];
+    // The histogram's 64-bit sums come in two words, since only 32-bit atomics are native.
+    alignas(16) u32 bins_low[kBins];
+    alignas(16) u32 bins_high[kBins];
+    SortKey shortlist[kShortlistSize];
+    SortKey slice_maxes[kSlices];
+    u64 per_warp[kWorkerWarps];
+    u64 found_bin;  // These two are find_bin's results.
+    u64 needed_in_bin;
+    u32 num_shortlisted;
+    u32 num_kept_slices;
+    u16 kept_slices[kSlices];
   };
 
-  // The ranks still in the running: those from `cut` up.
+  // The candidates are the keys from `threshold` up. They are read from the shortlist if they all
+  // fit there, and otherwise from the slices that hold any.
   struct Candidates {
     Worker& worker;
     const Half* logits;
-    u64 top, cut;
-    bool shortlisted;
+    SortKey max_key;
+    SortKey threshold;
+    bool is_shortlisted;
 
     template <class Visit>
     __device__ void for_each(Visit visit) const {
       const Scratch& scratch = worker.scratch<Scratch>();
-      const auto if_kept = [&](u64 rank) {
-        if (rank >= cut) visit(rank);
+      const auto visit_if_kept = [&](SortKey key) {
+        if (key >= threshold) visit(key);
       };
-      if (shortlisted)
-        for (u32 i = thread(worker); i < scratch.shortlisted; i += kThreads)
-          if_kept(scratch.shortlist[i]);
-      else
-        for (u32 i = worker.warp; i < scratch.open_count; i += kWorkerWarps)
-          for_each_rank<Op>(logits, scratch.open_slices[i], worker.lane, if_kept);
+      if (is_shortlisted) {
+        for (u32 i = thread(worker); i < scratch.num_shortlisted; i += kThreads)
+          visit_if_kept(scratch.shortlist[i]);
+      } else {
+        for (u32 i = worker.warp; i < scratch.num_kept_slices; i += kWorkerWarps)
+          for_each_key<Op>(logits, scratch.kept_slices[i], worker.lane, visit_if_kept);
+      }
       __syncwarp();
     }
   };
 
   static __device__ u32 thread(const Worker& worker) { return 32 * worker.warp + worker.lane; }
 
-  // Publishes a value for each warp. The first barrier ends all reads of the scratch space.
-  static __device__ const u64* exchange(Worker& worker, u64 of_last_lane) {
-    worker.sync();
-    if (worker.lane == 31) worker.scratch<Scratch>().by_warp[worker.warp] = of_last_lane;
-    worker.sync();
-    return worker.scratch<Scratch>().by_warp;
+  // The result holds the value of each warp's last lane.
+  static __device__ const u64* exchange(Worker& worker, u64 value) {
+    worker.sync();  // All earlier reads of the scratch space are over.
+    if (worker.lane == 31) worker.scratch<Scratch>().per_warp[worker.warp] = value;
+    worker.sync();  // Every warp's value is stored.
+    return worker.scratch<Scratch>().per_warp;
   }
 
-  static __device__ u64 block_best(Worker& worker, u64 rank) {
-    return warp_best(exchange(worker, warp_best(rank))[worker.lane % kWorkerWarps]);
+  static __device__ SortKey max_over_workers(Worker& worker, SortKey key) {
+    return warp_max_key(exchange(worker, warp_max_key(key))[worker.lane % kWorkerWarps]);
   }
 
-  // Narrows the field by what the slices' tops show, and copies it to shared memory if it fits.
-  static __device__ void narrow(Candidates& field, const Sampling& sampling, u64 slice_top) {
-    Worker& worker = field.worker;
+  // This sets a first threshold, from the slices' highest keys alone. Thread i has that of slice i.
+  static __device__ void prune(Candidates& candidates, const Sampling& sampling,
+                               SortKey slice_max) {
+    // Apply min-p. Under top-p, also drop the tokens that have no mass.
+    Worker& worker = candidates.worker;
     Scratch& scratch = worker.scratch<Scratch>();
     const float log_ratio = fmaxf(logf(sampling.min_p),
                                   sampling.top_p < 1 ? kNegligibleLogRatio : ptx::minus_infinity());
-    field.cut = min(field.top, rank_floor(logit_of(field.top) + sampling.temperature * log_ratio));
-    if (thread(worker) < kSlices) scratch.tops[thread(worker)] = slice_top;
-    if (thread(worker) == 0) scratch.shortlisted = scratch.open_count = 0;
-    worker.sync();
+    const float min_logit = logit_of(candidates.max_key) + sampling.temperature * log_ratio;
+    candidates.threshold = min(candidates.max_key, lowest_key_from(min_logit));
+    if (thread(worker) < kSlices) scratch.slice_maxes[thread(worker)] = slice_max;
+    if (thread(worker) == 0) scratch.num_shortlisted = scratch.num_kept_slices = 0;
+    worker.sync();  // The slices' keys are stored, and the counts are zero.
 
-    // The k best slices hold k ranks, so the top k are no lower than the k-th slice's top.
+    // Bound top-k. The k best slices have k keys at or above the k-th one's highest.
     if (sampling.top_k && sampling.top_k <= kSlices) {
       u32 better = 0;
 #pragma unroll 4
-      for (u32 slice = 0; slice < kSlices; ++slice) better += scratch.tops[slice] > slice_top;
-      field.cut = max(field.cut, block_best(worker, better + 1 == sampling.top_k ? slice_top : 0));
+      for (u32 slice = 0; slice < kSlices; ++slice)
+        better += scratch.slice_maxes[slice] > slice_max;
+      const bool is_kth = better + 1 == sampling.top_k;
+      candidates.threshold =
+          max(candidates.threshold, max_over_workers(worker, is_kth ? slice_max : 0));
     }
-    if (thread(worker) < kSlices && slice_top >= field.cut)
-      scratch.open_slices[atomicAdd(&scratch.open_count, 1)] = thread(worker);
-    worker.sync();
 
-    if (scratch.open_count == kSlices) return;
-    field.for_each([&](u64 rank) {
-      if (const u32 place = atomicAdd(&scratch.shortlisted, 1); place < kShortlist)
-        scratch.shortlist[place] = rank;
+    // List the slices that hold any candidate.
+    if (thread(worker) < kSlices && slice_max >= candidates.threshold)
+      scratch.kept_slices[atomicAdd(&scratch.num_kept_slices, 1)] = thread(worker);
+    worker.sync();  // That list is whole.
+
+    // Copy the candidates to the shortlist. They are unlikely to fit if every slice has some.
+    if (scratch.num_kept_slices == kSlices) return;
+    candidates.for_each([&](SortKey key) {
+      const u32 index = atomicAdd(&scratch.num_shortlisted, 1);
+      if (index < kShortlistSize) scratch.shortlist[index] = key;
     });
-    worker.sync();
-    field.shortlisted = scratch.shortlisted <= kShortlist;
+    worker.sync();  // The shortlist and its count are whole.
+    candidates.is_shortlisted = scratch.num_shortlisted <= kShortlistSize;
   }
 
-  // Finds the bin in which the weights, summed from the top, reach `goal(total)`.
+  // This finds the bin in which the histogram, summed from its highest bin down, reaches
+  // `goal(total)`, and how much of that bin is needed. Thread 0 has the highest bins.
   template <class Goal>
   static __device__ void find_bin(Worker& worker, Goal goal) {
+    // Sum this thread's bins.
     Scratch& scratch = worker.scratch<Scratch>();
-    const u32 first = kBins - (thread(worker) + 1) * kOwnBins;
-    u64 weights[kOwnBins], own = 0;
+    const u32 first = kBins - (thread(worker) + 1) * kThreadBins;
+    u64 bins[kThreadBins];
+    u64 own = 0;
 #pragma unroll
-    for (u32 i = 0; i < kOwnBins; ++i)
-      own += weights[i] = u64{scratch.high[first + i]} << 32 | scratch.low[first + i];
-    u64 through = own, total = 0;
-#pragma unroll
-    for (u32 step = 1; step < 32; step *= 2)
-      if (const u64 before = __shfl_up_sync(kAllLanes, through, step); worker.lane >= step)
-        through += before;
-    const u64* by_warp = exchange(worker, through);
-#pragma unroll
-    for (u32 warp = 0; warp < kWorkerWarps; ++warp) {
-      total += by_warp[warp];
-      if (warp < worker.warp) through += by_warp[warp];
+    for (u32 i = 0; i < kThreadBins; ++i) {
+      bins[i] = u64{scratch.bins_high[first + i]} << 32 | scratch.bins_low[first + i];
+      own += bins[i];
     }
 
-    const u64 needed = max(min(goal(total), total), 1ull);
-    if (needed > through - own && needed <= through)
+    // Take the inclusive prefix sum of those, over the warp and then over all the workers.
+    u64 inclusive = own;
+    u64 total = 0;
 #pragma unroll
-      for (u32 i = 0; i < kOwnBins; through -= weights[i++])
-        if (needed > through - weights[i] && needed <= through)
-          scratch.found = first + i, scratch.still_needed = needed - (through - weights[i]);
-    worker.sync();
+    for (u32 distance = 1; distance < 32; distance *= 2) {
+      const u64 before = __shfl_up_sync(kAllLanes, inclusive, distance);
+      if (worker.lane >= distance) inclusive += before;
+    }
+    const u64* per_warp = exchange(worker, inclusive);
+#pragma unroll
+    for (u32 warp = 0; warp < kWorkerWarps; ++warp) {
+      total += per_warp[warp];
+      if (warp < worker.warp) inclusive += per_warp[warp];
+    }
+
+    // The one thread whose bins reach the goal searches them, from its lowest up.
+    const u64 needed = max(min(goal(total), total), 1ull);
+    if (needed > inclusive - own && needed <= inclusive) {
+#pragma unroll
+      for (u32 i = 0; i < kThreadBins; ++i) {
+        if (needed > inclusive - bins[i] && needed <= inclusive) {
+          scratch.found_bin = first + i;
+          scratch.needed_in_bin = needed - (inclusive - bins[i]);
+        }
+        inclusive -= bins[i];
+      }
+    }
+    worker.sync();  // The results are stored.
   }
 
-  // Raises the cut to keep the fewest ranks that number top_k, or that hold top_p of the mass.
-  static __device__ void select(Candidates& field, const Sampling& sampling, bool by_mass) {
-    Worker& worker = field.worker;
+  // This raises the threshold to keep top_k keys, or the fewest that hold top_p of the mass.
+  static __device__ void radix_select(Candidates& candidates, const Sampling& sampling,
+                                      bool is_top_p) {
+    Worker& worker = candidates.worker;
     Scratch& scratch = worker.scratch<Scratch>();
-    const float peak = logit_of(field.top),
-                scale = __fdividef(1.4426950408889634f, sampling.temperature);
-    u64 prefix = 0, needed = sampling.top_k;
+    const float max_logit = logit_of(candidates.max_key);
+    const float scale = __fdividef(kLog2E, sampling.temperature);
+    u64 prefix = 0;  // These are the threshold's digits so far.
+    u64 needed = sampling.top_k;
 #pragma unroll 1
     for (int shift = 2 * kDigitBits; shift >= 0; shift -= kDigitBits) {
+      // Clear the histogram.
 #pragma unroll
-      for (u32 i = thread(worker); i < kBins / 4; i += kThreads)
-        reinterpret_cast<uint4*>(scratch.low)[i] = reinterpret_cast<uint4*>(scratch.high)[i] = {};
-      worker.sync();
-      field.for_each([&](u64 rank) {
-        if (rank >> shift >> kDigitBits != prefix) return;
-        // Every candidate weighs something, NaN too, so a bin is always found.
+      for (u32 i = thread(worker); i < kBins / 4; i += kThreads) {
+        reinterpret_cast<uint4*>(scratch.bins_high)[i] = {};
+        reinterpret_cast<uint4*>(scratch.bins_low)[i] = {};
+      }
+      worker.sync();  // The histogram is zero.
+
+      // Add each key that starts with the prefix to the bin of its next digit. Every key weighs
+      // at least 1, even a NaN's, so a bin is always found.
+      candidates.for_each([&](SortKey key) {
+        if (key >> shift >> kDigitBits != prefix) return;
         const float mass =
-            by_mass ? fminf(ptx::exp2((logit_of(rank) - peak) * scale), 1) * kTopMass : 1;
-        const u32 bin = (rank >> shift) % kBins, weight = max(__float2uint_rn(mass), 1u);
-        if (atomicAdd(scratch.low + bin, weight) > ~weight) atomicAdd(scratch.high + bin, 1);
+            is_top_p ? fminf(ptx::exp2((logit_of(key) - max_logit) * scale), 1) * kMaxMass : 1;
+        const u32 bin = (key >> shift) % kBins;
+        const u32 weight = max(__float2uint_rn(mass), 1u);
+        const bool carries = atomicAdd(scratch.bins_low + bin, weight) > ~weight;
+        if (carries) atomicAdd(scratch.bins_high + bin, 1);
       });
-      worker.sync();
-      const bool sets_goal = by_mass && shift == 2 * kDigitBits;
+      worker.sync();  // The histogram is whole.
+
+      // Choose the digit. Top-p's goal is a share of the first histogram's total.
+      const bool sets_goal = is_top_p && shift == 2 * kDigitBits;
       find_bin(worker, [&](u64 total) {
         return sets_goal ? __double2ull_ru(double{sampling.top_p} * total) : needed;
       });
-      prefix = prefix << kDigitBits | scratch.found;
-      needed = scratch.still_needed;
+      prefix = prefix << kDigitBits | scratch.found_bin;
+      needed = scratch.needed_in_bin;
     }
-    field.cut = prefix;
+    candidates.threshold = prefix;
   }
 
-  static __device__ u64 draw_filtered(Worker& worker, u32 row, u64 slice_top, u64 top) {
+  static __device__ SortKey draw_filtered(Worker& worker, u32 row, SortKey slice_max,
+                                          SortKey max_key) {
     const Sampling& sampling = worker.launch.step.sampling[row];
-    Candidates field{worker, worker.operand(Op::logits, row), top, 0, false};
-    narrow(field, sampling, slice_top);
+    Candidates candidates{worker, worker.operand(Op::logits, row), max_key, 0, false};
+    prune(candidates, sampling, slice_max);
+
+    // Apply top-k and then top-p. The loop lets both share one copy of the code.
 #pragma unroll 1
-    for (int by_mass = 0; by_mass < 2; ++by_mass)
-      if (by_mass ? sampling.top_p < 1 : sampling.top_k > 0) select(field, sampling, by_mass);
-    const Noise noise(sampling, worker.shared.rows[row].position);
-    u64 best = 0;
-    field.for_each([&](u64 rank) { best = max(best, noise.perturb(rank)); });
-    return block_best(worker, best);
+    for (int is_top_p = 0; is_top_p < 2; ++is_top_p) {
+      if (is_top_p ? sampling.top_p < 1 : sampling.top_k > 0)
+        radix_select(candidates, sampling, is_top_p);
+    }
+
+    // Draw among what is left.
+    const GumbelNoise noise(sampling, worker.shared.rows[row].position);
+    SortKey best = 0;
+    candidates.for_each([&](SortKey key) { best = max(best, noise.perturb(key)); });
+    return max_over_workers(worker, best);
   }
 
   static __device__ void run(Worker& worker) {
     const Tile tile = worker.tile();
     const Step& step = worker.launch.step;
     worker.await_inputs();
-    if (!step.burst) return;
+    if (!step.burst) return;  // The engine samples this step itself.
     for (u32 row = tile.part; row < worker.rows(); row += tile.parts) {
+      // An idle row keeps the count of the iteration in which it stopped.
       if (worker.shared.rows[row].slot < 0) {
         if (thread(worker) == 0 && worker.current().iteration == 0) step.counts[row] = 0;
         continue;
       }
-      const u64* partials = reinterpret_cast<const u64*>(worker.operand<float>(Op::partials, row));
-      const u64 slice_best = thread(worker) < kSlices ? ptx::load(partials + thread(worker)) : 0;
-      u64 best = block_best(worker, slice_best);
-      if (is_filtered(step.sampling[row])) best = draw_filtered(worker, row, slice_best, best);
+      const SortKey* partials =
+          reinterpret_cast<const SortKey*>(worker.operand<float>(Op::partials, row));
+      const SortKey slice_max = thread(worker) < kSlices ? ptx::load(partials + thread(worker)) : 0;
+      SortKey best = max_over_workers(worker, slice_max);
+      if (is_filtered(step.sampling[row])) best = draw_filtered(worker, row, slice_max, best);
       if (thread(worker) == 0) {
         step.sampled[row * step.burst + worker.current().iteration] = token_of(best);
         step.counts[row] = worker.current().iteration + 1;

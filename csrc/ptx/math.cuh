@@ -16,6 +16,7 @@ namespace mpk {
 using Half = u16;  // It holds a bfloat16 or a float16.
 constexpr bool kFloat16 = MPK_FLOAT16;
 constexpr u32 kAllLanes = 0xffffffff;
+constexpr float kLog2E = 1.4426950408889634f;
 
 __host__ __device__ constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 

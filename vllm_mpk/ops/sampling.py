@@ -1,4 +1,4 @@
-"""A request's sampling settings, and its noise. csrc/ops/logits.cuh draws the same noise."""
+"""A request's sampling settings, and its noise. csrc/sampling/logits.cuh draws the same noise."""
 
 from typing import NamedTuple
 
