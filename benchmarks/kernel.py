@@ -34,7 +34,7 @@ def measure(name: str, cases: list[Case], bandwidth: float) -> None:
     allocated, started = torch.cuda.memory_allocated(), time.monotonic()
     with tempfile.TemporaryDirectory() as os.environ["MPK_CACHE_DIR"]:
         decoder = Decoder(trace_causal_lm(model))
-    details = {
+    details: Row = {
         "bandwidth_tb_s": bandwidth / 1e9,
         "compile_seconds": time.monotonic() - started,
         "weights_gb": decoder.graph.weight_bytes / 1e9,

@@ -119,9 +119,9 @@ def main() -> None:
     seconds, tasks = time.monotonic() - started, ranks.decoders[0].tasks_run()
     print(f"At least {args.steps:,} steps, all bit-identical, in {seconds:.0f} s. Tasks: {tasks}")
     if steps >= RECORD_FROM_STEPS and not args.no_delays:
-        rows = [{"ranks": args.ranks, "steps": steps, "wrong_launches": int(wrong)}]
+        row = {"ranks": args.ranks, "steps": steps, "wrong_launches": int(wrong)}
         counters = {f"{kind} tasks": count for kind, count in tasks.items() if count}
-        show(record("stress", str(SHAPES), rows, counters, variant=f"tp={args.ranks}"))
+        show(record("stress", str(SHAPES), [row], counters, variant=f"tp={args.ranks}"))
 
 
 if __name__ == "__main__":
