@@ -25,7 +25,7 @@ PYBIND11_MODULE(_C, module) {
   PYBIND11_NUMPY_DTYPE(Fault, wait, sm, task, event);
   PYBIND11_NUMPY_DTYPE(Span, begin_ns, end_ns, begin_cycle, end_cycle, dependency_cycles,
                        data_cycles);
-  PYBIND11_NUMPY_DTYPE(Peers, offsets, arrivals, rank);
+  PYBIND11_NUMPY_DTYPE(Peers, offsets, arrivals, probes, rank, timeout_ticks);
   PYBIND11_NUMPY_DTYPE(Launch, tasks, queue_starts, signals, bindings, counters, epochs, pools,
                        claims, fault, end_event, end_count, counted_events, zero, step, spans,
                        peers);
@@ -48,6 +48,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("MAX_RANKS") = kMaxRanks;
   module.attr("UNWRITTEN") = kUnwritten;
   module.attr("COUNTER_STRIDE") = kCounterStride;
+  module.attr("TICK_NANOSECONDS") = kTickNanoseconds;
   module.attr("WORKER_WARPS") = kWorkerWarps;
   module.attr("BLOCK_THREADS") = kBlockThreads;
   module.attr("SHARED_BYTES") = kSharedBytes;

@@ -128,11 +128,15 @@ struct Span {
   u32 data_cycles;        // waiting for weights or KV to land in the ring
 };
 
+constexpr u32 kTickNanoseconds = 1 << 24;  // Ranks time their waits in ticks of about 17 ms.
+
 // The ranks of a tensor-parallel model map each other's workspaces, which are laid out alike.
 struct Peers {
   i64 offsets[kMaxRanks];       // bytes from a place in this rank's to the same in each rank's
   DevicePointer<u32> arrivals;  // [kMaxRanks][kCounterStride], the iteration that each has come to
+  DevicePointer<u32> probes;    // [kMaxRanks][kCounterStride], 1 once each one's probe has arrived
   u32 rank;
+  u32 timeout_ticks;  // how long a peer may be late
 };
 
 struct Launch {

@@ -62,9 +62,8 @@ struct AllReduce : Body {
       Terms terms{};
       {
         const Stopwatch waiting(worker.trace.dependency_cycles);
-        await_peers<kPiecePolls>(worker.launch, worker.current().index, [&] {
-          return nth < count ? fetch(worker, row, column, terms) : kNone;
-        });
+        await_peers(worker.launch, worker.current().index,
+                    [&] { return nth < count ? fetch(worker, row, column, terms) : kNone; });
       }
       if (nth < count && column < Op::kWidth)  // a row is padded, so a whole store is safe
         ptx::store(at(worker, Op::output, row, column),

@@ -12,6 +12,13 @@ __device__ inline u64 nanoseconds() {
   return now;
 }
 
+// These low bits of the same clock need only one register.
+__device__ inline u32 nanoseconds_low() {
+  u32 now;
+  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(now));
+  return now;
+}
+
 // This SM's own. It wraps around every two seconds.
 __device__ inline u32 cycles() {
   u32 now;

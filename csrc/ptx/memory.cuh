@@ -19,12 +19,6 @@ __device__ inline void increment_release(u32* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
-__device__ inline void store_to_host(void* to, uint4 value) {
-  asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4}; fence.sc.sys;" ::"l"(to),
-               "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
-               : "memory");
-}
-
 // Loads and stores are relaxed, so a reader may poll what another SM is writing. They bypass L1,
 // of which little is left beside the ring.
 template <class T>

@@ -1,4 +1,4 @@
-// Accesses at system scope, to memory that another GPU also uses.
+// These accesses have system scope, for memory that another GPU or the host also uses.
 #pragma once
 
 #include "program.h"
@@ -30,6 +30,13 @@ __device__ inline u32 load_acquire_system(const u32* flag) {
 
 __device__ inline void store_release_system(u32* flag, u32 value) {
   asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+// The fence gets the value to the host even if a trap follows.
+__device__ inline void store_to_host(void* to, uint4 value) {
+  asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4}; fence.sc.sys;" ::"l"(to),
+               "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+               : "memory");
 }
 
 }  // namespace mpk::ptx

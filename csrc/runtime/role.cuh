@@ -57,8 +57,8 @@ struct Role {
   template <class Attempt>
   __device__ void poll(Attempt attempt) const {
 #pragma unroll 1
-    for (u32 polls = 0; !__all_sync(kAllLanes, attempt()); ++polls) {
-      if (polls == kEventPolls)
+    for (Timeout<kEventWait> timeout; !__all_sync(kAllLanes, attempt()); timeout.tick()) {
+      if (timeout.has_expired(launch))
         give_up(launch.fault, kEventWait, current().index, current().task.wait_event);
       if constexpr (kPollPauseNs > 0) __nanosleep(kPollPauseNs);
     }

@@ -1,22 +1,49 @@
-// Every wait of the kernel. Each gives up after a number of polls rather than a length of time,
-// so a process that was only paused carries on.
+// Every wait of the kernel is bounded. One that runs out records what it waited for, and traps.
 #pragma once
 
 #include "ptx/barrier.cuh"
 #include "ptx/clock.cuh"
+#include "ptx/system.cuh"
 
 namespace mpk {
 
 constexpr int kRanks = MPK_RANKS;
 
-// 2^22 polls of memory take a second or two. A late peer makes events late, and a late event
-// stalls a block, so each of those waits longer than its cause, which is what gets reported.
-constexpr u32 kPiecePolls = 1u << 23;
-constexpr u32 kEventPolls = kRanks > 1 ? 1u << 26 : 1u << 22;
-constexpr u32 kBarrierPolls = kRanks > 1 ? ~0u : 1u << 29;
+// A wait's loop calls tick() after each failed poll. The time for which a process was paused never
+// counts, so such a process carries on.
+//
+// On one GPU a tick is a poll, and 2^22 polls of global memory take a second or two.
+//
+// With several ranks, any wait may be held up by a late peer, and the engine says how late one may
+// be. A tick is then a flip of one bit of the GPU's clock. The count's low bit remembers that bit,
+// so a wait needs one register, and a pause of any length adds at most one tick.
+//
+// A late peer makes an event late, and a late event stalls a block. Each of those waits outlasts
+// its cause, so that the cause is what gets reported.
+template <Wait kWait>
+class Timeout {
+ public:
+  __device__ void tick() {
+    if constexpr (kRanks == 1)
+      ++ticks;
+    else
+      ticks += (ticks ^ ptx::nanoseconds_low() / kTickNanoseconds) % 2;
+  }
 
-// Ranks start a launch as far apart as their hosts do.
-constexpr u32 kSkewPolls = 1u << 26;
+  __device__ bool has_expired(const Launch& launch) const {
+    if constexpr (kRanks == 1)
+      return ticks == (kWait == kEventWait ? 1u << 22 : 1u << 29);
+    else
+      return ticks > launch.peers.timeout_ticks + kGraceTicks;
+  }
+
+ private:
+  static constexpr u32 kHalfSecond = 500'000'000 / kTickNanoseconds;
+  static constexpr u32 kGraceTicks = kWait == kPeerWait    ? 0
+                                     : kWait == kEventWait ? kHalfSecond
+                                                           : 2 * kHalfSecond;
+  u32 ticks = 0;
+};
 
 // Stress tests define MPK_JITTER, and a warp then sleeps here once in 2^MPK_JITTER times.
 __device__ inline void jitter() {
@@ -32,12 +59,12 @@ __device__ inline void give_up(Fault* fault, Wait wait, u32 task = kNone, u32 ev
   __trap();
 }
 
-// For what another warp of this block does.
+// The warp waits until another warp of this block has made the condition hold.
 template <Wait kWait, class Condition>
 __device__ void await_block(const Launch& launch, Condition holds) {
 #pragma unroll 1
-  for (u32 polls = 0; !holds(); ++polls)
-    if (polls == kBarrierPolls) give_up(launch.fault, kWait);
+  for (Timeout<kWait> timeout; !holds(); timeout.tick())
+    if (timeout.has_expired(launch)) give_up(launch.fault, kWait);
 }
 
 template <Wait kWait>
@@ -45,12 +72,16 @@ __device__ void await_barrier(const Launch& launch, ptx::Barrier& barrier, u32 p
   await_block<kWait>(launch, [&] { return barrier.try_wait(parity); });
 }
 
-// Counters only grow. The signed difference stays right when they wrap around.
+// Counters only grow, and may wrap around. The signed difference stays right when they do.
+__device__ inline bool is_behind(u32 counter, u32 target) {
+  return static_cast<int>(counter - target) < 0;
+}
+
 __device__ inline void await_event(const Launch& launch, u32 event, u32 count, u32 task) {
   const u32* counter = launch.counters + event * kCounterStride;
 #pragma unroll 1
-  for (u32 polls = 0; static_cast<int>(ptx::load_acquire(counter) - count) < 0; ++polls)
-    if (polls == kEventPolls) give_up(launch.fault, kEventWait, task, event);
+  for (Timeout<kEventWait> timeout; is_behind(ptx::load_acquire(counter), count); timeout.tick())
+    if (timeout.has_expired(launch)) give_up(launch.fault, kEventWait, task, event);
 }
 
 }  // namespace mpk

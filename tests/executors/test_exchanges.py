@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from cuda.bindings import driver
 from harness.sharding import trace_shard
 from harness.side_by_side import SideBySide
 from models import make_model
@@ -26,9 +27,10 @@ from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.workload import random_context
 from vllm_mpk.ops.all_reduce import AllReduce
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.runtime import reference_link
+from vllm_mpk.runtime import reference_link, shared_memory
 from vllm_mpk.runtime.decoder import Decoder
-from vllm_mpk.runtime.shared_memory import DeviceMemory
+from vllm_mpk.runtime.executor import shared_bytes
+from vllm_mpk.runtime.shared_memory import DeviceMemory, HostMemory
 
 
 def program_of(rank, ranks=2, tuning=None, **options):
@@ -125,9 +127,63 @@ def test_ranks_that_did_not_meet_between_iterations_would_lose_pieces(monkeypatc
     rig = rig_of(make_model("llama"), 4).start([5], steps=4)
     assert len(rig.decoder.burst([Sampling(4)], 6)[0]) == 4
     monkeypatch.setattr(reference_link.Link, "meet", lambda link: None)
-    monkeypatch.setattr(reference_link, "PEER_POLLS", 200)
+    rig.decoder.ranks.peers.timeout_seconds = 1
     with pytest.raises(RuntimeError, match="did not finish"):
         rig.decoder.burst([Sampling(4)], 6)
+
+
+def refusals(ranks):
+    """Connects the ranks again, and returns each one's refusal."""
+
+    def connect(decoder):
+        with pytest.raises(UnsupportedError) as refusal:
+            decoder.connect(ranks.peers)
+        return str(refusal.value)
+
+    return ranks.together(connect)
+
+
+def test_stores_that_never_arrive_are_declined_on_all_ranks(device):
+    ranks = SideBySide(model := make_model("qwen3", device), 2)
+    sms = ranks.decoders[1].executors[0].program.count("sms")
+    ranks.decoders[1] = Decoder(trace_shard(model, Rank(1, 2)), sms)
+    # The mapping succeeds, but it leads to other memory than rank 1 polls.
+    executor = ranks.decoders[1].executors[-1]
+    size = shared_bytes(executor.program)
+    elsewhere = DeviceMemory(size, model.device) if device == "cuda" else HostMemory(size)
+    executor.shared.handle = elsewhere.handle
+    cause = "on rank 1, peer access does not work: a store from rank 0 did not arrive"
+    assert refusals(ranks) == [cause, cause]
+
+
+def test_if_one_rank_cannot_map_its_peers_all_decline(tmp_path):
+    ranks = SideBySide(make_model("llama"), 2, 2)
+    memory = ranks.decoders[1].executors[0].shared
+    memory.open = lambda peer: HostMemory.open(memory, (str(tmp_path / "no" / "file"), peer[1]))
+    first, second = refusals(ranks)
+    assert first == second and first.startswith("on rank 1, the ranks cannot share memory")
+
+
+def test_a_link_without_native_atomics_is_declined_by_name(monkeypatch):
+    """The driver's answers stand for a node on which only GPUs 0 and 1 have an NVLink bridge."""
+
+    def answer(attribute, source, destination):
+        is_atomics = attribute.name == "CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED"
+        return driver.CUresult.CUDA_SUCCESS, int(not is_atomics or {source, destination} == {0, 1})
+
+    monkeypatch.setattr(driver, "cuDeviceGetP2PAttribute", answer)
+    monkeypatch.setattr(shared_memory, "_visible_gpus", lambda: ["a", "b", "c"])
+    for own, peer in ("ab", "ba", "cc"):
+        shared_memory.require_native_atomics(own, peer)
+    with pytest.raises(UnsupportedError, match="from GPU 1 to GPU 2 has no native atomics"):
+        shared_memory.require_native_atomics("b", "c")
+
+
+@pytest.mark.gpu
+def test_a_peer_on_a_hidden_gpu_is_declined_by_name():
+    memory = DeviceMemory(1024, torch.device("cuda"))
+    with pytest.raises(UnsupportedError, match="GPU-hidden cannot be checked: it is not visible"):
+        memory.open(memory.handle._replace(gpu="hidden"))
 
 
 @pytest.mark.gpu
@@ -149,13 +205,11 @@ import torch
 from models import make_model
 from rig import rig_of
 
-from vllm_mpk.runtime import reference_link
-
-reference_link.PEER_POLLS = 2000
 rig = rig_of(make_model(device="{device}"), 2).start([5])
 rig.step()
 ranks = rig.decoder.ranks
 first, second = ranks.decoders
+ranks.peers.timeout_seconds = 1
 {loss}
 try:
     ranks.together(lambda x: x in stepping and x.step(1, 6))[0].logits.cpu()

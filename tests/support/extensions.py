@@ -10,8 +10,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from vllm_mpk.runtime import reference_link
-
 
 class CountingScheduler(Scheduler):
     steps = 0
@@ -55,9 +53,12 @@ class Saboteur:
             vars(executor.program)["sections"] = sections._replace(signals=signals)
 
     def stall_rank_1(self):
-        reference_link.PEER_POLLS = 2000
+        """Shortens the wait for a late rank, and returns what it was."""
+        peers = self._decoder.executors[0]._peers
+        seconds, peers.timeout_seconds = peers.timeout_seconds, 2
         if self._decoder.graph.rank.index == 1:
             self._decoder.step = self._decoder.burst = lambda *args: time.sleep(90)
+        return {"seconds": seconds}
 
 
 async def stamp(request, call_next):

@@ -12,7 +12,8 @@ from torch import distributed
 from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.runtime.peers import GroupPeers
 
-LATE_SECONDS = 6  # several times what a wait on one GPU allows
+# On a GPU this is longer than 2^26 polls take, so only a wait by the clock lasts that long.
+LATE_SECONDS = {"cpu": 1, "cuda": 25}
 
 
 def run_rank(rank, device, store):
@@ -31,7 +32,7 @@ def run_rank(rank, device, store):
     rig, errors = Rig(model, decoder=decoder).start([30, 5], steps=4), []
     peers.gather(None)
     for step in range(3):
-        time.sleep(LATE_SECONDS * (step == rank.index == 1))
+        time.sleep(LATE_SECONDS[device] * (step == rank.index == 1))
         errors.append(rig.error(outputs := rig.step()))
         rig.advance()
     peers.gather(None)  # a rank's memory must outlast its peer's steps

@@ -86,6 +86,7 @@ class TestForecast:
                 "-tp 16 --kv-cache-dtype fp8",
                 ["ranks are more than 8", "KV cache"],
             ),
+            ("qwen3", {}, "-tp 2 --disable-custom-all-reduce", ["--disable-custom-all-reduce"]),
             ("qwen3", {}, "-tp 2 --nnodes 2", ["across nodes"]),
             ("qwen3", {}, "-tp 2 --distributed-executor-backend external_launcher", ["executor"]),
         ],
@@ -94,6 +95,22 @@ class TestForecast:
         monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
         found = self.of(config_only(tmp_path, family, **options), flags).causes
         assert all(any(cause in text for text in found) for cause in causes), found
+
+    @pytest.mark.parametrize(
+        ("name", "off", "on"), [("NCCL_P2P_DISABLE", "1", "0"), ("NCCL_P2P_LEVEL", "LOC", "NVL")]
+    )
+    def test_only_ranks_need_peer_access(self, name, off, on, tmp_path, monkeypatch):
+        model = config_only(tmp_path)
+        monkeypatch.setenv(name, off)
+        (cause,) = self.of(model, "-tp 2").causes
+        assert cause.startswith(f"{name} rules out the peer access")
+        assert not self.of(model, "-pp 2 --disable-custom-all-reduce").causes
+        monkeypatch.setenv(name, on)
+        assert not self.of(model, "-tp 2").causes
+
+    @pytest.mark.parametrize(("flags", "sms"), [("-tp 2", 132), ("-pp 2", 130)])
+    def test_stages_leave_room_for_the_pending_receive(self, flags, sms, tmp_path):
+        assert {x.count("sms") for x in self.of(config_only(tmp_path), flags).programs} == {sms}
 
     def test_ranks_divide_the_floor_and_stages_do_not(self):
         alone, cut = (self.of(QWEN3_8B, f"{SHALLOW} {flags}") for flags in ("", "-tp 4 -pp 2"))

@@ -10,13 +10,14 @@ from engines import ON_GPU, prompts, running, save
 from models import make_model, make_other
 from servers import VLLM_MPK, path_with, serving, status
 
+from vllm_mpk.runtime.decoder import REFERENCE_SMS
+
 pytestmark = pytest.mark.slow
 every_release = pytest.mark.every_release
 KEPT = []  # collecting a context along with the sockets that vLLM leaves open would block forever
 SHARING_A_GPU = {
     "worker_extension_cls": "sharing_a_gpu.Extension",
     "distributed_executor_backend": "mp",
-    "disable_custom_all_reduce": True,
     "enforce_eager": True,
 }
 
@@ -96,6 +97,8 @@ def test_two_stages_match_without_bursts(family, tmp_path):
         checks = [set(each["program"]["self_check"]) for each in statuses(engine)]
         assert checks == [{"hidden", "kv"}, {"logits", "kv"}]
         assert not engine.status()["bursts"]
+        sms = torch.cuda.get_device_properties(0).multi_processor_count if ON_GPU else REFERENCE_SMS
+        assert [each["program"]["sms"] for each in statuses(engine)] == [sms - 2] * 2
 
 
 def test_ranks_that_share_a_kv_head_match_in_two_stages(tmp_path):
@@ -138,6 +141,7 @@ def test_two_engines_of_two_ranks_serve_until_a_rank_stalls(tmp_path):
     request = {"prompt": [5, 6, 7], "max_tokens": 6, "temperature": 0, "ignore_eos": True}
     variables = {
         "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "1000",
         "VLLM_CPU_SIM_MULTI_NUMA": "1",
     }
     with (
@@ -151,7 +155,8 @@ def test_two_engines_of_two_ranks_serve_until_a_rank_stalls(tmp_path):
 
         first, second = (complete(engine).json()["choices"][0]["text"] for engine in (0, 1))
         assert first == second and [x["tokens"] for x in status(client)["engines"]] == [5, 5]
-        client.post("/collective_rpc", json={"method": "stall_rank_1"}).raise_for_status()
+        stalled = client.post("/collective_rpc", json={"method": "stall_rank_1"}).json()
+        assert stalled["results"] and all(990 < x["seconds"] < 1000 for x in stalled["results"])
         assert complete(0).is_server_error
     named = r"KernelTimeoutError: .* of rank 0 waited for rank 1 to start the step"
     assert re.search(named, (tmp_path / "log").read_text())

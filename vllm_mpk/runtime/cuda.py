@@ -1,5 +1,6 @@
 """Runs an encoded program as the megakernel."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,10 +14,11 @@ from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.build import ENTRY, ROW_LIMITS, Cubin, build
 from vllm_mpk.runtime.driver import Kernel
-from vllm_mpk.runtime.executor import Burst, Executor, StepInputs, shared_bytes
+from vllm_mpk.runtime.executor import Burst, Executor, StepInputs, probe_flags, shared_bytes
 from vllm_mpk.runtime.peers import Peers
 from vllm_mpk.runtime.shared_memory import DeviceHandle, DeviceMemory
 
+PROBE_ENTRY = "probe_peers"  # A rank's cubins hold this kernel too.
 TIMED_EVERY = 8  # bursts: timing one costs a few microseconds
 TRACED_STEPS = 20  # the last is kept, when caches and clocks have settled
 
@@ -59,6 +61,8 @@ class CudaExecutor(Executor):
         self._kernels = {
             rows: Kernel(x.code, ENTRY, self._launch, device) for rows, x in cubins.items()
         }
+        if self.shared:
+            self._probe = Kernel(cubins[_C.MAX_ROWS].code, PROBE_ENTRY, self._launch, device)
 
     @property
     def claims(self) -> int:
@@ -93,11 +97,21 @@ class CudaExecutor(Executor):
         self._peers, own, fields = peers, self.arrivals.data_ptr(), self._launch["peers"]
         fields["offsets"][0, : len(handles)] = [self.shared.open(x) - own for x in handles]
         fields["arrivals"], fields["rank"] = own, self.program.rank.index
+        fields["probes"] = probe_flags(self.arrivals).data_ptr()
+        self._pass_timeout(peers)
         self._require_residency()
+        self._probe.launch(1, _C.MAX_RANKS)
+        torch.cuda.current_stream(self._device).synchronize()
+
+    def _pass_timeout(self, peers: Peers) -> None:
+        ticks = min(peers.timeout_seconds * 1e9 / _C.TICK_NANOSECONDS, 2**31)
+        self._launch["peers"]["timeout_ticks"] = math.ceil(ticks)
 
     def _run(self, rows: int, samplings: Sequence[Sampling], burst: Burst | None) -> None:
         step = self._launch["step"]
         step["rows"], step["burst"] = rows, burst.tokens.shape[1] if burst else 0
+        if self._peers:
+            self._pass_timeout(self._peers)
         kernel = self._kernels[_row_limit(rows)]
         if burst is None:
             return kernel.launch(self._sms, _C.BLOCK_THREADS)

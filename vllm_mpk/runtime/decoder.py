@@ -52,8 +52,13 @@ def require_dtype(dtype: torch.dtype, device_type: str) -> None:
 class Decoder:
     """Runs on the device that holds the weights: the megakernel, or the reference executor."""
 
-    def __init__(self, graph: Graph, sms: int | None = None, tuning: Tuning | None = None) -> None:
-        """Without a tuning, it takes the one stored for these shapes and this device."""
+    def __init__(
+        self, graph: Graph, sms: int | None = None, tuning: Tuning | None = None, spare_sms: int = 0
+    ) -> None:
+        """Without a tuning, it takes the one stored for these shapes and this device.
+
+        Without `sms`, it takes all of the device's but `spare_sms`.
+        """
         device = graph.device
         require_dtype(graph.dtype, device.type)
         self.graph, self.tuning = graph, tuning or load_tuning(graph)
@@ -61,11 +66,11 @@ class Decoder:
         if device.type == "cuda":
             gpu = Gpu.of(torch.cuda.get_device_properties(device))
             require_hopper(gpu.name, gpu.capability)
-            programs = compile_programs(graph, sms or gpu.sms, self.tuning)
+            programs = compile_programs(graph, sms or gpu.sms - spare_sms, self.tuning)
             self.backend, cubins = "cuda", build_all(programs)
             self.executors = list(map(partial(CudaExecutor, device=device), programs, cubins))
         else:
-            programs = compile_programs(graph, sms or REFERENCE_SMS, self.tuning)
+            programs = compile_programs(graph, sms or REFERENCE_SMS - spare_sms, self.tuning)
             self.backend, cubins = "reference", []
             self.executors = list(map(ReferenceExecutor, programs))
         self.kernels = count_kernels(cubins)
@@ -73,15 +78,24 @@ class Decoder:
         self.token_seconds: float | None = None  # measured on a recent burst
 
     def connect(self, peers: Peers) -> None:
-        """With several ranks, all call this once, before `bind`. They then take the same steps."""
+        """With several ranks, all call this once, before `bind`. They then take the same steps.
+
+        If any rank cannot write to another, all decline, before any kernel has waited.
+        """
         own = [(x.program, x.shared and x.shared.handle) for x in self.executors]
-        for executor, *ranks in zip(self.executors, *peers.gather(own), strict=True):
-            programs, handles = zip(*ranks, strict=True)
-            try:
-                check_together(programs)
-            except ValueError as flaw:
-                raise UnsupportedError(f"the ranks' programs do not fit together: {flaw}") from None
-            executor.connect(peers, handles)
+        everyones = peers.gather(own)
+        with peers.declining_together():
+            for executor, *ranks in zip(self.executors, *everyones, strict=True):
+                programs, handles = zip(*ranks, strict=True)
+                try:
+                    check_together(programs)
+                except ValueError as flaw:
+                    cause = f"the ranks' programs do not fit together: {flaw}"
+                    raise UnsupportedError(cause) from None
+                executor.connect(peers, handles)
+        with peers.declining_together():
+            for executor in self.executors:
+                executor.require_probes()
         self._is_connected = True
 
     def bind(

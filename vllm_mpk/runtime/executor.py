@@ -10,6 +10,7 @@ import torch
 from vllm_mpk import _C
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.compiler.sections import Result
+from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.peers import Peers
 from vllm_mpk.runtime.shared_memory import DeviceMemory, HostMemory
@@ -53,6 +54,16 @@ class Burst(NamedTuple):
 def shared_bytes(program: Program) -> int:
     """How much memory its peers must be able to map."""
     return ARRIVAL_BYTES + program.count("workspace_bytes") if program.rank.count > 1 else 0
+
+
+def arrival_flags(shared: torch.Tensor) -> torch.Tensor:
+    """A shared memory starts with a cache line for each rank. This is the first word of each."""
+    return shared[:ARRIVAL_BYTES].view(torch.int32)[:: _C.COUNTER_STRIDE]
+
+
+def probe_flags(shared: torch.Tensor) -> torch.Tensor:
+    """This is the second word of each."""
+    return shared[:ARRIVAL_BYTES].view(torch.int32)[1 :: _C.COUNTER_STRIDE]
 
 
 class Executor(ABC):
@@ -104,7 +115,15 @@ class Executor(ABC):
 
     @abstractmethod
     def connect(self, peers: Peers, handles: Sequence[Any]) -> None:
-        """Map every rank's `shared` memory, by its handle."""
+        """Maps every rank's `shared` memory by its handle, and sets a probe flag in each."""
+
+    def require_probes(self) -> None:
+        """Call it once all ranks have connected. Stores to a mapping may silently be lost."""
+        arrived = probe_flags(self.arrivals)[: self.program.rank.count].tolist()
+        if not all(arrived):
+            raise UnsupportedError(
+                f"peer access does not work: a store from rank {arrived.index(0)} did not arrive"
+            )
 
     @abstractmethod
     def _run(self, rows: int, samplings: Sequence[Sampling], burst: Burst | None) -> None: ...

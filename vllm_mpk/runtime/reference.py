@@ -56,6 +56,7 @@ class ReferenceExecutor(Executor):
 
     def connect(self, peers: Peers, handles: Sequence[tuple[str, int]]) -> None:
         assert isinstance(self.shared, HostMemory)
+        self._peers = peers
         self._link = Link(self.program, peers, list(map(self.shared.open, handles)), self._time_out)
 
     def _run(self, rows: int, samplings: Sequence[Sampling], burst: Burst | None) -> None:

@@ -56,13 +56,13 @@ class Supervisor:
         self.logger.warning("Serving on stock %s, without the megakernel: %s.", self.engine, cause)
         self.declined, self.enabled, self.decoder, self._program = cause, False, None, {}
 
-    def compile(self, trace: Callable[[], Graph]) -> None:
+    def compile(self, trace: Callable[[], Graph], spare_sms: int = 0) -> None:
         """Call it before the engine sizes its KV cache from the memory that is left."""
         if self.declined:
             return
         with self.declining():
             started = time.monotonic()
-            self.decoder = decoder = Decoder(trace())
+            self.decoder = decoder = Decoder(trace(), spare_sms=spare_sms)
             program = decoder.executors[0].program
             self._program = {
                 **program.size,

@@ -47,6 +47,8 @@ def require_supported(config: Any) -> None:
 def causes(config: Any, gpu: tuple[str, tuple[int, int]] | None) -> Iterator[str]:
     """Of a refusal, on the GPU of this name and capability, or else on the CPU."""
     yield from _config_causes(config)
+    if gpu and config.parallel_config.tensor_parallel_size > 1:
+        yield from _peer_access_causes(config.parallel_config)
     checks = [partial(require_dtype, config.model_config.dtype, "cuda" if gpu else "cpu")]
     for check in [*checks, partial(require_hopper, *gpu)] if gpu else checks:
         try:
@@ -111,6 +113,28 @@ def _rank_causes(parallel: Any) -> Iterator[str]:
         "batch-sharded sampling": getattr(parallel, "enable_batch_sharded_sampling", False),
     }
     yield from (f"{feature} is not supported" for feature, used in features.items() if used)
+
+
+def _peer_access_causes(parallel: Any) -> Iterator[str]:
+    """These settings are how a user says that peer access is broken on a node."""
+    settings = {
+        "--disable-custom-all-reduce": parallel.disable_custom_all_reduce,
+        "NCCL_P2P_DISABLE": os.environ.get("NCCL_P2P_DISABLE", "").strip() == "1",
+        "NCCL_P2P_LEVEL": os.environ.get("NCCL_P2P_LEVEL", "").strip().upper() in ("LOC", "0"),
+    }
+    for name, is_set in settings.items():
+        if is_set:
+            yield f"{name} rules out the peer access that the megakernel's all-reduce needs"
+
+
+def spare_sms(config: Any) -> int:
+    """Returns how many SMs the megakernel leaves to vLLM's own kernels.
+
+    Pipeline stages get the sampled tokens by an NCCL broadcast on a side stream, which stays
+    resident until the last stage has sampled. A megakernel on all SMs could not start beside it.
+    NCCL takes a block for each 8 KiB, so two are enough for fewer than 3,072 requests.
+    """
+    return 2 if config.parallel_config.pipeline_parallel_size > 1 else 0
 
 
 def backend_causes(name: str) -> Iterator[str]:

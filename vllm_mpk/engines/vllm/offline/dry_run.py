@@ -43,8 +43,9 @@ def forecast(arguments: Sequence[str], gpu: Gpu) -> Forecast:
         if result.causes:
             return result
         stages = trace_on_meta(config)
+        sms = gpu.sms - support.spare_sms(config)
         for graph in itertools.chain(*stages):
-            result.programs += compile_programs(graph, gpu.sms, load_tuning(graph, gpu))
+            result.programs += compile_programs(graph, sms, load_tuning(graph, gpu))
     except UnsupportedError as cause:
         result.causes.append(str(cause))
         return result

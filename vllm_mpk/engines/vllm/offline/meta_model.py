@@ -31,7 +31,10 @@ def serve_config(arguments: Sequence[str]) -> Any:
     # With our worker it would get the CPU's defaults, and stop at the first refusal.
     vars(engine).update(_GPU_ONLY, worker_cls="auto", enforce_eager=True)
     engine.compilation_config.custom_ops = ["none"]
-    return engine.create_engine_config()
+    config = engine.create_engine_config()
+    # The CPU platform has overridden this flag.
+    config.parallel_config.disable_custom_all_reduce = engine.disable_custom_all_reduce
+    return config
 
 
 def trace_on_meta(config: Any) -> list[list[Graph]]:

@@ -57,7 +57,7 @@ class MpkWorker(Worker):
         with self._supervisor.declining():
             support.require_supported(self.vllm_config)
         super().load_model(*args, **kwargs)
-        self._supervisor.compile(self._trace)
+        self._supervisor.compile(self._trace, support.spare_sms(self.vllm_config))
         if self._decoder and self._has_peers:
             from vllm_mpk.engines.vllm.worker.agreement import connect
 
