@@ -1,6 +1,7 @@
 """The process that the tests run in, their tiers, and how they are spread over workers."""
 
 import gc
+import logging
 import os
 import sys
 from importlib.util import find_spec
@@ -99,3 +100,9 @@ def pytest_runtest_teardown():
 def device(request):
     """Runs a test on the reference executor in float32, and on the megakernel in bf16."""
     return request.param
+
+
+@pytest.fixture
+def caplog_vllm(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    return caplog

@@ -8,7 +8,7 @@ from engines import ON_GPU, prompts, running
 from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 
-from vllm_mpk.serving import path_choice as policy
+from vllm_mpk.serving import path_choice
 
 K = 7
 
@@ -17,7 +17,7 @@ K = 7
 def bursting(checkpoint, overlapped, cap=K, force=True, **options):
     with pytest.MonkeyPatch.context() as patch:
         for margin in ("OVERLAPPED_MARGIN", "SERIAL_MARGIN"):  # the cap decides, not the clock
-            patch.setattr(policy, margin, 1e6)
+            patch.setattr(path_choice, margin, 1e6)
         if overlapped and not ON_GPU:
             keep_async_scheduling(patch)
         options = {"block_size": 16, "max_model_len": 64, "async_scheduling": overlapped, **options}

@@ -18,14 +18,12 @@ from bursts import (
     single_stepped,
 )
 from engines import ON_GPU, logits_of, prompts, save
-from models import make_model, make_other
+from models import make_model
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from vllm_mpk.ops.sample import _kept_tokens
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.serving import path_choice as policy
-from vllm_mpk.serving.path_timing import SAMPLES, Races
 
 EOS = 999
 HOT = {"temperature": 2.0, "seed": 3}  # tokens seldom repeat, so each can serve as a stop
@@ -179,7 +177,7 @@ class TestOneEngine:
         while core.has_unfinished_requests():
             chunks += [output.outputs[0] for output in core.step()]
         drain(engine)
-        assert [list(chunk.token_ids) for chunk in chunks] == [tokens[:1], tokens[1:5]]
+        assert [list(chunk.token_ids) for chunk in chunks] == [[token] for token in tokens[:5]]
         assert "".join(chunk.text for chunk in chunks) == "".join(f" w{t}" for t in tokens[:4])
 
     @pytest.mark.every_release
@@ -271,7 +269,7 @@ class TestOneEngine:
         engine.enable(True)
         assert counts["disabled"] > 0 and sum(counts.values()) == 49
         assert all(on_device == on_host for on_device, on_host in lengths)
-        assert_greedy_for(engine.path, outputs)
+        assert_greedy_for(engine.path, outputs[-1:])
 
     @pytest.mark.every_release
     @pytest.mark.parametrize("cause", ["cache reset", "no blocks"])
@@ -289,8 +287,8 @@ class TestOneEngine:
                     blocks = scheduler_of(engine).kv_cache_manager
                     patch.setattr(blocks, "allocate_slots", lambda *args, **kwargs: None)
                 outputs, steps = core.step(), steps + 1
-        assert request.num_preemptions == 1 and len(outputs[0].outputs[0].token_ids) == 40
-        assert_greedy_for(engine.path, outputs)
+        assert request.num_preemptions == 1 and len(outputs[-1].outputs[0].token_ids) == 40
+        assert_greedy_for(engine.path, outputs[-1:])
         drain(engine)
         assert_all_blocks_free(engine)
 
@@ -357,36 +355,3 @@ def test_a_small_pool_preempts_as_stock_does_and_survivors_match(checkpoint, dep
         assert sorted(request.request_id for request in finished) == ["0", "3", "4", "5"]
         assert all(len(request.outputs[0].token_ids) == 36 for request in finished)
         assert_greedy_for(checkpoint, finished)
-
-
-def assert_routed_by_time(checkpoint, overlapped, monkeypatch):
-    from vllm_mpk.engines.vllm.worker import takeover
-
-    observe, clock = Races.observe, [0]
-
-    def observe_made_up_times(races, route, tokens, now):
-        """The megakernel wins for one request, and loses for two."""
-        each = 3 if not route or route.fallback else 2 * route.batch.rows
-        clock[0] += each * tokens
-        observe(races, route, tokens, clock[0])
-
-    monkeypatch.setattr(Races, "observe", observe_made_up_times)
-    monkeypatch.setattr(takeover, "Report", lambda is_reference, **rest: policy.Report(**rest))
-    with bursting(checkpoint, overlapped, cap=2, force=False) as engine:
-        for rows, reason in ((1, "tokens"), (2, "slower")):
-            with engine.counting() as counts:
-                requests = generate(engine, prompts(*[5] * rows), max_tokens=56, temperature=0)
-            assert_greedy_for(checkpoint, requests)
-            assert counts[reason] > 55 * rows / 2
-            assert sum(counts.values()) == 55 * rows and ("slower" in counts) == (rows == 2)
-        assert engine.status()["stock_steps"]["trial"] >= 2 * SAMPLES
-
-
-@pytest.mark.every_release
-def test_unforced_steps_go_to_the_faster_path_and_match(checkpoint, overlapped, monkeypatch):
-    assert_routed_by_time(checkpoint, overlapped, monkeypatch)
-
-
-@pytest.mark.skipif(ON_GPU, reason="in bf16, near ties between experts would decide it")
-def test_a_mixtures_steps_are_routed_too(tmp_path, monkeypatch):
-    assert_routed_by_time(save(make_other("qwen3_moe"), tmp_path), True, monkeypatch)

@@ -7,19 +7,21 @@ import pytest
 import torch
 from engines import ON_GPU, inspect_models_in_this_process, prompts, running, save
 from models import FAMILIES, MIXTURES, OTHERS, SMALL, make_model, make_other
+from packaging.version import Version
 from servers import PLAIN, VLLM_MPK, run
 from transformers import AutoConfig
 
 from vllm_mpk.compiler import compile_programs
 from vllm_mpk.compiler.program import check_together
 from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.engines.vllm import releases
 from vllm_mpk.runtime.build import build_all, count_kernels
 from vllm_mpk.runtime.gpus import KNOWN, Gpu
 from vllm_mpk.runtime.tunings import load_tuning, store_tuning
 
 QWEN3_8B = str(Path(__file__).parents[2] / "benchmarks/models/qwen3-8b")
 H100 = KNOWN["h100"]
-USUAL = ["prefill", "mixed", "batch_size", "trial", "slower"]
+USUAL = ["prefill", "mixed", "batch_size", "slower"]
 SHALLOW = '--hf-overrides {"num_hidden_layers":2,"layer_types":null}'
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 GLM = {"n_routed_experts": 8, "moe_intermediate_size": 64, "num_experts_per_tok": 2}
@@ -123,9 +125,18 @@ class TestForecast:
     def test_another_gpu_or_vllm_is_named(self, tmp_path, monkeypatch):
         (cause,) = self.of(config_only(tmp_path), gpu=KNOWN["a100"]).causes
         assert "A100" in cause and "sm_80" in cause
-        monkeypatch.setattr("vllm.__version__", "0.99.0")
-        (cause,) = self.of(str(tmp_path)).causes
-        assert "0.99.0 is untested" in cause
+        nightly = Version("{}.{}.9.dev1".format(*releases.series()))
+        monkeypatch.setattr(releases, "installed", lambda: nightly)
+        forecast = self.of(str(tmp_path))
+        assert not forecast.causes and f"{nightly} is untested" in forecast.own_sampler[0]
+        monkeypatch.setattr(releases, "installed", lambda: Version("0.25.1"))
+        assert self.of(str(tmp_path)).causes == ["vLLM 0.25.1 is older than 0.26"]
+
+    def test_a_float32_head_is_left_to_vllm_and_counted_in_the_floor(self, tmp_path):
+        usual = self.of(config_only(tmp_path, vocab_size=1024))
+        wide = self.of(config_only(tmp_path, vocab_size=1024, head_dtype="float32"))
+        assert not wide.causes and "head_dtype of torch.float32" in wide.own_sampler[0]
+        assert wide.weight_bytes == usual.weight_bytes
 
     def test_a_deployments_usual_flags_are_taken(self, tmp_path):
         (yaml := tmp_path / "serve.yaml").write_text("executor: mpk\nmax-num-seqs: 32\n")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from engines import ON_GPU, SMALL_ENGINE, prompts, running, save
+from engines import ON_GPU, SMALL_ENGINE, logits_of, prompts, running, save
 from models import FAMILIES, SPLIT_FROM, make_model, with_negative_logits
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -233,6 +233,19 @@ def test_default_cache_sizing_and_compilation_match(checkpoint):
         assert engine.error(requests) <= 1
 
 
+@pytest.mark.every_release
+def test_a_float32_head_gives_float32_logits(checkpoint):
+    wide = {"dtype": "bfloat16", "hf_overrides": {"head_dtype": "float32"}}
+    with running(checkpoint, **wide) as engine:
+        with engine.counting() as counts:
+            requests = engine.generate(prompts(9, 20), 4)
+        assert counts == {"tokens": 6} and engine.error(requests) <= 1
+        decoded = logits_of(requests[0])[1:]
+        assert (decoded != decoded.bfloat16()).float().mean() > 0.99
+        engine.llm.generate({"prompt_token_ids": [5, 6]}, use_tqdm=False)
+        assert not engine.status()["bursts"]  # The kernel's sampler would see rounded logits.
+
+
 def test_a_step_left_to_stock_gives_the_device_no_more_work(checkpoint, monkeypatch):
     from vllm_mpk.serving.supervisor import Supervisor
 
@@ -247,7 +260,7 @@ def test_a_step_left_to_stock_gives_the_device_no_more_work(checkpoint, monkeypa
         return run.calls
 
     with_megakernel = operators()
-    monkeypatch.setattr(Supervisor, "compile", lambda *_: None)  # so no start-up check or takeover
+    monkeypatch.setattr(Supervisor, "compile", lambda *_: None)  # Nothing then takes over.
     assert len(with_megakernel) > 100 and with_megakernel == operators()
 
 

@@ -1,7 +1,6 @@
 """What operators do to a running engine."""
 
 import gc
-import logging
 import weakref
 from itertools import product
 
@@ -9,12 +8,6 @@ import pytest
 from bursts import assert_greedy_for, bursting, expecting_bursts, generate
 from engines import ON_GPU, prompts, running, save
 from models import make_model, make_other
-
-
-@pytest.fixture
-def caplog_vllm(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-    return caplog
 
 
 def other_weights(model):

@@ -4,16 +4,14 @@ import subprocess
 import sys
 
 import pytest
-import vllm
 from engines import ON_GPU, prompts, running, save
 from models import make_model
 from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_mpk import UnsupportedError, engine_args
-from vllm_mpk.engines.vllm.flags import MIDDLEWARE
+from vllm_mpk.engines.vllm.flags import MIDDLEWARE, add_serve_flags
 from vllm_mpk.engines.vllm.settings import SCHEDULER, WORKER, Settings
-from vllm_mpk.engines.vllm.versions import release
 from vllm_mpk.runtime.gpus import require_hopper
 
 FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
@@ -46,7 +44,7 @@ def test_unasked_it_changes_nothing(checkpoint):
 
 @pytest.mark.parametrize("flags", ["", "--executor mpk"])
 def test_only_the_flag_adds_the_routes(flags):
-    parser = release().add_serve_flags(FlexibleArgumentParser())
+    parser = add_serve_flags(FlexibleArgumentParser())
     args = parser.parse_args(["--middleware", "my.Middleware", *flags.split()])
     AsyncEngineArgs.from_cli_args(args)
     assert args.middleware == [MIDDLEWARE] * bool(flags) + ["my.Middleware"]
@@ -121,15 +119,6 @@ def test_a_configuration_is_refused_by_name(checkpoint, options, cause):
 def test_other_gpus_are_refused_by_name(capability):
     with pytest.raises(UnsupportedError, match="Some GPU, is sm_{}{}".format(*capability)):
         require_hopper("Some GPU", capability)
-
-
-def test_an_untested_vllm_stops_start_up_or_serves_on_stock(checkpoint, monkeypatch):
-    monkeypatch.setattr(vllm, "__version__", "0.99.0")
-    with pytest.raises(UnsupportedError, match=r"vLLM 0\.99\.0 is untested"), running(checkpoint):
-        pass
-    with running(checkpoint, {"fallback": True}) as engine:
-        assert engine.error(engine.generate(prompts(9), 3)) <= 1
-        assert "0.99.0 is untested" in engine.status()["declined"]
 
 
 @pytest.mark.parametrize(

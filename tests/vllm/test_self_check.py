@@ -115,8 +115,15 @@ def test_an_engine_refuses_a_wrong_kernel_or_serves_on_stock(tmp_path, monkeypat
 def test_the_check_waits_for_the_final_kv_cache(tmp_path, monkeypatch):
     from vllm_mpk.engines.vllm.worker import worker
 
-    monkeypatch.setattr(type(worker.release()), "extends_kv_cache", lambda *_: True)
-    monkeypatch.setattr(worker.Worker, "extend_kv_cache", lambda *_: None)
+    warm_up = worker.Worker.compile_or_warm_up_model
+
+    def warm_up_an_extensible_cache(self):
+        times = warm_up(self)
+        vars(self.cache_config)["enable_extensible_kv_cache"] = True
+        return times
+
+    monkeypatch.setattr(worker.Worker, "compile_or_warm_up_model", warm_up_an_extensible_cache)
+    monkeypatch.setattr(worker.Worker, "extend_kv_cache", lambda *_: None, raising=False)
     with running(save(make_model("qwen3"), tmp_path)) as engine:
         assert "self_check" not in engine.status()["program"]
         engine.llm.collective_rpc("extend_kv_cache", args=(0,))

@@ -32,9 +32,7 @@ class Tuning:
     # A split of attention has at least this many positions. Each warp takes a stage, so fewer
     # save no time.
     min_span: int = _one_of(_C.WORKER_WARPS * STAGE_POSITIONS, 128, 512)
-    tile_rows: int = _one_of(
-        8, 16, 32
-    )  # A projection's tiles have a multiple of these rows.
+    tile_rows: int = _one_of(8, 16, 32)  # A projection's tiles have a multiple of these rows.
     # Splitting costs a dependency. That pays once a head's past no longer fits the ring.
     split_from: int = _one_of((DEEPEST_RING + 1) * STAGE_POSITIONS, 256, 640)
     max_splits: int = _one_of(32, 8)

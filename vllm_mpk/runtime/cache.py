@@ -1,8 +1,10 @@
-"""The folder that holds compiled kernels and stored tunings. It has no locks to go stale."""
+"""The folder that holds compiled kernels, tunings and timings. It has no locks to go stale."""
 
 import hashlib
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -14,12 +16,24 @@ def cache_folder() -> Path:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """A concurrent start sees all of it or none."""
+    """A concurrent start sees all of the file or none of it."""
+    with _draft(path, content) as draft:
+        draft.replace(path)
+
+
+def write_unless_present(path: Path, content: bytes) -> None:
+    """Of several concurrent writers, exactly one succeeds."""
+    with _draft(path, content) as draft, suppress(FileExistsError):
+        path.hardlink_to(draft)
+
+
+@contextmanager
+def _draft(path: Path, content: bytes) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         (draft := Path(folder) / path.name).write_bytes(content)
-        draft.chmod(0o644)  # an image is built by one user and run by another
-        draft.replace(path)
+        draft.chmod(0o644)  # An image is built by one user and run by another.
+        yield draft
 
 
 def write_sealed(path: Path, content: bytes) -> None:

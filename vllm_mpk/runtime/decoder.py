@@ -1,5 +1,6 @@
 """A model's decode step, compiled and ready to run. This is what engines use."""
 
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -74,6 +75,8 @@ class Decoder:
             self.backend, cubins = "reference", []
             self.executors = list(map(ReferenceExecutor, programs))
         self.kernels = count_kernels(cubins)
+        code = b"".join(cubin.code for by_rows in cubins for cubin in by_rows.values())
+        self.digest = hashlib.sha256(code).hexdigest()[:16]  # It names this build of the kernels.
         self._max_rows, self._is_connected = 0, graph.rank.count == 1
         self.token_seconds: float | None = None  # measured on a recent burst
 
@@ -159,6 +162,16 @@ class Decoder:
         if not 1 <= rows <= self._max_rows:
             raise ValueError(f"{rows} rows are outside the bound inputs' 1 to {self._max_rows}")
         return self.executors[longest > self.tuning.split_from]
+
+    @property
+    def is_timed(self) -> bool:
+        """The reference executor's times mean nothing, so no choice rests on them."""
+        return self.backend == "cuda"
+
+    def forget(self) -> None:
+        """Leaves the steps so far out of the counts."""
+        for executor in self.executors:
+            executor.forget()
 
     def tasks_run(self) -> dict[str, int]:
         """By how they were dispatched. This waits for the device."""

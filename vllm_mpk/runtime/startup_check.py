@@ -47,6 +47,14 @@ def self_check(
     return {x: round(max(run[1][x].max().item() for run in runs), 4) for x in (name, "kv")}
 
 
+def require_same_result(decoder: Decoder, ours: torch.Tensor | None, stock: torch.Tensor) -> None:
+    """`ours` is what the engine got when it ran the same step on the megakernel itself."""
+    if ours is None:
+        raise UnsupportedError("the start-up check failed: the engine did not launch the kernel")
+    errors = {"the engine's result": _errors(_centred(ours), _centred(stock), stock.dtype)}
+    _require_close(errors, len(stock), spared=len(stock) // 4 if decoder.graph.mixtures else 0)
+
+
 def _decode(executor: Executor, rows: int) -> tuple[torch.Tensor, bool]:
     """What to compare with stock, and whether any tokens are the best of the logits."""
     if not executor.program.logits.size:

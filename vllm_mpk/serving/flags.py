@@ -38,9 +38,9 @@ def take_settings(args: argparse.Namespace) -> dict[str, Any] | None:
 
 
 def refusal(
-    cause: UnsupportedError, engine: str, remedy: str = "--mpk-fallback"
+    cause: UnsupportedError | str, engine: str, remedy: str = "--mpk-fallback"
 ) -> UnsupportedError:
-    """The one message that stops start-up."""
+    """Returns the one message that stops start-up."""
     return UnsupportedError(
         f"vllm-mpk cannot run this: {cause}. To serve on stock {engine} instead, add {remedy}."
     )

@@ -88,7 +88,7 @@ def _combine(engines: list[Status]) -> Status:
 
     counters = ("flips", "tokens", "launches", "experts")
     return {
-        **{key: engines[0][key] for key in ("backend", "device", "program")},
+        **{key: engines[0][key] for key in ("backend", "device", "forward_only", "program")},
         **{key: all(engine[key] for engine in engines) for key in ("enabled", "configured")},
         "declined": next(filter(None, (engine["declined"] for engine in engines)), None),
         **{key: sum(engine[key] for engine in engines) for key in counters},

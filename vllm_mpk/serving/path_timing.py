@@ -1,99 +1,134 @@
-"""Times the megakernel against stock, on the steps that the server runs anyway.
+"""Times the megakernel against stock before a server is ready, and keeps the result on disk."""
 
-A step's time is the gap between two outputs, so it holds whatever a client waits for: the GPU, the
-sampler and the host's loop.
-"""
+import hashlib
+import json
+import logging
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import math
-import statistics
-from collections import defaultdict
-from typing import NamedTuple
+from vllm_mpk import _C
+from vllm_mpk.runtime.cache import cache_folder, write_atomically, write_unless_present
 
-from vllm_mpk.serving.path_choice import Batch, Route, Times
+FORMAT = 1
+BUDGET_SECONDS = 15
+# Both paths pad a batch to these sizes. The most telling come first, in case time runs out.
+BATCH_SIZES = (1, _C.MAX_ROWS, 8, 16, 4, 24, 2)
+CONTEXTS = (256, 4096, 1024, 16384, 65536)
+_LARGEST_GROWTH = 5  # A shape is assumed to take at most this many times as long as any before it.
 
-SAMPLES = 5
-SHORT_CONTEXT = 512  # positions in all: up to here the KV cache is a small part of a step
-# Steps for which a result stands. A loss may be noise, so it has to be repeated to last.
-LEASE, FIRST_LOSS_LEASE, LEASE_GROWTH = 2**17, 32, 4
+logger = logging.getLogger(__name__)
 
 
-class Load(NamedTuple):
-    """Decode steps that take about equally long."""
+class Timing(NamedTuple):
+    """Both paths' time for one decode step of `rows` requests with `context` tokens each."""
 
     rows: int
-    positions: int  # in eighths of an octave
-    is_samplable: bool
-
-    @staticmethod
-    def of(batch: Batch) -> "Load":
-        octaves = math.log2(max(batch.positions, SHORT_CONTEXT))
-        return Load(batch.rows, int(8 * octaves), batch.is_samplable)
-
-    def is_within(self, other: "Load") -> bool:
-        alike = self.is_samplable == other.is_samplable
-        return alike and self.rows <= other.rows and self.positions <= other.positions
-
-
-class _Result(NamedTuple):
-    megakernel: float
-    stock: float
-    lease: int
-    ends: int
+    context: int
+    megakernel_ms: float
+    stock_ms: float
 
     @property
-    def is_loss(self) -> bool:
-        return self.stock < self.megakernel
+    def excess_ms(self) -> float:
+        return self.megakernel_ms - self.stock_ms
 
 
-class Races:
-    """Neither path gets faster as the load grows. So a result also speaks for heavier loads, until
-    the winner there takes as long as the loser did, and few loads need a race of their own."""
+class PathTimings:
+    """Says which path is faster for any decode step. Without timings, the megakernel is."""
 
-    def __init__(self) -> None:
-        self._samples: defaultdict[Load, tuple[list[float], list[float]]]  # megakernel, stock
-        self._samples = defaultdict(lambda: ([], []))
-        self._results: dict[Load, _Result] = {}
-        self._steps = 0
-        self._last: tuple[bool | None, float] = None, 0.0  # on stock, and when its output came
+    def __init__(self, timings: Iterable[Timing] = ()) -> None:
+        self.timings = tuple(sorted(timings))
+        self._batch_sizes = sorted({timing.rows for timing in self.timings})
+        self._by_batch_size = {
+            rows: [timing for timing in self.timings if timing.rows == rows]
+            for rows in self._batch_sizes
+        }
 
-    def times(self, batch: Batch) -> Times:
-        load = Load.of(batch)
-        if (own := self._results.get(load)) and self._steps < own.ends:
-            return Times(own.megakernel, own.stock)
-        lighter = [result for result in self._within(load).values() if self._steps < result.ends]
-        megakernel, stock = map(_median, self._samples.get(load, ([], [])))
-        return Times(
-            megakernel or max((x.megakernel for x in lighter if x.is_loss), default=0.0),
-            stock or max((x.stock for x in lighter), default=0.0),
-            is_racing=megakernel > 0,
-        )
-
-    def observe(self, route: Route | None, tokens: int, now: float) -> None:
-        """Call it with every output. `route` is None if the switch overruled it."""
-        on_stock = bool(route.fallback) if route and route.had_choice and tokens else None
-        (was_on_stock, then), self._last = self._last, (on_stock, now)
-        self._steps += 1
-        if route is None or on_stock is None or on_stock != was_on_stock:  # steps overlap
-            return
-        samples = self._samples[load := Load.of(route.batch)]
-        if len(samples[on_stock]) < SAMPLES:
-            samples[on_stock].append((now - then) / tokens)
-        if all(map(_median, samples)):
-            self._finish(load, *map(_median, self._samples.pop(load)))
-
-    def _finish(self, load: Load, megakernel: float, stock: float) -> None:
-        """This race takes the place of the lapsed ones that it repeats."""
-        lighter = self._within(load).items()
-        lapsed = [self._results.pop(key) for key, result in lighter if result.ends <= self._steps]
-        lease = LEASE
-        if stock < megakernel:
-            longer = (LEASE_GROWTH * result.lease for result in lapsed if result.is_loss)
-            lease = min(max(longer, default=FIRST_LOSS_LEASE), LEASE)
-        self._results[load] = _Result(megakernel, stock, lease, self._steps + lease)
-
-    def _within(self, load: Load) -> dict[Load, _Result]:
-        return {key: result for key, result in self._results.items() if key.is_within(load)}
+    def stock_wins(self, rows: int, total_length: int) -> bool:
+        """Takes the next larger timed batch, and interpolates to as many cached tokens in all."""
+        if not self.timings:
+            return False
+        padded = next((size for size in self._batch_sizes if size >= rows), self._batch_sizes[-1])
+        timings, context = self._by_batch_size[padded], total_length / padded
+        above = bisect_left(timings, context, key=lambda timing: timing.context)
+        if above in (0, len(timings)):
+            return timings[max(0, above - 1)].excess_ms > 0
+        low, high = timings[above - 1], timings[above]
+        share = (context - low.context) / (high.context - low.context)
+        return (1 - share) * low.excess_ms + share * high.excess_ms > 0
 
 
-def _median(samples: list[float]) -> float:
-    return statistics.median(samples) if len(samples) == SAMPLES else 0.0
+def shapes_to_time(max_rows: int, max_context: int, capacity: int) -> list[tuple[int, int]]:
+    """Lists batch sizes with contexts, up to a KV cache of `capacity` tokens."""
+    shapes = (
+        (rows, min(context, max_context, capacity // rows))
+        for context in CONTEXTS
+        for rows in (min(size, max_rows) for size in BATCH_SIZES)
+    )
+    return [shape for shape in dict.fromkeys(shapes) if shape[1] > 0]
+
+
+def measure(
+    shapes: Iterable[tuple[int, int]],
+    time_shape: Callable[[int, int], Timing],
+    from_leader: Callable[[Any], Any],
+) -> PathTimings:
+    """Times the shapes in order, for as long as the budget allows.
+
+    The workers of an engine run each step together. `from_leader` gives them all one worker's
+    value, so they stop at the same shape and choose the same paths.
+    """
+    timings, slowest = [], 0.0
+    deadline = time.monotonic() + BUDGET_SECONDS
+    for shape in shapes:
+        started = time.monotonic()
+        timings.append(time_shape(*shape))
+        now = time.monotonic()
+        slowest = max(slowest, now - started)
+        if from_leader(now + _LARGEST_GROWTH * slowest > deadline):
+            break
+    return PathTimings(from_leader(timings))
+
+
+def load_timings(key: Mapping[str, Any]) -> PathTimings | None:
+    """Returns what an earlier start with this key measured, if its file is whole."""
+    path = _path(key)
+    try:
+        return _parse(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, TypeError) as error:
+        logger.warning("Ignoring the timings in %s: %s", path, error)
+        return None
+
+
+def store_timings(key: Mapping[str, Any], timings: PathTimings) -> PathTimings:
+    """Returns the timings in force. Of servers that start together, the first to finish wins."""
+    path, rows = _path(key), [timing._asdict() for timing in timings.timings]
+    content = json.dumps({"format": FORMAT, "key": key, "timings": rows}, indent=2).encode()
+    try:
+        write_unless_present(path, content)
+        if stored := load_timings(key):
+            return stored
+        write_atomically(path, content)
+    except OSError as error:
+        logger.warning("A restart will time both paths again, and may choose otherwise: %s", error)
+    return timings
+
+
+def _path(key: Mapping[str, Any]) -> Path:
+    digest = hashlib.sha256(json.dumps([FORMAT, key], sort_keys=True).encode()).hexdigest()
+    return cache_folder() / "timings" / f"{digest[:16]}.json"
+
+
+def _parse(record: object) -> PathTimings:
+    match record:
+        case {"format": version, "timings": [_, *_] as rows} if version == FORMAT:
+            timings = (Timing(**row) for row in rows)
+            return PathTimings(
+                Timing(int(rows), int(context), float(ours), float(stock))
+                for rows, context, ours, stock in timings
+            )
+    raise ValueError(f"it does not hold timings of format {FORMAT}")

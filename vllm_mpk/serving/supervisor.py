@@ -5,18 +5,19 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from logging import Logger
 from typing import Any
 
 import torch
 
 from vllm_mpk.compiler.tuning import untuned
-from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.errors import KernelTimeoutError, UnsupportedError
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.decoder import Decoder, LayerCache, naming_faults
 from vllm_mpk.runtime.executor import StepInputs
-from vllm_mpk.runtime.startup_check import self_check
+from vllm_mpk.runtime.startup_check import require_same_result, self_check
+from vllm_mpk.serving.path_timing import PathTimings, Timing, load_timings, measure, store_timings
 
 
 @functools.cache
@@ -30,8 +31,10 @@ class Supervisor:
     logger: Logger
     refusal: Callable[[UnsupportedError], Exception] | None  # None to fall back on stock instead
     agree: Callable[[str | None], str | None] = lambda cause: cause  # on a cause, with any peers
+    untested: str | None = None  # It says that the engine's release is untested, if so.
 
     decoder: Decoder | None = None
+    timings: PathTimings = field(default_factory=PathTimings)
     declined: str | None = None
     enabled: bool = True
     _configured: bool = True  # This is where the last unconditional flip put the switch.
@@ -49,6 +52,12 @@ class Supervisor:
             yield
         except UnsupportedError as error:
             cause = str(error)
+        except Exception as error:
+            # On an untested release, any failure of the plugin means that a hook has changed.
+            if not self.untested or isinstance(error, KernelTimeoutError):
+                raise
+            self.logger.debug("The plugin failed on an untested release.", exc_info=True)
+            cause = f"{self.untested}, and the plugin failed on it with {error!r}"
         if not (cause := self.agree(cause)):
             return
         if self.refusal:
@@ -84,15 +93,73 @@ class Supervisor:
         caches: Mapping[str, LayerCache],
         inputs: StepInputs,
         decode_on_stock: Callable[[int, int], torch.Tensor],
+        decode_on_megakernel: Callable[[], torch.Tensor | None] | None = None,
     ) -> None:
-        """`decode_on_stock` takes the most rows and past positions that the check can use."""
+        """Runs the start-up check.
+
+        `decode_on_stock` takes the most rows and past positions that the check can use.
+        `decode_on_megakernel` repeats that step through the engine's hooks, which checks those too.
+        """
         decoder = self.decoder
         assert decoder is not None
         with self.declining(), naming_faults(decoder):
             split = max(decoder.tuning.split_from, 2 * decoder.tuning.min_span)
             stock = decode_on_stock(max(decoder.executors[0].row_limits), split)
             errors = self._program["self_check"] = self_check(decoder, caches, inputs, stock)
-            self.logger.info("The start-up check passed. Worst errors against stock: %s", errors)
+        if self.decoder and decode_on_megakernel:
+            with self.declining(), naming_faults(decoder):
+                require_same_result(decoder, decode_on_megakernel(), stock)
+                decoder.forget()
+        if not self.decoder:
+            return
+        self.logger.info("The start-up check passed. Worst errors against stock: %s", errors)
+        if self.untested:
+            self.logger.warning(
+                "%s. It gets the megakernel's forward pass, with its own scheduler and sampler.",
+                self.untested,
+            )
+
+    def time_paths(
+        self,
+        engine_key: Callable[[], dict[str, Any]],
+        shapes: list[tuple[int, int]],
+        time_shape: Callable[[int, int], Timing],
+        from_leader: Callable[[Any], Any],
+    ) -> None:
+        """Fixes the path of every shape of step, for as long as this process lives."""
+        decoder = self.decoder
+        assert decoder is not None
+        if not (decoder.is_timed and shapes):
+            return
+        with self.declining(), naming_faults(decoder):
+            started = time.monotonic()
+            key = {
+                **engine_key(),
+                "device": _name_of(decoder.graph.device),
+                "torch": str(torch.__version__),
+                "program": decoder.executors[0].program.size,
+                "tuning": asdict(decoder.tuning),
+                "kernels": decoder.digest,
+            }
+            key = from_leader(key)
+            cached = from_leader(load_timings(key))
+            self.timings = cached or from_leader(
+                store_timings(key, measure(shapes, time_shape, from_leader))
+            )
+            decoder.forget()
+            seconds = round(time.monotonic() - started, 1)
+            timings = self.timings.timings
+            self._program["routing"] = {
+                "cached": bool(cached),
+                "seconds": seconds,
+                "timings": [timing._asdict() for timing in timings],
+            }
+            self.logger.info(
+                "The megakernel is faster than stock at %d of %d shapes of step (%s).",
+                sum(timing.excess_ms <= 0 for timing in timings),
+                len(timings),
+                "from the cache" if cached else f"timed in {seconds} s",
+            )
 
     def count_stock_step(self, reason: str | None, decode_rows: int) -> None:
         """`reason` is what would keep the step on stock if the switch were on."""
@@ -126,6 +193,7 @@ class Supervisor:
             "backend": decoder and decoder.backend,
             "device": _name_of(device),
             "declined": self.declined,
+            "forward_only": decoder and self.untested,
             **{"tokens": 0, "launches": 0, "bursts": {}, **counts},
             "tasks": decoder.tasks_run() if decoder else {"static": 0, "dynamic": 0},
             "experts": decoder.experts_read() if decoder else 0,

@@ -12,7 +12,7 @@ from vllm_mpk.engines.sglang.memory import layer_caches, stage
 from vllm_mpk.engines.sglang.model import trace_model
 from vllm_mpk.engines.sglang.scratch import decode_on_stock
 from vllm_mpk.runtime.executor import StepInputs
-from vllm_mpk.serving.steps import shape_fallback
+from vllm_mpk.serving.path_choice import Batch, stock_reason
 from vllm_mpk.serving.supervisor import Supervisor
 
 
@@ -47,7 +47,8 @@ class Takeover:
 
     def _forward(self, batch: Any, received: Any) -> Any:
         decoder, decode_rows = self.supervisor.decoder, _decode_rows(batch)
-        reason = shape_fallback(batch.batch_size, decode_rows) or _other_fallback(batch)
+        shape = Batch(batch.batch_size, decode_rows, tokens=len(batch.input_ids))
+        reason = stock_reason(shape, self.supervisor.timings) or _other_fallback(batch)
         if reason or not (decoder and self.supervisor.enabled):
             self.supervisor.count_stock_step(reason, decode_rows)
             return self._stock_forward(batch, received)

@@ -1,8 +1,10 @@
 """Variables that point vLLM at the CPU, or quieten it. It reads them when first imported."""
 
 import os
+import sys
+from pathlib import Path
 
-from vllm_mpk.engines.vllm.versions import release
+from vllm_mpk.engines.vllm import releases
 
 CPU_VARIABLES = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -16,7 +18,7 @@ CPU_NOTICE = (
 
 
 def use_quiet_loopback() -> None:
-    """For commands that run vLLM for their own ends. The user's settings win."""
+    """Quietens a vLLM that a command runs for its own ends. The user's settings win."""
     for name, value in {
         "VLLM_LOGGING_LEVEL": "ERROR",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -28,7 +30,17 @@ def use_quiet_loopback() -> None:
 
 def use_cpu() -> None:
     os.environ.update(CPU_VARIABLES)
-    release().use_cpu_platform()
+    if releases.series() < (0, 28):
+        # These releases ignore VLLM_TARGET_DEVICE, so a platform plugin is put on the path of this
+        # process and its children. An installed one would load in every server.
+        folder = str(Path(__file__).with_name("cpu_platform"))
+        sys.path.append(folder)
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), folder]))
+
+
+def cpu_platform() -> str:
+    """This is the entry point of that platform plugin."""
+    return "vllm.platforms.cpu.CpuPlatform"
 
 
 def use_cpu_if_no_gpu() -> bool:

@@ -1,10 +1,12 @@
 """`--executor mpk` and the `--mpk-*` flags, turned into vLLM's own arguments."""
 
 import argparse
+import importlib
 from typing import Any
 
 import vllm.envs
 
+from vllm_mpk.engines.vllm import releases
 from vllm_mpk.engines.vllm.settings import WORKER, Settings
 from vllm_mpk.serving.flags import add_group, take_settings
 
@@ -55,3 +57,12 @@ def select(args: Any) -> None:
             "cannot be used with it (--worker-extension-cls can)"
         )
     vars(args).update(Settings.of(args).engine_args(args.scheduler_cls, args.additional_config))
+
+
+def add_serve_flags(parser: argparse.ArgumentParser) -> Any:
+    """Adds the flags of `vllm serve`, from wherever this release keeps them."""
+    if releases.series() >= (0, 33):
+        home = "common"
+    else:
+        home = "launchers" if releases.series() >= (0, 29) else "openai"
+    return importlib.import_module(f"vllm.entrypoints.{home}.cli_args").make_arg_parser(parser)

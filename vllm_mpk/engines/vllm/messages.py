@@ -1,33 +1,67 @@
-"""What travels between the scheduler and the worker, on vLLM's own step and output."""
+"""What the scheduler and the worker tell each other, on vLLM's own step and output."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from vllm.v1.outputs import ModelRunnerOutput
-
-from vllm_mpk.serving.path_choice import Report, Route
-
-
-class Grant(NamedTuple):
-    """A request's part in a burst. KV slots are reserved for `budget` tokens."""
-
-    budget: int
-    stops: tuple[int, ...]
+from vllm_mpk.serving.path_choice import Batch
+from vllm_mpk.serving.path_timing import PathTimings
 
 
-class Order(NamedTuple):
-    """Set on a step as `mpk_order`. Warm-up steps and empty ones have none."""
+class TokenBudget(NamedTuple):
+    """A request may decode this many tokens in a burst. Their KV slots are reserved."""
 
-    route: Route
-    grants: dict[str, Grant]  # by request; empty unless the kernel samples
-    unsettled: int  # earlier orders whose output the scheduler had not seen
+    tokens: int
+    stop_tokens: tuple[int, ...]
 
 
-@dataclass
-class ReportingOutput(ModelRunnerOutput):
-    mpk_report: Report | None = None
+class BurstPlan(NamedTuple):
+    """The scheduler sets this on every step that has tokens, as `mpk_plan`."""
 
-    @staticmethod
-    def of(output: Any, report: Report) -> "ReportingOutput":
-        values = {field.name: getattr(output, field.name) for field in fields(output)}
-        return ReportingOutput(**values, mpk_report=report)
+    budgets: dict[str, TokenBudget]  # It is empty if vLLM's sampler must sample the step.
+    steps_in_flight: int  # The scheduler has yet to see the output of so many earlier steps.
+
+
+@dataclass(frozen=True)
+class WorkerStats:
+    """The worker sets this on each step's output, as `mpk_stats`."""
+
+    can_burst: bool = False  # The switch is on, and the kernel can stand in for the sampler.
+    is_reference: bool = False  # The reference executor's times mean nothing.
+    token_seconds: float | None = None
+    host_seconds: float = 0.0
+    timings: PathTimings = field(default_factory=PathTimings)
+
+
+class BatchReader:
+    """Reads the shape of each step. A request's prompt is sent only once, so this remembers it."""
+
+    def __init__(self, has_layerwise_connector: bool) -> None:
+        self._has_layerwise_connector = has_layerwise_connector
+        self._prompt_lengths: dict[str, int] = {}
+        self._with_lora: set[str] = set()
+
+    def read(self, step: Any) -> Batch:
+        """It must see every step in order, those without tokens too."""
+        for name in step.finished_req_ids:
+            self._prompt_lengths.pop(name, None)
+            self._with_lora.discard(name)
+        cached, scheduled = step.scheduled_cached_reqs, step.num_scheduled_tokens
+        computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+        for new in step.scheduled_new_reqs:
+            # A resumed request computes its earlier output again, as part of its prompt.
+            prompt = new.prefill_token_ids or new.prompt_token_ids or ()
+            self._prompt_lengths[new.req_id] = len(prompt)
+            computed[new.req_id] = new.num_computed_tokens
+            if new.lora_request:
+                self._with_lora.add(new.req_id)
+        lengths = [computed[name] + tokens for name, tokens in scheduled.items()]
+        prompt_lengths = self._prompt_lengths
+        return Batch(
+            rows=len(scheduled),
+            decode_rows=sum(computed[name] >= prompt_lengths.get(name, 0) for name in scheduled),
+            tokens=step.total_num_scheduled_tokens,
+            longest=max(lengths, default=0),
+            total_length=sum(lengths),
+            has_lora=not self._with_lora.isdisjoint(scheduled),
+            has_layerwise_connector=self._has_layerwise_connector,
+        )

@@ -7,77 +7,60 @@ from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 
+from vllm_mpk.engines.vllm import patches, releases
 from vllm_mpk.engines.vllm.flags import add_flags, apply_flags, select
-from vllm_mpk.engines.vllm.settings import WORKER, Settings
-from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.engines.vllm.settings import SCHEDULER, WORKER, Settings
 
-IS_PATCHED = hasattr(EngineArgs, "executor")  # see patches/
+HAS_EXECUTOR_FLAG = hasattr(EngineArgs, "executor")  # The patch in patches/ gives vLLM the flag.
 
 
 @functools.cache
 def register() -> None:
-    if IS_PATCHED:
+    if HAS_EXECUTOR_FLAG:
         from vllm.plugins.decode_backends import register_decode_backend
 
         register_decode_backend("mpk", select)
-    EngineArgs.add_cli_args = staticmethod(_with_flags(EngineArgs.add_cli_args))
-    EngineArgs.from_cli_args = classmethod(_reading_flags(EngineArgs.from_cli_args.__func__))
-    EngineArgs.create_engine_config = _checked(EngineArgs.create_engine_config)
+    patches.wrap_engine_args(_add_cli_args, _from_cli_args, _create_engine_config)
 
 
-def _with_flags(add_cli_args: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(add_cli_args)
-    def wrapper(parser: Any) -> Any:
-        parser = add_cli_args(parser)
-        add_flags(parser, IS_PATCHED)
-        parse = parser.parse_known_args
+def _add_cli_args(stock: Callable[..., Any], parser: Any) -> Any:
+    parser = stock(parser)
+    add_flags(parser, HAS_EXECUTOR_FLAG)
+    parse = parser.parse_known_args
 
-        def parse_known_args(*args: Any, **kwargs: Any) -> tuple[argparse.Namespace, list[str]]:
-            parsed, unknown = parse(*args, **kwargs)
-            apply_flags(parsed, IS_PATCHED)
-            return parsed, unknown
+    def parse_known_args(*args: Any, **kwargs: Any) -> tuple[argparse.Namespace, list[str]]:
+        parsed, unknown = parse(*args, **kwargs)
+        apply_flags(parsed, HAS_EXECUTOR_FLAG)
+        return parsed, unknown
 
-        parser.parse_known_args = parse_known_args
-        return parser
-
-    return wrapper
+    parser.parse_known_args = parse_known_args
+    return parser
 
 
-def _reading_flags(from_cli_args: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(from_cli_args)
-    def wrapper(cls: type, args: argparse.Namespace) -> Any:
-        apply_flags(args, IS_PATCHED)  # a program may have set them after parsing
-        engine = from_cli_args(cls, args)
-        if engine.worker_cls == WORKER and getattr(args, "bench_type", None) == "forward":
-            raise SystemExit(
-                "`vllm bench forward` bypasses the scheduler and would time stock vLLM; "
-                "use `vllm bench latency` with --executor mpk"
-            )
-        return engine
-
-    return wrapper
+def _from_cli_args(stock: Callable[..., Any], cls: type, args: argparse.Namespace) -> Any:
+    apply_flags(args, HAS_EXECUTOR_FLAG)  # A program may have set them after parsing.
+    engine = stock(cls, args)
+    if engine.worker_cls == WORKER and getattr(args, "bench_type", None) == "forward":
+        raise SystemExit(
+            "`vllm bench forward` bypasses the scheduler and would time stock vLLM; "
+            "use `vllm bench latency` with --executor mpk"
+        )
+    return engine
 
 
-def _checked(create_engine_config: Callable[..., Any]) -> Callable[..., Any]:
-    """Refuse what the configuration rules out, before any process starts or weight loads."""
+def _create_engine_config(stock: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    """Refuses what the configuration rules out, before any process starts or any weight loads."""
+    if engine.worker_cls != WORKER:
+        return stock(engine, *args, **kwargs)
+    from vllm_mpk.engines.vllm import support
 
-    @functools.wraps(create_engine_config)
-    def wrapper(engine: Any, *args: Any, **kwargs: Any) -> Any:
-        if engine.worker_cls != WORKER:
-            return create_engine_config(engine, *args, **kwargs)
-        from vllm_mpk.engines.vllm import support
-
-        settings = Settings.of(engine)
-        if support.is_tested_version():
-            support.use_cpu_defaults(engine)
-        else:
-            engine.scheduler_cls = settings.base_scheduler  # ours relies on vLLM's internals
-        config = create_engine_config(engine, *args, **kwargs)
-        try:
-            support.require_supported(config)
-        except UnsupportedError as cause:
-            if not settings.fallback:
-                raise support.refusal(cause) from None
-        return config
-
-    return wrapper
+    settings = Settings.of(engine)
+    support.use_cpu_defaults(engine)
+    if releases.is_tested():
+        patches.stream_bursts_by_token()
+    elif engine.scheduler_cls == SCHEDULER:  # Our scheduler rests on internals that no probe sees.
+        engine.scheduler_cls = settings.base_scheduler
+    config = stock(engine, *args, **kwargs)
+    if not settings.fallback and (cause := support.first_cause(config)):
+        raise support.refusal(cause)
+    return config

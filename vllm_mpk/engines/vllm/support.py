@@ -1,4 +1,4 @@
-"""What can be said from vLLM's configuration alone. The front end judges the model itself."""
+"""Judges what vLLM's configuration alone can tell. The front end judges the model itself."""
 
 import os
 from collections.abc import Iterator
@@ -9,8 +9,8 @@ import vllm
 from vllm.platforms import current_platform
 
 from vllm_mpk import _C
+from vllm_mpk.engines.vllm import releases
 from vllm_mpk.engines.vllm.settings import SCHEDULER
-from vllm_mpk.engines.vllm.versions import TESTED, release
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.decoder import require_dtype
 from vllm_mpk.runtime.gpus import require_hopper
@@ -19,34 +19,30 @@ from vllm_mpk.serving import flags
 ATTENTION_BACKENDS = ("FLASH_ATTN", "TRITON_ATTN", "CPU_ATTN")
 
 
-def refusal(cause: UnsupportedError) -> UnsupportedError:
+def refusal(cause: UnsupportedError | str) -> UnsupportedError:
     return flags.refusal(cause, "vLLM", "--mpk-fallback (in Python, fallback=True)")
 
 
-def is_tested_version() -> bool:
-    return vllm.__version__.partition("+")[0] in TESTED
-
-
-def require_tested_version() -> None:
-    if not is_tested_version():
-        raise UnsupportedError(f"vLLM {vllm.__version__} is untested (tested: {', '.join(TESTED)})")
-
-
-def require_supported(config: Any) -> None:
-    """On the device that vLLM is using."""
-    require_tested_version()
+def first_cause(config: Any) -> str | None:
+    """Returns why the megakernel cannot run this on the device that vLLM is using."""
+    if cause := next(releases.refusal_causes(), None):
+        return cause
     gpu = None
     if current_platform.is_cuda():
         gpu = current_platform.get_device_name(), current_platform.get_device_capability()
     elif not current_platform.is_cpu():
-        raise UnsupportedError(f"the device is {current_platform.device_name}, not an NVIDIA GPU")
-    if cause := next(causes(config, gpu), None):
-        raise UnsupportedError(cause)
+        return f"the device is {current_platform.device_name}, not an NVIDIA GPU"
+    return next(causes(config, gpu), None)
 
 
 def causes(config: Any, gpu: tuple[str, tuple[int, int]] | None) -> Iterator[str]:
-    """Of a refusal, on the GPU of this name and capability, or else on the CPU."""
-    yield from _config_causes(config)
+    """Gives each cause of a refusal, on the GPU of this name and capability, or else on the CPU."""
+    try:
+        yield from _config_causes(config)
+    except AttributeError as error:
+        if not (untested := releases.forward_only_cause()):
+            raise
+        yield f"{untested}, and its configuration has changed ({error})"
     if gpu and config.parallel_config.tensor_parallel_size > 1:
         yield from _peer_access_causes(config.parallel_config)
     checks = [partial(require_dtype, config.model_config.dtype, "cuda" if gpu else "cpu")]
@@ -55,6 +51,11 @@ def causes(config: Any, gpu: tuple[str, tuple[int, int]] | None) -> Iterator[str
             check()
         except UnsupportedError as cause:
             yield str(cause)
+
+
+def has_wider_head(config: Any) -> bool:
+    """With its own `head_dtype`, the kernel ends at the hidden states, and vLLM runs the head."""
+    return config.model_config.head_dtype != config.model_config.dtype
 
 
 def has_layerwise_connector(config: Any) -> bool:
@@ -70,7 +71,7 @@ def has_layerwise_connector(config: Any) -> bool:
 
 def _config_causes(config: Any) -> Iterator[str]:
     model, offload, parallel = config.model_config, config.offload_config, config.parallel_config
-    if config.scheduler_config.scheduler_cls != SCHEDULER:
+    if releases.is_tested() and config.scheduler_config.scheduler_cls != SCHEDULER:
         yield "its scheduler was replaced; pass yours as engine_args(scheduler_cls=...)"
     if parallel.world_size > 1:
         yield from _rank_causes(parallel)
@@ -91,12 +92,17 @@ def _config_causes(config: Any) -> Iterator[str]:
         "prompt embedding input": model.enable_prompt_embeds,
         "diffusion decoding": config.diffusion_config,
         "weight offloading": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+        "auxiliary model output": hasattr(config, "aux_output_config")
+        and config.aux_output_config.enabled,
         "batch invariance (VLLM_BATCH_INVARIANT)": vllm.envs.VLLM_BATCH_INVARIANT,
     }
     yield from (f"{feature} is not supported" for feature, used in features.items() if used)
     if backend := config.attention_config.backend:
         yield from backend_causes(backend.name)
-    yield from release().unsupported(config)
+    if not getattr(config, "use_v2_model_runner", True):
+        lacking = ", ".join(config._get_v2_model_runner_unsupported_features())
+        cause = f", for {lacking}" if lacking else " (set VLLM_USE_V2_MODEL_RUNNER=1)"
+        yield f"vLLM chose its V1 model runner{cause}"
 
 
 def _rank_causes(parallel: Any) -> Iterator[str]:

@@ -1,12 +1,11 @@
-"""When the kernel may sample in place of vLLM. Whatever is not listed here says no."""
+"""Says which requests the kernel may sample. A setting that is not listed here rules it out."""
 
 from types import NoneType
 from typing import Any
 
 from vllm import SamplingParams
-from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from vllm_mpk.engines.vllm.versions import release
+from vllm_mpk.engines.vllm import releases
 
 _SAFE_SETTINGS = {
     # The kernel honours these.
@@ -20,9 +19,9 @@ _SAFE_SETTINGS = {
     *("watermarking", "_watermarking_skipped"),
 }
 _UNSET: tuple[object, ...] = (None, [], {})
-_COMPARABLE = (NoneType, int, float, str, list, dict)  # an array, for one, is not
+_COMPARABLE = (NoneType, int, float, str, list, dict)  # An array cannot be compared.
 _DEFAULTS = SamplingParams()
-_OTHER_SETTINGS = {  # and the values that count as each one's default
+_OTHER_SETTINGS = {  # Each has the values that count as its default.
     name: _UNSET if getattr(_DEFAULTS, name) in _UNSET else (getattr(_DEFAULTS, name),)
     for name in SamplingParams.__struct_fields__
     if name not in _SAFE_SETTINGS
@@ -32,18 +31,10 @@ _OTHER_SETTINGS = {  # and the values that count as each one's default
 def is_samplable(request: Any) -> bool:
     """Every setting that is not known to be safe must be at its default."""
     settings = request.sampling_params
-    return not (request.resumable or release().needs_own_sampler(settings)) and all(
-        isinstance(value := getattr(settings, name), _COMPARABLE) and value in alike
-        for name, alike in _OTHER_SETTINGS.items()
-    )
-
-
-def has_ordinary_sampler(runner: Any) -> bool:
-    sampler = runner.sampler
-    return (
-        type(sampler) is Sampler
-        and not runner.use_pp  # the first stage would need each token of a burst
-        and not (sampler.use_fp64_gumbel or sampler.compute_nans)
-        and not release().changes_sampling(runner)
-        and runner.vllm_config.kv_transfer_config is None  # connectors count scheduled tokens
+    is_seeded = settings.seed is not None and settings.temperature > 0
+    if request.resumable or (is_seeded and not releases.shares_our_noise()):
+        return False
+    return all(
+        isinstance(value := getattr(settings, name), _COMPARABLE) and value in defaults
+        for name, defaults in _OTHER_SETTINGS.items()
     )

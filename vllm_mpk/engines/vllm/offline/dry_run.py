@@ -10,10 +10,9 @@ import vllm
 from vllm_mpk import _C
 from vllm_mpk.compiler import compile_programs
 from vllm_mpk.compiler.program import Program
-from vllm_mpk.engines.vllm import support
+from vllm_mpk.engines.vllm import releases, support
 from vllm_mpk.engines.vllm.offline.meta_model import serve_config, trace_on_meta
 from vllm_mpk.engines.vllm.settings import Settings
-from vllm_mpk.engines.vllm.versions import release
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.gpus import Gpu
 from vllm_mpk.runtime.tunings import load_tuning
@@ -23,7 +22,7 @@ from vllm_mpk.serving.path_choice import REASONS
 @dataclass
 class Forecast:
     gpu: Gpu
-    vllm: str = vllm.__version__
+    vllm: str = field(default_factory=lambda: str(releases.installed()))
     model: str | None = None
     causes: list[str] = field(default_factory=list)  # of a refusal; the rest needs there to be none
     programs: list[Program] = field(default_factory=list)
@@ -36,7 +35,9 @@ class Forecast:
 def forecast(arguments: Sequence[str], gpu: Gpu) -> Forecast:
     result = Forecast(gpu)
     try:
-        support.require_tested_version()
+        result.causes = list(releases.refusal_causes())
+        if result.causes:
+            return result
         config = serve_config(arguments)
         result.model = config.model_config.model
         result.causes = list(support.causes(config, (gpu.name, gpu.capability)))
@@ -50,6 +51,10 @@ def forecast(arguments: Sequence[str], gpu: Gpu) -> Forecast:
         result.causes.append(str(cause))
         return result
     result.weight_bytes = sum(graph.weight_bytes for graph, *_ in stages)
+    if support.has_wider_head(config):  # vLLM reads the head, in the same step.
+        model, ranks = config.model_config, config.parallel_config.tensor_parallel_size
+        head = model.get_vocab_size() * model.get_hidden_size() // ranks
+        result.weight_bytes += head * model.dtype.itemsize
     result.position_bytes = sum(graph.kv_bytes(1) for graph, *_ in stages)
     result.fallbacks = {reason: REASONS[reason] for reason in _reasons(config)}
     result.own_sampler = list(_own_sampler(config))
@@ -64,7 +69,6 @@ def _reasons(config: Any) -> Iterator[str]:
         "batch_size": config.scheduler_config.max_num_seqs > _C.MAX_ROWS,
         "lora": config.lora_config,
         "kv_connector": support.has_layerwise_connector(config),
-        "trial": is_routed,
         "slower": is_routed,
     }
     return (reason for reason, occurs in possible.items() if occurs)
@@ -72,8 +76,11 @@ def _reasons(config: Any) -> Iterator[str]:
 
 def _own_sampler(config: Any) -> Iterator[str]:
     model = config.model_config
+    if untested := releases.forward_only_cause():
+        yield f"all, because {untested}"
     for_all = {
         "pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
+        f"its head_dtype of {model.head_dtype}": support.has_wider_head(config),
         "a KV connector": config.kv_transfer_config,
         "custom logits processors": model.logits_processors,
         "--use-fp64-gumbel": model.use_fp64_gumbel,
@@ -83,4 +90,5 @@ def _own_sampler(config: Any) -> Iterator[str]:
     if (penalty := model.get_diff_sampling_param().get("repetition_penalty", 1)) != 1:
         yield f"those that keep the model's default repetition_penalty of {penalty}"
     yield "those with penalties, logprobs, logit_bias, min_tokens or structured output"
-    yield from release().own_sampler_requests
+    if not releases.shares_our_noise():
+        yield "those with a seed"

@@ -1,4 +1,4 @@
-"""The configuration and graph that `vllm serve` would have, without weights or a GPU.
+"""Builds the configuration and graph that `vllm serve` would have, without weights or a GPU.
 
 vLLM must be on its CPU platform. What it builds there differs only in the kernels that it calls.
 """
@@ -6,23 +6,23 @@ vLLM must be on its CPU platform. What it builds there differs only in the kerne
 import tempfile
 from collections.abc import Sequence
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from vllm.config import ParallelConfig, set_current_vllm_config
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from vllm_mpk.engines.vllm.versions import release
+from vllm_mpk.engines.vllm.flags import add_serve_flags
+from vllm_mpk.frontend.trace_patches import TracePatches
 from vllm_mpk.ir.graph import Graph
 
 _GPU_ONLY = {"enable_sleep_mode": False, "enable_cumem_allocator": False, "device_ids": None}
 
 
 def serve_config(arguments: Sequence[str]) -> Any:
-    """From the arguments of `vllm serve`, with or without `--executor mpk`."""
+    """Takes the arguments of `vllm serve`, with or without `--executor mpk`."""
     parser = FlexibleArgumentParser(prog="vllm")
-    serve = release().add_serve_flags(parser.add_subparsers().add_parser("serve", usage="..."))
+    serve = add_serve_flags(parser.add_subparsers().add_parser("serve", usage="..."))
     args = parser.parse_args(["serve", *arguments, "--executor", "mpk"])
     if args.model_tag is None and args.model == serve.get_default("model"):
         raise ValueError("no model was named")
@@ -38,8 +38,10 @@ def serve_config(arguments: Sequence[str]) -> Any:
 
 
 def trace_on_meta(config: Any) -> list[list[Graph]]:
-    """By pipeline stage, its first rank's graph and any second's. Later ranks have the second's
-    kernels, and data-parallel engines are alike."""
+    """Returns, for each pipeline stage, the graphs of its first two ranks.
+
+    Later ranks have the second's kernels, and data-parallel engines are alike.
+    """
     import vllm_mpk.engines.vllm.worker.cpu  # noqa: F401, I001 (it must patch vLLM first)
     from vllm import distributed
 
@@ -66,11 +68,13 @@ def trace_on_meta(config: Any) -> list[list[Graph]]:
             distributed.destroy_distributed_environment()
 
 
-def _posing(group: Any, rank: int, size: int) -> Any:
-    """A group of one as a member of a larger one. Building a model sends nothing."""
-    return patch.multiple(
-        group, rank=rank, rank_in_group=rank, ranks=[*range(size)], world_size=size
-    )
+def _posing(group: Any, rank: int, size: int) -> TracePatches:
+    """Makes a group of one pose as a member of a larger one. Building a model sends nothing."""
+    pose = {"rank": rank, "rank_in_group": rank, "ranks": [*range(size)], "world_size": size}
+    patches = TracePatches()
+    for name, value in pose.items():
+        patches.replace(vars(group), name, value)
+    return patches
 
 
 def _build_and_trace(config: Any) -> Graph:

@@ -6,6 +6,7 @@ Importing this module patches vLLM. Only the plugin's own worker does so, and on
 from vllm.v1.worker.cpu_worker import CPUWorker as Worker  # isort: skip (it must patch torch first)
 
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,12 +14,12 @@ from triton.runtime import interpreter
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.triton_utils import tl
 from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.sample.ops import topk_topp_sampler
-from vllm.v1.worker.gpu.sample import sampler
+from vllm.v1.worker.gpu.sample import gumbel, sampler
 
-from vllm_mpk.engines.vllm.versions import release
 from vllm_mpk.engines.vllm.worker import experts
 
 __all__ = ["Worker"]
@@ -143,4 +144,12 @@ if not hasattr(torch.ops._C, "init_cpu_memory_env"):  # binds memory to a NUMA n
 for _name in _ACTIVATIONS:
     if not hasattr(torch.ops._C, _name):
         _operators.define(f"{_name}(Tensor(a!) output, Tensor input) -> ()")
-release().patch_for_cpu()
+
+# Older releases need more. Triton's interpreter has no device library, and pipeline stages call
+# more of CUDA's streams than vLLM's stand-ins have.
+if hasattr(gumbel, "tldevice"):
+    gumbel.tldevice = SimpleNamespace(log1p=lambda x: tl.log(1 + x.to(tl.float64)).to(x.dtype))
+for _name in ("wait_event", "record_event", "synchronize"):
+    if not hasattr(torch.cuda.Stream, _name):
+        setattr(torch.cuda.Stream, _name, lambda *args: None)
+setattr(torch.Tensor, "record_stream", lambda *args: None)  # noqa: B010

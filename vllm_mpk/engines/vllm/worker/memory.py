@@ -3,10 +3,11 @@
 from typing import Any
 
 from vllm_mpk.engines.vllm.support import backend_causes
-from vllm_mpk.engines.vllm.versions import release
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.decoder import LayerCache
 from vllm_mpk.runtime.executor import StepInputs
+
+KV_LAYOUTS = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC", "NHD")  # These are tested.
 
 
 def step_inputs(runner: Any) -> StepInputs:
@@ -21,13 +22,13 @@ def step_inputs(runner: Any) -> StepInputs:
 
 
 def received(runner: Any) -> dict[str, Any]:
-    """Where the runner puts what the previous pipeline stage sent."""
+    """Returns the tensors in which the runner puts what the previous pipeline stage sent."""
     return {} if runner.is_first_pp_rank else runner.intermediate_tensors.tensors
 
 
 def layer_caches(runner: Any) -> dict[str, LayerCache]:
     _require_tested(runner)
-    tables, caches = runner.block_tables, release().kv_caches(runner)
+    tables, caches = runner.block_tables, _kv_caches(runner)
     if len(sizes := set(tables.block_sizes)) > 1:
         raise UnsupportedError(f"the KV cache has blocks of several sizes: {sorted(sizes)}")
     if any(x.dim() != 4 or x.shape[2] not in sizes for x in caches.values()):
@@ -44,6 +45,24 @@ def _require_tested(runner: Any) -> None:
     for name in {group.backend.get_name() for groups in runner.attn_groups for group in groups}:
         if cause := next(backend_causes(name), None):
             raise UnsupportedError(cause)
-    layout = release().kv_layout(runner.vllm_config)
-    if layout not in release().kv_layouts and runner.device.type != "cpu":  # cpu.py sets its own
+    layout = _kv_layout(runner.vllm_config)
+    if layout not in KV_LAYOUTS and runner.device.type != "cpu":  # cpu.py sets its own.
         raise UnsupportedError(f"the KV cache layout {layout} is untested")
+
+
+def _kv_caches(runner: Any) -> dict[str, Any]:
+    """Since 0.34 a layer's own view may be in smaller blocks than the scheduler's."""
+    if hasattr(runner, "kv_caches_by_layer"):
+        return runner.kv_caches_by_layer
+    layers = runner.compilation_config.static_forward_context
+    return {name: layer.kv_cache for name, layer in layers.items() if hasattr(layer, "kv_cache")}
+
+
+def _kv_layout(config: Any) -> str:
+    if hasattr(config.cache_config, "get_resolved_kv_cache_layout"):
+        return config.cache_config.get_resolved_kv_cache_layout().name
+    from vllm.config import set_current_vllm_config
+    from vllm.v1.attention.backends.utils import get_kv_cache_layout
+
+    with set_current_vllm_config(config):
+        return get_kv_cache_layout()

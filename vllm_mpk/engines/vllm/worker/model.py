@@ -14,6 +14,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 
+from vllm_mpk.engines.vllm.support import has_wider_head
 from vllm_mpk.engines.vllm.worker import experts, ranks
 from vllm_mpk.errors import UnsupportedError, refuse_used
 from vllm_mpk.frontend.builder import Builder, activation, matrix, require_input
@@ -43,6 +44,8 @@ def trace_model(model: Any, config: Any) -> Graph:
         )
         if not torch.is_tensor(output):
             return ranks.as_results(output)
+        if has_wider_head(config):
+            return {"hidden": output}
         return {"hidden": output, "logits": model.compute_logits(output)}
 
     rules = dict(_RULES)

@@ -1,18 +1,16 @@
-"""vLLM's worker, extended: it compiles the model, obeys each step's route and keeps the counts."""
+"""vLLM's worker, which also compiles the model, checks and times the kernel, and uses it."""
 
-from functools import partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from vllm_mpk.engines.vllm import support
+from vllm_mpk.engines.vllm import patches, releases, support
 from vllm_mpk.engines.vllm.settings import Settings
-from vllm_mpk.engines.vllm.versions import release
-from vllm_mpk.engines.vllm.worker.faults import name_faults_of
-from vllm_mpk.engines.vllm.worker.skipped import SkippedBursts
+from vllm_mpk.engines.vllm.worker.steps import StepRouter
+from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.graph import Graph
-from vllm_mpk.ops.sampling import as_int64
 from vllm_mpk.runtime.decoder import Decoder, naming_faults
 from vllm_mpk.serving.supervisor import Supervisor
 
@@ -22,9 +20,9 @@ else:
     from vllm.v1.worker.gpu_worker import Worker
 
 if TYPE_CHECKING:
-    from vllm_mpk.engines.vllm.worker.takeover import Takeover
+    from vllm_mpk.engines.vllm.worker.runner import Launcher
 
-logger = init_logger("vllm.mpk")  # vLLM prints only its own loggers
+logger = init_logger("vllm.mpk")  # vLLM prints only its own loggers.
 
 UNTRIED_ACROSS_GPUS = (
     "The megakernel's tensor and pipeline parallelism have been tested only on one GPU and on "
@@ -32,30 +30,36 @@ UNTRIED_ACROSS_GPUS = (
 )
 
 
-def _fit_to_runner(settings: Any, max_model_len: int) -> None:
-    """vLLM accepts values that overflow its runner's arrays, which would kill the engine."""
-    if settings is not None:  # a pooling request has none
-        settings.max_tokens = min(settings.max_tokens, max_model_len)
-        settings.seed = settings.seed and as_int64(settings.seed)
-
-
 class MpkWorker(Worker):
-    """Modules that need vLLM's internals load after the version check, so a fallback can serve."""
+    """Modules that need vLLM's internals load only after the probe, so a fallback can serve."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        refusal = None if Settings.of(self.vllm_config).fallback else support.refusal
-        self._supervisor = Supervisor("vLLM", logger, refusal)
-        if self._has_peers and support.is_tested_version():  # otherwise all will decline
+        self._settings = Settings.of(self.vllm_config)
+        refusal = None if self._settings.fallback else support.refusal
+        self._supervisor = Supervisor(
+            "vLLM", logger, refusal, untested=releases.forward_only_cause()
+        )
+        self._router: StepRouter | None = None  # Steps before it exists are warm-ups.
+
+    # Start-up, in the order in which vLLM calls it.
+
+    def _make_model_runner(self) -> Any:
+        if self._config_cause:
+            return super()._make_model_runner()
+        from vllm_mpk.engines.vllm.worker.runner import MpkModelRunner
+
+        return MpkModelRunner(self.vllm_config, self.device)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        if self._has_peers and not any(releases.refusal_causes()):  # Otherwise all decline alike.
             from vllm_mpk.engines.vllm.worker.agreement import first_cause
 
             self._supervisor.agree = first_cause
-        self._takeover: Takeover | None = None
-        self._skipped = SkippedBursts()
-
-    def load_model(self, *args: Any, **kwargs: Any) -> None:
         with self._supervisor.declining():
-            support.require_supported(self.vllm_config)
+            if self._config_cause:
+                raise UnsupportedError(self._config_cause)
+            self._require_our_runner()
         super().load_model(*args, **kwargs)
         self._supervisor.compile(self._trace, support.spare_sms(self.vllm_config))
         if self._decoder and self._has_peers:
@@ -66,66 +70,40 @@ class MpkWorker(Worker):
                 logger.warning(UNTRIED_ACROSS_GPUS)
 
     def compile_or_warm_up_model(self) -> Any:
-        if not self._decoder:
-            return super().compile_or_warm_up_model()
-        from vllm_mpk.engines.vllm.worker.takeover import warm_up_bursts
-
-        if self.parallel_config.pipeline_parallel_size == 1:
-            warm_up_bursts(self.model_runner)
+        if self._decoder and releases.is_tested() and not self.model_runner.use_pp:
+            self.model_runner.warm_up_bursts()
         times = super().compile_or_warm_up_model()
-        if not release().extends_kv_cache(self.vllm_config):
-            self._take_over()
+        if not getattr(self.cache_config, "enable_extensible_kv_cache", False):
+            self._finish_start_up()
         return times
 
     def extend_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().extend_kv_cache(*args, **kwargs)
-        self._take_over()
+        self._finish_start_up()
+
+    # Serving.
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        for request in scheduler_output.scheduled_new_reqs:
-            _fit_to_runner(request.sampling_params, self.model_config.max_model_len)
-        with naming_faults(self._decoder):
-            return self._obey(scheduler_output)
-
-    def _obey(self, scheduler_output: Any) -> Any:
-        if (order := getattr(scheduler_output, "mpk_order", None)) is None:
+        if not self._router:
             return super().execute_model(scheduler_output)
-        route = order.route
-        on_stock = bool(route.fallback) or not self._supervisor.enabled
-        self._skipped.correct(scheduler_output, order, on_stock)
-        if self._takeover and not on_stock:
-            with self._takeover.step(order):
-                return super().execute_model(scheduler_output)
-        self._supervisor.count_stock_step(route.fallback, route.batch.decode_rows)
-        return super().execute_model(scheduler_output)
+        with naming_faults(self._decoder):
+            return self._router.execute(scheduler_output, super().execute_model)
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         with naming_faults(self._decoder):
             output = super().sample_tokens(*args, **kwargs)
-        if (
-            self._decoder
-            and self._takeover
-            and self._decoder.graph.logits.size
-            and output is not None
-        ):
-            self._takeover.report_in(output, self._supervisor.enabled)
-            name_faults_of(output, self._decoder)
-        return output
+        return self._router.wrap_output(output) if self._router else output
 
     def shutdown(self) -> None:
         # vLLM may have met the CUDA error outside a step.
         if self._decoder and (fault := self._decoder.fault()):
             logger.error(fault)
-        self._supervisor.decoder = self._takeover = None
+        self._supervisor.decoder = self._router = None
         super().shutdown()
 
     def mpk_status(self) -> dict[str, Any]:
-        if not (takeover := self._takeover):
-            return self._supervisor.status(self.device)
-        bursts = dict(sorted(takeover.bursts.items()))
-        return self._supervisor.status(
-            self.device, tokens=takeover.tokens, launches=takeover.launches, bursts=bursts
-        )
+        launcher = self._router and self._router.launcher
+        return self._supervisor.status(self.device, **launcher.counts() if launcher else {})
 
     def mpk_enable(self, enabled: bool, if_flips: int | None = None) -> dict[str, Any]:
         """The flip is in force from the next step. Returns the status."""
@@ -140,23 +118,54 @@ class MpkWorker(Worker):
     def _has_peers(self) -> bool:
         return self.parallel_config.world_size > 1
 
+    @cached_property
+    def _config_cause(self) -> str | None:
+        return support.first_cause(self.vllm_config)
+
+    def _require_our_runner(self) -> None:
+        from vllm_mpk.engines.vllm.worker.runner import ModelRunner, MpkModelRunner
+
+        if type(self.model_runner) is ModelRunner:
+            patches.adopt_runner(self.model_runner, MpkModelRunner)
+        if not isinstance(self.model_runner, MpkModelRunner):
+            raise UnsupportedError(f"vLLM chose {type(self.model_runner).__name__} as its runner")
+
     def _trace(self) -> Graph:
         from vllm_mpk.engines.vllm.worker.model import trace_model
+        from vllm_mpk.engines.vllm.worker.runner import MpkModelState
 
-        return trace_model(self.model_runner.get_model(), self.vllm_config)
+        graph = trace_model(self.model_runner.get_model(), self.vllm_config)
+        if not isinstance(state := self.model_runner.model_state, MpkModelState):
+            raise UnsupportedError(f"the model keeps a state of its own ({type(state).__name__})")
+        return graph
 
-    def _take_over(self) -> None:
-        """Once the KV cache has its final size and place, and only if the self-check passes."""
-        if not (decoder := self._decoder):
-            return
-        from vllm_mpk.engines.vllm.worker.memory import layer_caches, received, step_inputs
-        from vllm_mpk.engines.vllm.worker.scratch import decode_on_stock
-        from vllm_mpk.engines.vllm.worker.takeover import Takeover
+    def _finish_start_up(self) -> None:
+        """The KV cache now has its final size and place."""
+        self._router = None
+        launcher = self._checked_launcher() if self._decoder else None
+        self._router = StepRouter(self._supervisor, launcher, self.vllm_config)
 
-        with self._supervisor.declining():
-            memory = layer_caches(self.model_runner), step_inputs(self.model_runner)
-            decoder.bind(*memory, received(self.model_runner))
+    def _checked_launcher(self) -> "Launcher | None":
+        """Binds, checks and times the megakernel. Each stage may decline, on all workers."""
+        supervisor, runner, decoder = self._supervisor, self.model_runner, self._decoder
+        assert decoder is not None
+        with supervisor.declining():
+            from vllm_mpk.engines.vllm.worker import memory
+            from vllm_mpk.engines.vllm.worker.agreement import from_leader
+            from vllm_mpk.engines.vllm.worker.runner import Launcher
+            from vllm_mpk.engines.vllm.worker.synthetic_steps import SyntheticSteps
+
+            caches, inputs = memory.layer_caches(runner), memory.step_inputs(runner)
+            decoder.bind(caches, inputs, memory.received(runner))
+            launcher = Launcher(runner, decoder)
+            steps = SyntheticSteps(self, launcher)
         if self._decoder:
-            self._supervisor.check(*memory, partial(decode_on_stock, self))
-        if self._decoder:
-            self._takeover = Takeover(self.model_runner, decoder)
+            supervisor.check(caches, inputs, steps.decode_on_stock, steps.decode_on_megakernel)
+        if self._decoder and not self._settings.force:
+            supervisor.time_paths(
+                steps.timing_key, steps.shapes_to_time(), steps.time_shape, from_leader
+            )
+        if not self._decoder:
+            return None
+        launcher.reset_counts()
+        return launcher

@@ -1,0 +1,92 @@
+"""The table of both paths' times: what it says, how long it takes, and its file."""
+
+import json
+import random
+
+import pytest
+
+from vllm_mpk.serving import path_timing
+from vllm_mpk.serving.path_timing import (
+    PathTimings,
+    Timing,
+    load_timings,
+    measure,
+    shapes_to_time,
+    store_timings,
+)
+
+KEY = {"model": "a"}
+WIN, LOSS = (PathTimings([Timing(1, 256, ours, 2.0)]) for ours in (1.0, 3.0))
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("MPK_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+def simulated(rows, context):
+    """The megakernel has less fixed cost, but more for each padded row and each cached token."""
+    padded = next(size for size in (1, 2, 4, 8, 16, 24, 32) if size >= rows)
+    tokens = rows * context
+    return Timing(rows, context, 5 + 0.06 * padded + 5.0e-5 * tokens, 6.4 + 4.6e-5 * tokens)
+
+
+def test_every_shape_is_within_two_percent_of_the_faster_path():
+    timings = measure(shapes_to_time(256, 40_000, 400_000), simulated, lambda value: value)
+    seeded, on_stock = random.Random(0), 0
+    for _ in range(2000):
+        rows = seeded.randint(1, 32)
+        exact = simulated(rows, int(min(2 ** seeded.uniform(3, 15), 400_000 / rows)))
+        stock_wins = timings.stock_wins(rows, rows * exact.context)
+        chosen = exact.stock_ms if stock_wins else exact.megakernel_ms
+        assert chosen <= 1.02 * min(exact.stock_ms, exact.megakernel_ms)
+        on_stock += stock_wins
+    assert 200 < on_stock < 1800
+
+
+def test_only_shapes_that_can_occur_are_timed():
+    shapes = shapes_to_time(max_rows=6, max_context=3000, capacity=9000)
+    assert len(shapes) == len(set(shapes)) and {rows for rows, _ in shapes} == {1, 2, 4, 6}
+    assert {(1, 3000), (6, 1500)} < set(shapes)
+    assert all(context <= 3000 and rows * context <= 9000 for rows, context in shapes)
+
+
+@pytest.mark.parametrize("step_ms", [1, 25, 120])
+def test_timing_ends_within_its_budget(step_ms, monkeypatch):
+    clock = [0.0]
+
+    def time_shape(rows, context):
+        clock[0] += 15e-3 * (step_ms + 5e-5 * rows * context)
+        return Timing(rows, context, 1, 2)
+
+    monkeypatch.setattr(path_timing.time, "monotonic", lambda: clock[0])
+    shapes = shapes_to_time(256, 10**5, 10**6)
+    timed = {timing[:2] for timing in measure(shapes, time_shape, lambda value: value).timings}
+    assert clock[0] <= 15 and {(1, 256), (32, 256), (8, 256)} < timed
+    assert (timed == set(shapes)) == (step_ms == 1)
+
+
+def test_the_first_server_to_store_its_timings_decides_for_all():
+    assert load_timings(KEY) is None
+    assert store_timings(KEY, WIN).timings == store_timings(KEY, LOSS).timings == WIN.timings
+    assert load_timings(KEY).timings == WIN.timings
+    assert load_timings({"model": "b"}) is None
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [b"", b"\xff", b"[]", b'{"format": 1, "timings": [{"rows": 1}]}', b'{"format": 2}'],
+)
+def test_a_damaged_file_is_timed_again(damage, cache, caplog):
+    store_timings(KEY, WIN)
+    (path,) = cache.glob("timings/*")
+    assert json.loads(path.read_text())["format"] == 1
+    path.write_bytes(damage)
+    assert load_timings(KEY) is None and str(path) in caplog.text
+    assert store_timings(KEY, LOSS).timings == load_timings(KEY).timings == LOSS.timings
+
+
+def test_a_cache_that_cannot_be_written_still_serves(cache, caplog):
+    (cache / "timings").touch()
+    assert store_timings(KEY, WIN) is WIN and "A restart will time" in caplog.text

@@ -1,0 +1,113 @@
+"""What each vLLM release gets, and the probe for those that were not tested.
+
+Importing this module does not import vLLM.
+"""
+
+import functools
+import importlib
+import inspect
+import operator
+from collections.abc import Iterator
+from importlib.metadata import version
+
+from packaging.version import Version
+
+OLDEST = (0, 26)
+TESTED = (OLDEST, (0, 33), (0, 34), (0, 35), (0, 36))
+
+# The forward pass rests on these: by module, each attribute and the parameters that it starts with.
+_HOOKS = {
+    "vllm.v1.worker.gpu_worker": {
+        "Worker.load_model": (),
+        "Worker.compile_or_warm_up_model": (),
+        "Worker.execute_model": ("scheduler_output",),
+        "Worker.sample_tokens": ("grammar_output",),
+    },
+    "vllm.v1.worker.gpu.model_runner": {
+        "GPUModelRunner.load_model": (),
+        "GPUModelRunner.execute_model": ("scheduler_output", "intermediate_tensors"),
+        "GPUModelRunner.sample": ("hidden_states", "input_batch"),
+    },
+    "vllm.v1.worker.gpu.model_states.default": {
+        "DefaultModelState.__init__": ("vllm_config", "model", "encoder_cache", "device"),
+        "DefaultModelState.prepare_attn": ("input_batch",),
+    },
+    "vllm.v1.worker.gpu.cudagraph_utils": {
+        "BatchExecutionDescriptor.__init__": ("cg_mode", "num_tokens", "num_reqs"),
+        "ModelCudaGraphManager.dispatch": ("num_reqs", "num_tokens"),
+        "ModelCudaGraphManager.run_fullgraph": ("desc",),
+    },
+    "vllm.v1.core.sched.output": {"SchedulerOutput.make_empty": ()},
+    "vllm.v1.outputs": {"AsyncModelRunnerOutput.get_output": ()},
+}
+_STEP_FIELDS = {  # A step's shape is read from these.
+    "SchedulerOutput": {
+        *("scheduled_new_reqs", "scheduled_cached_reqs", "finished_req_ids"),
+        *("num_scheduled_tokens", "total_num_scheduled_tokens"),
+    },
+    "NewRequestData": {
+        *("req_id", "prompt_token_ids", "prefill_token_ids", "num_computed_tokens"),
+        *("lora_request", "sampling_params"),
+    },
+    "CachedRequestData": {"req_ids", "num_computed_tokens"},
+}
+
+
+@functools.cache
+def installed() -> Version:
+    return Version(version("vllm"))
+
+
+def series() -> tuple[int, ...]:
+    """Returns the installed release without its patch number, such as (0, 36)."""
+    return installed().release[:2]
+
+
+def is_tested() -> bool:
+    """A patch release counts as tested. A nightly build does not: it is the next release's code."""
+    return series() in TESTED and not installed().is_prerelease
+
+
+def shares_our_noise() -> bool:
+    """Returns whether vLLM's sampler draws the kernel's Gumbel noise from a seed."""
+    return series() > OLDEST
+
+
+def forward_only_cause() -> str | None:
+    """Returns why vLLM keeps its own scheduler and sampler, unless the release was tested."""
+    tested = ", ".join(f"{major}.{minor}" for major, minor in TESTED)
+    return None if is_tested() else f"vLLM {installed()} is untested (tested: {tested})"
+
+
+def refusal_causes() -> Iterator[str]:
+    """Probes an untested release. The start-up check later runs a step through these hooks."""
+    if series() < OLDEST:
+        yield f"vLLM {installed()} is older than {OLDEST[0]}.{OLDEST[1]}"
+    elif untested := forward_only_cause():
+        yield from (f"{untested}, and {flaw}" for flaw in _changed_hooks())
+
+
+def has_known_steps() -> bool:
+    return not any(_missing_step_fields())
+
+
+def _missing_step_fields() -> Iterator[str]:
+    from vllm.v1.core.sched import output
+
+    for name, expected in _STEP_FIELDS.items():
+        present = getattr(getattr(output, name, None), "__dataclass_fields__", {})
+        yield from (f"its {name} has no {field}" for field in sorted(expected - present.keys()))
+
+
+def _changed_hooks() -> Iterator[str]:
+    yield from _missing_step_fields()
+    for module, hooks in _HOOKS.items():
+        for name, expected in hooks.items():
+            try:
+                hook = operator.attrgetter(name)(importlib.import_module(module))
+            except (ImportError, AttributeError):
+                yield f"it has no {module}.{name}"
+                continue
+            parameters = [x for x in inspect.signature(hook).parameters if x != "self"]
+            if tuple(parameters[: len(expected)]) != expected:
+                yield f"its {name} takes ({', '.join(parameters)})"

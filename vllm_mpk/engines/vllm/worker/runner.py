@@ -1,0 +1,197 @@
+"""vLLM's model runner, with the megakernel in the place of its CUDA graph for chosen steps."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from vllm.config import CUDAGraphMode
+from vllm.platforms import current_platform
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+
+from vllm_mpk import _C
+from vllm_mpk.engines.vllm import patches, releases
+from vllm_mpk.engines.vllm.messages import TokenBudget
+from vllm_mpk.engines.vllm.worker.ranks import as_sent
+from vllm_mpk.ops.sampling import Sampling
+from vllm_mpk.runtime.decoder import Decoder
+from vllm_mpk.runtime.executor import Burst
+
+if current_platform.is_cpu():
+    from vllm.v1.worker.cpu.model_runner import CPUModelRunner as ModelRunner
+else:
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner as ModelRunner
+
+
+class MpkModelState(DefaultModelState):
+    """Skips the attention metadata of a megakernel step, and gives the sampler its logits."""
+
+    skips_metadata = False
+    input_batch: Any = None
+    kernel_logits: torch.Tensor | None = None
+    observer: Callable[[torch.Tensor, torch.Tensor], None] | None = None
+
+    def prepare_attn(self, input_batch: Any, *args: Any, **kwargs: Any) -> Any:
+        self.input_batch = input_batch
+        return None if self.skips_metadata else super().prepare_attn(input_batch, *args, **kwargs)
+
+    def compute_sample_logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.logits_or(self.model.compute_logits, hidden)
+
+    def logits_or(self, head: Callable[..., torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
+        """Sampling follows its step at once, and a decode step samples every row, in order."""
+        logits, self.kernel_logits = self.kernel_logits, None
+        if logits is None:
+            logits = head(hidden)
+        if self.observer:
+            self.observer(hidden, logits)
+        return logits
+
+
+class MpkModelRunner(ModelRunner):
+    """The runner still prepares the inputs. Its graphs stay captured for other steps."""
+
+    pending_burst: Burst | None = None
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        state = vars(self)["model_state"]
+        if type(state) is DefaultModelState:  # The worker declines a model with a state of its own.
+            self.model_state = MpkModelState(
+                self.vllm_config, state.model, self.encoder_cache, self.device
+            )
+
+    @contextmanager
+    def launching(self, launcher: "Launcher") -> Iterator[None]:
+        """Runs the steps of this block on the megakernel."""
+        graphs = vars(self)["cudagraph_manager"]
+        self.cudagraph_manager = launcher
+        # Only a KV connector would read the attention back end's metadata.
+        self.model_state.skips_metadata = self.vllm_config.kv_transfer_config is None
+        try:
+            yield
+        finally:
+            self.cudagraph_manager = graphs
+            self.model_state.skips_metadata = False
+
+    def sample(self, *args: Any, **kwargs: Any) -> Any:
+        burst, self.pending_burst = self.pending_burst, None
+        if burst is None:
+            return super().sample(*args, **kwargs)
+        # The runner advances a row by its one scheduled token, less those rejected.
+        rejected = 1 - burst.counts
+        output = SamplerOutput(burst.tokens, None, None, burst.counts, rejected)
+        return output, burst.counts, rejected
+
+    def warm_up_bursts(self) -> None:
+        """vLLM's bookkeeping kernel is specialised to a burst's length: 1, 16, or any other."""
+        counts = torch.full((1,), -1, dtype=torch.int32, device=self.device)
+        no_request = counts.long() if releases.series() > releases.OLDEST else counts
+        for length in (2, _C.MAX_BURST):
+            tokens, starts = counts.long().repeat(1, length), self.input_buffers.query_start_loc
+            self.postprocess_sampled(no_request, tokens, counts, counts, starts)
+
+    def has_ordinary_sampler(self) -> bool:
+        """Returns whether the kernel's sampler can stand in for this runner's."""
+        from vllm.v1.worker.gpu.sample.sampler import Sampler
+
+        sampler, built_in = self.sampler, "vllm.v1.worker.gpu.sample."
+        processors = getattr(sampler, "logits_processors", ())
+        return type(sampler) is Sampler and not (
+            self.use_pp  # The first stage would need each token of a burst.
+            or self.vllm_config.kv_transfer_config  # A connector counts scheduled tokens.
+            or sampler.use_fp64_gumbel
+            or sampler.compute_nans
+            or any(not type(x).__module__.startswith(built_in) for x in processors)
+            or getattr(sampler, "return_sampling_mask", False)
+            or getattr(sampler, "trace_replay_state", None) is not None
+            or getattr(self, "masked_token_ids", None) is not None
+        )
+
+
+class Launcher:
+    """Stands in for the runner's CUDA graph manager during a step, and counts what it launches."""
+
+    def __init__(self, runner: MpkModelRunner, decoder: Decoder) -> None:
+        """The decoder must be bound to the runner's memory."""
+        self._runner, self._decoder = runner, decoder
+        self._graphs = runner.cudagraph_manager
+        self.has_head = bool(decoder.graph.logits.size)
+        self.can_sample = self.has_head and releases.is_tested() and runner.has_ordinary_sampler()
+        self._longest = 0
+        self._budgets: dict[str, TokenBudget] = {}
+        self.launch_seconds = 0.0  # The last burst's launch held the host for this long.
+        self.reset_counts()
+        if not hasattr(DefaultModelState, "compute_sample_logits"):
+            patches.sample_from_model_state(runner.model, runner.model_state)
+
+    def reset_counts(self) -> None:
+        self.launches = self._forward_tokens = 0
+        self.bursts: Counter[int] = Counter()
+        # A row may stop early, so only the device knows how many tokens a burst made.
+        self._burst_tokens = torch.zeros(_C.MAX_ROWS, dtype=torch.int64, device=self._runner.device)
+
+    def counts(self) -> dict[str, Any]:
+        """This waits for the device."""
+        return {
+            "tokens": self._forward_tokens + int(self._burst_tokens.sum()),
+            "launches": self.launches,
+            "bursts": dict(sorted(self.bursts.items())),
+        }
+
+    @contextmanager
+    def step(self, longest: int, budgets: dict[str, TokenBudget]) -> Iterator[None]:
+        """Without budgets the kernel stops at the logits, and vLLM samples."""
+        self._longest, self._budgets = longest, budgets if self.can_sample else {}
+        self.launch_seconds = 0.0
+        with self._runner.launching(self):
+            yield
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._graphs, name)
+
+    def dispatch(self, num_reqs: int, *args: Any, **kwargs: Any) -> Any:
+        """Claims a full graph for exactly this batch, since the megakernel needs no padding."""
+        mode = CUDAGraphMode.FULL
+        return BatchExecutionDescriptor(mode, num_reqs, num_reqs, uniform_token_count=1)
+
+    def run_fullgraph(self, descriptor: Any) -> Any:
+        self.launches += 1
+        return self._burst() if self._budgets else self._forward(descriptor.num_reqs)
+
+    def _forward(self, rows: int) -> Any:
+        outputs = self._decoder.step(rows, self._longest)
+        self._forward_tokens += rows
+        if not self._runner.is_last_pp_rank:
+            return as_sent(outputs)
+        if self.has_head:
+            self._runner.model_state.kernel_logits = outputs.logits
+        return outputs.hidden
+
+    def _burst(self) -> torch.Tensor:
+        batch = self._runner.model_state.input_batch
+        rows = zip(batch.req_ids, batch.idx_mapping_np, strict=True)
+        samplings = [self._sampling(index, self._budgets[name]) for name, index in rows]
+        started = time.perf_counter()
+        burst = self._runner.pending_burst = self._decoder.burst(samplings, self._longest)
+        self.launch_seconds = time.perf_counter() - started
+        self._burst_tokens[: len(samplings)].add_(burst.counts)
+        self.bursts[burst.tokens.shape[1]] += 1
+        return burst.last.hidden
+
+    def _sampling(self, index: int, budget: TokenBudget) -> Sampling:
+        """Reads a row's settings from vLLM's sampler, which gave an unseeded request its seed."""
+        states = self._runner.sampler.sampling_states
+        return Sampling(
+            budget=budget.tokens,
+            temperature=float(states.temperature.np[index]),
+            top_k=int(states.top_k.np[index]) % states.vocab_size,  # All of it means off.
+            top_p=float(states.top_p.np[index]),
+            min_p=float(states.min_p.np[index]),
+            seed=int(states.seeds.np[index]),
+            stops=budget.stop_tokens,
+        )
