@@ -1,6 +1,10 @@
-// output = residual + cap(scale * the sum of the pieces), a thread for each eight columns of a row.
-// Peers push the pieces, so this is the receiving half of an all-reduce, or with one piece of an
-// all-gather. Every rank adds the same values in the same order, and so gets the same bits.
+// AllReduce is the receiving side of a one-shot all-reduce, with a fused epilogue:
+//
+//     output = residual + soft_cap(scale * the sum of the pieces)
+//
+// Each rank's producer has pushed its piece into this rank's memory (see runtime/peers.cuh). Every
+// rank adds the same values in the same order, and so gets the same bits. An all-gather is the
+// case of one piece, of which each rank pushes kShard columns.
 #pragma once
 
 #include "runtime/body.cuh"
@@ -9,12 +13,14 @@ namespace mpk {
 
 template <class Op>
 struct AllReduce : Body {
+  // A thread sums these, for eight columns of one row.
   struct Terms {
-    uint4 pieces[Op::kPieces], residual;
+    uint4 pieces[Op::kPieces];
+    uint4 residual;
   };
 
-  static __device__ uint4* at(const Worker& worker, int slot, u32 row, u32 column) {
-    return reinterpret_cast<uint4*>(worker.operand(slot, row) + column);
+  static __device__ uint4* at(const Worker& worker, int id, u32 row, u32 column) {
+    return reinterpret_cast<uint4*>(worker.operand(id, row) + column);
   }
 
   static __device__ bool is_written(uint4 pairs) {
@@ -23,25 +29,27 @@ struct AllReduce : Body {
     return written.all();
   }
 
-  // Returns the first rank that has yet to write its term.
-  static __device__ u32 fetch(const Worker& worker, u32 row, u32 column, Terms& terms) {
+  // The result is the first rank that has yet to write its term, or kNone.
+  static __device__ u32 load_terms(const Worker& worker, u32 row, u32 column, Terms& terms) {
 #pragma unroll
     for (int i = 0; i < Op::kPieces; ++i)
       terms.pieces[i] = ptx::load_system(at(worker, Op::piece0 + i, row, column));
     if constexpr (Op::residual != kAbsent)
       terms.residual = ptx::load(at(worker, Op::residual, row, column));
-    u32 late = is_written(terms.residual) ? kNone : worker.launch.peers.rank;
+    u32 late_rank = is_written(terms.residual) ? kNone : worker.launch.peers.rank;
 #pragma unroll
-    for (int i = Op::kPieces - 1; i >= 0; --i)
-      if (!is_written(terms.pieces[i])) late = i + column / Op::kShard;
-    return late;
+    for (int i = Op::kPieces - 1; i >= 0; --i) {
+      if (!is_written(terms.pieces[i])) late_rank = i + column / Op::kShard;
+    }
+    return late_rank;
   }
 
+  // With a soft cap, the scale already includes the division by the cap.
   static __device__ float scale_and_cap(float x) {
     return Op::kSoftCap ? Op::kSoftCap * tanhf(x * Op::kScale) : x * Op::kScale;
   }
 
-  static __device__ u32 combine(const Terms& terms, u32 uint4::* pair) {
+  static __device__ u32 reduce(const Terms& terms, u32 uint4::* pair) {
     float2 sum = {};
 #pragma unroll
     for (const uint4& piece : terms.pieces) {
@@ -54,21 +62,28 @@ struct AllReduce : Body {
 
   static __device__ void run(Worker& worker) {
     const Tile tile = worker.tile();
-    const u32 each = (tile.end - tile.begin) / 8, count = each * worker.rows();
+    const u32 row_vectors = (tile.end - tile.begin) / 8;
+    const u32 vectors = row_vectors * worker.rows();
     worker.await_inputs();
 #pragma unroll 1
-    for (u32 first = 32 * worker.warp; first < count; first += 32 * kWorkerWarps) {
-      const u32 nth = first + worker.lane, row = nth / each, column = tile.begin + nth % each * 8;
+    for (u32 first = 32 * worker.warp; first < vectors; first += 32 * kWorkerWarps) {
+      const u32 v = first + worker.lane;
+      const u32 row = v / row_vectors;
+      const u32 column = tile.begin + v % row_vectors * 8;
+
+      // Wait for every rank's piece, and for the residual.
       Terms terms{};
       {
         const Stopwatch waiting(worker.trace.dependency_cycles);
         await_peers(worker.launch, worker.current().index,
-                    [&] { return nth < count ? fetch(worker, row, column, terms) : kNone; });
+                    [&] { return v < vectors ? load_terms(worker, row, column, terms) : kNone; });
       }
-      if (nth < count && column < Op::kWidth)  // a row is padded, so a whole store is safe
+
+      // Reduce and store. Rows are padded, so a whole vector is always safe to store.
+      if (v < vectors && column < Op::kWidth)
         ptx::store(at(worker, Op::output, row, column),
-                   uint4{combine(terms, &uint4::x), combine(terms, &uint4::y),
-                         combine(terms, &uint4::z), combine(terms, &uint4::w)});
+                   uint4{reduce(terms, &uint4::x), reduce(terms, &uint4::y),
+                         reduce(terms, &uint4::z), reduce(terms, &uint4::w)});
     }
   }
 };

@@ -1,11 +1,11 @@
-// Clocks, for the traced kernel.
+// These functions read the GPU's clocks, for traces and time-outs.
 #pragma once
 
 #include "program.h"
 
 namespace mpk::ptx {
 
-// The same on every SM, but coarse: it can advance by a quarter of a microsecond at a time.
+// All SMs share this clock, but it is coarse: it can advance by a quarter of a microsecond at once.
 __device__ inline u64 nanoseconds() {
   u64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -19,7 +19,7 @@ __device__ inline u32 nanoseconds_low() {
   return now;
 }
 
-// This SM's own. It wraps around every two seconds.
+// Each SM has its own cycle counter, which wraps around every two seconds.
 __device__ inline u32 cycles() {
   u32 now;
   asm volatile("mov.u32 %0, %%clock;" : "=r"(now));

@@ -73,14 +73,14 @@ struct Prefetcher : Role {
 
   __device__ void tma_load_stage(const void* from, u32 copies, u32 bytes, u32 /*pitch*/) {
     // Wait until the loader has started on the trailing stage.
-    await_block<kRingWait>(launch, [&] {
+    await_locally<kRingWait>(launch, [&] {
       const bool is_near = static_cast<int>(stage - shared.issued_stages) < kLookaheadStages;
       if (!is_near) __nanosleep(100);
       return is_near;
     });
 
     // Wait until the trailing stage has landed, unless the loader catches up first.
-    await_block<kRingWait>(launch, [&] {
+    await_locally<kRingWait>(launch, [&] {
       return is_issued() || shared.full_barriers[ring.index].try_wait(ring.phase);
     });
 

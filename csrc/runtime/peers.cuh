@@ -42,7 +42,7 @@ __device__ void await_peers(const Launch& launch, u32 task, LateRank late_rank) 
 }
 
 // This is the barrier across ranks. Each scheduler warp calls it once it has acquired the end of
-// its rank's last iteration, and the first block's release passes that on. Past the barrier, every
+// its rank's last iteration, and the first SM's release passes that on. Past the barrier, every
 // rank's reads and sentinel resets therefore precede this SM's pushes.
 __device__ inline void meet_peers(const Launch& launch, u32 epoch, u32 lane) {
   u32* arrivals = launch.peers.arrivals;

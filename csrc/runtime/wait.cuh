@@ -18,7 +18,7 @@ constexpr int kRanks = MPK_RANKS;
 // be. A tick is then a flip of one bit of the GPU's clock. The count's low bit remembers that bit,
 // so a wait needs one register, and a pause of any length adds at most one tick.
 //
-// A late peer makes an event late, and a late event stalls a block. Each of those waits outlasts
+// A late peer makes an event late, and a late event stalls an SM. Each of those waits outlasts
 // its cause, so that the cause is what gets reported.
 template <Wait kWait>
 class Timeout {
@@ -34,14 +34,17 @@ class Timeout {
     if constexpr (kRanks == 1)
       return ticks == (kWait == kEventWait ? 1u << 22 : 1u << 29);
     else
-      return ticks > launch.peers.timeout_ticks + kGraceTicks;
+      return ticks > launch.peers.timeout_ticks + grace_ticks();
   }
 
  private:
   static constexpr u32 kHalfSecond = 500'000'000 / kTickNanoseconds;
-  static constexpr u32 kGraceTicks = kWait == kPeerWait    ? 0
-                                     : kWait == kEventWait ? kHalfSecond
-                                                           : 2 * kHalfSecond;
+
+  static constexpr u32 grace_ticks() {
+    if (kWait == kPeerWait) return 0;
+    return kWait == kEventWait ? kHalfSecond : 2 * kHalfSecond;
+  }
+
   u32 ticks = 0;
 };
 
@@ -59,17 +62,17 @@ __device__ inline void give_up(Fault* fault, Wait wait, u32 task = kNone, u32 ev
   __trap();
 }
 
-// The warp waits until another warp of this block has made the condition hold.
+// The warp waits until another warp of this SM has made the condition hold.
 template <Wait kWait, class Condition>
-__device__ void await_block(const Launch& launch, Condition holds) {
+__device__ void await_locally(const Launch& launch, Condition holds) {
 #pragma unroll 1
   for (Timeout<kWait> timeout; !holds(); timeout.tick())
     if (timeout.has_expired(launch)) give_up(launch.fault, kWait);
 }
 
 template <Wait kWait>
-__device__ void await_barrier(const Launch& launch, ptx::Barrier& barrier, u32 parity) {
-  await_block<kWait>(launch, [&] { return barrier.try_wait(parity); });
+__device__ void await_barrier(const Launch& launch, ptx::Barrier& barrier, u32 phase) {
+  await_locally<kWait>(launch, [&] { return barrier.try_wait(phase); });
 }
 
 // Counters only grow, and may wrap around. The signed difference stays right when they do.
