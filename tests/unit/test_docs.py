@@ -1,5 +1,6 @@
 """The docs' tables against the code, and their links."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -26,10 +27,23 @@ def test_the_support_table_lists_what_is_tested():
     assert [getattr(torch, x) for x in re.findall(r"`(\w+)`", dtypes)] == list(DTYPES["cuda"])
 
 
-def test_every_kind_of_fault_has_its_tests():
-    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/development.md").read_text()))
-    sources = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
-    assert named and named <= set(re.findall(r"def (test_\w+)", sources))
+def test_every_kind_of_fault_has_its_tests_in_the_column_of_their_device():
+    needs_gpu = {
+        (node.name, "pytest.mark.gpu" in map(ast.unparse, node.decorator_list))
+        for path in ROOT.glob("tests/*/test_*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.FunctionDef)
+    }
+    table = (ROOT / "docs/development.md").read_text().partition("## Known kinds of fault")[2]
+    _header, _rule, *rows = re.findall(r"^\|(.*)\|(.*)\|(.*)\|$", table, re.MULTILINE)
+    assert rows
+    for kind, *columns in rows:
+        named = {
+            (name, is_gpu_column)
+            for column, is_gpu_column in zip(columns, (False, True), strict=True)
+            for name in re.findall(r"`(\w+)`", column)
+        }
+        assert named and named <= needs_gpu, kind
 
 
 @pytest.mark.parametrize(
