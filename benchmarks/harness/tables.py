@@ -118,6 +118,19 @@ LAYOUTS = {
             "Cold compile, s": "{compile_seconds:.0f}",
         },
     ),
+    "compile_scaling": Layout(
+        {
+            "Shape": "{model}",
+            "Ranks": "{ranks}",
+            "Layers": "{layers}",
+            "Tasks": "{tasks:,}",
+            "Trace, s": "{trace_seconds:.1f}",
+            "Compile and verify, s": "{compile_seconds:.1f}",
+            "Peak memory, GB": "{peak_gb:.2f}",
+            "Above the imports, GB": "{added_gb:.2f}",
+        },
+        ("transformers",),
+    ),
     "stress": Layout(
         {"Ranks": "{ranks}", "Steps": "{steps:,}", "Launches with other bits": "{wrong_launches}"}
     ),

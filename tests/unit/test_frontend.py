@@ -98,3 +98,19 @@ def test_no_detail_of_a_model_is_dropped(tamper):
     model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: tamper(output))
     with pytest.raises(UnsupportedError, match="unknown operator"):
         compile_model(model)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda y, weight: (y.view(-1), y.mul_(2))[0].view(y.shape),
+        lambda y, weight: (weight.mul_(2), y)[1],
+    ],
+    ids=["an earlier view is read again", "a weight is updated"],
+)
+def test_an_update_of_a_shared_tensor_is_declined(update):
+    model = make_model("llama", num_hidden_layers=1)
+    mlp = model.model.layers[0].mlp
+    mlp.register_forward_hook(lambda module, args, y: update(y, model.model.norm.weight))
+    with pytest.raises(UnsupportedError, match=r"aten\.mul_\.Tensor of a tensor that is shared"):
+        trace_causal_lm(model)

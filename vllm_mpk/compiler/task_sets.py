@@ -67,6 +67,10 @@ class TaskSets:
             return (a[0], mask, tail) if mask else self._tails[tail]
         return self._combine(a, b, _and_not, self._differences)
 
+    def is_subset(self, a: TaskSet, b: TaskSet) -> bool:
+        """The first test spares a difference that would copy all of the later blocks of `a`."""
+        return a[0] <= b[0] and self.difference(a, b) == EMPTY
+
     def members(self, tasks: TaskSet) -> Iterator[int]:
         """The latest comes first."""
         while tasks != EMPTY:

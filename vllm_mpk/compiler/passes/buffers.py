@@ -52,7 +52,7 @@ def allocate(tasks: list[Task], events: Events, arena: Arena, graph: Graph) -> W
         return Buffer(offset, pitch_bytes // size, node.width, size)
 
     def is_free_for(node: Node, allocation: _Allocation) -> bool:
-        return all(sets.difference(allocation.users, x) == EMPTY for x in writers_ancestors[node])
+        return all(sets.is_subset(allocation.users, x) for x in writers_ancestors[node])
 
     arena_pitch, offset = padded_bytes(arena, graph.dtype), 0
     buffers: dict[Node, Buffer] = {arena: buffer(arena, 0, arena_pitch)}
