@@ -81,9 +81,9 @@ struct AllReduce : Body {
 
       // Reduce and store. Rows are padded, so a whole vector is always safe to store.
       if (v < vectors && column < Op::kWidth)
-        ptx::store(at(worker, Op::output, row, column),
-                   uint4{reduce(terms, &uint4::x), reduce(terms, &uint4::y),
-                         reduce(terms, &uint4::z), reduce(terms, &uint4::w)});
+        worker.write(at(worker, Op::output, row, column),
+                     uint4{reduce(terms, &uint4::x), reduce(terms, &uint4::y),
+                           reduce(terms, &uint4::z), reduce(terms, &uint4::w)});
     }
   }
 };

@@ -207,13 +207,13 @@ struct Attention {
     if constexpr (Op::kMaxSplits == 1) {
       Half* output = worker.operand(Op::output, item.row) + head * kHeadSize + worker.lane;
 #pragma unroll
-      for (int j = 0; j < kPerLane; ++j) ptx::store(output + 32 * j, ptx::narrow(result.at[j]));
+      for (int j = 0; j < kPerLane; ++j) worker.write(output + 32 * j, ptx::narrow(result.at[j]));
     } else {
       float* partial = worker.operand<float>(Op::output, item.row) +
                        (head * Op::kMaxSplits + item.split) * kPartialWidth<Op>;
 #pragma unroll
-      for (int j = 0; j < kPerLane; ++j) ptx::store(partial + worker.lane + 32 * j, result.at[j]);
-      if (worker.lane == 0) ptx::store(partial + kHeadSize, max_score + __log2f(sum));
+      for (int j = 0; j < kPerLane; ++j) worker.write(partial + worker.lane + 32 * j, result.at[j]);
+      if (worker.lane == 0) worker.write(partial + kHeadSize, max_score + __log2f(sum));
     }
   }
 

@@ -12,7 +12,7 @@ template <class Op>
 struct Embedding : Body {
   static __device__ uint4 scaled(const Worker& worker, uint4 pairs) {
     if constexpr (Op::factor == kAbsent && Op::kScale == 1) {
-      return never_unwritten(pairs);
+      return pairs;
     } else {
       float scale = Op::kScale;
       if constexpr (Op::factor != kAbsent)

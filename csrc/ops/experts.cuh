@@ -167,7 +167,7 @@ struct Experts {
       const float up = reduce_split_k(worker, m, Weights::n_of_lane(worker) + 32) * scale;
       const float y = gate * up;
       Half* to = worker.operand(Op::output, choice.row) + choice.top_k_index * Op::kInner + output;
-      ptx::store(to, ptx::narrow(y));
+      worker.write(to, ptx::narrow(y));
     }
   }
 

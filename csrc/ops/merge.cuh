@@ -61,7 +61,8 @@ struct Merge : Body {
       }
       Half* output = worker.operand(Op::output, row) + head * Op::kHeadSize;
 #pragma unroll
-      for (int j = 0; j < kPerLane; ++j) ptx::store(output + lane + 32 * j, ptx::narrow(merged[j]));
+      for (int j = 0; j < kPerLane; ++j)
+        worker.write(output + lane + 32 * j, ptx::narrow(merged[j]));
     }
   }
 };

@@ -59,7 +59,7 @@ struct Norm : Body {
           const float2 addend = ptx::widen_pair(ptx::load(residual(worker, row) + pair));
           y = {y.x + addend.x, y.y + addend.y};
         }
-        ptx::store(to, ptx::narrow_pair(y.x, y.y));
+        worker.write(to, ptx::narrow_pair(y.x, y.y));
       }
     }
   }

@@ -20,8 +20,8 @@ struct Receive : Body {
       for (u32 pair = tile.begin / 2 + worker.lane; pair < tile.end / 2; pair += 32) {
         const float2 a = load_or_zero(worker, Op::input, row, pair);
         const float2 b = load_or_zero(worker, Op::residual, row, pair);
-        ptx::store(reinterpret_cast<u32*>(worker.operand(Op::output, row)) + pair,
-                   ptx::narrow_pair(a.x + b.x, a.y + b.y));
+        worker.write(reinterpret_cast<u32*>(worker.operand(Op::output, row)) + pair,
+                     ptx::narrow_pair(a.x + b.x, a.y + b.y));
       }
     }
   }

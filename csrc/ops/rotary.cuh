@@ -37,8 +37,8 @@ struct Rotary : Body {
       const u32 index = i % kAngles;
       const float2 result = cos_sin(worker, worker.shared.rows[row].position, index);
       float* output = worker.operand<float>(Op::output, row);
-      ptx::store(output + index, result.x);
-      ptx::store(output + kAngles + index, result.y);
+      worker.write(output + index, result.x);
+      worker.write(output + kAngles + index, result.y);
     }
   }
 };

@@ -1,4 +1,4 @@
-// Global-memory accesses with an explicit order or cache behaviour.
+// These accesses to global memory have an explicit order, at the scope of one GPU.
 #pragma once
 
 #include "program.h"
@@ -20,7 +20,8 @@ __device__ inline void increment_release(u32* counter) {
 }
 
 // Loads and stores are relaxed, so a reader may poll what another SM is writing. They bypass L1,
-// of which little is left beside the ring.
+// of which little is left beside the ring. polling.cuh says what a load may see of a narrower
+// store.
 template <class T>
 __device__ T load(const T* from) {
   T value;

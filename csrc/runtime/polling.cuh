@@ -1,8 +1,18 @@
-// Dependencies through the data itself. Between iterations a polled buffer is all kUnwritten, and
-// an iteration writes each element once, so a reader that sees anything else has the final value.
-// That needs no fence, which would wait for all the weights in flight.
+// A task can wait for its input by polling the data itself. Between iterations every 16 bits of a
+// polled buffer hold a sentinel, kUnwritten, and an iteration writes each element once. So a reader
+// that sees anything else has the final value. That needs no fence, which would wait for all the
+// weights in flight.
 //
-// kUnwritten is a NaN that arithmetic never gives: its NaNs have the sign bit clear.
+// This relies on one behaviour of sm_90 that PTX does not promise. A producer may store 16 bits
+// while a reader polls them within a load of 32 or 128, or the other way round. PTX calls that a
+// mixed-size data race, and its memory model says nothing of a program that has one (PTX ISA,
+// "Limitations on Mixed-size Data-races"). On sm_90 these relaxed accesses bypass L1 and meet in
+// L2, where each aligned 16-bit element reads as either its old or its new bits. Readers check
+// every element on its own, and assume no order between them. A new target must be shown to do the
+// same, by benchmarks/stress.py.
+//
+// Accesses of one size are not free. The widest load of 16-bit elements is .v4.b16, which doubles
+// the loads of a GEMM's input. Stores of 32 bits would put a shuffle into every epilogue.
 #pragma once
 
 #include "ptx/math.cuh"
@@ -11,29 +21,51 @@ namespace mpk {
 
 constexpr u32 kUnwrittenPair = kUnwritten * 0x10001u;
 
-// Whether everything that it was shown had been written. No other value has as high bits.
+// The sentinel is a NaN, and PTX leaves open which NaN an instruction returns. Weights may hold any
+// bits too. So every output goes through one of these, which turn the sentinel into the next NaN
+// and change nothing else. Each is one integer minimum for each register.
+__device__ inline u32 avoid_sentinel(u32 pair) {
+  return ptx::min_halves(pair, kUnwrittenPair - 0x10001);
+}
+
+__device__ inline Half avoid_sentinel(Half value) { return avoid_sentinel(u32{value}); }
+
+__device__ inline uint4 avoid_sentinel(uint4 pairs) {
+  return {avoid_sentinel(pairs.x), avoid_sentinel(pairs.y), avoid_sentinel(pairs.z),
+          avoid_sentinel(pairs.w)};
+}
+
+// A float counts as unwritten by its high 16 bits alone.
+__device__ inline float avoid_sentinel(float value) {
+  return __uint_as_float(ptx::min_halves(__float_as_uint(value), kUnwrittenPair - 0x10000));
+}
+
+// It tells whether all that it was shown had been written. As an integer the sentinel is above
+// every other value, so a running max is enough.
 struct Written {
   u32 highest = 0;
 
   __device__ void see(Half value) { highest = ptx::max_halves(highest, value); }
   __device__ void see(float value) { see(static_cast<Half>(__float_as_uint(value) >> 16)); }
   __device__ void see(u32 pair) { highest = ptx::max_halves(highest, pair); }
-  __device__ void see(uint4 pairs) { see(pairs.x), see(pairs.y), see(pairs.z), see(pairs.w); }
+  __device__ void see(uint4 pairs) {
+    see(pairs.x);
+    see(pairs.y);
+    see(pairs.z);
+    see(pairs.w);
+  }
 
   __device__ bool all() const {
     return highest >> 16 != kUnwritten && static_cast<u16>(highest) != kUnwritten;
   }
 };
 
-// Converting a float16 would give kUnwritten the bits of any other NaN.
+// The result is a sentinel exactly if the value is one. A bfloat16 keeps its bits, but converting
+// a float16 may give any NaN.
 __device__ inline float widen_polled(Half value) {
-  return kFloat16 && value == kUnwritten ? __uint_as_float(kUnwrittenPair) : ptx::widen(value);
-}
-
-// For bits that are copied and not computed. A NaN stays one.
-__device__ inline uint4 never_unwritten(uint4 pairs) {
-  const auto cap = [](u32 pair) { return ptx::min_halves(pair, kUnwrittenPair - 0x10001); };
-  return {cap(pairs.x), cap(pairs.y), cap(pairs.z), cap(pairs.w)};
+  if constexpr (!kFloat16) return ptx::widen(value);
+  const float written = avoid_sentinel(ptx::widen(value));
+  return value == kUnwritten ? __uint_as_float(kUnwrittenPair) : written;
 }
 
 }  // namespace mpk

@@ -49,13 +49,19 @@ struct Worker : Role {
     arrive_as_warp(shared.empty_barriers[ring.index + (read_bits & launch.zero)]);
   }
 
+  // A body writes every activation with this, so that no reader can take one for the sentinel.
+  template <class T>
+  __device__ void write(T* output, T value) const {
+    ptx::store(output, avoid_sentinel(value));
+  }
+
   // An operator that pushes writes its output to every rank, for an all-reduce or an all-gather.
   template <class T>
   __device__ void write(T* output, T value, bool pushes) const {
     if (pushes)
-      push(launch, output, value);
+      push(launch, output, avoid_sentinel(value));
     else
-      ptx::store(output, value);
+      write(output, value);
   }
 
   template <class T>

@@ -1,7 +1,9 @@
 """Building the kernel, which needs no GPU, and its bounded waits, which do."""
 
+import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -120,16 +122,55 @@ def test_a_rank_can_be_compiled_to_fit(name, row_limit):
     assert "0 bytes stack frame, 0 bytes spill stores" in compiling(source)[1]
 
 
-def test_only_the_traced_kernel_reads_clocks():
-    compiled = program(make_model(dtype=torch.bfloat16))
+def ptx_of(source):
     options = [b"-arch=compute_90a", b"-default-device", f"-I{build.SOURCES}".encode()]
+    _, unit = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    assert nvrtc.nvrtcCompileProgram(unit, len(options), options) == (
+        nvrtc.nvrtcResult.NVRTC_SUCCESS,
+    )
+    ptx = bytearray(nvrtc.nvrtcGetPTXSize(unit)[1])
+    nvrtc.nvrtcGetPTX(unit, ptx)
+    return ptx.decode()
+
+
+def test_on_one_gpu_only_the_traced_kernel_reads_clocks():
+    compiled = program(make_model(dtype=torch.bfloat16))
     for traced in (False, True):
-        source = build.kernel_source(compiled, 8, traced).encode()
-        _, unit = nvrtc.nvrtcCreateProgram(source, b"kernel.cu", 0, [], [])
-        nvrtc.nvrtcCompileProgram(unit, len(options), options)
-        ptx = bytearray(nvrtc.nvrtcGetPTXSize(unit)[1])
-        nvrtc.nvrtcGetPTX(unit, ptx)
-        assert (b"%clock" in ptx, b"%globaltimer" in ptx) == (traced, traced)
+        ptx = ptx_of(build.kernel_source(compiled, 8, traced))
+        assert ("%clock" in ptx, "%globaltimer" in ptx) == (traced, traced)
+
+
+def test_no_activation_is_stored_with_the_sentinels_bits():
+    """Each stored register is followed back to its source. That must be a cap or a constant."""
+    graph = trace_shard(make_other("qwen2_moe", dtype=torch.float16), Rank(0, 2))
+    ptx = ptx_of(build.kernel_source(compile_program(graph, 132, True, Tuning()), 8))
+    sources = defaultdict(list)
+    for opcode, register, operands in re.findall(r"([a-z][\w.]+)\s+(%\w+), ([^;]+);", ptx):
+        if opcode == "min.u16x2":  # It works in place, on a copy that was made for it.
+            sources[register].clear()
+        sources[register].append((opcode, operands))
+
+    def origins(operand):
+        if not operand.startswith("%"):
+            return {int(operand) % 2**32}
+        found = set()
+        for opcode, operands in sources[operand]:
+            if opcode.startswith(("mov.", "cvt.u16.u32")):
+                found |= origins(operands)
+            elif opcode == "min.u16x2":
+                found |= {f"at most {x:x}" for x in origins(operands.split(", ")[1])}
+            else:
+                found.add(opcode)
+        return found
+
+    stored = re.findall(r"st\.relaxed\S+\.b(?:16|32) \[\S+\], \{?([^;}]+)", ptx)
+    found = set().union(*(origins(x) for values in stored for x in values.split(", ")))
+    assert found == {"at most fffefffe", "at most fffeffff", 0xFFFFFFFF}  # The last is the reset.
+
+
+def test_only_bodies_whose_output_is_no_activation_store_it_directly():
+    files = [path for path in build.SOURCES.rglob("*.cuh") if "ptx::store(" in path.read_text()]
+    assert {path.stem for path in files} == {"worker", "partial_argmax", "reset_sentinels"}
 
 
 def test_the_kernel_with_injected_delays_compiles():
