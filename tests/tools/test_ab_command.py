@@ -1,104 +1,87 @@
-"""`vllm-mpk ab` against a fake server, for what a real one cannot be made to do."""
+"""`vllm-mpk ab` against a scripted server, for what a real one cannot be made to do."""
 
 import asyncio
-import itertools
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
-import threading
-from collections import Counter
+from types import SimpleNamespace
 
 import pytest
-from aiohttp import web
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from scripted_server import KEY, error, event, scripted_server
 from servers import PLAIN, VLLM_MPK, run
 
 from vllm_mpk.ab import plan
 from vllm_mpk.cli.main import main
 
-KEY = "sk-very/secret"
 LOAD = ["--concurrency", "2", "--rounds", "4", "--output-len", "9"]
-# What comes before the first round: a probe and a warm-up an arm. Then each turn is 6 requests.
+# Each arm has a probe and a warm-up before the first round. Then each turn is 6 requests.
 UNTIMED = 2 + 2 * 6
+TOKEN = event({"choices": [{"text": "a"}]})
 
 
-class Fake:
-    """Sends a token, then the rest in bursts of four. `on_request` may answer in its place."""
-
-    def __init__(self):
-        self.status = {"enabled": True, "backend": "cuda", "device": "H100", "declined": None}
-        self.status.update(tokens=0, fallbacks=Counter())
-        self.has_plugin, self.has_switch, self.fallback = True, True, None
-        self.requests, self.flips = [], []
-        self.on_request = lambda number: None
-
-    async def handle(self, request):
-        if (sent := request.headers.get("Authorization")) != f"Bearer {KEY}":
-            return web.json_response({"error": f"bad key {sent}"}, status=401)
-        if request.path == "/v1/models":
-            return web.json_response({"data": [{"id": "fake"}]})
-        if request.path == "/v1/completions":
-            return await self.complete(request)
-        if not self.has_plugin:
-            raise web.HTTPNotFound
-        if request.path == "/v1/mpk/enable":
-            if not self.has_switch:
-                return error(f"no engine for {KEY}")
-            self.flips.append((await request.json())["enabled"])
-            self.status["enabled"] = self.flips[-1]
-        return web.json_response(self.status)
-
-    async def complete(self, request):
-        body, enabled = await request.json(), self.status["enabled"]
-        self.requests.append({**body, "enabled": enabled})
-        if (answer := self.on_request(len(self.requests) - UNTIMED)) is not None:
-            return answer
-        response = web.StreamResponse()
-        await response.prepare(request)
-        tokens = body["max_tokens"]
-        for _ in range(1 + tokens // 4):
-            await response.write(event({"choices": [{"text": f"{enabled} {KEY} "}]}))
-            await asyncio.sleep(0.002)
-        if reason := self.fallback if enabled else "disabled":
-            self.status["fallbacks"][reason] += tokens - 1
-        else:
-            self.status["tokens"] += tokens - 1
-        usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": tokens}
-        await response.write(event({"choices": [], "usage": usage}) + b"data: [DONE]\n\n")
-        return response
-
-
-def event(chunk):
-    return f"data: {json.dumps(chunk)}\n\n".encode()
-
-
-def error(message):
-    return web.json_response({"error": {"message": message}}, status=500)
+@pytest.fixture(scope="module")
+def running():
+    with scripted_server() as server:
+        yield server
 
 
 @pytest.fixture
-def fake():
-    fake, loop = Fake(), asyncio.new_event_loop()
-    runner = web.ServerRunner(web.Server(fake.handle, loop=loop))
-    loop.run_until_complete(runner.setup())
-    loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0).start())
-    fake.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
-    (thread := threading.Thread(target=loop.run_forever)).start()
-    yield fake
-    asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
-    loop.call_soon_threadsafe(loop.stop)
-    thread.join()
-    loop.close()
+def server(running):
+    running.reset()
+    return running
 
 
 @pytest.fixture
-def ab(fake, tmp_path, monkeypatch, capsys):
+def clock(monkeypatch):
+    """The run's clock stands still, but for what a test adds, and `step` at each look."""
+    clock = SimpleNamespace(now=0, step=0)
+
+    def monotonic():
+        clock.now += clock.step
+        return clock.now
+
+    monkeypatch.setattr("vllm_mpk.ab.experiment.monotonic", monotonic)
+    return clock
+
+
+def without_plugin(server):
+    server.on_route = lambda path: "/mpk/" in path and error("not found", 404)
+
+
+def as_released(server):
+    """The first release's status has no count of flips."""
+
+    def status(path):
+        keys = {"enabled": server.engines[0].enabled, "declined": None, "tokens": server.tokens}
+        return "/mpk/" in path and JSONResponse({**keys, "fallbacks": server.fallbacks})
+
+    server.on_route = status
+
+
+def endless(chunk):
+    async def chunks():
+        yield TOKEN
+        while True:
+            yield chunk
+            await asyncio.sleep(0.001)
+
+    return StreamingResponse(chunks())
+
+
+@pytest.fixture
+def ab(server, tmp_path, monkeypatch, capsys):
     """Runs the command in this process. Returns its exit status, all it printed, and its report."""
 
-    def ab(*flags, url=fake.url, load=LOAD):
-        monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    # Drawing the plots takes longer than a run. The subprocesses below draw them.
+    monkeypatch.setattr("vllm_mpk.ab.page._plots", lambda report: b"")
+
+    def ab(*flags, url=server.url, load=LOAD):
         command = ["vllm-mpk", "ab", "--url", url, "--out", tmp_path / "out", *load, *flags]
         monkeypatch.setattr(sys, "argv", list(map(str, command)))
         with pytest.raises(SystemExit) as exited:
@@ -112,126 +95,263 @@ def ab(fake, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("enabled", [True, False])
-def test_rounds_are_balanced_paired_and_uncached(fake, ab, enabled):
-    fake.status["enabled"] = enabled
-    status, _, report = ab("--rounds", "3", "--min-speedup", "1e-9", url=fake.url + "/v1/")
-    assert (status, fake.status["enabled"], report["problems"]) == (0, enabled, [])
-    turns = [fake.requests[i : i + 6] for i in range(UNTIMED, len(fake.requests), 6)]
+def test_rounds_are_balanced_paired_and_uncached(server, ab, enabled):
+    server.flip(enabled)
+    flags = ["--rounds", "3", "--min-speedup", "1e-9", *([] if enabled else ["--allow-enable"])]
+    status, _, report = ab(*flags, url=server.url + "/v1/")
+    assert (status, server.each("enabled"), report["problems"]) == (0, [enabled] * 2, [])
+    turns = [server.requests[i : i + 6] for i in range(UNTIMED, len(server.requests), 6)]
     assert [turn[0]["enabled"] for turn in turns] == [False, True, True, False] * 2
     prompts = [sorted(request["prompt"] for request in turn) for turn in turns]
     assert prompts[0::2] == prompts[1::2] and prompts[0] != prompts[2]
-    assert len({request["cache_salt"] for request in fake.requests}) == len(fake.requests)
-    assert {request["temperature"] for request in fake.requests} == {0}
+    assert len({request["cache_salt"] for request in server.requests}) == len(server.requests)
+    assert {request["temperature"] for request in server.requests} == {0}
     (level,) = report["levels"]
-    assert [arm["output_tokens"] for arm in level["arms"]] == [24 * 9] * 2  # from 3 chunks each
+    assert [arm["output_tokens"] for arm in level["arms"]] == [24 * 9] * 2  # Each had 3 chunks.
     assert [arm["counters"]["megakernel_share"] for arm in level["arms"]] == [0, 1]
     assert (level["agreement"]["identical"], level["agreement"]["compared"]) == (0, 24)
     assert not any("other traffic" in note for note in report["notes"])
 
 
-@pytest.mark.parametrize("has_plugin", [True, False])
-def test_two_urls_leave_the_switch_alone(fake, ab, has_plugin):
-    fake.has_plugin = has_plugin
-    status, printed, report = ab("--url", fake.url, "--min-speedup", "1000")
-    assert (status, fake.flips) == (3, []) and "--min-speedup 1000 missed" in printed
+@pytest.mark.parametrize("change", [lambda server: None, as_released, without_plugin])
+def test_two_urls_leave_the_switch_alone(server, ab, change):
+    change(server)
+    status, printed, report = ab("--url", server.url, "--min-speedup", "1000")
+    assert (status, server.each("flips")) == (3, [0, 0]) and "--min-speedup 1000 missed" in printed
     assert report["levels"][0]["agreement"]["identical"] == 24
-    assert ("without the plugin" in printed) != has_plugin
+    assert ("without the plugin" in printed) == (change is without_plugin)
 
 
-def test_failed_requests_are_shown_and_fail_the_gate(fake, ab):
-    token = event({"choices": [{"text": "a"}]})
+def test_failed_requests_are_shown_and_fail_the_gate(server, ab):
     answers = {
         1: error(f"no room for {KEY}"),
-        2: web.Response(body=token + event({"error": {"message": "engine died"}})),
-        7: web.Response(body=token),
-        8: web.Response(body=b"data: {]\n\n"),
+        2: Response(TOKEN + event({"error": {"message": "engine died"}})),
+        3: Response(b"data: " + b"[" * 100_000),
+        7: Response(TOKEN),
+        8: Response(b"data: {]\n\n"),
     }
-    fake.on_request = answers.get
+    server.on_request = lambda number: answers.get(number - UNTIMED)
     status, printed, report = ab("--min-speedup", "1e-9")
-    assert status == 3 and [arm["failed"] for arm in report["levels"][0]["arms"]] == [2, 2]
-    for text in ("HTTP 500: no room for ***", "engine died", "its usage", "Failed requests: 4"):
+    assert status == 3 and [arm["failed"] for arm in report["levels"][0]["arms"]] == [3, 2]
+    for text in ("HTTP 500: no room for ***", "engine died", "its usage", "Failed requests: 5"):
         assert text in printed
 
 
-def test_an_idle_megakernel_fails_the_gate(fake, ab):
-    fake.fallback = "batch_size"
+def test_an_idle_megakernel_fails_the_gate(server, ab):
+    server.fallback_reason = "batch_size"
     status, printed, _ = ab("--min-speedup", "1e-9")
     assert status == 3 and "made none of the megakernel arm's tokens (batch_size)" in printed
 
 
-def test_a_flip_that_was_undone_and_other_traffic_both_show(fake, ab):
+def test_other_traffic_shows_and_fails_nothing(server, ab):
     def meddle(number):
-        if number in (8, 10):  # within the megakernel's first turn
-            fake.status["enabled"] = number == 10
-        if number == 14:
-            fake.status["tokens"] += 500
+        server.tokens += 500 * (number == UNTIMED + 14)
 
-    fake.on_request = meddle
+    server.on_request = meddle
     status, printed, report = ab("--min-speedup", "1e-9")
-    rounds = report["levels"][0]["rounds"]
-    assert [round_["switch_flipped"] for round_ in rounds] == [True, False, False, False]
-    assert [round_["foreign_tokens"] for round_ in rounds] == [0, 500 - 6, 0, 0]
-    assert status == 3 and "flipped the switch in 1 of 4" in printed and "other traffic" in printed
+    assert [x["foreign_tokens"] for x in report["levels"][0]["rounds"]] == [0, 500 - 6, 0, 0]
+    assert status == 0 and "other traffic" in printed
 
 
-def test_a_switch_that_cannot_be_restored_is_explained(fake, ab):
-    fake.on_request = lambda number: setattr(fake, "has_switch", number < 25)
+@pytest.mark.parametrize(
+    ("request_number", "enabled", "rounds"),
+    [(25, False, 2), (25, True, 2), (31, False, 2), (48, False, 3)],
+    ids=["off in stock's turn", "on in stock's turn", "off in the other", "off in the last"],
+)
+def test_an_operators_flip_ends_the_run_and_stands(server, ab, request_number, enabled, rounds):
+    server.on_request = lambda number: number == UNTIMED + request_number and server.flip(enabled)
     status, printed, report = ab()
-    assert (status, len(report["levels"][0]["rounds"]), fake.status["enabled"]) == (1, 2, False)
+    assert (status, server.each("enabled")) == (1, [enabled] * 2) and "curl" not in printed
+    assert len(report["levels"][0]["rounds"]) == rounds and "someone else" in report["stopped"]
+    assert len(server.requests) < UNTIMED + request_number + 6
+
+
+def test_a_roll_back_just_ahead_of_the_last_flip_stands_too(server, ab, monkeypatch):
+    monkeypatch.setattr("vllm_mpk.ab.switch.RETRY_PAUSES", (0, 0))
+
+    def roll_back(index, flip):
+        if flip and len(server.requests) == UNTIMED + 48:
+            server.engines[index].enable(False)
+
+    server.on_engine_call = roll_back
+    status, _, report = ab()
+    assert (status, server.each("enabled")) == (1, [False] * 2)
+    assert "someone else" in report["stopped"]
+
+
+@pytest.mark.parametrize("change", [lambda server: None, as_released])
+def test_with_two_urls_a_flip_that_was_undone_ends_the_run(server, ab, change):
+    change(server)
+    flips = {UNTIMED + 14: False, UNTIMED + 16: True}
+    server.on_request = lambda number: number in flips and server.flip(flips[number])
+    status, _, report = ab("--url", server.url)
+    assert (status, len(report["levels"][0]["rounds"])) == (1, 1)
+    assert "someone else" in report["stopped"]
+
+
+def test_a_switch_that_cannot_be_restored_is_explained(server, ab, monkeypatch):
+    def refuse(path):
+        return path.endswith("enable") and len(server.requests) > UNTIMED + 24 and error(KEY)
+
+    monkeypatch.setattr("vllm_mpk.ab.switch.RETRY_PAUSES", (0, 0))
+    server.on_route = refuse
+    status, printed, report = ab()
+    assert (status, len(report["levels"][0]["rounds"]), server.each("enabled")[0]) == (1, 2, False)
     (advice,) = (line for line in printed.splitlines() if line.startswith("curl "))
-    assert f"{fake.url}/v1/mpk/enable" in advice and """'{"enabled": true}'""" in advice
+    assert f"{server.url}/v1/mpk/enable" in advice and """'{"enabled": true}'""" in advice
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_restores_the_switch_though_no_one_reads_the_output(fake, tmp_path, number):
+def test_a_signal_restores_the_switch_though_no_one_reads_the_output(server, tmp_path, number):
     def stop(request):
-        if request == 25:  # stock's turn in the third round
+        if request == UNTIMED + 25:  # This is stock's turn in the third round.
             process.stdout.close()
             os.kill(process.pid, number)
 
-    fake.on_request = stop
-    command = [*VLLM_MPK, "ab", "--url", fake.url, "--api-key", KEY, "--out", tmp_path, *LOAD]
+    server.on_request = stop
+    command = [*VLLM_MPK, "ab", "--url", server.url, "--api-key", KEY, "--out", tmp_path, *LOAD]
     process = subprocess.Popen(
         ["env", "--default-signal", *command, "--rounds", "1000"],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     )
-    assert process.wait(300) == 128 + number and fake.status["enabled"]
+    assert process.wait(300) == 128 + number and all(server.each("enabled"))
     report = json.loads((tmp_path / "report.json").read_text())
     assert len(report["levels"][0]["rounds"]) >= 2 and number.name in report["stopped"]
 
 
-def test_quick_cuts_the_output_and_the_rounds_to_its_budget(fake, ab, monkeypatch):
-    clock = itertools.count(step=plan.QUICK_SECONDS)  # every look at it uses the whole budget
-    monkeypatch.setattr("vllm_mpk.ab.experiment.monotonic", lambda: next(clock))
+def test_quick_cuts_the_output_and_the_rounds_to_its_budget(server, ab, clock):
+    server.on_request = lambda number: setattr(clock, "now", plan.QUICK.budget_seconds + 1)
     status, printed, report = ab("--quick", load=[])
     assert status == 0 and "had time for 2 of 12 rounds" in printed
     assert report["plan"]["output_len"] == plan.SHORTEST_OUTPUT
 
 
 @pytest.mark.parametrize(
-    ("change", "flags", "message"),
+    ("flags", "step", "chunk"),
     [
-        ({}, ["--api-key", "another-secret"], "HTTP 401"),
-        ({}, ["--model", "other"], "does not serve other. It serves fake."),
-        ({}, ["--url", "http://me:a/secret@127.0.0.1"], "--url must look like"),
-        ({}, ["--prompts", "missing.jsonl"], "cannot read missing.jsonl"),
-        ({}, ["--out", __file__], "as a folder"),
-        ({"has_plugin": False}, [], "--executor mpk"),
-        ({"status": {"enabled": False, "declined": "quantised weights"}}, [], "quantised weights"),
+        (["--quick"], 40, b""),
+        (["--quick"], 40, b": keep-alive\n\n"),
+        ([], 400, b": keep-alive\n\n"),
+        ([], 400, event({"choices": [{"text": ""}]})),
     ],
 )
-def test_what_cannot_run_gets_one_line_and_touches_nothing(fake, ab, change, flags, message):
-    vars(fake).update(change)
-    status, printed, report = ab(*flags)
-    assert (status, report, fake.flips, fake.requests) == (1, None, [], [])
-    assert message in printed and printed.count("\n") == 1
+def test_a_stalled_stream_ends_the_run_in_time(server, ab, clock, flags, step, chunk):
+    def stall(number):
+        if number == (9 if flags else 21):  # This is stock's turn in the third round.
+            clock.step = step
+            return endless(chunk)
+
+    server.on_request = stall
+    status, _, report = ab("--concurrency", "1", *flags)
+    assert (status, server.each("enabled")) == (1, [True] * 2) and "stalled" in report["stopped"]
+    assert len(report["levels"][0]["rounds"]) == 2
+    assert not flags or clock.now <= plan.QUICK.deadline_seconds + step
 
 
-def test_a_server_that_fails_every_request_is_restored(fake, ab):
-    fake.on_request = lambda number: error("no chat template")
+def test_at_its_deadline_quick_abandons_a_live_stream_and_keeps_whole_pairs(server, ab, clock):
+    def be_late(number):
+        if number == 11:  # This starts the fourth round.
+            clock.now = plan.QUICK.deadline_seconds + 1
+            return endless(TOKEN)
+
+    def use_up_most_of_the_time(path):
+        if len(server.requests) == 10 and "/mpk/" in path:
+            clock.now = plan.QUICK.deadline_seconds
+
+    server.on_request, server.on_route = be_late, use_up_most_of_the_time
+    status, printed, _ = ab("--concurrency", "1", "--quick")
+    assert (status, server.each("enabled")) == (0, [True] * 2) and "2 of 4 rounds" in printed
+
+
+REQUESTS = [
+    {"prompt": "bare"},
+    {"prompt": "own", "top_p": 0.9, "n": 2, "max_tokens": 200, "min_tokens": 150, "logprobs": 1},
+    {"prompt": "lora", "model": "adapter", "stream": False, "extra_body": {"bad_words": ["a"]}},
+    {"messages": [{"role": "user", "content": "chat"}], "model": "gpt-4o", "max_tokens": 5},
+]
+
+
+@pytest.fixture
+def sent(server, ab, tmp_path):
+    """Runs REQUESTS. Returns the last body that the server got for each, and the report."""
+
+    def sent(*flags):
+        (path := tmp_path / "requests.json").write_text(json.dumps(REQUESTS))
+        load = ["--concurrency", "4", "--rounds", "2"]
+        status, _, report = ab("--prompts", path, *flags, load=load)
+        assert status == 0
+        bodies = {body.pop("prompt", "chat"): body for body in server.requests}
+        for body in bodies.values():
+            assert body.pop("stream") and body.pop("stream_options") and body.pop("cache_salt")
+            del body["enabled"]
+        return bodies, report
+
+    return sent
+
+
+def test_each_request_keeps_its_own_settings(sent):
+    bodies, report = sent()
+    greedy = {"model": "base", "temperature": 0}
+    assert bodies == {
+        "bare": {**greedy, "max_tokens": 128},
+        "own": {"model": "base", "top_p": 0.9, "n": 2}
+        | {"max_tokens": 200, "min_tokens": 150, "logprobs": 1},
+        "lora": {**greedy, "model": "adapter", "bad_words": ["a"], "max_tokens": 128},
+        "chat": {**greedy, "messages": REQUESTS[3]["messages"], "max_completion_tokens": 5},
+    }
+    (level,) = report["levels"]
+    assert level["agreement"]["compared"] == 18  # The six sampled answers cannot be compared.
+    assert not any(round_["foreign_tokens"] for round_ in level["rounds"])
+    assert "Requests that name the model gpt-4o went to base." in report["notes"]
+
+
+def test_flags_override_a_requests_length_and_model(sent):
+    bodies, _ = sent("--output-len", "9", "--model", "base")
+    assert (bodies["own"]["max_tokens"], bodies["own"]["min_tokens"]) == (9, 9)
+    assert (bodies["chat"]["max_completion_tokens"], bodies["lora"]["model"]) == (5, "base")
+
+
+def test_the_openai_key_is_never_sent(server, ab, monkeypatch):
+    monkeypatch.delenv("VLLM_API_KEY")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
     status, printed, _ = ab()
-    assert (status, fake.flips[0], fake.status["enabled"]) == (1, False, True)
+    assert (status, server.authorizations) == (1, {None}) and "Set VLLM_API_KEY" in printed
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "message"),
+    [
+        (None, ["--api-key", "another-secret"], "HTTP 401"),
+        (None, ["--model", "other"], "does not serve other. It serves base, adapter."),
+        (None, ["--url", "http://me:a/secret@127.0.0.1"], "--url must look like"),
+        (None, ["--prompts", "missing.jsonl"], "cannot read missing.jsonl"),
+        (None, ["--out", __file__], "as a folder"),
+        (without_plugin, [], "--executor mpk"),
+        (as_released, ["--allow-enable"], "Upgrade the server"),
+        (lambda x: setattr(x.engines[0], "declined", "quantised weights"), [], "quantised weights"),
+        (lambda x: x.flip(False), [], "switched off on .* --allow-enable"),
+        (
+            lambda x: x.engines[1].enable(False, 0),
+            ["--allow-enable"],
+            'another run.*"enabled": true',
+        ),
+    ],
+)
+def test_what_cannot_run_gets_one_line_and_touches_nothing(server, ab, change, flags, message):
+    if change:
+        change(server)
+    flips = server.each("flips")
+    status, printed, report = ab(*flags)
+    assert (status, report, server.each("flips"), server.requests) == (1, None, flips, [])
+    assert re.search(message, printed) and printed.count("\n") == 1
+
+
+def test_a_server_that_fails_every_request_is_restored(server, ab):
+    server.on_request = lambda number: error("no chat template")
+    status, printed, _ = ab()
+    assert (status, server.requests[0]["enabled"], all(server.each("enabled"))) == (1, False, True)
     assert "no chat template" in printed
 
 
@@ -243,9 +363,9 @@ def test_an_unreachable_server_is_named_without_its_password(ab):
     assert status == 1 and printed.startswith(f"vllm-mpk: cannot reach http://{host}: ")
 
 
-def test_it_runs_without_torch_vllm_and_transformers(fake, tmp_path):
+def test_it_runs_without_torch_vllm_and_transformers(server, tmp_path):
     hide = "import sys; sys.modules.update(torch=None, vllm=None, transformers=None)"
     script = f"{hide}; from vllm_mpk.cli.main import main; main()"
-    command = [sys.executable, "-c", script, "ab", "--url", fake.url, "--out", tmp_path, *LOAD]
-    done = run(command, env={**PLAIN, "OPENAI_API_KEY": KEY})
+    command = [sys.executable, "-c", script, "ab", "--url", server.url, "--out", tmp_path, *LOAD]
+    done = run(command, env={**PLAIN, "VLLM_API_KEY": KEY})
     assert done.returncode == 0 and (tmp_path / "report.html").exists(), done.stderr

@@ -9,13 +9,11 @@ from vllm.benchmarks.lib.endpoint_request_func import RequestFuncOutput
 from vllm.benchmarks.serve import calculate_metrics
 
 from vllm_mpk.ab.experiment import Round, Turn
-from vllm_mpk.ab.findings import gate
-from vllm_mpk.ab.levels import level
 from vllm_mpk.ab.load import Reply
-from vllm_mpk.ab.metrics import figures
 from vllm_mpk.ab.plan import QUICK, fitted
 from vllm_mpk.ab.prompts import Prompt
-from vllm_mpk.ab.speedup import speedup
+from vllm_mpk.ab.report import gate, level
+from vllm_mpk.ab.stats import figures, median_tpot, speedup
 
 PROMPT = Prompt([1, 2, 3])
 
@@ -25,7 +23,7 @@ def test_the_figures_are_those_of_vllm_bench_serve():
     replies, outputs = [Reply(PROMPT, error="failed")], [RequestFuncOutput(success=False)]
     for chunks in range(1, 30):
         ttft, *itl = gaps = random.uniform(0.01, 0.2, chunks)
-        tokens = 1 + int(random.integers(1, 5, chunks - 1).sum())  # in bursts
+        tokens = 1 + int(random.integers(1, 5, chunks - 1).sum())  # They come in bursts.
         replies.append(Reply(PROMPT, list(gaps.cumsum()), prompt_tokens=3, tokens=tokens))
         times = {"ttft": ttft, "itl": itl, "latency": gaps.sum()}
         outputs.append(RequestFuncOutput(success=True, prompt_len=3, output_tokens=tokens, **times))
@@ -37,6 +35,11 @@ def test_the_figures_are_those_of_vllm_bench_serve():
         assert ours.pop(name) == pytest.approx(expected)
     theirs.update(input_tokens=theirs["total_input"], output_tokens=theirs["total_output"])
     assert ours == pytest.approx({name: theirs[name] for name in ours})
+
+
+def test_tpot_counts_the_tokens_of_one_choice():
+    three = Prompt("a", settings={"n": 3})
+    assert median_tpot([Reply(three, [1.0, 3.0], tokens=3 * 11)]) == pytest.approx(0.2)
 
 
 def simulated(truth, noise, rounds):
@@ -53,9 +56,9 @@ def test_the_interval_covers_the_truth_95_times_in_100(rounds):
 @pytest.mark.parametrize(
     ("truth", "noise", "rounds", "verdict", "least"),
     [
-        (1, 0.2, 4, "no difference", 930),  # a busy CPU
+        (1, 0.2, 4, "no difference", 930),  # This is a busy CPU.
         (1, 0.01, 8, "no difference", 985),
-        (1.003, 0.0005, 8, "no difference", 1000),  # significant on a GPU, and of no account
+        (1.003, 0.0005, 8, "no difference", 1000),  # This is significant, but of no account.
         (1.02, 0.003, 8, "faster", 995),
         (1.25, 0.05, 4, "faster", 990),
         (0.9, 0.02, 8, "slower", 995),
@@ -67,7 +70,7 @@ def test_verdicts_in_a_thousand_runs(truth, noise, rounds, verdict, least):
 
 def test_rounds_are_paired_so_that_drift_cancels():
     def turn(tpot, text):
-        return Turn([Reply(PROMPT, [0.5, 0.5 + 10 * tpot], text, tokens=11)], 1.0, None)
+        return Turn([Reply(PROMPT, [0.5, 0.5 + 10 * tpot], {0: text}, tokens=11)], 1.0, None)
 
     rounds = [
         Round(1, drift % 2, [turn(0.006 * drift, "a b c"), turn(0.004 * drift, "a b d")])
@@ -82,7 +85,7 @@ def test_rounds_are_paired_so_that_drift_cancels():
 
 
 def test_outputs_without_text_are_not_counted_as_the_same():
-    turn = Turn([Reply(PROMPT, [1, 2], text, tokens=2) for text in ("", "a")], 1.0, None)
+    turn = Turn([Reply(PROMPT, [1, 2], {0: text}, tokens=2) for text in ("", "a")], 1.0, None)
     agreement = level([Round(1, 0, [turn, turn])], redact=str)["agreement"]
     assert (agreement["identical"], agreement["compared"]) == (1, 1)
 

@@ -85,3 +85,4 @@ def test_a_conditional_flip_needs_each_engines_count(client, if_flips, code, ena
     status = client.get("/v1/mpk/status").json()
     assert (response.status_code, [x["enabled"] for x in status["engines"]]) == (code, enabled)
     assert status["configured"] and status["flips"] == enabled.count(False)
+    assert code != 409 or response.json()["accepted"] == [not x for x in enabled]

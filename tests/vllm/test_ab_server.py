@@ -78,12 +78,37 @@ def test_own_prompts_go_to_both_apis_and_one_too_long_is_named(server, tmp_path)
         assert (arm["completed"], arm["failed"], arm["input_tokens"]) == (4, 2, 2 * (2 + 3))
 
 
-def test_ctrl_c_restores_the_switch_and_keeps_the_rounds(server, tmp_path):
+def test_a_requests_own_settings_choose_its_path(server, tmp_path):
+    table = "prompt,ignore_eos,n,max_tokens,presence_penalty\nw5 w6,true,2,4,0.5\n"
+    (prompts := tmp_path / "prompts.csv").write_text(table)
+    before = status(server)
+    done = run(command(server, tmp_path, *LOAD, "--concurrency", "1", "--prompts", prompts))
+    assert done.returncode == 0, done.stderr
+    (level,) = report_in(tmp_path)["levels"]
+    assert [arm["output_tokens"] for arm in level["arms"]] == [6 * 2 * 4] * 2
+    # A penalty needs vLLM's sampler, so the megakernel ran but never sampled.
+    after = status(server)
+    assert after["launches"] > before["launches"] and after["bursts"] == before["bursts"]
+
+
+def test_a_roll_back_during_a_run_stands(server, tmp_path):
     flags = [*LOAD, "--concurrency", "1", "--input-len", "8", "--rounds", "1000"]
+    try:
+        with subprocess.Popen(command(server, tmp_path, *flags), stderr=subprocess.PIPE) as process:
+            assert any(b"round 2/" in line for line in process.stderr)  # Stock goes next.
+            switch(server, False).raise_for_status()
+            assert b"someone else flipped the switch" in process.stderr.read()
+        assert process.returncode == 1 and not status(server)["enabled"]
+    finally:
+        switch(server, True)
+
+
+def test_ctrl_c_restores_the_switch_and_keeps_the_rounds(server, tmp_path):
+    flags = [*LOAD, "--concurrency", "1", "--input-len", "8", "--rounds", "1000", "--allow-enable"]
     switch(server, False).raise_for_status()
     try:
         with subprocess.Popen(command(server, tmp_path, *flags), stderr=subprocess.PIPE) as process:
-            assert any(b"round 3/" in line for line in process.stderr)  # it ends switched on
+            assert any(b"round 3/" in line for line in process.stderr)  # It ends switched on.
             process.send_signal(signal.SIGINT)
             assert b"Traceback" not in process.stderr.read()
         assert process.returncode == 130 and not status(server)["enabled"]

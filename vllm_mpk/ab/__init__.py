@@ -1,1 +1,1 @@
-"""`vllm-mpk ab`: times two arms through the OpenAI API. It imports neither torch nor vLLM."""
+"""`vllm-mpk ab` times two arms through the OpenAI API. It imports neither torch nor vLLM."""

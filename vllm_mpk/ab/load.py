@@ -8,87 +8,121 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_mpk.ab.prompts import Prompt
-from vllm_mpk.ab.server import NETWORK_ERRORS, Server
+from vllm_mpk.ab.server import NETWORK_ERRORS, Models, Server
 
 
-@dataclass
+@dataclass(eq=False)
 class Reply:
     prompt: Prompt
-    arrivals: list[float] = field(default_factory=list)  # of chunks, in seconds since sending
-    text: str = ""
+    arrivals: list[float] = field(default_factory=list)  # They are in seconds since sending.
+    texts: dict[int, str] = field(default_factory=dict)  # They are keyed by the choice's index.
+    max_tokens: int = 0  # This is the most that all choices together may make.
     prompt_tokens: int = 0
-    tokens: int = 0  # from usage, since a chunk may hold several
+    tokens: int = 0  # This comes from `usage`, because a chunk may hold several tokens.
     error: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(text for _, text in sorted(self.texts.items()))
 
 
 @dataclass(frozen=True)
 class Load:
     prompts: list[Prompt]
     concurrency: int
-    output_len: int
+    output_len: int  # This is for requests that set no length of their own.
+    caps_output: bool  # If this is set, `output_len` also shortens those that do.
+
+    def max_tokens(self, prompt: Prompt) -> int:
+        wanted = prompt.settings.get("max_tokens", self.output_len)
+        return min(wanted, self.output_len) if self.caps_output else wanted
 
 
-async def send_load(server: Server, model: str, load: Load) -> tuple[list[Reply], float]:
-    """The replies in the prompts' order, and the seconds that they took together."""
+async def send_load(
+    server: Server, models: Models, load: Load, in_flight: set[Reply]
+) -> tuple[list[Reply], float]:
+    """Returns the replies in the prompts' order, and the seconds that they took together.
+
+    Each reply is in `in_flight` while it is awaited, so that the caller can watch for a stall.
+    """
     slots = asyncio.Semaphore(load.concurrency)
 
     async def send(prompt: Prompt) -> Reply:
+        max_tokens = load.max_tokens(prompt)
+        reply = Reply(prompt, max_tokens=max_tokens * prompt.choices)
         async with slots:
-            return await _send(server, prompt, _body(model, prompt, load.output_len))
+            in_flight.add(reply)
+            error = await _stream(server, _body(models, prompt, max_tokens), reply)
+            in_flight.remove(reply)
+        return Reply(prompt, max_tokens=reply.max_tokens, error=error) if error else reply
 
     started = time.perf_counter()
     replies = await asyncio.gather(*map(send, load.prompts))
     return replies, time.perf_counter() - started
 
 
-def _body(model: str, prompt: Prompt, output_len: int) -> dict[str, Any]:
+def _body(models: Models, prompt: Prompt, max_tokens: int) -> dict[str, Any]:
+    """A request's own settings decide its path through the server, so they are sent as they are."""
+    settings = {name: value for name, value in prompt.settings.items() if name != "max_tokens"}
+    if not prompt.sets_sampling:
+        settings["temperature"] = 0
+    if prompt.is_synthetic:  # `vllm bench serve` also overrides the model's default penalty.
+        settings.update(ignore_eos=True, repetition_penalty=1.0)
+    if "min_tokens" in settings:
+        settings["min_tokens"] = min(settings["min_tokens"], max_tokens)
     return {
-        "model": model,
+        **settings,
+        "model": models.choose(settings.get("model")),
         "messages" if prompt.is_chat else "prompt": prompt.content,
-        "max_completion_tokens" if prompt.is_chat else "max_tokens": output_len,
-        "ignore_eos": prompt.is_synthetic,
-        "temperature": 0,
-        "repetition_penalty": 1.0,  # as `vllm bench serve` sends, over the model's own default
-        "cache_salt": uuid.uuid4().hex,  # or the second arm would find the first one's prefixes
+        "max_completion_tokens" if prompt.is_chat else "max_tokens": max_tokens,
+        "cache_salt": uuid.uuid4().hex,  # Otherwise the second arm would hit the prefix cache.
         "stream": True,
         "stream_options": {"include_usage": True},
     }
 
 
-async def _send(server: Server, prompt: Prompt, body: dict[str, Any]) -> Reply:
-    url = server.url + ("/v1/chat/completions" if prompt.is_chat else "/v1/completions")
-    reply, sent = Reply(prompt), time.perf_counter()
+async def _stream(server: Server, body: dict[str, Any], reply: Reply) -> str | None:
+    """Fills in the reply. Returns the error, if there was one."""
+    url = server.url + ("/v1/chat/completions" if reply.prompt.is_chat else "/v1/completions")
+    sent = time.perf_counter()
     try:
         async with server.session.post(url, json=body, headers=server.address.headers) as response:
             if not response.ok:
-                return Reply(prompt, error=await server.refusal(response))
+                return await server.refusal(response)
             async for line in response.content:
-                if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-                    _take(reply, time.perf_counter() - sent, json.loads(data))
-    except (*NETWORK_ERRORS, ValueError) as error:
-        return Reply(prompt, error=server.explain(error))
+                if not line.startswith(b"data:"):
+                    continue
+                if (data := line[5:].strip()) == b"[DONE]":
+                    break
+                _record(reply, time.perf_counter() - sent, json.loads(data))
+    except (*NETWORK_ERRORS, ValueError, RecursionError) as error:
+        return server.explain(error)
     if not (reply.arrivals and reply.tokens):
-        return Reply(prompt, error="the stream ended without output or without its usage")
-    return reply
+        return "the stream ended without output or without its usage"
+    return None
 
 
-def _take(reply: Reply, arrival: float, chunk: Any) -> None:
+def _record(reply: Reply, arrival: float, chunk: Any) -> None:
     match chunk:
         case {"error": {"message": message}} | {"error": message} if message:
             raise ValueError(message)
-        case {"choices": [choice, *_]} if (text := _output(choice)) is not None:
+        case {"choices": [dict(choice), *_]} if (text := _output(choice)) is not None:
+            index = choice.get("index") or 0
             reply.arrivals.append(arrival)
-            reply.text += text
+            reply.texts[index] = reply.texts.get(index, "") + text
     match chunk:
         case {"usage": {"prompt_tokens": int(prompt_tokens), "completion_tokens": int(tokens)}}:
             reply.prompt_tokens, reply.tokens = prompt_tokens, tokens
 
 
 def _output(choice: dict[str, Any]) -> str | None:
-    """A chunk's text, which is empty for a special token, or None if it carries no token."""
+    """Returns a chunk's text, which is empty for a special token, or None if it has no token."""
     if (delta := choice.get("delta")) is None:
         return choice.get("text") or ""
-    text = "".join(delta.get(key) or "" for key in ("reasoning", "content"))
-    if text or delta.get("tool_calls") or (delta.get("content") == "" and "role" not in delta):
+    functions = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
+    pieces = [delta.get("reasoning") or delta.get("reasoning_content"), delta.get("content")]
+    pieces += [function.get(key) for function in functions for key in ("name", "arguments")]
+    text = "".join(filter(None, pieces))
+    if text or functions or (delta.get("content") == "" and "role" not in delta):
         return text
     return None

@@ -1,17 +1,23 @@
 """Renders a report as one HTML file that needs nothing else."""
 
+import io
 from base64 import b64encode
+from typing import Any
 
 import jinja2
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from vllm_mpk.ab import summary
-from vllm_mpk.ab.findings import Report
-from vllm_mpk.ab.plots import plots
-from vllm_mpk.ab.report import FORMAT
+from vllm_mpk.ab.report import FORMAT, Report
+
+_COLORS = ("#9aa5b1", "#2563eb")  # These are the baseline's and the candidate's.
+_INK = "#1f2933"
 
 
 def render(report: Report) -> str:
-    """Takes a loaded report.json."""
+    """Returns the HTML for a loaded report.json."""
     if report.get("format") != FORMAT:
         raise ValueError(f"this version reads report format {FORMAT}, not {report.get('format')}")
     environment = jinja2.Environment(
@@ -21,5 +27,56 @@ def render(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    svg = b64encode(plots(report)).decode()
+    svg = b64encode(_plots(report)).decode()
     return environment.get_template("report.html").render(report=report, summary=summary, svg=svg)
+
+
+def _plots(report: Report) -> bytes:
+    """Returns all the plots as one SVG."""
+    levels, names = report["levels"], [arm["name"] for arm in report["arms"]]
+    figure = Figure(figsize=(11.5, 3.4), layout="constrained")
+    gain, tpot, throughput = figure.subplots(1, 3, gridspec_kw={"wspace": 0.06})
+    _speedups(gain, levels, report["plan"]["band"])
+    arms = [[level["arms"][i] for level in levels] for i in (0, 1)]
+    _bars(tpot, [[(f["tpot_ms"] or {}).get("median", np.nan) for f in arm] for arm in arms])
+    _bars(throughput, [[f["output_throughput"] for f in arm] for arm in arms])
+    figure.legend(tpot.containers, names, loc="outside lower right", ncols=2, frameon=False)
+    for axes, title in {
+        gain: "Speed-up: rounds and 95% interval",
+        tpot: "Median TPOT, ms (lower is better)",
+        throughput: "Output tokens/s (higher is better)",
+    }.items():
+        axes.set_title(title, loc="left", fontsize=10.5, fontweight="bold", color=_INK)
+        axes.set_xticks(range(len(levels)), [str(level["concurrency"]) for level in levels])
+        axes.set_xlim(-0.6, len(levels) - 0.4)
+        axes.set_xlabel("Concurrency", color=_INK)
+        axes.spines[["top", "right", "left"]].set_visible(False)
+        axes.spines["bottom"].set_color(_COLORS[0])
+        axes.tick_params(length=0, labelsize=9, labelcolor=_INK)
+        axes.grid(axis="y", color="#e4e7eb")
+        axes.set_axisbelow(True)
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None})
+    return svg.getvalue()
+
+
+def _speedups(axes: Axes, levels: list[dict[str, Any]], band: float) -> None:
+    axes.axhspan(1 - band, 1 + band, color=_COLORS[0], alpha=0.25, linewidth=0)
+    axes.axhline(1, color=_COLORS[0], linewidth=1)
+    for x, level in enumerate(levels):
+        ratios = [round_["speedup"] or np.nan for round_ in level["rounds"]]
+        across = x + np.linspace(-0.34, -0.14, len(ratios))
+        axes.plot(across, ratios, ".", color=_COLORS[1], alpha=0.4, markersize=5)
+        if gain := level["speedup"]:
+            ratio = gain["ratio"]
+            reach = [[ratio - gain["low"]], [gain["high"] - ratio]]
+            axes.errorbar(x, ratio, reach, fmt="o", color=_COLORS[1], capsize=4, markersize=5)
+            axes.text(x + 0.1, ratio, f"{ratio:.2f}", va="center", fontsize=9, color=_INK)
+    axes.margins(y=0.15)
+
+
+def _bars(axes: Axes, arms: list[list[float]]) -> None:
+    for values, color, shift in zip(arms, _COLORS, (-0.21, 0.21), strict=True):
+        bars = axes.bar(np.arange(len(values)) + shift, values, width=0.4, color=color)
+        axes.bar_label(bars, fmt=summary.rounded, padding=2, fontsize=7.5, color=_INK)
+    axes.margins(y=0.12)

@@ -3,18 +3,21 @@
 import importlib.metadata
 import itertools
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from datetime import UTC, datetime
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
-from vllm_mpk.ab.arms import Arm
-from vllm_mpk.ab.experiment import Experiment, Failure
-from vllm_mpk.ab.findings import Report, gate, notes, problems
-from vllm_mpk.ab.levels import level
-from vllm_mpk.ab.speedup import BAND
+from vllm_mpk.ab.experiment import Arm, Experiment, Failure, Round, Turn
+from vllm_mpk.ab.stats import BAND, figures, median_tpot, speedup
 
+Report = dict[str, Any]
 FORMAT = 1
+_SAMPLES = 2
+_EXCERPT_CHARACTERS = 100
+_WIDE = 1.1  # If an interval's ends differ by more than this ratio, "no difference" says little.
 
 
 def build_report(
@@ -23,6 +26,7 @@ def build_report(
     plan = experiment.plan
     first, second = (arm.server.address for arm in experiment.arms)
     by_level = itertools.groupby(experiment.rounds, lambda round_: round_.concurrency)
+    settings = _settings_sent(experiment)
     report = {
         "format": FORMAT,
         "version": importlib.metadata.version("vllm-mpk"),
@@ -35,6 +39,8 @@ def build_report(
             "prompts": prompts and prompts.name,
             "input_len": None if prompts else plan.input_len,
             "output_len": plan.output_len,
+            "caps_output": plan.caps_output or not any("max_tokens" in x for x in settings),
+            "settings": sorted({first.quote(name) for fields in settings for name in fields}),
             "band": BAND,
         },
         "levels": [
@@ -44,24 +50,165 @@ def build_report(
         "failures": _failures(experiment.failures),
         "stopped": stopped,
     }
-    report["problems"] = list(problems(report))
-    report["notes"] = list(notes(report))
+    report["problems"] = list(_problems(report))
+    report["notes"] = [*_notes(report), *_replaced_models(experiment)]
     report["gate"] = minimum and gate(report, minimum)
     return report
 
 
 def _arm(arm: Arm) -> dict[str, Any]:
-    status, quote = arm.found or {}, arm.server.address.quote
+    status, quote = arm.switch.found if arm.switch else {}, arm.server.address.quote
     return {
         "name": arm.name,
         "url": arm.server.url,
-        "model": quote(arm.model),
+        "model": quote(arm.models.default),
         "has_plugin": bool(status),
-        "enabled": arm.is_enabled,
+        "enabled": status.get("enabled", False) if arm.flips_to is None else arm.flips_to,
         "backend": status.get("backend"),
         "device": status.get("device") and quote(status["device"]),
     }
 
 
+def _settings_sent(experiment: Experiment) -> list[dict[str, Any]]:
+    return [x.prompt.settings for round_ in experiment.rounds for x in round_.turns[0].replies]
+
+
+def _replaced_models(experiment: Experiment) -> list[str]:
+    named = [fields["model"] for fields in _settings_sent(experiment) if "model" in fields]
+    notes = {
+        arm.server.address.quote(f"Requests that name the model {name} went to {chosen}.")
+        for arm, name in itertools.product(experiment.arms, named)
+        if (chosen := arm.models.choose(name)) != name
+    }
+    return sorted(notes)
+
+
 def _failures(failures: list[Failure]) -> list[dict[str, Any]]:
     return [{**asdict(failure), "count": count} for failure, count in Counter(failures).items()]
+
+
+def level(rounds: list[Round], redact: Callable[[str], str]) -> dict[str, Any]:
+    """Reduces one concurrency's rounds to its entry in the report."""
+    entries = [round_entry(round_) for round_ in rounds]
+    gain = speedup([entry["speedup"] for entry in entries if entry["speedup"]])
+    return {
+        "concurrency": rounds[0].concurrency,
+        "speedup": gain and asdict(gain),
+        "arms": [_arm_figures([round_.turns[i] for round_ in rounds]) for i in (0, 1)],
+        "agreement": _agreement(rounds, redact),
+        "rounds": entries,
+    }
+
+
+def round_entry(round_: Round) -> dict[str, Any]:
+    baseline, candidate = tpots = [median_tpot(turn.replies) for turn in round_.turns]
+    return {
+        "first": round_.first,
+        "tpot_ms": [tpot and 1e3 * tpot for tpot in tpots],
+        "speedup": baseline / candidate if baseline and candidate else None,
+        "switch_flipped": False,  # Format 1 has this key, but no round with a flip is reported.
+        "foreign_tokens": sum(turn.counts.foreign for turn in round_.turns if turn.counts),
+    }
+
+
+def _arm_figures(turns: list[Turn]) -> dict[str, Any]:
+    replies = [reply for turn in turns for reply in turn.replies]
+    counts = [turn.counts for turn in turns if turn.counts]
+    megakernel = sum(count.megakernel for count in counts)
+    fallbacks = sum((Counter(count.fallbacks) for count in counts), Counter[str]())
+    counters = {
+        "megakernel_tokens": megakernel,
+        "megakernel_share": megakernel / max(1, megakernel + fallbacks.total()),
+        "fallbacks": dict(fallbacks.most_common()),
+    }
+    return {
+        **figures(replies, sum(turn.seconds for turn in turns)),
+        "counters": counters if counts else None,
+    }
+
+
+def _agreement(rounds: list[Round], redact: Callable[[str], str]) -> dict[str, Any]:
+    pairs = [
+        (a, b)
+        for round_ in rounds
+        for a, b in zip(*(turn.replies for turn in round_.turns), strict=True)
+        # A server without a tokenizer sends no text, and that is not agreement.
+        if (a.text or b.text) and not (a.error or b.error) and a.prompt.is_repeatable
+    ]
+    differing = [(a, b) for a, b in pairs if a.text != b.text]
+    return {
+        "compared": len(pairs),
+        "identical": len(pairs) - len(differing),
+        "samples": [
+            _sample(*map(redact, (str(a.prompt), a.text, b.text))) for a, b in differing[:_SAMPLES]
+        ],
+    }
+
+
+def _sample(prompt: str, *outputs: str) -> dict[str, Any]:
+    """Returns the text on both sides of the point where the outputs diverge."""
+    shared = commonprefix(outputs)  # noqa: RUF071 (these are not paths)
+    return {
+        "prompt": _start(prompt),
+        "shared": "…" * (len(shared) > _EXCERPT_CHARACTERS) + shared[-_EXCERPT_CHARACTERS:],
+        "endings": [_start(output[len(shared) :]) for output in outputs],
+    }
+
+
+def _start(text: str) -> str:
+    return text[:_EXCERPT_CHARACTERS] + "…" * (len(text) > _EXCERPT_CHARACTERS)
+
+
+def _problems(report: Report) -> Iterator[str]:
+    """Each of these fails --min-speedup, whatever the figures."""
+    if report["stopped"]:
+        yield f"The run ended early, and only its finished rounds count: {report['stopped']}"
+    if failed := sum(failure["count"] for failure in report["failures"]):
+        yield f"Failed requests: {failed}. The latencies are those of the others."
+    for level in report["levels"]:
+        where = f"At concurrency {level['concurrency']}"
+        if not level["speedup"]:
+            yield f"{where}, fewer than two rounds gave a TPOT for both arms."
+        counters = level["arms"][1]["counters"]
+        if counters and not counters["megakernel_tokens"]:
+            reasons = ", ".join(counters["fallbacks"]) or "nothing was decoded"
+            name = report["arms"][1]["name"]
+            yield f"{where}, the megakernel made none of the {name} arm's tokens ({reasons})."
+
+
+def _notes(report: Report) -> Iterator[str]:
+    """A reader should know these before trusting the figures, but they fail nothing."""
+    baseline, candidate = report["arms"]
+    if "reference" in (baseline["backend"], candidate["backend"]):
+        yield "The server runs the reference executor on a CPU: this shows correctness, not speed."
+    if baseline["model"] != candidate["model"]:
+        yield f"The models differ: {baseline['model']} and {candidate['model']}."
+    if not candidate["has_plugin"]:
+        yield "The candidate runs without the plugin, so none of its tokens is the megakernel's."
+    plan = report["plan"]
+    done = sum(len(level["rounds"]) for level in report["levels"])
+    if done < (planned := plan["rounds"] * len(plan["concurrency"])) and not report["stopped"]:
+        yield f"--quick had time for {done} of {planned} rounds."
+    for level in report["levels"]:
+        where = f"At concurrency {level['concurrency']}"
+        if foreign := [n for round_ in level["rounds"] if (n := round_["foreign_tokens"])]:
+            yield (
+                f"{where}, other traffic shared the server in {len(foreign)} of "
+                f"{len(level['rounds'])} rounds ({sum(foreign):,} tokens or more)."
+            )
+        gain = level["speedup"]
+        if gain and gain["verdict"] == "no difference" and gain["high"] / gain["low"] > _WIDE:
+            yield f"{where}, noise could hide a real difference. More rounds narrow the interval."
+
+
+def gate(report: Report, minimum: float) -> dict[str, Any]:
+    measured = {level["concurrency"]: level["speedup"] for level in report["levels"]}
+    misses = []
+    for concurrency in report["plan"]["concurrency"]:
+        if not (gain := measured.get(concurrency)):
+            misses.append(f"concurrency {concurrency} has no interval")
+        elif gain["low"] < minimum:
+            misses.append(f"at concurrency {concurrency} the interval starts at {gain['low']:.3f}")
+    if report["problems"]:
+        misses.append("the run had problems")
+    return {"min_speedup": minimum, "passed": not misses, "misses": misses}

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_mpk.ab.findings import Report
+from vllm_mpk.ab.report import Report
 
 ITL_NOTE = (
     "One streamed chunk may hold several tokens, and ITL is the time between chunks. "
     "Compare TPOT, which counts tokens."
 )
-TEXT_COLUMNS = ("Verdict", "Arm", "Stage", "Error")  # the others hold numbers
+TEXT_COLUMNS = ("Verdict", "Arm", "Stage", "Error")  # The others hold numbers.
 _LATENCIES = {"TTFT": "ttft_ms", "TPOT": "tpot_ms", "ITL": "itl_ms", "End to end": "e2el_ms"}
 
 
@@ -50,6 +50,8 @@ def setting(report: Report) -> str:
     load = f"{plan['input_len']} random tokens in, {plan['output_len']} out"
     if plan["prompts"]:
         load = f"prompts from {plan['prompts']}, up to {plan['output_len']} tokens out"
+        if not plan.get("caps_output", True):  # Some reports of format 1 lack the key.
+            load += " unless a request sets its own limit"
     return " · ".join(filter(None, (models, devices, load)))
 
 
@@ -59,7 +61,7 @@ def gate_line(gate: dict[str, Any]) -> str:
 
 
 def rounded(value: float) -> str:
-    """To three digits or more."""
+    """Keeps three significant digits or more."""
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 

@@ -1,4 +1,4 @@
-"""Progress on stderr, and the report on stdout."""
+"""Prints progress on stderr, and the report on stdout."""
 
 import io
 import os
@@ -12,11 +12,10 @@ from rich.table import Table
 
 from vllm_mpk.ab import summary
 from vllm_mpk.ab.experiment import Round
-from vllm_mpk.ab.findings import Report
-from vllm_mpk.ab.levels import round_entry
 from vllm_mpk.ab.plan import Plan
+from vllm_mpk.ab.report import Report, round_entry
 
-_SHORTER = {"Concurrency": "Conc.", "Megakernel tokens": "Megakernel"}  # to fit 80 columns
+_SHORTER = {"Concurrency": "Conc.", "Megakernel tokens": "Megakernel"}  # These fit 80 columns.
 
 
 class _Console(Console):
@@ -35,7 +34,7 @@ def _console(stderr: bool = False) -> Console:
 
 
 class Progress:
-    """A bar for a terminal, and a line a round, which a log keeps too."""
+    """Draws a bar in a terminal, and prints a line for each round, which a log keeps too."""
 
     def __init__(self, plan: Plan, names: list[str]) -> None:
         self.bar = progress.Progress(
@@ -44,7 +43,7 @@ class Progress:
             progress.TextColumn("{task.description}"),
             console=_console(stderr=True),
             transient=True,
-            refresh_per_second=1,  # drawing takes the interpreter from the timing of chunks
+            refresh_per_second=1,  # Drawing holds the GIL, which delays the timing of chunks.
         )
         self._task = self.bar.add_task("", total=plan.rounds * len(plan.concurrency))
         self._rounds, self._names = plan.rounds, names
@@ -65,13 +64,13 @@ class Progress:
 
 
 def tell(message: object) -> None:
-    with suppress(OSError):  # after SIGHUP the terminal is gone
+    with suppress(OSError):  # After SIGHUP the terminal is gone.
         _console(stderr=True).print(f"vllm-mpk: {message}")
 
 
 def show(report: Report) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # for a locale that is not UTF-8
+        sys.stdout.reconfigure(errors="replace")  # The locale may not be UTF-8.
     out = _console()
     out.print(summary.setting(report))
     for table in summary.tables(report):

@@ -1,4 +1,4 @@
-"""`vllm-mpk ab`: its flags. The work is in `vllm_mpk.ab`, which loads when the command runs."""
+"""The flags of `vllm-mpk ab`. The work is in `vllm_mpk.ab`, which loads when the command runs."""
 
 import argparse
 import math
@@ -11,7 +11,7 @@ from vllm_mpk.ab.plan import FULL
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "Exit status: 0 done, 1 could not run, 2 bad flags, 3 missed --min-speedup, "
+        "Exit status: 0 done, 1 could not run or finish, 2 bad flags, 3 missed --min-speedup, "
         "128 + N stopped by signal N."
     )
     add = parser.add_argument
@@ -22,8 +22,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="once: flip this server's switch, and restore it; "
         "twice: compare two servers as they are, with the first as the baseline",
     )
-    add("--api-key", metavar="KEY", help="default: $OPENAI_API_KEY")
-    add("--model", help="default: the server's first")
+    add("--api-key", metavar="KEY", help="default: $VLLM_API_KEY")
+    add(
+        "--allow-enable",
+        action="store_true",
+        help="run on a server whose megakernel is switched off, and switch it on for its turns",
+    )
+    add("--model", help="default: a request's own, if it is served, or else the server's first")
     add(
         "--concurrency",
         nargs="+",
@@ -33,7 +38,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
-        "--prompts", type=Path, metavar="FILE", help="JSONL, ShareGPT JSON or one prompt a line"
+        "--prompts",
+        type=Path,
+        metavar="FILE",
+        help="requests in JSON, JSONL or CSV, with their settings, or one prompt a line",
     )
     source.add_argument(
         "--input-len",
@@ -43,7 +51,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--output-len",
-        type=_at_least(2),  # TPOT starts at the second token
+        type=_at_least(2),  # TPOT starts at the second token.
         metavar="N",
         help=f"tokens in an answer, or with --prompts the most; default: {FULL.output_len}",
     )
@@ -68,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
         from vllm_mpk.ab.command import ab
 
         return ab(args)
-    except KeyboardInterrupt:  # only while no switch is flipped: the experiment handles its own
+    except KeyboardInterrupt:  # No switch is borrowed here: the experiment has its own handler.
         return 128 + signal.SIGINT
 
 

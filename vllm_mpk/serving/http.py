@@ -10,9 +10,11 @@ from urllib.parse import urlsplit
 
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field, ValidationError
 
 Status = dict[str, Any]
+_REFUSED = "Refused a flip for %s: %r"
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]  # The engines' messages carry no more.
 
 
@@ -44,39 +46,42 @@ def make_router(engines: Engines, logger: Logger) -> APIRouter:
     async def status() -> Status:
         return _combine(await engines(None))
 
-    @router.post("/enable")
-    async def enable(request: Request) -> Status:
+    @router.post("/enable", response_model=Status)
+    async def enable(request: Request) -> Status | JSONResponse:
         """Takes `{"enabled": true}` or `false`, in force from the next step. Returns the status."""
         try:
             _require_allowed_origin(request)
             flip = _read_flip(await request.body())
-            # The log comes first, so that it also has a flip that an engine's failure cuts short.
-            body = flip.model_dump_json(exclude_none=True)
-            logger.info("Flipping the megakernel's switch to %s for %s.", body, _client(request))
-            return await _apply(flip, engines)
+            await _require_possible(flip, engines)
         except HTTPException as error:
-            logger.warning("Refused a flip for %s: %r", _client(request), error.detail)
+            logger.warning(_REFUSED, _client(request), error.detail)
             raise
+        # The log comes first, so that it also has a flip that an engine's failure cuts short.
+        body = flip.model_dump_json(exclude_none=True)
+        logger.info("Flipping the megakernel's switch to %s for %s.", body, _client(request))
+        statuses = await engines(flip)
+        accepted = [status.pop("accepted") for status in statuses]
+        if all(accepted):
+            return _combine(statuses)
+        flips = [status["flips"] for status in statuses]
+        message = f"Someone else flipped the switch: the counts are {flips}, not {flip.if_flips}"
+        logger.warning(_REFUSED, _client(request), message)
+        conflict = {"error": {"message": message}, "accepted": accepted}
+        return JSONResponse(conflict, HTTPStatus.CONFLICT)
 
     return router
 
 
-async def _apply(flip: Flip, engines: Engines) -> Status:
-    if flip.enabled or flip.if_flips is not None:  # A roll-back waits for nothing else.
-        before = _combine(await engines(None))
-        if flip.enabled and (cause := before["declined"]):
-            message = f"The megakernel was declined at start-up: {cause}"
-            raise HTTPException(HTTPStatus.CONFLICT, message)
-        if flip.if_flips is not None and len(flip.if_flips) != len(before["engines"]):
-            message = f"if_flips needs a count for each of the {len(before['engines'])} engines"
-            raise HTTPException(HTTPStatus.BAD_REQUEST, message)
-    statuses = await engines(flip)
-    accepted = [status.pop("accepted") for status in statuses]
-    if not all(accepted):
-        flips = [status["flips"] for status in statuses]
-        message = f"Someone else flipped the switch: the counts are {flips}, not {flip.if_flips}"
+async def _require_possible(flip: Flip, engines: Engines) -> None:
+    if not flip.enabled and flip.if_flips is None:
+        return  # A roll-back waits for nothing.
+    status = _combine(await engines(None))
+    if flip.enabled and (cause := status["declined"]):
+        message = f"The megakernel was declined at start-up: {cause}"
         raise HTTPException(HTTPStatus.CONFLICT, message)
-    return _combine(statuses)
+    if flip.if_flips is not None and len(flip.if_flips) != len(status["engines"]):
+        message = f"if_flips needs a count for each of the {len(status['engines'])} engines"
+        raise HTTPException(HTTPStatus.BAD_REQUEST, message)
 
 
 def _combine(engines: list[Status]) -> Status:
