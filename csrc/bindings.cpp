@@ -46,7 +46,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("MAX_BURST") = kMaxBurst;
   module.attr("MAX_STOPS") = kMaxStops;
   module.attr("MAX_RANKS") = kMaxRanks;
-  module.attr("UNWRITTEN") = kUnwritten;
+  module.attr("UNWRITTEN") = kSentinel;
   module.attr("COUNTER_STRIDE") = kCounterStride;
   module.attr("TICK_NANOSECONDS") = kTickNanoseconds;
   module.attr("WORKER_WARPS") = kWorkerWarps;

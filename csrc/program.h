@@ -27,7 +27,7 @@ constexpr int kMaxOperands = 10;
 constexpr int kMaxBurst = 16;
 constexpr int kMaxStops = 9;
 constexpr int kMaxRanks = 8;
-constexpr u16 kUnwritten = 0xffff;  // This sentinel fills polled buffers between iterations.
+constexpr u16 kSentinel = 0xffff;   // This sentinel fills polled buffers between iterations.
 constexpr int kCounterStride = 32;  // one event a cache line, so that polls do not collide
 
 constexpr int kWorkerWarps = 8;

@@ -16,7 +16,7 @@ struct ResetSentinels : Body {
       for (u32 column = tile.begin + 8 * (32 * worker.warp + worker.lane); column < tile.end;
            column += 8 * 32 * kWorkerWarps)
         ptx::store(reinterpret_cast<uint4*>(output + column),
-                   uint4{kUnwrittenPair, kUnwrittenPair, kUnwrittenPair, kUnwrittenPair});
+                   uint4{kSentinelPair, kSentinelPair, kSentinelPair, kSentinelPair});
     }
   }
 };

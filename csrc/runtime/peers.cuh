@@ -7,7 +7,7 @@
 #pragma once
 
 #include "ptx/math.cuh"
-#include "ptx/system.cuh"
+#include "ptx/memory.cuh"
 #include "runtime/wait.cuh"
 
 namespace mpk {

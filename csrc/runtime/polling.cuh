@@ -1,7 +1,7 @@
 // A task can wait for its input by polling the data itself. Between iterations every 16 bits of a
-// polled buffer hold a sentinel, kUnwritten, and an iteration writes each element once. So a reader
-// that sees anything else has the final value. That needs no fence, which would wait for all the
-// weights in flight.
+// polled buffer hold the sentinel, and an iteration writes each element once. So a reader that sees
+// anything else has the final value. That needs no fence, which would wait for all the weights in
+// flight.
 //
 // This relies on one behaviour of sm_90 that PTX does not promise. A producer may store 16 bits
 // while a reader polls them within a load of 32 or 128, or the other way round. PTX calls that a
@@ -19,13 +19,13 @@
 
 namespace mpk {
 
-constexpr u32 kUnwrittenPair = kUnwritten * 0x10001u;
+constexpr u32 kSentinelPair = kSentinel * 0x10001u;
 
 // The sentinel is a NaN, and PTX leaves open which NaN an instruction returns. Weights may hold any
 // bits too. So every output goes through one of these, which turn the sentinel into the next NaN
 // and change nothing else. Each is one integer minimum for each register.
 __device__ inline u32 avoid_sentinel(u32 pair) {
-  return ptx::min_halves(pair, kUnwrittenPair - 0x10001);
+  return ptx::min_halves(pair, kSentinelPair - 0x10001);
 }
 
 __device__ inline Half avoid_sentinel(Half value) { return avoid_sentinel(u32{value}); }
@@ -35,13 +35,13 @@ __device__ inline uint4 avoid_sentinel(uint4 pairs) {
           avoid_sentinel(pairs.w)};
 }
 
-// A float counts as unwritten by its high 16 bits alone.
+// A float is a sentinel if its high 16 bits are one.
 __device__ inline float avoid_sentinel(float value) {
-  return __uint_as_float(ptx::min_halves(__float_as_uint(value), kUnwrittenPair - 0x10000));
+  return __uint_as_float(ptx::min_halves(__float_as_uint(value), kSentinelPair - 0x10000));
 }
 
-// It tells whether all that it was shown had been written. As an integer the sentinel is above
-// every other value, so a running max is enough.
+// A poll shows this each value that it loads, and then asks whether all had been written. As an
+// integer the sentinel is above every other value, so their maximum is enough.
 struct Written {
   u32 highest = 0;
 
@@ -56,7 +56,7 @@ struct Written {
   }
 
   __device__ bool all() const {
-    return highest >> 16 != kUnwritten && static_cast<u16>(highest) != kUnwritten;
+    return highest >> 16 != kSentinel && static_cast<u16>(highest) != kSentinel;
   }
 };
 
@@ -65,7 +65,7 @@ struct Written {
 __device__ inline float widen_polled(Half value) {
   if constexpr (!kFloat16) return ptx::widen(value);
   const float written = avoid_sentinel(ptx::widen(value));
-  return value == kUnwritten ? __uint_as_float(kUnwrittenPair) : written;
+  return value == kSentinel ? __uint_as_float(kSentinelPair) : written;
 }
 
 }  // namespace mpk

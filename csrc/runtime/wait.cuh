@@ -3,7 +3,7 @@
 
 #include "ptx/barrier.cuh"
 #include "ptx/clock.cuh"
-#include "ptx/system.cuh"
+#include "ptx/memory.cuh"
 
 namespace mpk {
 
