@@ -11,18 +11,22 @@ END = "<end>"
 def save_reciter(folder, answers, also_in_vocabulary=()):
     """Prompted with "[i]", it says `answers[i]`, a list of pieces that are one token each.
 
-    Every piece gets a token of its own, and a token is always followed by the same one.
+    A token is always followed by the same one, so a piece that recurs gets a new token each time.
     """
     cues = [f"[{index}]" for index in range(len(answers))]
     names = [END, *sorted(pre_tokenizers.ByteLevel.alphabet()), *also_in_vocabulary]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     follower = {}
     for cue, pieces in zip(cues, answers, strict=True):
+        token = len(names)
         names.append(cue)
         for piece in pieces:
-            follower[len(names) - 1] = len(names)
-            names.append(f"{to_bytes.pre_tokenize_str(piece)[0][0]}§{len(names)}§")
-        follower[len(names) - 1] = 0
+            name = to_bytes.pre_tokenize_str(piece)[0][0]
+            if name not in names or names.index(name) in {*follower, token}:
+                names.append(name := f"{name}§{len(names)}§")
+            follower[token] = names.index(name)
+            token = follower[token]
+        follower[token] = 0
 
     tokenizer = Tokenizer(models.BPE({name: token for token, name in enumerate(names)}, []))
     tokenizer.pre_tokenizer = to_bytes

@@ -1,4 +1,7 @@
-"""Streamed output must be stock's, chunk for chunk, so that no parser can tell a burst apart."""
+"""A burst is streamed one token a chunk, so that no parser can tell it from single steps.
+
+The reference is the model's script, since stock itself merges chunks on a busy machine.
+"""
 
 import asyncio
 import json
@@ -6,21 +9,21 @@ import re
 
 import pytest
 from reciter import save_reciter
-from servers import VLLM_MPK, serving, status, switch
+from servers import VLLM_MPK, serving, status
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind
 
 ARGUMENTS = '{"room": "hall", "level": 3}'
 CALL = re.findall(r"\s?\w+|\s?[^\w\s]+", f'[{{"name": "dim", "arguments": {ARGUMENTS}}}')
 THOUGHT = ["The", " hall", " is", " too", " bright", "."]
-# The thoughts' lengths put the end of the reasoning at each place in a burst.
-ANSWERS = [[*THOUGHT[:n], "\n", "</", "think", ">", "\n\n", "Yes"] for n in range(3, 7)]
-ANSWERS.append(["Dim", "</", "think", ">", *CALL, "]"])
+# The parser looks for the vocabulary's own "</", "think" and ">", which the first answer gets.
+ANSWERS = [[*THOUGHT, "</", "think", ">", *CALL, "]"]]
+# The other thoughts' lengths put the end of the reasoning at each place in a burst.
+ANSWERS += [[*THOUGHT[:n], "\n", "</", "think", ">", "\n\n", "Yes"] for n in range(3, 7)]
 SCHEMA = {
     "type": "object",
     "properties": {"room": {"type": "string"}, "level": {"type": "integer"}},
 }
-VARYING = {"id", "item_id", "call_id", "created", "created_at", "completed_at", "signature"}
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +37,7 @@ def server(tmp_path_factory):
     )
     with serving([*VLLM_MPK, "serve", path, *flags.split()]) as client:
         for _ in range(8):  # On a GPU, bursts start once one is timed.
-            stream(client, "completions", len(ANSWERS) - 1)
+            stream(client, "completions", 0)
         yield client
 
 
@@ -56,49 +59,56 @@ def stream(server, route, answer, **options):
     }[route]
     body |= {"model": "m", "temperature": 0, "stream": True, **options}
     lines = server.post(f"/v1/{route}", json=body).raise_for_status().text.splitlines()
-    return [
-        json.loads(line[6:], object_hook=lambda x: {k: x[k] for k in x.keys() - VARYING})
-        for line in lines
-        if line.startswith("data: {")
-    ]
+    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
 
 
-def on_both_paths(server, *args, **options):
-    switch(server, False).raise_for_status()
-    stock = stream(server, *args, **options)
-    before = switch(server, True).raise_for_status().json()
-    ours = stream(server, *args, **options)
-    after = status(server)
+def in_bursts(server, *args, **options):
+    before, chunks, after = status(server), stream(server, *args, **options), status(server)
     assert after["tokens"] - before["tokens"] > after["launches"] - before["launches"] > 0
-    return stock, ours
+    return chunks
 
 
-def deltas(chunks, key):
-    return [choice["delta"].get(key) for chunk in chunks for choice in chunk["choices"]]
+def parsed(chunk):
+    """Gives the kind and the text of what a chunk adds, on any route that has parsers."""
+    match chunk:
+        case {"choices": [{"delta": delta}]}:
+            yield from ((kind, delta.get(kind)) for kind in ("reasoning", "content"))
+            for call in delta.get("tool_calls") or ():
+                yield "arguments", call["function"].get("arguments")
+        case {"type": "response.reasoning_text.delta", "delta": x} | {"delta": {"thinking": x}}:
+            yield "reasoning", x
+        case {"type": "response.output_text.delta", "delta": x} | {"delta": {"text": x}}:
+            yield "content", x
+        case {"type": "response.function_call_arguments.delta", "delta": x}:
+            yield "arguments", x
+        case {"delta": {"partial_json": x}}:
+            yield "arguments", x
+
+
+def pieces(chunks, wanted):
+    return [text for chunk in chunks for kind, text in parsed(chunk) if kind == wanted and text]
 
 
 @pytest.mark.slow
+@pytest.mark.smoke
 class TestAServer:
-    def test_reasoning_ends_anywhere_in_a_burst(self, server):
-        for answer in range(4):
-            stock, ours = on_both_paths(server, "chat/completions", answer, tools=None)
-            assert ours == stock and "".join(filter(None, deltas(ours, "content"))) == "\n\nYes"
+    @pytest.mark.parametrize("route", ["chat/completions", "responses", "messages"])
+    def test_reasoning_ends_anywhere_in_a_burst(self, server, route):
+        for answer in range(1, len(ANSWERS)):
+            chunks = in_bursts(server, route, answer)
+            assert pieces(chunks, "reasoning") == ANSWERS[answer][:-5]
+            assert "".join(pieces(chunks, "content")) == "\n\nYes"
 
-    def test_a_tool_call_arrives_whole_and_once(self, server):
-        stock, ours = on_both_paths(server, "chat/completions", 4)
-        calls = [call["function"] for each in deltas(ours, "tool_calls") for call in each or ()]
-        assert ours == stock and "".join(call.get("arguments") or "" for call in calls) == ARGUMENTS
+    @pytest.mark.parametrize("route", ["chat/completions", "responses", "messages"])
+    def test_a_tool_call_arrives_whole_and_once(self, server, route):
+        assert "".join(pieces(in_bursts(server, route, 0), "arguments")) == ARGUMENTS
 
-    @pytest.mark.parametrize("route", ["completions", "responses", "messages"])
-    def test_every_other_route_gives_stocks_chunks(self, server, route):
-        stock, ours = on_both_paths(server, route, 4)
-        assert ours == stock and len(ours) > 8
-
-    def test_each_of_several_choices_gets_one_token_a_chunk(self, server):
-        _, ours = on_both_paths(server, "completions", 4, n=3, temperature=0.1, top_k=1)
-        choices = [choice for chunk in ours for choice in chunk["choices"]]
-        for index in range(3):
-            assert [x["text"] for x in choices if x["index"] == index] == [*ANSWERS[4], ""]
+    @pytest.mark.parametrize("n", [1, 3])
+    def test_each_choice_gets_one_token_a_chunk(self, server, n):
+        chunks = in_bursts(server, "completions", 0, n=n, temperature=0.1, top_k=1)
+        choices = [choice for chunk in chunks for choice in chunk["choices"]]
+        for index in range(n):
+            assert [x["text"] for x in choices if x["index"] == index] == [*ANSWERS[0], ""]
 
 
 def queued(tokens, is_bursting):
