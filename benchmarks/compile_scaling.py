@@ -9,7 +9,7 @@ import gc
 import resource
 import sys
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import cycle, islice
@@ -36,7 +36,7 @@ def peak_gb() -> float:
 
 def measure(name: str, layers: int, ranks: int) -> Row:
     """Times are those of one rank, which compiles its own programs and checks those of all."""
-    seconds: Counter[str] = Counter()
+    seconds: defaultdict[str, float] = defaultdict(float)
 
     @contextmanager
     def timing(stage: str) -> Iterator[None]:

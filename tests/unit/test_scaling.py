@@ -117,3 +117,15 @@ def test_task_sets_agree_with_pythons_sets(monkeypatch, block_tasks):
             assert list(sets.members(ours)) == sorted(plain, reverse=True)
             assert ours == sets.of(plain)
             pairs.append((ours, plain))
+
+
+@pytest.mark.parametrize("switch", [gc.enable, gc.disable])
+def test_compiling_leaves_the_collector_as_it_was_and_little_for_it_to_free(dense, switch):
+    gc.collect()
+    switch()
+    try:
+        program = compile_program(dense[-1], 16, True, Tuning())
+        assert gc.isenabled() == (switch is gc.enable)
+        assert gc.collect() < program.count("tasks")
+    finally:
+        gc.enable()

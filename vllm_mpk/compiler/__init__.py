@@ -5,6 +5,10 @@
 The passes hand each other the types of tasks.py, and tuning.py holds their free choices.
 """
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from vllm_mpk.compiler.passes.buffers import allocate
 from vllm_mpk.compiler.passes.encoding import encode
 from vllm_mpk.compiler.passes.events import find_events
@@ -19,6 +23,20 @@ from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.ir.graph import Graph
 
 
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """The passes make several objects a task, and reference counts free them. Python's collector
+    would search those, and all of an engine's own, for over a third of the compile time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_cycle_collection()
 def compile_program(graph: Graph, sms: int, split: bool, tuning: Tuning) -> Program:
     """Both forms run any context. With `split`, long ones are spread over the SMs."""
     sampling = sampler(graph.logits, sms) if graph.logits.size else ()
