@@ -7,6 +7,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import forking
 import heap
 import pytest
 
@@ -46,8 +47,8 @@ def pytest_collection(session):
     if not session.config.pluginmanager.hasplugin("dsession"):
         from vllm_mpk.engines.vllm.environment import use_cpu_if_no_gpu
 
-        if find_spec("vllm"):
-            use_cpu_if_no_gpu()
+        if find_spec("vllm") and use_cpu_if_no_gpu():
+            os.environ[forking.VARIABLE] = "1"
         from harness.side_by_side import share_the_gpu
 
         share_the_gpu()

@@ -6,6 +6,8 @@ leave behind over and over. Here that heap is frozen when an engine first asks f
 
 import gc
 
+import forking  # noqa: F401
+
 _collect = gc.collect
 
 

@@ -2,6 +2,7 @@
 
 import json
 
+import forking
 import pytest
 import torch
 from engines import ON_GPU, save
@@ -51,7 +52,8 @@ def test_vllm_serve_answers_vllm_bench_serve(checkpoint, tmp_path):
         "executor: mpk\nmpk-force: true\nmax-model-len: 512\nmax-num-seqs: 16\n"
         "kv-cache-memory-bytes: 100000000\ngpu-memory-utilization: 0.02\n"
     )
-    variables = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", **({} if ON_GPU else CPU_VARIABLES)}
+    variables = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", forking.VARIABLE: ""}
+    variables |= {} if ON_GPU else CPU_VARIABLES
     command = [*VLLM, "serve", checkpoint, "--config", str(config), "-cc.mode=0"]
     with serving([*command, "--distributed-executor-backend", "mp"], **variables) as client:
         load = "--dataset-name random --input-len 20 --output-len 16 --num-prompts 8 --ignore-eos"

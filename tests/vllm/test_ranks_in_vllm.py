@@ -3,6 +3,7 @@
 import re
 from contextlib import contextmanager
 
+import forking
 import pytest
 import torch
 import zmq
@@ -31,7 +32,7 @@ def environment(monkeypatch):
     monkeypatch.setattr(zmq.Context, "__init__", keeping)
     monkeypatch.setenv("PYTHONPATH", path_with())
     monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
-    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # this process has threads
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # On a GPU, they cannot be forked.
 
 
 @contextmanager
@@ -71,6 +72,7 @@ def decode(engine, **settings):
 @pytest.mark.smoke
 @every_release
 def test_two_ranks_match_burst_and_flip_together(tmp_path, capfd, monkeypatch):
+    monkeypatch.setenv(forking.VARIABLE, "")  # These workers inherit nothing from this process.
     for margin in ("OVERLAPPED_MARGIN", "SERIAL_MARGIN"):  # a shared GPU is too slow to need bursts
         monkeypatch.setattr(f"vllm_mpk.serving.path_choice.{margin}", 1000)
     with parallel(save(make_model("qwen3"), tmp_path), ranks=2) as engine:
