@@ -38,6 +38,8 @@ _HOOKS = {
         "ModelCudaGraphManager.run_fullgraph": ("desc",),
     },
     "vllm.v1.core.sched.output": {"SchedulerOutput.make_empty": ()},
+    "vllm.sequence": {"IntermediateTensors.__init__": ()},
+    "vllm.model_executor.layers.vocab_parallel_embedding": {"VocabParallelEmbedding.forward": ()},
     "vllm.v1.outputs": {"AsyncModelRunnerOutput.get_output": ()},
 }
 _STEP_FIELDS = {  # A step's shape is read from these.

@@ -53,7 +53,7 @@ class MpkWorker(Worker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         if self._has_peers and not any(releases.refusal_causes()):  # Otherwise all decline alike.
-            from vllm_mpk.engines.vllm.worker.agreement import first_cause
+            from vllm_mpk.engines.vllm.worker.ranks import first_cause
 
             self._supervisor.agree = first_cause
         with self._supervisor.declining():
@@ -63,7 +63,7 @@ class MpkWorker(Worker):
         super().load_model(*args, **kwargs)
         self._supervisor.compile(self._trace, support.spare_sms(self.vllm_config))
         if self._decoder and self._has_peers:
-            from vllm_mpk.engines.vllm.worker.agreement import connect
+            from vllm_mpk.engines.vllm.worker.ranks import connect
 
             with self._supervisor.declining():
                 connect(self._decoder)
@@ -151,7 +151,7 @@ class MpkWorker(Worker):
         assert decoder is not None
         with supervisor.declining():
             from vllm_mpk.engines.vllm.worker import memory
-            from vllm_mpk.engines.vllm.worker.agreement import from_leader
+            from vllm_mpk.engines.vllm.worker.ranks import from_leader
             from vllm_mpk.engines.vllm.worker.runner import Launcher
             from vllm_mpk.engines.vllm.worker.synthetic_steps import SyntheticSteps
 
