@@ -105,5 +105,13 @@ def device(request):
 
 @pytest.fixture
 def caplog_vllm(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    """vLLM's loggers do not propagate, and an engine's start may configure them anew."""
+    call_handlers = logging.Logger.callHandlers
+
+    def capture_too(logger, record):
+        if record.name.startswith("vllm."):
+            caplog.handler.handle(record)
+        call_handlers(logger, record)
+
+    monkeypatch.setattr(logging.Logger, "callHandlers", capture_too)
     return caplog
