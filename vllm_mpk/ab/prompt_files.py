@@ -27,7 +27,7 @@ _TEXT_COLUMNS = ("prompt", "stop", "suffix", "user", "model")  # A number in the
 
 
 def read_entries(path: Path) -> Entries:
-    with path.open("rb", buffering=_CHUNK) as raw:
+    with path.open("rb") as raw:
         start = raw.peek()  # A pipe cannot be read twice.
         encoding = json.detect_encoding(start)
         head = start.decode(encoding, errors="ignore").lstrip()
