@@ -10,10 +10,9 @@ using namespace mpk;
 
 PYBIND11_MODULE(_C, module) {
   PYBIND11_NUMPY_DTYPE(Header, workspace_bytes, magic, sms, bodies, externals, buffers, operators,
-                       tasks, events, signals, pools, end_event, counted_events);
+                       tasks, events, signals, pools, operand_slots, end_event, counted_events);
   PYBIND11_NUMPY_DTYPE(Buffer, offset, pitch, width, element_bytes);
   PYBIND11_NUMPY_DTYPE(Operand, buffer, external, start, size);
-  PYBIND11_NUMPY_DTYPE(Operator, operands);
   PYBIND11_NUMPY_DTYPE(Tile, begin, end, part, parts);
   PYBIND11_NUMPY_DTYPE(Arguments, size, scalar);
   PYBIND11_NUMPY_DTYPE(Task, tile, arguments, op, body, wait_event, wait_count, first_signal,
@@ -32,7 +31,7 @@ PYBIND11_MODULE(_C, module) {
 
   module.attr("HEADER") = py::dtype::of<Header>();
   module.attr("BUFFER") = py::dtype::of<Buffer>();
-  module.attr("OPERATOR") = py::dtype::of<Operator>();
+  module.attr("OPERAND") = py::dtype::of<Operand>();
   module.attr("TASK") = py::dtype::of<Task>();
   module.attr("BINDING") = py::dtype::of<Binding>();
   module.attr("FAULT") = py::dtype::of<Fault>();
@@ -42,16 +41,14 @@ PYBIND11_MODULE(_C, module) {
   module.attr("MAGIC") = kMagic;
   module.attr("NONE") = kNone;
   module.attr("MAX_ROWS") = kMaxRows;
-  module.attr("MAX_OPERANDS") = kMaxOperands;
   module.attr("MAX_BURST") = kMaxBurst;
   module.attr("MAX_STOPS") = kMaxStops;
   module.attr("MAX_RANKS") = kMaxRanks;
-  module.attr("UNWRITTEN") = kSentinel;
+  module.attr("SENTINEL") = kSentinel;
   module.attr("COUNTER_STRIDE") = kCounterStride;
   module.attr("TICK_NANOSECONDS") = kTickNanoseconds;
   module.attr("WORKER_WARPS") = kWorkerWarps;
   module.attr("BLOCK_THREADS") = kBlockThreads;
-  module.attr("SHARED_BYTES") = kSharedBytes;
   module.attr("EVENT_WAIT") = u32{kEventWait};
   module.attr("QUEUE_WAIT") = u32{kQueueWait};
   module.attr("RING_WAIT") = u32{kRingWait};

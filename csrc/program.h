@@ -1,8 +1,13 @@
-// The one definition of an encoded program and of a launch. The kernel, the verifier and
+// This is the one definition of an encoded program and of a launch. The kernel, the verifier and
 // Python (through bindings.cpp) all take their layouts from here.
 //
 // A program is a Header followed by its arrays, in this order and without padding:
-//   Buffer buffers[]  Operator operators[]  Task tasks[]  u32 queue_starts[sms + 1]  u32 signals[]
+//
+//     Buffer  buffers[buffers]
+//     Operand operands[operators][operand_slots]
+//     Task    tasks[tasks]
+//     u32     queue_starts[sms + 1]
+//     u32     signals[signals]
 #pragma once
 
 namespace mpk {
@@ -22,49 +27,44 @@ using DevicePointer = u64;
 
 constexpr u32 kMagic = 0x314b504d;  // "MPK1"
 constexpr u32 kNone = 0xffffffff;
-constexpr int kMaxRows = 32;  // a lane of a scheduler warp holds each
-constexpr int kMaxOperands = 10;
+constexpr int kMaxRows = 32;  // A lane of the scheduler warp holds each row.
 constexpr int kMaxBurst = 16;
 constexpr int kMaxStops = 9;
 constexpr int kMaxRanks = 8;
-constexpr u16 kSentinel = 0xffff;   // This sentinel fills polled buffers between iterations.
-constexpr int kCounterStride = 32;  // one event a cache line, so that polls do not collide
+constexpr u16 kSentinel = 0xffff;   // It fills polled buffers between iterations.
+constexpr int kCounterStride = 32;  // Each counter has a cache line, so polls do not collide.
 
 constexpr int kWorkerWarps = 8;
-constexpr int kBlockThreads = (kWorkerWarps + 4) * 32;  // roles come in groups of four warps
-constexpr int kSharedBytes = 227 * 1024;
+constexpr int kBlockThreads = (kWorkerWarps + 4) * 32;  // Registers are set for four warps at once.
 
 struct Header {
   u64 workspace_bytes;
   u32 magic, sms, bodies, externals, buffers, operators, tasks, events, signals, pools;
-  u32 end_event;       // every task precedes it
-  u32 counted_events;  // they come first; the waiters of the rest poll their inputs instead
+  u32 operand_slots;   // Every operator has as many as the body with the most operands.
+  u32 end_event;       // Every task precedes this event.
+  u32 counted_events;  // These come first. The waiters of the rest poll their inputs instead.
 };
 
-// kMaxRows rows of activations in the workspace.
+// A buffer holds kMaxRows rows of activations, in the workspace.
 struct Buffer {
   u64 offset;
-  u64 pitch;  // elements from row to row
+  u64 pitch;  // Rows are this many elements apart.
   u32 width, element_bytes;
 };
 
-// Columns of a buffer, or rows of an external tensor (a weight or a KV cache).
+// An operand is columns of a buffer, or rows of an external tensor (a weight or a KV cache).
 struct Operand {
-  u32 buffer, external;  // at most one is not kNone
+  u32 buffer, external;  // At most one is not kNone.
   u32 start, size;
 };
 
-struct Operator {
-  Operand operands[kMaxOperands];
-};
-
-// A task's share of its operator: outputs [begin, end), and one of `parts` shares of the work on
-// them that is known only at run time.
+// A task makes outputs [begin, end) of its operator. If the work on them is known only at run time,
+// it does one of `parts` shares of that work.
 struct Tile {
   u32 begin, end, part, parts;
 };
 
-// Constants that a body reads at run time, so that operators can share its code.
+// A body reads these constants at run time, so that operators can share its code.
 struct Arguments {
   u32 size;
   float scalar;
@@ -76,80 +76,80 @@ struct Task {
   Tile tile;
   Arguments arguments;
   u32 op, body;
-  u32 wait_event, wait_count;  // kNone and 0 for a task that can start at once
+  u32 wait_event, wait_count;  // They are kNone and 0 for a task that can start at once.
   u32 first_signal, signal_count;
-  u32 pool;  // the counter that the parts of its tile claim items from, or kNone
+  u32 pool;  // The parts of its tile claim items from this counter, unless it is kNone.
 };
 
-// An operand's place in device memory. Strides are in elements.
+// A binding is an operand's place in device memory. Strides are in elements.
 struct Binding {
   u64 address;
   i64 strides[3];
 };
 
-// One row's settings. A temperature of 0 is greedy, a top_k of 0 is off, and unused stops are -1.
+// These are one row's settings. A temperature of 0 is greedy, and a top_k of 0 is off.
 struct Sampling {
   i64 seed;
   float temperature, top_p, min_p;
   u32 top_k;
-  u32 budget;  // the most tokens to decode
-  int stops[kMaxStops];
+  u32 budget;            // The row decodes at most this many tokens.
+  int stops[kMaxStops];  // Unused ones are -1.
 };
 
-// The engine's description of one decode step. A row whose slot is negative is padding.
+// The engine describes one decode step with this. A row whose slot is negative is padding.
 struct Step {
   DevicePointer<const int> token_ids;
   DevicePointer<const i64> positions;
-  DevicePointer<const int> lengths;  // with the new token
+  DevicePointer<const int> lengths;  // They count the new token.
   DevicePointer<const i64> slots;
   DevicePointer<const int> block_table;
   i64 block_table_stride;
-  DevicePointer<i64> sampled;  // out: [rows][burst]
-  DevicePointer<int> counts;   // out: [rows], how many of those are tokens
+  DevicePointer<i64> sampled;  // The kernel writes tokens here, as [rows][burst].
+  DevicePointer<int> counts;   // It writes here how many tokens each row got.
   u32 block_size, rows;
-  u32 burst;  // iterations to decode and sample; 0 for one iteration that ends at the logits
+  u32 burst;  // It samples this many iterations. With 0, one iteration ends at the logits.
   Sampling sampling[kMaxRows];
 };
 
 enum Wait : u32 { kNoWait, kEventWait, kQueueWait, kRingWait, kPeerWait };
 
-// Left in host memory by a wait that ran out, just before the kernel traps. A peer wait gives the
-// rank in place of an event.
+// A wait that runs out leaves this in host memory, just before the kernel traps. A peer wait gives
+// the rank in place of an event.
 struct Fault {
   u32 wait, sm, task, event;
 };
 
-// One worker warp's time in one task, as the traced kernel records it.
+// The traced kernel records this for each worker warp in each task.
 struct Span {
   u64 begin_ns, end_ns;
   u32 begin_cycle, end_cycle;
-  u32 dependency_cycles;  // waiting for the task to start, and for its inputs
-  u32 data_cycles;        // waiting for weights or KV to land in the ring
+  u32 dependency_cycles;  // It waited this long for the task to start, and for its inputs.
+  u32 data_cycles;        // It waited this long for weights or KV to land in the ring.
 };
 
 constexpr u32 kTickNanoseconds = 1 << 24;  // Ranks time their waits in ticks of about 17 ms.
 
 // The ranks of a tensor-parallel model map each other's workspaces, which are laid out alike.
 struct Peers {
-  i64 offsets[kMaxRanks];       // bytes from a place in this rank's to the same in each rank's
-  DevicePointer<u32> arrivals;  // [kMaxRanks][kCounterStride], the iteration that each has come to
+  i64 offsets[kMaxRanks];       // Each rank's workspace is this many bytes from ours.
+  DevicePointer<u32> arrivals;  // [kMaxRanks][kCounterStride], each rank's iteration
   DevicePointer<u32> probes;    // [kMaxRanks][kCounterStride], 1 once each one's probe has arrived
   u32 rank;
-  u32 timeout_ticks;  // how long a peer may be late
+  u32 timeout_ticks;  // A peer may be this late.
 };
 
 struct Launch {
   DevicePointer<const Task> tasks;
   DevicePointer<const u32> queue_starts;
   DevicePointer<const u32> signals;
-  DevicePointer<const Binding> bindings;  // [operators][kMaxOperands]
+  DevicePointer<const Binding> bindings;  // [operators][operand_slots]
   DevicePointer<u32> counters;            // [counted_events][kCounterStride]
   DevicePointer<u32> epochs;              // [sms], iterations finished so far
   DevicePointer<u32> pools;               // [pools][kCounterStride], 0 between iterations
   DevicePointer<u64> claims;              // items claimed so far, then experts chosen so far
   DevicePointer<Fault> fault;
   u32 end_event, end_count, counted_events;
-  u32 zero;  // which the compiler cannot know, so a dependence through it stays
+  u32 zero;  // The compiler cannot know that it is 0, so a dependence through it stays.
   Step step;
   DevicePointer<Span> spans;  // [tasks][kWorkerWarps], for the traced kernel only
   Peers peers;

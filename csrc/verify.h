@@ -28,14 +28,15 @@ std::vector<T> take(std::string_view& bytes, u64 count) {
 struct Program {
   Header header;
   std::vector<Buffer> buffers;
-  std::vector<Operator> operators;
+  std::vector<Operand> operands;
   std::vector<Task> tasks;
   std::vector<u32> queue_starts, signals;
 
   explicit Program(std::string_view bytes) : header(take<Header>(bytes, 1)[0]) {
     require(header.magic == kMagic, "it does not start with the magic number");
+    require(header.operand_slots > 0, "its operators have no operands");
     buffers = take<Buffer>(bytes, header.buffers);
-    operators = take<Operator>(bytes, header.operators);
+    operands = take<Operand>(bytes, u64{header.operators} * header.operand_slots);
     tasks = take<Task>(bytes, header.tasks);
     queue_starts = take<u32>(bytes, u64{header.sms} + 1);
     signals = take<u32>(bytes, header.signals);
@@ -52,15 +53,14 @@ inline void check_memory(const Program& program) {
     require(buffer.pitch <= workspace && bytes <= workspace && buffer.offset <= workspace - bytes,
             "a buffer lies outside the workspace");
   }
-  for (const Operator& op : program.operators)
-    for (const Operand& operand : op.operands) {
-      require(operand.external == kNone || operand.external < program.header.externals,
-              "an operand names no external tensor");
-      if (operand.buffer == kNone) continue;
-      require(operand.buffer < program.buffers.size(), "an operand names no buffer");
-      require(u64{operand.start} + operand.size <= program.buffers[operand.buffer].width,
-              "an operand lies outside its buffer");
-    }
+  for (const Operand& operand : program.operands) {
+    require(operand.external == kNone || operand.external < program.header.externals,
+            "an operand names no external tensor");
+    if (operand.buffer == kNone) continue;
+    require(operand.buffer < program.buffers.size(), "an operand names no buffer");
+    require(u64{operand.start} + operand.size <= program.buffers[operand.buffer].width,
+            "an operand lies outside its buffer");
+  }
 }
 
 inline void check_indices(const Program& program) {

@@ -2,7 +2,7 @@ import numpy as np
 
 HEADER: np.dtype[np.void]
 BUFFER: np.dtype[np.void]
-OPERATOR: np.dtype[np.void]
+OPERAND: np.dtype[np.void]
 TASK: np.dtype[np.void]
 BINDING: np.dtype[np.void]
 FAULT: np.dtype[np.void]
@@ -12,16 +12,14 @@ LAUNCH: np.dtype[np.void]
 MAGIC: int
 NONE: int
 MAX_ROWS: int
-MAX_OPERANDS: int
 MAX_BURST: int
 MAX_STOPS: int
 MAX_RANKS: int
-UNWRITTEN: int
+SENTINEL: int
 COUNTER_STRIDE: int
 TICK_NANOSECONDS: int
 WORKER_WARPS: int
 BLOCK_THREADS: int
-SHARED_BYTES: int
 EVENT_WAIT: int
 QUEUE_WAIT: int
 RING_WAIT: int

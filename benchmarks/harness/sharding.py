@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from vllm_mpk.frontend.parallel import all_gather, all_reduce, embed_shard
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.graph import Graph, Rank
+from vllm_mpk.ops.all_reduce import all_gather, all_reduce
+from vllm_mpk.ops.embedding import embed_shard
 from vllm_mpk.runtime.decoder import LayerCache
 
 VOCABULARY_PADDING = 64

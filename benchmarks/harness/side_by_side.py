@@ -1,5 +1,6 @@
 """All of a model's ranks run in one process. On a GPU, each gets its share of the SMs."""
 
+import gc
 import os
 import random
 import threading
@@ -87,6 +88,7 @@ class SideBySide:
         """`sms` is the number of SMs that each rank gets."""
         self._streams = []
         if model.device.type == "cuda":
+            gc.collect()  # Unloading an old kernel later would wait for a rank that waits for us.
             sms = sms or torch.cuda.get_device_properties().multi_processor_count // ranks
             self._streams = [torch.cuda.Stream() for _ in range(ranks)]
         graphs = [

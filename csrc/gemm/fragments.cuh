@@ -42,7 +42,7 @@ struct Fragments {
   // may be NaN, so both A and B must read as zero there.
   __device__ u32 vectors_in(u32 k_block) const {
     const int left = k - k_block * BLOCK_K - lane_k;
-    if constexpr (Op::kWholeChunks) return left > 0 ? kVectors : 0;
+    if constexpr (Op::kWholeKBlocks) return left > 0 ? kVectors : 0;
     return min(max(left + 31, 0) / 32, kVectors);
   }
 
@@ -50,9 +50,9 @@ struct Fragments {
   static __device__ void load(uint4 (&into)[kVectors], const uint4* from, u32 vectors) {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (Op::kWholeChunks ? vectors : v < vectors)
+      if (Op::kWholeKBlocks ? vectors : v < vectors)
         into[v] = ptx::load(from + 4 * v);
-      else if (!Op::kWholeChunks)
+      else if (!Op::kWholeKBlocks)
         into[v] = {};
     }
   }

@@ -23,7 +23,7 @@ __device__ void multiply_stage(Worker& worker, u32 offset, u32 vectors, const Mm
   u32 read_bits = 0;
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
-    if (Op::kWholeChunks || v < vectors) {
+    if (Op::kWholeKBlocks || v < vectors) {
       b[v] = weights[4 * v];
       read_bits |= b[v].w;
     }

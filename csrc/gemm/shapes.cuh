@@ -29,8 +29,8 @@
 namespace mpk {
 
 constexpr int BLOCK_M = MMA_M;
-constexpr int BLOCK_N = 64;
-constexpr int BLOCK_K = 1024;
+constexpr int BLOCK_N = MPK_BLOCK_N;
+constexpr int BLOCK_K = MPK_BLOCK_K;
 constexpr int WARP_K = BLOCK_K / kWorkerWarps;
 constexpr int kMmaTiles = BLOCK_N / MMA_N;
 

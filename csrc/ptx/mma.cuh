@@ -16,9 +16,10 @@
 
 namespace mpk {
 
-constexpr int MMA_M = 16;
-constexpr int MMA_N = 8;
-constexpr int MMA_K = 16;
+constexpr int MMA_M = MPK_MMA_M;
+constexpr int MMA_N = MPK_MMA_N;
+constexpr int MMA_K = MPK_MMA_K;
+static_assert(MMA_M == 16 && MMA_N == 8 && MMA_K == 16, "only m16n8k16 is wrapped here");
 
 namespace ptx {
 

@@ -7,7 +7,8 @@
 //     warp 10     dispatcher   cuts tasks into items at run time    dispatcher.cuh
 //     warp 11     prefetcher   prefetches weights into L2           loader.cuh
 //
-// The generated source defines the MPK_ constants, and lists the bodies (see body.cuh).
+// The generated source lists the bodies (see body.cuh), and defines the MPK_ constants. Those that
+// describe the GPU come from vllm_mpk/targets.
 #pragma once
 
 #include "ptx/registers.cuh"
@@ -20,9 +21,10 @@ constexpr int kLoaderWarp = kWorkerWarps;
 constexpr int kSchedulerWarp = kWorkerWarps + 1;
 constexpr int kDispatcherWarp = kWorkerWarps + 2;
 
-// An even share of the registers, 168, would leave the workers on the edge of spilling.
-constexpr int kWorkerRegisters = 216;
-constexpr int kHelperRegisters = 72;
+constexpr int kWorkerRegisters = MPK_WORKER_REGISTERS;
+constexpr int kHelperRegisters = MPK_HELPER_REGISTERS;
+
+static_assert(MPK_HAS_TMA, "the loader and the scheduler copy by TMA");
 
 // One copy of a body's code serves every task whose `body` is one of kBodies.
 template <class Code, u32... kBodies>

@@ -58,7 +58,7 @@ struct Scheduler {
     entry.task = task;
     entry.iteration = serial / num_tasks;
     entry.full.arrive_expect_tx(sizeof(entry.operands));
-    ptx::tma_load(entry.operands, launch.bindings + task.op * kMaxOperands, sizeof(entry.operands),
+    ptx::tma_load(entry.operands, launch.bindings + task.op * kOperandSlots, sizeof(entry.operands),
                   entry.full);
   }
 

@@ -16,15 +16,16 @@
 namespace mpk {
 
 constexpr int kStages = MPK_RING_STAGES;
-constexpr int kStageBytes = 16384 + 512;  // The 512 bytes are padding against bank conflicts.
-constexpr int kScratchBytes = 37 * 1024;
+constexpr int kStageBytes = MPK_STAGE_BYTES;
+constexpr int kScratchBytes = MPK_SCRATCH_BYTES;
+constexpr int kOperandSlots = MPK_OPERAND_SLOTS;
 constexpr int kTaskQueueSize = 8;
 constexpr int kItemQueueSize = 4;
 constexpr int kLookaheadStages = MPK_LOOKAHEAD_STAGES;  // There is no prefetcher if it is 0.
 constexpr int kRowLimit = MPK_ROW_LIMIT;                // No launch of this kernel has more rows.
 
 struct alignas(16) QueuedTask {
-  Binding operands[kMaxOperands];
+  Binding operands[kOperandSlots];
   Task task;
   u32 index;  // Faults and traces name a task by its index in the program.
   u32 iteration;
@@ -111,7 +112,7 @@ struct Shared {
     ptx::fence_async_proxy();
   }
 };
-static_assert(sizeof(Shared) <= kSharedBytes);
+static_assert(sizeof(Shared) <= MPK_SHARED_BYTES, "the ring or the operand lists are too long");
 
 // A warp keeps its place in a circular buffer as an index and a phase, which flips with each lap.
 template <int kSize>

@@ -13,8 +13,8 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 from vllm_mpk import UnsupportedError
 from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.tuning import Tuning
-from vllm_mpk.frontend.experts import GateOrder
 from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.ir.specs import GateOrder
 from vllm_mpk.ops.experts import MAX_EXPERTS, MAX_TOP_K, Experts
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.build import kernel_source

@@ -15,8 +15,8 @@ from models import MIXTURES, SPLIT_FROM, is_clear, make_model, make_other, recor
 from rig import Rig, rig_of
 
 from vllm_mpk.compiler.tuning import Tuning
-from vllm_mpk.frontend.parallel import receive
 from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.ops.receive import receive
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.decoder import Decoder
 

@@ -5,6 +5,7 @@ import resource
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.ir.graph import Rank
 from vllm_mpk.ops.rotary import Rotary
 from vllm_mpk.runtime import build
+from vllm_mpk.targets import SM90
 
 
 @pytest.fixture(autouse=True)
@@ -23,10 +25,14 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def small_kernel(scale=1.0, must_store=False, **choices):
+def small_kernel(scale=1.0, must_store=False, target=SM90, **choices):
     variant = build.Variant(Rotary(64, scale), frozenset({"frequencies", "output"}))
     program = SimpleNamespace(
-        variants=[variant], tuning=Tuning(**choices), dtype=torch.bfloat16, rank=Rank()
+        variants=[variant],
+        tuning=Tuning(**choices),
+        dtype=torch.bfloat16,
+        rank=Rank(),
+        target=target,
     )
     return build.build(program, 8, must_store=must_store)
 
@@ -38,6 +44,20 @@ def test_it_is_keyed_by_the_source(folder):
     assert cached.stat().st_mode & 0o777 == 0o644
     assert small_kernel(scale=2.0).code != cubin != small_kernel(ring_stages=9).code
     assert len(list(folder.iterdir())) == 3
+
+
+def test_it_is_keyed_by_the_target():
+    """The architecture is the one part of a target that the source does not show."""
+    hopper, blackwell = small_kernel(), small_kernel(target=replace(SM90, architecture="sm_100a"))
+    assert not blackwell.was_cached and blackwell.code != hopper.code
+
+
+def test_the_kernel_takes_its_sizes_from_the_target():
+    smaller = replace(SM90, shared_bytes=200 * 1024)
+    assert smaller.max_ring_stages == 9
+    assert small_kernel(target=smaller, ring_stages=9).code
+    with pytest.raises(Exception, match="the ring or the operand lists are too long"):
+        small_kernel(target=smaller)
 
 
 @pytest.mark.parametrize(

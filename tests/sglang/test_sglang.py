@@ -37,10 +37,11 @@ def register():
 """
 WRONG_PLUGIN = """
 def register():
-    from vllm_mpk.frontend.builder import Builder
+    from dataclasses import replace
+    from vllm_mpk.ops import attention
 
-    attend = Builder.attend
-    Builder.attend = lambda *x: attend(*x[:5], -x[5], *x[6:])  # the scores' scale
+    attend = attention.attend
+    attention.attend = lambda *x: attend(*x[:4], replace(x[4], scale=-x[4].scale))
 """
 
 

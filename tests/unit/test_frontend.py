@@ -42,7 +42,7 @@ def test_an_architecture_that_no_code_names_matches():
 @pytest.mark.parametrize(
     ("family", "options", "cause"),
     [
-        ("llama", {"hidden_act": "gelu"}, "unknown operator: aten.gelu"),
+        ("llama", {"hidden_act": "relu"}, "unknown operator: aten.relu"),
         ("llama", {"head_dim": 80}, "head size 80"),
         ("llama", {"head_dim": 512}, "head size 512"),
         ("llama", {"intermediate_size": 100}, "100 input features"),
@@ -77,20 +77,24 @@ def test_arithmetic_that_only_looks_like_rope_is_declined(lookalike, monkeypatch
     [
         lambda y: y.view(1, -1, 2, 128).transpose(2, 3).reshape(y.shape),
         lambda y: torch.cat([y[:, 1:], y[:, :1]], 1),
-        lambda y: -y,
+        lambda y: torch.cat([-y[..., :8], y[..., 8:]], -1),
         lambda y: torch.add(y, y, alpha=2),
         lambda y: (y.view(-1).mul_(2), y)[1],
-        lambda y: y.tanh().tanh(),
-        lambda y: y + 1,
+        lambda y: y * y[:, :1],
+        lambda y: y * y.flip(-1),
+        lambda y: y + y[..., :128].repeat(1, 1, 2),
+        lambda y: y + y.cos(),
     ],
     ids=[
         "columns permuted",
         "tokens permuted",
-        "negated",
+        "partly negated",
         "scaled add",
         "scaled through a view",
-        "capped twice",
-        "shifted",
+        "times the first token",
+        "times its reverse",
+        "plus its first half",
+        "an unknown function",
     ],
 )
 def test_no_detail_of_a_model_is_dropped(tamper):

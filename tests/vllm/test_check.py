@@ -16,8 +16,8 @@ from vllm_mpk.compiler.program import check_together
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.engines.vllm import releases
 from vllm_mpk.runtime.build import build_all, count_kernels
-from vllm_mpk.runtime.gpus import KNOWN, Gpu
 from vllm_mpk.runtime.tunings import load_tuning, store_tuning
+from vllm_mpk.targets.gpus import KNOWN, Gpu
 
 QWEN3_8B = str(Path(__file__).parents[2] / "benchmarks/models/qwen3-8b")
 H100 = KNOWN["h100"]
@@ -180,9 +180,9 @@ class TestCheck:
 
     @pytest.mark.cpu
     def test_a_declined_one_exits_with_1(self, tmp_path):
-        model = config_only(tmp_path / "[bold]", "llama", hidden_act="gelu")
+        model = config_only(tmp_path / "[bold]", "llama", hidden_act="relu")
         done = run([*VLLM_MPK, "check", "--gpu", "H200", model], env={**PLAIN, "COLUMNS": "300"})
-        assert done.returncode == 1 and all(x in done.stdout for x in (model, "H200", "aten.gelu"))
+        assert done.returncode == 1 and all(x in done.stdout for x in (model, "H200", "aten.relu"))
 
     @pytest.mark.cpu
     @pytest.mark.parametrize(

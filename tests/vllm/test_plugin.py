@@ -12,7 +12,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm_mpk import UnsupportedError, engine_args
 from vllm_mpk.engines.vllm.flags import MIDDLEWARE, add_serve_flags
 from vllm_mpk.engines.vllm.settings import SCHEDULER, WORKER, Settings
-from vllm_mpk.runtime.gpus import require_hopper
+from vllm_mpk.targets import target_for
 
 FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
@@ -118,14 +118,14 @@ def test_a_configuration_is_refused_by_name(checkpoint, options, cause):
 @pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0)])
 def test_other_gpus_are_refused_by_name(capability):
     with pytest.raises(UnsupportedError, match="Some GPU, is sm_{}{}".format(*capability)):
-        require_hopper("Some GPU", capability)
+        target_for("Some GPU", capability)
 
 
 @pytest.mark.parametrize(
     ("family", "options", "cause"),
     [
         ("qwen3", {"head_dim": 32}, "head size 32"),
-        ("llama", {"hidden_act": "gelu"}, "unknown operator: aten.gelu"),
+        ("llama", {"hidden_act": "relu"}, "unknown operator: aten.relu"),
     ],
 )
 def test_a_model_stops_start_up_or_serves_on_stock(family, options, cause, tmp_path):

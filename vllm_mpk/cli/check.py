@@ -14,7 +14,7 @@ from vllm_mpk.cli.common import plain_console
 from vllm_mpk.engines.vllm.environment import use_cpu, use_quiet_loopback
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.cache import cache_folder
-from vllm_mpk.runtime.gpus import KNOWN, Gpu, find_gpu
+from vllm_mpk.targets.gpus import KNOWN, Gpu, find_gpu
 
 if TYPE_CHECKING:
     from vllm_mpk.engines.vllm.offline.dry_run import Forecast

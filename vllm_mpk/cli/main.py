@@ -11,7 +11,7 @@ from vllm_mpk import _C
 from vllm_mpk.cli import ab
 from vllm_mpk.engines.vllm.environment import CPU_NOTICE, use_cpu_if_no_gpu
 from vllm_mpk.measure.case import Case
-from vllm_mpk.runtime.gpus import KNOWN
+from vllm_mpk.targets.gpus import KNOWN
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TUNED_CASES = "1x256 1x1024 8x512 4x4096"

@@ -21,6 +21,8 @@ from vllm_mpk.compiler.passes.splitting import split_attention
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.ir.graph import Graph
+from vllm_mpk.targets import SM90
+from vllm_mpk.targets.target import Target
 
 
 @contextmanager
@@ -37,10 +39,12 @@ def _without_cycle_collection() -> Iterator[None]:
 
 
 @_without_cycle_collection()
-def compile_program(graph: Graph, sms: int, split: bool, tuning: Tuning) -> Program:
+def compile_program(
+    graph: Graph, sms: int, split: bool, tuning: Tuning, target: Target = SM90
+) -> Program:
     """Both forms run any context. With `split`, long ones are spread over the SMs."""
     sampling = sampler(graph.logits, sms) if graph.logits.size else ()
-    operators = [*fuse(graph, tuning), *sampling]
+    operators = [*fuse(graph, tuning, target), *sampling]
     if tuning.polled:  # A counted event would delay a guess until the router's real choice.
         operators = prefetch_experts(operators)
     if split:
@@ -52,9 +56,11 @@ def compile_program(graph: Graph, sms: int, split: bool, tuning: Tuning) -> Prog
     tasks = place(operators, sms)
     events = find_events(tasks, set(arena.members))
     workspace = allocate(tasks, events, arena, graph)
-    return encode(graph, operators, tasks, events, workspace, sms, tuning)
+    return encode(graph, operators, tasks, events, workspace, sms, tuning, target)
 
 
-def compile_programs(graph: Graph, sms: int, tuning: Tuning) -> list[Program]:
+def compile_programs(
+    graph: Graph, sms: int, tuning: Tuning, target: Target = SM90
+) -> list[Program]:
     """Returns the program for short contexts, and then the one for long contexts."""
-    return [compile_program(graph, sms, split, tuning) for split in (False, True)]
+    return [compile_program(graph, sms, split, tuning, target) for split in (False, True)]

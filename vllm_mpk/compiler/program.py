@@ -13,6 +13,7 @@ from vllm_mpk.compiler.verify.accesses import decode, require
 from vllm_mpk.compiler.verify.exchanges import Exchange, check_exchanges, find_exchanges
 from vllm_mpk.compiler.verify.hazards import check_hazards
 from vllm_mpk.ir.graph import Rank
+from vllm_mpk.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Program:
     residual: Result
     dtype: torch.dtype
     tuning: Tuning
+    target: Target
     rank: Rank
     exchanges: list[Exchange] = field(init=False)  # `check_together` compares these.
 

@@ -24,6 +24,11 @@ class Result(NamedTuple):
     size: int
 
 
+def operator_dtype(slots: int) -> np.dtype[np.void]:
+    """Every operator of a program has as many slots as the body with the most operands."""
+    return np.dtype([("operands", _C.OPERAND, (slots,))])
+
+
 class Sections(NamedTuple):
     """The arrays of csrc/program.h, in their order. Only a `Program` can be run."""
 
@@ -50,7 +55,7 @@ class Sections(NamedTuple):
         return Sections(
             header,
             take(_C.BUFFER, counts["buffers"]),
-            take(_C.OPERATOR, counts["operators"]),
+            take(operator_dtype(counts["operand_slots"]), counts["operators"]),
             take(_C.TASK, counts["tasks"]),
             take(np.uint32, counts["sms"] + 1),
             take(np.uint32, counts["signals"]),

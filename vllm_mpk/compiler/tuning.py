@@ -4,10 +4,13 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from vllm_mpk import _C
-from vllm_mpk.ir.graph import Collective, Graph, Project
+from vllm_mpk.ir.graph import Graph
+from vllm_mpk.ops.all_reduce import Collective
+from vllm_mpk.ops.linear import Project
 from vllm_mpk.ops.splits import STAGE_POSITIONS
+from vllm_mpk.targets import SM90
 
-DEEPEST_RING = 11  # No more stages fit in shared memory.
+DEEPEST_RING = SM90.max_ring_stages
 
 # Both were measured on an H100. A dependency's time includes the least time of the task it starts.
 STREAM_BYTES_PER_SECOND = 3.23e12
@@ -66,7 +69,7 @@ def untuned(graph: Graph) -> Tuning:
     in a mixture of experts, where no stream can run ahead of the router.
     """
     *_, last = (node for node in graph.nodes if isinstance(node, Project))
-    head_bytes = last.elements * graph.dtype.itemsize if graph.logits.size else 0
+    head_bytes = last.dense_elements * graph.dtype.itemsize if graph.logits.size else 0
     stream = (graph.weight_bytes - head_bytes) / STREAM_BYTES_PER_SECOND
     collectives = sum(isinstance(node, Collective) for node in graph.nodes)
     chain = (len(graph.attentions) * DEPENDENCIES_A_LAYER + collectives) * DEPENDENCY_SECONDS

@@ -1,1 +1,1 @@
-"""From a loaded `nn.Module` to an operator graph, by pattern rules."""
+"""Traces a loaded `nn.Module`, and reads the trace into an operator graph by the rules of `ops`."""

@@ -9,13 +9,14 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from vllm_mpk.errors import UnsupportedError, refuse_used
-from vllm_mpk.frontend.attention import ATTENTION_RULES, attention
 from vllm_mpk.frontend.trace import trace
 from vllm_mpk.ir.graph import Graph, Rank
+from vllm_mpk.ir.specs import AttentionSpec
+from vllm_mpk.ops.attention import attention
 
 
 def trace_module(module: nn.Module) -> Graph:
-    """It maps token ids and positions, as [rows, tokens], to logits.
+    """The module maps token ids and positions, as [rows, tokens], to logits.
 
     The graph names its attention layers "0", "1", and so on.
     """
@@ -30,7 +31,7 @@ def trace_module(module: nn.Module) -> Graph:
             )
         return {"hidden": tracing.projected[-1], "logits": logits}
 
-    return trace(module, forward, ATTENTION_RULES, Rank())
+    return trace(module, forward, {}, Rank())
 
 
 class Attending(TorchFunctionMode):
@@ -87,16 +88,17 @@ def _opaque_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    features = {
-        "attn_mask (pass is_causal=True)": attn_mask is not None,
-        "attention that is not causal": not is_causal,
-        "dropout": dropout_p,
-        "other axes than [rows, heads, tokens, head size]": query.dim() != 4,
-    }
-    refuse_used(f"attention layer {layer}", features)
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    heads = (x.transpose(1, 2) for x in (query, key, value))
-    return attention(*heads, layer, scale, 0, 0.0).transpose(1, 2)
+    spec = AttentionSpec(
+        name=f"attention layer {layer}",
+        layer=layer,
+        scale=query.shape[-1] ** -0.5 if scale is None else scale,
+        is_causal=is_causal,
+        has_mask=attn_mask is not None,
+        has_dropout=dropout_p > 0,
+        engine_options={"other axes than [rows, heads, tokens, head size]": query.dim() != 4},
+    )
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    return attention(query, key, value, spec).transpose(1, 2)
 
 
 def _rms_norm(

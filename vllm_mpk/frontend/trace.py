@@ -1,6 +1,5 @@
 """Traces a module's decode step with fake tensors, and reads the trace by the rules."""
 
-import inspect
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,18 +9,20 @@ from torch import fx, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.frontend.builder import Builder, columns
-from vllm_mpk.frontend.expressions import TOKENS, Elements, Matrix, StepInput
 from vllm_mpk.frontend.recording import record
-from vllm_mpk.frontend.rules import RULES, Rule
+from vllm_mpk.frontend.rules import apply_rules
+from vllm_mpk.ir.builder import Builder
 from vllm_mpk.ir.graph import Columns, Graph, Rank, Weight
+from vllm_mpk.ir.values import TOKENS, Elements, Matrix, StepInput
+from vllm_mpk.ops.elementwise import materialize
+from vllm_mpk.ops.registry import Rule
 
-# From token ids and positions to those that it has of a graph's "hidden", "logits" and "residual".
+# It maps token ids and positions to the step's results: "hidden", and "logits" or "residual".
 Forward = Callable[[torch.Tensor, torch.Tensor], dict[str, torch.Tensor]]
 
 
 def trace(model: nn.Module, forward: Forward, rules: Mapping[str, Rule], rank: Rank) -> Graph:
-    """`rules` cover the caller's own operators, attention among them. Nothing is run or copied."""
+    """`rules` cover the engine's own operators. Nothing is run or copied."""
     names: list[str] = []
 
     def flat(ids: torch.Tensor, positions: torch.Tensor) -> list[torch.Tensor]:
@@ -35,9 +36,9 @@ def trace(model: nn.Module, forward: Forward, rules: Mapping[str, Rule], rank: R
         Elements.of(StepInput.POSITIONS, [TOKENS]),
     ]
     weights = {name: torch.atleast_1d(tensor) for name, tensor in weights.items()}
-    builder = Builder(weights, rank)
-    values = _interpret(traced, inputs, builder, {**RULES, **rules})
-    results = dict(zip(names, map(columns, values), strict=True))
+    builder = Builder(weights, rank, materialize)
+    values = _interpret(traced, inputs, builder, rules)
+    results = {name: builder.token_major(x).columns for name, x in zip(names, values, strict=True)}
     absent = Columns(results["hidden"].node, 0, 0)
     hidden, logits, residual = (results.get(x, absent) for x in ("hidden", "logits", "residual"))
     sample = traced.output_node().all_input_nodes[0].meta["val"]
@@ -74,6 +75,16 @@ def _symbol(name: str, tensor: torch.Tensor) -> Elements | Matrix:
     return Elements.at(weight, torch.arange(weight.size).view(tensor.shape))
 
 
+def _captured(builder: Builder, node: fx.Node) -> Any:
+    """A tensor from outside the model, such as one that a hook closes over, is read as a weight."""
+    tensor = node.meta["constant"]
+    if any(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users):
+        return tensor  # It is a literal, whose rule takes its value.
+    name = f"a tensor from outside the model ({node.name})"
+    builder.weights[name] = torch.atleast_1d(tensor.detach().as_subclass(torch.Tensor))
+    return _symbol(name, tensor)
+
+
 def _interpret(
     traced: fx.Graph, inputs: list[Any], builder: Builder, rules: Mapping[str, Rule]
 ) -> Any:
@@ -83,14 +94,17 @@ def _interpret(
     last_users = {x: node for node in traced.nodes for x in node.all_input_nodes}
     for node in traced.nodes:
         if node.op == "get_attr":
-            values[node] = node.meta["constant"]
+            values[node] = _captured(builder, node)
         elif node.op == "call_function":
             if node in shared_updates:
                 raise UnsupportedError(
                     f"unknown operator: {node.target} of a tensor that is shared"
                 )
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = _call(node.target, args, kwargs, builder, rules)
+            if node.target is operator.getitem:
+                values[node] = args[0][args[1]]
+            else:
+                values[node] = apply_rules(builder, node.target, args, kwargs, rules)
             # A value holds an index for each element, so keeping all would cost megabytes a layer.
             for used in node.all_input_nodes:
                 if last_users[used] is node:
@@ -118,17 +132,3 @@ def _updates_of_shared_tensors(graph: fx.Graph) -> set[fx.Node]:
         uses = [len(order)] if node.op != "call_function" else [order[x] for x in node.users]
         last_uses[storage] = max([last_use, *uses])
     return updates
-
-
-def _call(target: Any, args: Any, kwargs: Any, builder: Builder, rules: Mapping[str, Rule]) -> Any:
-    if target is operator.getitem:
-        return args[0][args[1]]
-    name = str(getattr(target, "overloadpacket", target))
-    if not (rule := rules.get(name.removesuffix("_"))):
-        raise UnsupportedError(f"unknown operator: {name}")
-    try:
-        # An argument that the rule does not name could change what the operator computes.
-        inspect.signature(rule).bind(builder, *args, **kwargs)
-    except TypeError as error:
-        raise UnsupportedError(f"unknown operator: this form of {target} ({error})") from None
-    return rule(builder, *args, **kwargs)

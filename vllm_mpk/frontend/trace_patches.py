@@ -1,13 +1,25 @@
 """Makes an engine's modules use their plain PyTorch form, for as long as a trace lasts."""
 
+from collections.abc import MutableMapping
 from contextlib import ExitStack
 from typing import Any
 
-import torch
-
 
 class TracePatches(ExitStack):
-    def replace(self, table: dict[str, Any], name: str, value: Any) -> None:
+    """Undoes its replacements on exit, the last one first."""
+
+    def replace_attribute(self, owner: Any, name: str, value: Any) -> None:
+        """Replaces an attribute of an object, a class or a Python module."""
+        if not isinstance(owner, type):
+            # This bypasses `nn.Module.__setattr__`, which would register or reject the value.
+            return self.replace(vars(owner), name, value)
+        if name in vars(owner):
+            self.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self.callback(delattr, owner, name)
+        setattr(owner, name, value)
+
+    def replace(self, table: MutableMapping[str, Any], name: str, value: Any) -> None:
         if name in table:
             self.callback(table.__setitem__, name, table[name])
         else:
@@ -17,13 +29,4 @@ class TracePatches(ExitStack):
     def use_native(self, module: Any) -> None:
         """Both engines choose a custom operator's kernel by this attribute."""
         if "_forward_method" in vars(module):
-            self.replace(vars(module), "_forward_method", module.forward_native)
-
-
-def route(
-    logits: torch.Tensor, top_k: int, scoring: str, renormalize: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The chosen experts' weights and ids, by "sigmoid" or "softmax" scores."""
-    scores = logits.float().sigmoid() if scoring == "sigmoid" else logits.float().softmax(-1)
-    weights, ids = scores.topk(top_k)
-    return weights / weights.sum(-1, keepdim=True) if renormalize else weights, ids
+            self.replace_attribute(module, "_forward_method", module.forward_native)

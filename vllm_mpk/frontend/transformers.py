@@ -7,12 +7,13 @@ from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from transformers.integrations import moe
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from vllm_mpk.errors import UnsupportedError, refuse_used
-from vllm_mpk.frontend.attention import ATTENTION_RULES, attention
-from vllm_mpk.frontend.experts import GateOrder, run_experts
+from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.model_state import structural_copy
 from vllm_mpk.frontend.trace import trace
 from vllm_mpk.ir.graph import Graph, Rank
+from vllm_mpk.ir.specs import AttentionSpec, GateOrder, MoESpec
+from vllm_mpk.ops.attention import attention
+from vllm_mpk.ops.experts import require_supported, run_experts
 
 _IMPLEMENTATION = "vllm_mpk_trace"
 
@@ -26,19 +27,23 @@ def _attention_forward(
     scaling: float,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    if options.get("s_aux") is not None:
-        raise UnsupportedError(f"attention layer {module.layer_idx} has sinks")
-    if not module.is_causal or options.get("is_causal") is False:
-        raise UnsupportedError(f"attention layer {module.layer_idx} is not causal")
-    window, cap = options.get("sliding_window") or 0, options.get("softcap") or 0.0
-    features = {
-        "dropout (call model.eval())": options.get("dropout"),
-        "a mask of its own": attention_mask is not None,
-        "another window than the config gives its mask": _has_other_window(module, window),
-    }
-    refuse_used(f"attention layer {module.layer_idx}", features)
+    window = options.get("sliding_window") or 0
+    spec = AttentionSpec(
+        name=f"attention layer {module.layer_idx}",
+        layer=str(module.layer_idx),
+        scale=scaling,
+        window=window,
+        soft_cap=options.get("softcap") or 0.0,
+        is_causal=module.is_causal and options.get("is_causal") is not False,
+        has_sinks=options.get("s_aux") is not None,
+        has_dropout=bool(options.get("dropout")),
+        has_mask=attention_mask is not None,
+        engine_options={
+            "another window than the config gives its mask": _has_other_window(module, window)
+        },
+    )
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    return attention(query, key, value, str(module.layer_idx), scaling, window, cap), None
+    return attention(query, key, value, spec), None
 
 
 def _has_other_window(module: Any, window: int) -> bool:
@@ -54,16 +59,19 @@ def _experts_forward(
     module: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
     activation = type(getattr(module, "act_fn", None)).__name__
-    features = {
-        "biases": module.has_bias,
-        "a gate of its own": type(module)._apply_gate is not moe._default_apply_gate,
-        "no gate": not module.has_gate,
-        "a norm after each expert": getattr(module, "has_post_expert_norm", False),
-        "transposed or interleaved weights": module.is_transposed or not module.is_concatenated,
-        f"the activation {activation}": activation not in ("SiLU", "SiLUActivation"),
-    }
-    refuse_used(type(module).__name__, features)
-    return run_experts(x, ids, weights, module.gate_up_proj, module.down_proj, *GateOrder())
+    spec = MoESpec(
+        name=type(module).__name__,
+        gate_order=GateOrder(),
+        activation="silu" if activation in ("SiLU", "SiLUActivation") else activation,
+        is_gated=module.has_gate,
+        is_transposed=module.is_transposed,
+        has_modified_gate=type(module)._apply_gate is not moe._default_apply_gate,
+        has_biases=module.has_bias,
+        has_output_norm=getattr(module, "has_post_expert_norm", False),
+        engine_options={"interleaved weights": not module.is_concatenated},
+    )
+    require_supported(spec)  # Other forms name their weights differently.
+    return run_experts(x, ids, weights, module.gate_up_proj, module.down_proj, spec)
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention_forward)
@@ -110,4 +118,4 @@ def trace_copy(copy: PreTrainedModel, rank: Rank | None = None, rows: int = 1) -
             output = copy(input_ids=ids, position_ids=positions, use_cache=False)
         return {"hidden": hidden[0], "logits": output.logits}
 
-    return trace(copy, forward, ATTENTION_RULES, rank or Rank())
+    return trace(copy, forward, {}, rank or Rank())

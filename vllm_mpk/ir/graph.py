@@ -1,8 +1,8 @@
 """The operator graph of one decode step. Every node makes `width` values for each token."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar, NamedTuple, dataclass_transform
 
 import torch
 
@@ -19,13 +19,68 @@ class Weight:
         return Weight(self.name, self.start + start, size)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Node:
+class AttentionShape(NamedTuple):
+    """What an engine needs to know of a layer that keeps a paged KV cache."""
+
+    layer: str  # The engine binds the cache by this name.
+    heads: int
+    kv_heads: int
+    head_size: int
+    window: int  # A token sees this many positions, its own among them. It sees all if this is 0.
+
+
+class MixtureShape(NamedTuple):
+    """The sizes of a mixture of experts."""
+
+    experts: int
+    top_k: int
     width: int
+    inner: int
+
+    @property
+    def elements_each(self) -> int:
+        """An expert has this many weight elements, in its gate, up and down projections."""
+        return 3 * self.width * self.inner
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+class _Record:
+    """Makes each subclass a frozen dataclass that is compared by identity.
+
+    A generated `repr` or `==` would walk the whole graph behind a node.
+    """
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False, repr=False)(cls)
+
+
+class Node(_Record):
+    """A value of the step. A subclass lists its inputs and settings as a dataclass does."""
+
+    width: int
+
+    is_float32: ClassVar[bool] = False  # Otherwise the value has the model's dtype.
 
     @property
     def whole(self) -> "Columns":
         return Columns(self, 0, self.width)
+
+    @property
+    def dense_elements(self) -> int:
+        """Every step streams this many of the node's weight elements, whatever its tokens are."""
+        return 0
+
+    @property
+    def attention(self) -> AttentionShape | None:
+        return None
+
+    @property
+    def mixture(self) -> MixtureShape | None:
+        return None
+
+    def as_sums(self) -> "list[tuple[Columns, Columns | None]]":
+        """Lists the ways to read the node as a value plus a residual, the preferred one first."""
+        return [(self.whole, None)]
 
 
 @dataclass(frozen=True)
@@ -41,165 +96,6 @@ class Columns:
         return self.size == self.node.width
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Embed(Node):
-    table: Weight
-    first: int | None = None  # the first token of a rank's shard; other shards' tokens give zeros
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Received(Node):
-    """A tensor that the previous pipeline stage sent."""
-
-    name: str
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Gather(Node):
-    """Every rank's `input`, side by side in rank order."""
-
-    input: Columns
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Collective(Node):
-    """The sum of a gather's pieces of this width: an all-reduce, or with one an all-gather."""
-
-    gather: Gather
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Project(Node):
-    input: Columns
-    weight: Weight
-    bias: Weight | None
-
-    @property
-    def elements(self) -> int:
-        return self.width * self.input.size
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Normalize(Node):
-    """RMS norm of each group of `weight.size` columns, times `offset + weight`."""
-
-    input: Columns
-    weight: Weight
-    offset: float
-    epsilon: float
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Add(Node):
-    left: Columns
-    right: Columns
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Scale(Node):
-    input: Columns
-    factor: float | Weight  # of one element
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Tanh(Node):
-    input: Columns
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Gated(Node):
-    """`up` times the SiLU of `gate`, or its GELU in the tanh approximation."""
-
-    gate: Columns
-    up: Columns
-    gelu: bool
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class SigmoidGate(Node):
-    """`input` times the sigmoid of `gate`, which has one column."""
-
-    input: Columns
-    gate: Columns
-
-
-@dataclass(frozen=True)
-class Router:
-    """A token takes the `top_k` experts with the best scores, and weighs them by those."""
-
-    experts: int
-    top_k: int
-    sigmoid: bool  # otherwise the scores are a softmax
-    renormalized: bool  # so that a token's weights sum to 1
-
-
-def run_length(rows: int) -> int:
-    """Experts' weights are viewed as [experts, runs, rows in a run, columns].
-
-    That makes the order of an engine's gates and ups a matter of strides, which are bound late.
-    """
-    return math.gcd(rows, 32)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class GatedExperts(Node):
-    """Each chosen expert's gated projection of the input, best expert first."""
-
-    input: Columns
-    logits: Columns
-    router: Router
-    gate: Weight
-    up: Weight
-
-    @property
-    def inner(self) -> int:
-        return self.width // self.router.top_k
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Mixture(Node):
-    """The weighted sum of the chosen experts' last projections."""
-
-    gated: GatedExperts
-    weight: Weight
-
-    @property
-    def elements_each(self) -> int:
-        return 3 * self.width * self.gated.inner
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Angles(Node):
-    """Cosines, then sines, of the token's position: a table's row, or from frequencies."""
-
-    table: Weight | None
-    frequencies: Weight | None
-    scale: float
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Rotate(Node):
-    """RoPE over the first `angles.width` columns of each head, pairing their halves."""
-
-    input: Columns
-    angles: Angles
-    head_size: int
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Attend(Node):
-    """Causal attention over the layer's KV cache, to which it appends the key and value."""
-
-    query: Columns
-    key: Columns
-    value: Columns
-    layer: str
-    head_size: int
-    scale: float
-    window: int  # the latest positions that it sees, its own among them; 0 for all
-    soft_cap: float  # a score becomes cap * tanh(score / cap), unless this is 0
-
-
 @dataclass(frozen=True)
 class Rank:
     """One of the processes that tensor parallelism cuts a model over."""
@@ -210,14 +106,16 @@ class Rank:
 
 @dataclass(frozen=True)
 class Graph:
-    """A pipeline stage before the last has no logits, and may hand on a residual. An absent result
-    has no columns."""
+    """A decode step. A result that it lacks has no columns.
 
-    nodes: list[Node]  # inputs before their users
+    A pipeline stage before the last has no logits, and may send a residual on.
+    """
+
+    nodes: list[Node]  # A node comes after its inputs.
     hidden: Columns
     logits: Columns
     residual: Columns
-    weights: dict[str, torch.Tensor]  # the model's own storage
+    weights: dict[str, torch.Tensor]  # These are views of the model's own storage.
     dtype: torch.dtype
     device: torch.device
     rank: Rank
@@ -226,31 +124,32 @@ class Graph:
     def results(self) -> tuple[Columns, Columns, Columns]:
         return self.logits, self.hidden, self.residual
 
-    @property
-    def attentions(self) -> list[Attend]:
-        return [node for node in self.nodes if isinstance(node, Attend)]
+    @cached_property
+    def attentions(self) -> list[AttentionShape]:
+        return [shape for node in self.nodes if (shape := node.attention)]
 
     @cached_property
     def has_several_windows(self) -> bool:
         return len({layer.window for layer in self.attentions}) > 1
 
     @cached_property
-    def mixtures(self) -> list[Mixture]:
-        return [node for node in self.nodes if isinstance(node, Mixture)]
+    def mixtures(self) -> list[MixtureShape]:
+        return [shape for node in self.nodes if (shape := node.mixture)]
 
     @property
     def weight_bytes(self) -> int:
-        """That a step streams for one row."""
-        return round(self.weight_bytes_with(sum(x.gated.router.top_k for x in self.mixtures)))
+        """One decode step reads this many bytes of weights at batch size 1."""
+        return round(self.weight_bytes_with(sum(x.top_k for x in self.mixtures)))
 
     def weight_bytes_with(self, experts: float) -> float:
-        """That a step streams if it reads this many experts, over all layers."""
-        dense = sum(node.elements for node in self.nodes if isinstance(node, Project))
+        """Returns the bytes of weights in a step that reads this many experts, over all layers."""
+        dense = sum(node.dense_elements for node in self.nodes)
         routed = sum(x.elements_each * experts / len(self.mixtures) for x in self.mixtures)
         return (dense + routed) * self.dtype.itemsize
 
     def kv_bytes(self, context: int) -> int:
-        """That a step reads for a row with this many positions."""
+        """Returns the bytes of KV that a step reads for a request with this many positions."""
         return self.dtype.itemsize * sum(
-            2 * layer.key.size * min(context, layer.window or context) for layer in self.attentions
+            2 * x.kv_heads * x.head_size * min(context, x.window or context)
+            for x in self.attentions
         )

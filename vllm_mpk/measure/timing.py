@@ -9,6 +9,8 @@ import torch
 
 from vllm_mpk.runtime.build import SOURCES, compile_kernel
 from vllm_mpk.runtime.driver import Kernel
+from vllm_mpk.targets import target_for
+from vllm_mpk.targets.gpus import Gpu
 
 
 def median_ms(launch: Callable[[], Any], repeats: int = 50) -> float:
@@ -26,8 +28,9 @@ def median_ms(launch: Callable[[], Any], repeats: int = 50) -> float:
 def bandwidth_bytes_per_ms() -> float:
     """Time a kernel that does nothing but read a buffer which is far larger than L2."""
     memory = torch.randn(2**31, device="cuda")
-    cubin, _ = compile_kernel((SOURCES / "stream.cu").read_text())
+    gpu = Gpu.of(torch.cuda.get_device_properties(memory.device))
+    target = target_for(gpu.name, gpu.capability)
+    cubin, _ = compile_kernel((SOURCES / "stream.cu").read_text(), target)
     span = np.array([memory.data_ptr(), memory.nbytes], np.uint64)
-    kernel = Kernel(cubin, "stream", span, memory.device)
-    sms = torch.cuda.get_device_properties().multi_processor_count
-    return memory.nbytes / median_ms(lambda: kernel.launch(sms, 1))
+    kernel = Kernel(cubin, "stream", span, memory.device, target.shared_bytes)
+    return memory.nbytes / median_ms(lambda: kernel.launch(gpu.sms, 1))

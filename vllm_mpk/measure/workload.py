@@ -38,8 +38,7 @@ def random_context(graph: Graph, case: Case) -> Context:
         table = pad_sequence(list(torch.randperm(sum(counts)).split(counts)), batch_first=True)
         rows, last = torch.arange(case.rows), torch.tensor(case.contexts) - 1
         for layer in graph.attentions:
-            heads = layer.key.size // layer.head_size
-            shape = (sum(counts), BLOCK_SIZE, heads, 2 * layer.head_size)
+            shape = (sum(counts), BLOCK_SIZE, layer.kv_heads, 2 * layer.head_size)
             cache = torch.randn(shape, dtype=graph.dtype).transpose(1, 2)
             caches[layer.layer] = LayerCache(*cache.chunk(2, -1))
     slots = table[rows, last // BLOCK_SIZE] * BLOCK_SIZE + last % BLOCK_SIZE

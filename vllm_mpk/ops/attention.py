@@ -1,21 +1,142 @@
+"""Paged attention for decoding, with the QK norm, RoPE and the KV write folded in."""
+
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from vllm_mpk import _C
-from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.ops.body import Regions, Row, Tensors, Tile, rms_norm
+from vllm_mpk.errors import UnsupportedError, refuse_used
+from vllm_mpk.ir.builder import Builder
+from vllm_mpk.ir.graph import AttentionShape, Columns, Node
+from vllm_mpk.ir.specs import AttentionSpec
+from vllm_mpk.ir.values import Elements, shape_of
+from vllm_mpk.ops.body import EngineTensor, Operator, Regions, Row, Tensors, Tile
+from vllm_mpk.ops.norm import norm_fields, peel_norm, rms_norm
+from vllm_mpk.ops.registry import Context, lowering, rule
+from vllm_mpk.ops.rotary import peel_rope
 from vllm_mpk.ops.splits import SplitBody, head_columns
 
 HEAD_SIZES = (64, 96, 128, 256)
 
 
+class Attend(Node):
+    """Causal attention over the layer's KV cache, to which it appends the key and value."""
+
+    query: Columns
+    key: Columns
+    value: Columns
+    head_size: int
+    spec: AttentionSpec
+
+    @property
+    def attention(self) -> AttentionShape:
+        heads, kv_heads = self.query.size // self.head_size, self.key.size // self.head_size
+        return AttentionShape(self.spec.layer, heads, kv_heads, self.head_size, self.spec.window)
+
+
+def require_supported(spec: AttentionSpec) -> None:
+    """This is the one list of the forms of attention that are refused, for every engine."""
+    features = {
+        "cross-attention": spec.is_cross_attention,
+        "a mask of its own (only is_causal=True is known)": spec.has_mask,
+        "attention that is not causal": not spec.is_causal,
+        "chunked attention": spec.is_chunked,
+        "an anchored window": spec.has_anchored_window,
+        "ALiBi": spec.has_alibi,
+        "attention sinks": spec.has_sinks,
+        "a temperature on attention": spec.has_temperature,
+        f"a cap by {spec.soft_cap_function}": spec.soft_cap_function != "tanh",
+        "another layer's KV cache": spec.shares_kv,
+        "dropout (call model.eval())": spec.has_dropout,
+    }
+    refuse_used(spec.name, {**features, **spec.engine_options})
+
+
+def attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, spec: AttentionSpec
+) -> torch.Tensor:
+    """A trace calls this in place of a model's own, on [..., tokens, heads, head size]."""
+    require_supported(spec)
+    return _opaque(query, key, value, spec.layer, spec.scale, spec.window, spec.soft_cap)
+
+
+@torch.library.custom_op("vllm_mpk::attention", mutates_args=())
+def _opaque(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    layer: str,
+    scale: float,
+    window: int,
+    soft_cap: float,
+) -> torch.Tensor:
+    raise RuntimeError("vllm_mpk::attention exists only in traces")
+
+
+_opaque.register_fake(lambda query, *_: query.new_empty(query.shape))
+
+
+@rule("vllm_mpk.attention")
+def _attention(
+    builder: Builder, q: Any, k: Any, v: Any, layer: str, scale: float, window: int, cap: float
+) -> Elements:
+    name = f"attention layer {layer}"
+    spec = AttentionSpec(name=name, layer=layer, scale=scale, window=window, soft_cap=cap)
+    return Elements.of(attend(builder, q, k, v, spec), shape_of(q))
+
+
+def attend(builder: Builder, query: Any, key: Any, value: Any, spec: AttentionSpec) -> Attend:
+    """An engine whose attention is opaque already calls this from its own rule."""
+    require_supported(spec)
+    q, k, v = (builder.token_major(x).columns for x in (query, key, value))
+    if k.size != v.size:
+        raise UnsupportedError(f"{spec.name} has keys and values of different sizes")
+    return builder.add(Attend(q.size, q, k, v, shape_of(query)[-1], spec))
+
+
+@lowering(Attend)
+def _lower(node: Attend, context: Context) -> Operator:
+    spec, size = node.spec, node.head_size
+    (query, angles), (key, key_angles) = peel_rope(node.query, size), peel_rope(node.key, size)
+    if angles is not key_angles:
+        raise UnsupportedError(f"{spec.name} rotates queries and keys differently")
+    (raw_query, query_norm), (raw_key, key_norm) = peel_norm(query, size), peel_norm(key, size)
+    if query_norm and key_norm and norm_fields(query_norm) == norm_fields(key_norm):
+        query, key = raw_query, raw_key
+    else:
+        query_norm = key_norm = None
+    body = Attention(
+        heads=node.width // size,
+        group_size=node.query.size // node.key.size,
+        head_size=size,
+        window=spec.window,
+        scale=spec.scale,
+        soft_cap=float(spec.soft_cap),
+        rotary_width=angles.width if angles else 0,
+        **norm_fields(query_norm),
+    )
+    # An engine keeps layers with different windows in different blocks.
+    has_own_blocks = context.graph.has_several_windows
+    return body.on(
+        query=query,
+        key=key,
+        value=node.value,
+        query_norm=query_norm.weight if query_norm else None,
+        key_norm=key_norm.weight if key_norm else None,
+        rotary=angles.whole if angles else None,
+        key_cache=EngineTensor(spec.layer, "keys"),
+        value_cache=EngineTensor(spec.layer, "values"),
+        block_table=EngineTensor(spec.layer, "block_table") if has_own_blocks else None,
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Attention(SplitBody):
-    """Paged attention with its QK norm, RoPE and KV write. A tile is a range of query heads.
+    """Attends over the paged KV cache. A tile is a range of query heads.
 
-    With more than one split the output holds partial results, for `Merge`.
+    With more than one split (flash-decoding), the output holds partial results, for `Merge`.
     """
 
     scale: float
@@ -75,7 +196,7 @@ class Attention(SplitBody):
         blocks = tensors["block_table"][index].long() if "block_table" in tensors else row.blocks
         at = (blocks[past // block_size], kv_head, past % block_size)
         keys, values = key_cache[at], value_cache[at]
-        if split == 0:  # the new token belongs to the first split
+        if split == 0:  # The new token belongs to the first split.
             key = self._heads("key", index, tensors)[kv_head]
             value = tensors["value"][index].view(-1, self.head_size)[kv_head]
             keys, values = torch.cat([keys, key[None]]), torch.cat([values, value[None]])
@@ -90,13 +211,13 @@ class Attention(SplitBody):
         return scores.softmax(-1) @ values.float(), scores.logsumexp(-1)
 
     def _heads(self, name: str, index: int, tensors: Tensors) -> torch.Tensor:
-        """A row's queries or keys after their norm and RoPE."""
+        """Returns a row's queries or keys, after their norm and RoPE."""
         x = tensors[name][index].view(-1, self.head_size).float()
         if f"{name}_norm" in tensors:
             x = rms_norm(x, tensors[f"{name}_norm"], self.norm_offset, self.epsilon)
         if "rotary" in tensors:
             first, second = x[:, : self.rotary_width].chunk(2, -1)
             cos, sin = tensors["rotary"][index].chunk(2)
-            turned = first * cos - second * sin, second * cos + first * sin
-            x = torch.cat([*turned, x[:, self.rotary_width :]], -1)
+            rotated = first * cos - second * sin, second * cos + first * sin
+            x = torch.cat([*rotated, x[:, self.rotary_width :]], -1)
         return x.to(tensors[name].dtype)

@@ -1,4 +1,4 @@
-"""What the compiler and the executors need to know of an operator."""
+"""What the compiler, the verifiers and the executors need to know of an operator's tasks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
@@ -7,14 +7,15 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
+from vllm_mpk.ir.graph import Columns, Node, Weight
 from vllm_mpk.ops.sampling import Sampling
 
-Tensors = Mapping[str, torch.Tensor]  # by operand name; absent operands are left out
-Regions = dict[str, range]  # columns of activations, by operand name
+Tensors = Mapping[str, torch.Tensor]  # They are keyed by operand. Absent operands are left out.
+Regions = dict[str, range]  # These are columns of activations, keyed by operand.
 
 
 class Tile(NamedTuple):
-    """Outputs [begin, end), and one of `parts` shares of their run-time work."""
+    """A task makes outputs [begin, end), or one of `parts` shares of the work on them."""
 
     begin: int
     end: int
@@ -30,83 +31,177 @@ class Row(NamedTuple):
     past: int
     slot: int
     blocks: torch.Tensor
-    sampling: Sampling | None  # None if the step ends at the logits
+    sampling: Sampling | None  # It is None if the step ends at the logits.
     sampled: list[int]
 
 
 @dataclass(frozen=True)
-class Body(ABC):
-    """An operator, less its operands.
+class EngineTensor:
+    """A tensor that the engine binds after compiling.
 
-    The CUDA twin sees the field `head_size` as the constant `Op::kHeadSize`, and the slot of the
-    operand `input` as `Op::input`.
+    It is a layer's paged keys, its values, its own block table, or what the previous pipeline stage
+    sent.
     """
 
-    pushes: bool = field(default=False, kw_only=True)  # its output goes to every rank
+    owner: str
+    part: str
 
-    operands: ClassVar[tuple[str, ...]]
-    float32_weights: ClassVar[tuple[str, ...]] = ()  # the others have the model's dtype
-    polls: ClassVar[bool] = False  # the CUDA twin waits for each activation that it reads
-    awaits_all_rows: ClassVar[tuple[str, ...]] = ()  # of these, before it writes any row
-    reads_late: ClassVar[tuple[str, ...]] = ()  # it may write before it has read all of these
-    reads_early: ClassVar[tuple[str, ...]] = ()  # before its SM's earlier tasks have finished
-    takes_all_sms: ClassVar[bool] = False  # its cost is known only at run time
-    by_columns: ClassVar[bool] = False  # it writes a column once it has read that column alone
-    can_push: ClassVar[bool] = False  # the CUDA twin obeys `pushes`
-    follows_all: ClassVar[bool] = False  # it starts after every earlier operator, on every SM
-    generic: ClassVar[bool] = False  # the CUDA twin sees at run time which operands it has
-    has_parts: ClassVar[bool] = False  # it writes only the rows or items of its part of a tile
-    pooled: ClassVar[bool] = False  # the parts of a tile may claim its items as they fall free
+    @property
+    def name(self) -> str:
+        return f"{self.owner}:{self.part}"
+
+    @staticmethod
+    def received(name: str) -> "EngineTensor":
+        return EngineTensor("received", name)
+
+
+Operand = Columns | Weight | EngineTensor
+
+
+@dataclass(frozen=True)
+class Body(ABC):
+    """The code that an operator's tasks run. Layers whose bodies are equal share it.
+
+    Its CUDA twin is the struct of the same name in csrc/ops. The twin sees the field `head_size` as
+    the constant `Op::kHeadSize`, and the slot of the operand `input` as `Op::input`.
+    """
+
+    # The output goes to every rank. The lowering of a collective sets this, given `can_push`.
+    pushes: bool = field(default=False, kw_only=True)
+
+    # The flags below are promises about the CUDA twin. The verifiers prove a program free of data
+    # races from them and from the regions, and cannot check them. A false one is a race on the GPU.
+
+    # The twin reads every activation inside `Worker::poll`, until no element is the sentinel. Its
+    # tasks may then start before their producers have finished. Unless a flag below says otherwise,
+    # it has seen a row of everything in `reads` before it writes any of that row, in any column.
+    polls: ClassVar[bool] = False
+    # The twin has seen every row of these operands before it writes any row. This is a stronger
+    # promise, which lets later operators reuse memory.
+    awaits_all_rows: ClassVar[tuple[str, ...]] = ()
+    # The twin may write before it has seen all of these operands, or may never read them. Seeing
+    # its output therefore proves nothing about their producers.
+    reads_late: ClassVar[tuple[str, ...]] = ()
+    # The twin reads these operands on the dispatcher warp, which runs ahead of the SM's earlier
+    # tasks. The order of the queue therefore does not protect those reads.
+    reads_early: ClassVar[tuple[str, ...]] = ()
+    # The twin writes a column once it has seen that column alone. Only a reader of the whole tile
+    # therefore learns that the tile's inputs were written.
+    by_columns: ClassVar[bool] = False
+    # A tile may be cut into parts, and each part writes only its own rows or items. The parts may
+    # therefore declare the same region.
+    has_parts: ClassVar[bool] = False
+    # The parts of a tile claim its items from a counter, so the tile needs a pool of its own.
+    pooled: ClassVar[bool] = False
+    # The twin stores its output with `Worker::write`, which obeys `pushes`.
+    can_push: ClassVar[bool] = False
+
+    # The flags below only steer the compiler.
+
+    # The cost is known only at run time, so the operator gets every SM, after its neighbours.
+    takes_all_sms: ClassVar[bool] = False
+    # Its tasks wait for every earlier operator, on every SM.
+    follows_all: ClassVar[bool] = False
+    # The twin asks at run time which operands it has, so bodies with one `code_key` share its code.
+    generic: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def operands(self) -> tuple[str, ...]:
+        """Names every operand that the body may have. A body writes only the one named "output"."""
+
+    @property
+    def float32_weights(self) -> tuple[str, ...]:
+        """Names the weights that the twin reads as float32. The others have the model's dtype."""
+        return ()
 
     @classmethod
     def stem(cls) -> str:
-        """The name of the operator's Python file, and of its CUDA file in csrc/ops."""
+        """Returns the name of the operator's Python file, and of its CUDA file in csrc/ops."""
         return cls.__module__.rpartition(".")[2]
 
-    def code_key(self) -> Hashable:
-        """Generic bodies of one kind share code if they agree in this."""
-        return None
-
-    def constants(self) -> dict[str, float]:
-        """What the CUDA twin is compiled for. Generic bodies share the least of each value."""
-        return asdict(self)
-
-    def options(self) -> dict[str, float | None]:
-        """What may differ between generic bodies that share code. None means that any will do.
-
-        The twin sees `scale` as `Op::scale(body)`, which is a constant if all agree.
-        """
-        return {}
-
-    def arguments(self) -> tuple[int, float]:
-        """What the CUDA twin reads at run time."""
-        return 0, 0.0
-
-    def cost(self) -> int:
-        """Weight elements streamed. Operators that run side by side share the SMs by cost."""
-        return 0
+    def on(self, **operands: Operand | None) -> "Operator":
+        """Applies the body to these operands. One that is None is absent."""
+        if unknown := operands.keys() - self.operands:
+            raise TypeError(f"{type(self).__name__} has no operand named {min(unknown)}")
+        return Operator(self, {name: x for name, x in operands.items() if x is not None})
 
     @abstractmethod
     def tiles(self, sms: int) -> list[Tile]:
-        """Cut the operator for this many SMs."""
+        """Cuts the operator into tasks for this many SMs."""
 
     @abstractmethod
-    def reads(self, tile: Tile) -> Regions: ...
+    def reads(self, tile: Tile) -> Regions:
+        """Returns the columns that the tile reads of each activation. The twin reads no others."""
 
     def writes(self, tile: Tile) -> Regions:
+        """Returns the columns that the tile writes. The twin writes each element of them once."""
         return {"output": range(tile.begin, tile.end)}
-
-    def ragged_items(self, rows: list[Row]) -> int:
-        """How many items a tile has, if they are too unequal to be shared evenly. Otherwise 0."""
-        return 0
-
-    def experts_counted(self, tile: Tile, rows: list[Row], tensors: Tensors) -> int:
-        """What the tile adds to the count of experts that were read."""
-        return 0
 
     @abstractmethod
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
-        """Compute the tile in PyTorch. Activations have one row for each of `rows`."""
+        """Computes the tile in PyTorch. Activations have one row for each of `rows`."""
+
+    def cost(self) -> int:
+        """Returns the weight elements that it streams. Neighbours share the SMs by this."""
+        return 0
+
+    def constants(self) -> dict[str, float]:
+        """Returns what the twin is compiled for. Generic bodies share the least of each value."""
+        return asdict(self)
+
+    def generated_code(self) -> list[str]:
+        """Returns further members of the twin's `Op`, as lines of C++."""
+        return []
+
+    def arguments(self) -> tuple[int, float]:
+        """Returns what the twin reads at run time, as `Role::arguments`."""
+        return 0, 0.0
+
+    def code_key(self) -> Hashable:
+        """Generic bodies of one class share their code if they agree in this."""
+        return None
+
+    def options(self) -> dict[str, float | None]:
+        """Returns what may differ between generic bodies that share code. None allows any value.
+
+        The twin sees `scale` as `Op::scale(body)`, which is a constant if all of them agree.
+        """
+        return {}
+
+    def ragged_items(self, rows: list[Row]) -> int:
+        """Counts a tile's items if they are too unequal to be shared evenly, and is 0 otherwise."""
+        return 0
+
+    def experts_counted(self, tile: Tile, rows: list[Row], tensors: Tensors) -> int:
+        """Returns what the tile adds to the count of experts that were read."""
+        return 0
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """A body and its operands. Each node that is an operand gets a buffer."""
+
+    body: Body
+    operands: dict[str, Operand]
+
+    def columns(self, name: str) -> Columns:
+        operand = self.operands[name]
+        assert isinstance(operand, Columns)
+        return operand
+
+    @property
+    def inputs(self) -> list[Node]:
+        return [
+            operand.node
+            for name, operand in self.operands.items()
+            if name != "output" and isinstance(operand, Columns)
+        ]
+
+    @property
+    def outputs(self) -> list[Node]:
+        output = self.operands.get("output")
+        return [output.node] if isinstance(output, Columns) else []
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -114,18 +209,9 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def cut(size: int, granule: int, sms: int) -> list[Tile]:
-    """At most `sms` tiles of nearly equal size that start on multiples of `granule`."""
+    """Makes at most `sms` tiles of nearly equal size, which start on multiples of `granule`."""
     granules = ceil_div(size, granule)
     count = min(sms, granules)
-    each, heavy = divmod(granules, count)  # the heavy ones come last: the first SMs start latest
+    each, heavy = divmod(granules, count)  # Heavy tiles come last, as the first SMs start latest.
     edges = [min(size, (i * each + max(0, i - count + heavy)) * granule) for i in range(count + 1)]
     return [Tile(edges[i], edges[i + 1]) for i in range(count)]
-
-
-def scale_and_cap(x: torch.Tensor, scale: float, soft_cap: float) -> torch.Tensor:
-    return soft_cap * (x * scale).tanh() if soft_cap else x * scale
-
-
-def rms_norm(x: torch.Tensor, weight: torch.Tensor, offset: float, epsilon: float) -> torch.Tensor:
-    x = x.float()
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * (offset + weight.float())

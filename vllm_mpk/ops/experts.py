@@ -1,40 +1,298 @@
+"""Mixtures of experts. The router is traced as PyTorch spells it, and the experts are opaque."""
+
 import math
-from collections.abc import Hashable, Iterator
-from dataclasses import asdict, dataclass
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import silu
 
-from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.ir.graph import Router, run_length
-from vllm_mpk.ops.body import Body, Regions, Row, Tensors, Tile, ceil_div, cut, rms_norm
-from vllm_mpk.ops.linear import CHUNK_COLUMNS
+from vllm_mpk.errors import UnsupportedError, refuse_used
+from vllm_mpk.ir.builder import Builder
+from vllm_mpk.ir.graph import Columns, MixtureShape, Node, Weight
+from vllm_mpk.ir.specs import GateOrder, MoESpec
+from vllm_mpk.ir.values import TOKENS, Apply, Elements, Intermediate, describe, matrix
+from vllm_mpk.ops.body import Body, Operator, Regions, Row, Tensors, Tile, ceil_div, cut
+from vllm_mpk.ops.elementwise import SigmoidGate, peel_scale
+from vllm_mpk.ops.norm import norm_fields, peel_norm, rms_norm
+from vllm_mpk.ops.registry import Context, Stage, lowering, residual_lowering, rule
+from vllm_mpk.targets.target import BLOCK_K, Target
 
-MAX_EXPERTS, MAX_TOP_K = 256, 12  # what the dispatcher's registers hold
-STRIP_ROWS, PASS_ROWS = 8, 64
+MAX_EXPERTS, MAX_TOP_K = 256, 12  # The dispatcher's registers hold no more.
+
+
+@dataclass(frozen=True)
+class Router:
+    """A token takes the `top_k` experts with the best scores, and weighs them by those."""
+
+    experts: int
+    top_k: int
+    sigmoid: bool  # Otherwise the scores are a softmax.
+    renormalized: bool  # A token's weights sum to 1.
+
+
+class GatedExperts(Node):
+    """Each chosen expert's gated projection of the input, best expert first."""
+
+    input: Columns
+    logits: Columns
+    router: Router
+    gate: Weight
+    up: Weight
+
+    @property
+    def inner(self) -> int:
+        return self.width // self.router.top_k
+
+
+class Mixture(Node):
+    """The weighted sum of the chosen experts' down projections."""
+
+    gated: GatedExperts
+    weight: Weight
+
+    @property
+    def mixture(self) -> MixtureShape:
+        router = self.gated.router
+        return MixtureShape(router.experts, router.top_k, self.width, self.gated.inner)
+
+
+def run_length(rows: int) -> int:
+    """Experts' weights are viewed as [experts, runs, rows in a run, columns].
+
+    That makes the order of an engine's gates and ups a matter of strides, which are bound late.
+    """
+    return math.gcd(rows, 32)
+
+
+# An engine's adapter calls the next three functions in place of its own kernels.
+
+
+def require_supported(spec: MoESpec) -> None:
+    """This is the one list of the forms of experts that are refused, for every engine."""
+    features = {
+        f"{spec.scoring} scores": spec.scoring not in ("softmax", "sigmoid"),
+        "groups of experts": spec.has_groups,
+        "its own routing function": spec.has_custom_routing,
+        "a bias on its scores": spec.has_score_bias,
+        "a factor on its scores": spec.score_factor != 1,
+        "a shared expert among the routed ones": spec.routes_shared_expert,
+        "scores on the experts' inputs": spec.weighs_inputs,
+        "biases": spec.has_biases,
+        "no gate": not spec.is_gated,
+        "a modified SwiGLU": spec.has_modified_gate,
+        f"the activation {spec.activation}": spec.activation != "silu",
+        "a norm after each expert": spec.has_output_norm,
+        "transposed weights": spec.is_transposed,
+    }
+    refuse_used(spec.name, {**features, **spec.engine_options})
+
+
+def choose_experts(logits: torch.Tensor, spec: MoESpec) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the weights and the ids of each token's experts."""
+    require_supported(spec)
+    scores = logits.float().sigmoid() if spec.scoring == "sigmoid" else logits.float().softmax(-1)
+    weights, ids = scores.topk(spec.top_k)
+    return weights / weights.sum(-1, keepdim=True) if spec.renormalize else weights, ids
+
+
+def run_experts(
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    spec: MoESpec,
+) -> torch.Tensor:
+    """Returns the weighted sum of the chosen experts' outputs."""
+    require_supported(spec)
+    return _opaque(x, ids, weights, gate_up, down, *spec.gate_order)
+
+
+@torch.library.custom_op("vllm_mpk::experts", mutates_args=())
+def _opaque(
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    up_first: bool,
+    block: int,
+) -> torch.Tensor:
+    """It runs only for stock steps on a CPU, where vLLM's wheel has no kernel of its own."""
+    gates, ups = GateOrder(up_first, block).split(gate_up)
+    result = torch.zeros_like(x)
+    for expert in ids.unique().tolist():
+        rows, places = torch.where(ids == expert)
+        gate, up = (x[rows] @ half[expert].flatten(0, 1).T for half in (gates, ups))
+        output = (silu(gate) * up) @ down[expert].T
+        result[rows] += (weights[rows, places, None] * output).to(x.dtype)
+    return result
+
+
+_opaque.register_fake(lambda x, *_: x.new_empty(x.shape))
+
+
+@dataclass(frozen=True)
+class Routed(Intermediate):
+    """A router's "scores", its best ones as "weights", their "sum", or its "choices"."""
+
+    logits: Columns
+    router: Router
+    part: str
+
+    def __str__(self) -> str:
+        return f"a router's {self.part}"
+
+
+def _token_rows(builder: Builder, value: Any, dim: int) -> Columns:
+    """Requires [tokens, columns], for an operator that works along the columns."""
+    source = builder.token_major(value)
+    if source.shape != (TOKENS, source.columns.size) or dim not in (1, -1):
+        raise UnsupportedError(f"unknown operator: routing along another axis of {describe(value)}")
+    return source.columns
+
+
+def _routed(logits: Columns, router: Router, part: str) -> Elements:
+    return Elements.of(Routed(logits, router, part), (TOKENS, router.top_k))
+
+
+def _whole(value: Any, part: str) -> Routed:
+    match value:
+        case Elements(Routed() as source) if source.part == part:
+            width = 1 if part == "sum" else source.router.top_k
+            if value.are(source, torch.arange(TOKENS * width).view(TOKENS, width)):
+                return source
+    raise UnsupportedError(f"unknown operator: {describe(value)} in place of a router's {part}")
+
+
+@rule("aten._softmax")
+def _softmax(builder: Builder, x: Any, dim: int, half_to_float: bool) -> Elements:
+    logits = _token_rows(builder, x, dim)
+    return _routed(logits, Router(logits.size, logits.size, False, False), "scores")
+
+
+@rule("aten.topk")
+def _top_k(
+    builder: Builder, x: Any, k: int, dim: int = -1, largest: bool = True, sort: bool = True
+) -> tuple[Elements, Elements]:
+    if not largest or dim not in (1, -1):
+        raise UnsupportedError(f"unknown operator: this form of topk({describe(x)})")
+    match x:
+        case Apply("sigmoid", (inner,)):
+            logits, sigmoid = _token_rows(builder, inner, dim), True
+        case _:
+            logits, sigmoid = _whole(x, "scores").logits, False
+    router = Router(logits.size, k, sigmoid, renormalized=False)
+    return _routed(logits, router, "weights"), _routed(logits, router, "choices")
+
+
+@rule("aten.sum")
+def _sum_weights(
+    builder: Builder, x: Any, dims: Sequence[int] = (), keepdim: bool = False
+) -> Elements:
+    weights = _whole(x, "weights")
+    if list(dims) not in ([1], [-1]) or not keepdim:
+        raise UnsupportedError("unknown operator: a sum of a router's weights over tokens")
+    return Elements.of(replace(weights, part="sum"), (TOKENS, 1))
+
+
+@rule("aten.div")
+def _renormalize(builder: Builder, x: Any, divisor: Any) -> Elements:
+    weights = _whole(x, "weights")
+    if _whole(divisor, "sum") != replace(weights, part="sum"):
+        raise UnsupportedError("unknown operator: a division by another router's sum")
+    return _routed(weights.logits, replace(weights.router, renormalized=True), "weights")
+
+
+@rule("vllm_mpk.experts")
+def _experts(
+    builder: Builder, x: Any, ids: Any, weights: Any, gate_up: Any, down: Any, *order: Any
+) -> Elements:
+    source = _token_rows(builder, x, -1)
+    choices, routed = _whole(ids, "choices"), _whole(weights, "weights")
+    logits, router = routed.logits, routed.router
+    if (choices.logits, choices.router) != (logits, replace(router, renormalized=False)):
+        raise UnsupportedError("unknown operator: experts chosen and weighed by different routers")
+    both, last = (matrix(weight, transposed=False).name for weight in (gate_up, down))
+    inner = builder.weights[last].shape[-1]
+    shapes = [(router.experts, 2 * inner, source.size), (router.experts, source.size, inner)]
+    for name, shape in zip((both, last), shapes, strict=True):
+        if (found := builder.weights[name].shape) != shape:
+            raise UnsupportedError(f"{name} has shape {list(found)}, not {list(shape)}")
+
+    def in_runs(name: str, blocks: torch.Tensor) -> Weight:
+        run = run_length(blocks.shape[1] * blocks.shape[2])
+        builder.weights[name] = blocks.view(router.experts, -1, run, blocks.shape[-1])
+        return Weight(name, 0, router.experts)
+
+    gates, ups = GateOrder(*order).split(builder.weights[both])
+    halves = in_runs(f"{both}:gate", gates), in_runs(f"{both}:up", ups)
+    gated = builder.add(GatedExperts(router.top_k * inner, source, logits, router, *halves))
+    weight = in_runs(f"{last}:runs", builder.weights[last][:, None])
+    return Elements.of(builder.add(Mixture(source.size, gated, weight)), (TOKENS, source.size))
+
+
+@lowering(GatedExperts)
+def _lower_gated(node: GatedExperts, context: Context) -> Operator:
+    x = node.input
+    source, norm = peel_norm(x, x.size) if context.fused_norms else (x, None)
+    body = Experts(context.target, node.router, x.size, node.inner, gated=True, **norm_fields(norm))
+    return body.on(
+        input=source,
+        norm=norm.weight if norm else None,
+        logits=node.logits,
+        weight=node.gate,
+        up_weight=node.up,
+    )
+
+
+@residual_lowering(Stage.NESTED_SUM)
+def lower_mixture(x: Columns, residual: Columns | None, context: Context) -> Operator | None:
+    """Takes the routed experts' sum, to which `x` may add a shared expert's output."""
+    for routed, shared in x.node.as_sums() if x.is_whole else []:
+        outputs, scale, soft_cap = peel_scale(routed)
+        if not (isinstance(node := outputs.node, Mixture) and outputs.is_whole) or soft_cap:
+            continue
+        gated, shared_gate = node.gated, None
+        if shared and shared.is_whole and isinstance(product := shared.node, SigmoidGate):
+            shared, shared_gate = product.input, product.gate
+        body = Experts(
+            context.target, gated.router, node.width, gated.inner, gated=False, scale=scale
+        )
+        return body.on(
+            input=gated.whole,
+            logits=gated.logits,
+            weight=node.weight,
+            shared=shared,
+            shared_gate=shared_gate,
+            residual=residual,
+        )
+    return None
 
 
 class Choice(NamedTuple):
     row: int
-    rank: int
+    place: int  # It counts the row's experts from the best.
     weight: float
 
 
 @dataclass(frozen=True)
 class Experts(Body):
-    """Half of a mixture of experts, over those that the rows choose by the router's logits.
+    """Runs half of a mixture, over the experts that the rows choose by the router's logits.
 
     The gated half may start with a norm, and writes `inner` columns for each of a row's choices.
     The other projects and mixes those, and may add a shared expert's output and a residual.
     A guess at the logits only tells the kernel what to prefetch.
     """
 
+    target: Target
     router: Router
     width: int
     inner: int
     gated: bool
-    norm_offset: float | None = None  # None without a norm
+    norm_offset: float | None = None  # It is None without a norm.
     epsilon: float = 0.0
     scale: float = 1.0
 
@@ -44,7 +302,8 @@ class Experts(Body):
     )
     polls = generic = has_parts = takes_all_sms = can_push = True
     awaits_all_rows, reads_early = ("logits",), ("logits", "guess")
-    reads_late = ("input", "guess")  # or never: for an idle row, and in a large batch
+    # An idle row's input is never read, and neither is the guess in a large batch.
+    reads_late = ("input", "guess")
 
     def __post_init__(self) -> None:
         experts, top_k = self.router.experts, self.router.top_k
@@ -53,9 +312,9 @@ class Experts(Body):
                 f"a router picks {top_k} of {experts} experts, "
                 f"and the limit is {MAX_TOP_K} of {MAX_EXPERTS}"
             )
-        if self.width % STRIP_ROWS or self.inner % STRIP_ROWS:
+        if self.width % (n := self.target.mma.n) or self.inner % n:
             raise UnsupportedError(
-                f"the experts' sizes, {self.width} and {self.inner}, are not multiples of 8"
+                f"the experts' sizes, {self.width} and {self.inner}, are not multiples of {n}"
             )
 
     @property
@@ -66,8 +325,8 @@ class Experts(Body):
         return self.router, self.inner
 
     def constants(self) -> dict[str, float]:
-        whole_chunks = self.k % CHUNK_COLUMNS == 0
-        return {**asdict(self.router), "inner": self.inner, "whole_chunks": whole_chunks}
+        whole_k_blocks = self.k % BLOCK_K == 0
+        return {**asdict(self.router), "inner": self.inner, "whole_k_blocks": whole_k_blocks}
 
     def options(self) -> dict[str, float | None]:
         return {
@@ -82,13 +341,15 @@ class Experts(Body):
         return self.k, self.epsilon
 
     def cost(self) -> int:
-        """For one row."""
+        """This is the cost of one row."""
         return self.router.top_k * self.width * self.inner * (1 + self.gated)
 
     def tiles(self, sms: int) -> list[Tile]:
         if self.gated:
             return [Tile(0, self.router.top_k * self.inner, part, sms) for part in range(sms)]
-        return cut(self.width, STRIP_ROWS, max(sms, ceil_div(self.width, PASS_ROWS)))
+        return cut(
+            self.width, self.target.mma.n, max(sms, ceil_div(self.width, self.target.block_n))
+        )
 
     def reads(self, tile: Tile) -> Regions:
         own = range(tile.begin, tile.end)
@@ -109,7 +370,7 @@ class Experts(Body):
         (self._gate if self.gated else self._mix)(tile, chosen, tensors)
 
     def _route(self, rows: list[Row], logits: torch.Tensor) -> dict[int, list[Choice]]:
-        """By expert, in ascending order. Of equal logits, the lower expert wins."""
+        """Lists the choices by ascending expert. Of equal logits, the lower expert wins."""
         logits, router = logits.float(), self.router
         picks = logits.argsort(dim=-1, descending=True, stable=True)[:, : router.top_k]
         weights = (logits.sigmoid() if router.sigmoid else logits.softmax(-1)).gather(-1, picks)
@@ -117,16 +378,17 @@ class Experts(Body):
             weights /= weights.sum(-1, keepdim=True)
         chosen: dict[int, list[Choice]] = {}
         for index, row in enumerate(rows):
-            for rank, expert in enumerate(picks[index].tolist() if row.slot >= 0 else []):
+            for place, expert in enumerate(picks[index].tolist() if row.slot >= 0 else []):
                 chosen.setdefault(expert, []).append(
-                    Choice(index, rank, weights[index, rank].item())
+                    Choice(index, place, weights[index, place].item())
                 )
         return dict(sorted(chosen.items()))
 
-    def _strips(self, tile: Tile, experts: list[int]) -> Iterator[tuple[int, slice]]:
-        """This part's even share of the experts' outputs."""
-        strips = len(experts) * self.inner // STRIP_ROWS
-        begin, end = (strips * (tile.part + i) // tile.parts * STRIP_ROWS for i in (0, 1))
+    def _share(self, tile: Tile, experts: list[int]) -> Iterator[tuple[int, slice]]:
+        """Yields this part's even share of the experts' outputs."""
+        n = self.target.mma.n
+        mma_tiles = len(experts) * self.inner // n
+        begin, end = (mma_tiles * (tile.part + i) // tile.parts * n for i in (0, 1))
         for nth in range(begin // self.inner, ceil_div(end, self.inner)):
             start = nth * self.inner
             yield experts[nth], slice(max(begin - start, 0), min(end - start, self.inner))
@@ -137,10 +399,10 @@ class Experts(Body):
             x = rms_norm(x, tensors["norm"], self.norm_offset, self.epsilon)
         # Other rows' choices move the spans, and in float32 a span's length changes the last bits.
         x = x.double()
-        for expert, span in self._strips(tile, list(chosen)):
+        for expert, span in self._share(tile, list(chosen)):
             gate, up = (_rows(tensors[n][expert], span).double() for n in ("weight", "up_weight"))
-            for row, rank, _ in chosen[expert]:
-                output[row, rank, span] = silu(gate @ x[row]) * (up @ x[row])
+            for row, place, _ in chosen[expert]:
+                output[row, place, span] = silu(gate @ x[row]) * (up @ x[row])
 
     def _mix(self, tile: Tile, chosen: dict[int, list[Choice]], tensors: Tensors) -> None:
         span, x = slice(tile.begin, tile.end), tensors["input"].unflatten(1, (-1, self.inner))
@@ -152,8 +414,8 @@ class Experts(Body):
             total += tensors["residual"][:, span]
         for expert, choices in chosen.items():
             matrix = _rows(tensors["weight"][expert], span)
-            for row, rank, weight in choices:
-                total[row] += self.scale * weight * (matrix @ x[row, rank].float())
+            for row, place, weight in choices:
+                total[row] += self.scale * weight * (matrix @ x[row, place].float())
         tensors["output"][:, span] = total
 
 

@@ -1,26 +1,110 @@
+"""Projections: a GEMM of the batch's rows with a streamed weight, and what folds into it."""
+
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.nn.functional import gelu, silu
 
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.ops.body import Body, Regions, Row, Tensors, Tile, cut, rms_norm, scale_and_cap
+from vllm_mpk.ir.builder import Builder
+from vllm_mpk.ir.graph import Columns, Node, Weight
+from vllm_mpk.ir.values import Elements, matrix, vector
+from vllm_mpk.ops.body import Body, Operator, Regions, Row, Tensors, Tile, cut
+from vllm_mpk.ops.elementwise import Gated, peel_scale, scale_and_cap
+from vllm_mpk.ops.norm import norm_fields, peel_norm, rms_norm
+from vllm_mpk.ops.registry import Context, lowering, residual_lowering, rule
+from vllm_mpk.targets.target import BLOCK_K
 
-CHUNK_COLUMNS = 1024  # of a ring stage
+
+class Project(Node):
+    input: Columns
+    weight: Weight
+    bias: Weight | None
+
+    @property
+    def dense_elements(self) -> int:
+        return self.width * self.input.size
+
+
+@rule("aten.mm")
+def project(builder: Builder, x: Any, transposed_weight: Any, bias: Any = None) -> Elements:
+    source, weight = builder.token_major(x), matrix(transposed_weight, transposed=True)
+    if source.shape[-1] != source.columns.size:
+        raise UnsupportedError(f"unknown operator: {weight.name} applied to parts of a token")
+    offsets = None if bias is None else vector(bias)
+    node = builder.add(Project(weight.size, source.columns, weight, offsets))
+    return Elements.of(node, (*source.shape[:-1], node.width))
+
+
+@rule("aten.addmm")
+def _project_with_bias(builder: Builder, bias: Any, x: Any, transposed_weight: Any) -> Elements:
+    return project(builder, x, transposed_weight, bias)
+
+
+@residual_lowering()
+def lower_projection(x: Columns, residual: Columns | None, context: Context) -> Operator | None:
+    outputs, scale, soft_cap = peel_scale(x)
+    if not isinstance(outputs.node, Project):
+        return None
+    return _linear(context, outputs, residual=residual, scale=scale, soft_cap=soft_cap)
+
+
+@lowering(Gated)
+def _lower_gated(node: Gated, context: Context) -> Operator | None:
+    gate, up = node.gate.node, node.up.node
+    if not (isinstance(gate, Project) and isinstance(up, Project)):
+        return None
+    if gate.input != up.input or (gate.bias is None) != (up.bias is None):
+        return None
+    return _linear(context, node.gate, up=node.up, gelu=node.gelu)
+
+
+def _linear(
+    context: Context,
+    outputs: Columns,
+    up: Columns | None = None,
+    residual: Columns | None = None,
+    **epilogue: Any,
+) -> Operator:
+    assert isinstance(outputs.node, Project)
+    x = outputs.node.input
+    source, norm = peel_norm(x, x.size) if context.fused_norms else (x, None)
+    weight, bias = _parameters(outputs)
+    up_weight, up_bias = _parameters(up) if up else (None, None)
+    fields = {"gated": up is not None, **norm_fields(norm), **epilogue}
+    return Linear(source.size, outputs.size, context.tile_rows, **fields).on(
+        input=source,
+        norm=norm.weight if norm else None,
+        residual=residual,
+        weight=weight,
+        bias=bias,
+        up_weight=up_weight,
+        up_bias=up_bias,
+    )
+
+
+def _parameters(outputs: Columns) -> tuple[Weight, Weight | None]:
+    """Returns the rows of a projection's weight and bias that make these of its outputs."""
+    node, rows = outputs.node, (outputs.start, outputs.size)
+    assert isinstance(node, Project)
+    return node.weight.rows(*rows), node.bias and node.bias.rows(*rows)
 
 
 @dataclass(frozen=True)
 class Linear(Body):
-    """A projection. Before it may come a norm, and after it, in this order, a bias, a gate, a
-    scale, `soft_cap * tanh` and a residual."""
+    """A projection, whose input may pass through a norm first.
 
-    k: int
+    Its epilogue applies, in this order, a bias, a gate, a scale, `soft_cap * tanh` and a residual.
+    """
+
+    k: int  # This is the GEMM's reduction size: the number of input features.
     outputs: int
     tile_rows: int
-    norm_offset: float | None = None  # None without a norm
+    norm_offset: float | None = None  # It is None without a norm.
     epsilon: float = 0.0
     gated: bool = False
-    gelu: bool = False  # otherwise the gate is a SiLU
+    gelu: bool = False  # Otherwise the gate is a SiLU.
     scale: float = 1.0
     soft_cap: float = 0.0
 
@@ -35,7 +119,7 @@ class Linear(Body):
             )
 
     def constants(self) -> dict[str, float]:
-        return {"whole_chunks": self.k % CHUNK_COLUMNS == 0}
+        return {"whole_k_blocks": self.k % BLOCK_K == 0}
 
     def options(self) -> dict[str, float | None]:
         return {
@@ -64,14 +148,14 @@ class Linear(Body):
         if self.norm_offset is not None:
             x = rms_norm(x, tensors["norm"], self.norm_offset, self.epsilon)
 
-        def project(weight: str, bias: str) -> torch.Tensor:
+        def multiply(weight: str, bias: str) -> torch.Tensor:
             product = x @ tensors[weight][span].float().T
             return product + tensors[bias][span] if bias in tensors else product
 
-        y = project("weight", "bias")
+        y = multiply("weight", "bias")
         if self.gated:
             gate = gelu(y, approximate="tanh") if self.gelu else silu(y)
-            y = gate * project("up_weight", "up_bias")
+            y = gate * multiply("up_weight", "up_bias")
         y = scale_and_cap(y, self.scale, self.soft_cap)
         if "residual" in tensors:
             y += tensors["residual"][:, span]

@@ -1,3 +1,5 @@
+"""The second half of split attention (flash-decoding), which the `splitting` pass adds."""
+
 import math
 from dataclasses import dataclass
 

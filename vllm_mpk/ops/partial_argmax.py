@@ -1,3 +1,5 @@
+"""The first half of sampling, which the `sampler` pass adds."""
+
 from dataclasses import dataclass
 
 import torch
@@ -6,16 +8,16 @@ from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.body import Body, Regions, Row, Tensors, Tile, ceil_div
 from vllm_mpk.ops.sampling import perturb
 
-MAX_VOCABULARY = 1 << 20  # a token shares one integer with its logit
-ARGMAX_WIDTH = 2  # float32 columns: a value and its token
+MAX_VOCABULARY = 1 << 20  # A token shares one integer with its logit.
+ARGMAX_WIDTH = 2  # A partial result has two float32 columns: a value and its token.
 
 
 @dataclass(frozen=True)
 class PartialArgmax(Body):
-    """The best token of each slice of the vocabulary, noise included unless a filter is set."""
+    """Finds the best token of each slice of the vocabulary, with noise unless a filter is set."""
 
     vocabulary: int
-    span: int  # tokens a slice
+    span: int  # A slice has this many tokens.
 
     operands = ("logits", "output")
 

@@ -1,3 +1,5 @@
+"""The end of an iteration, which the `polling` pass adds."""
+
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +10,7 @@ from vllm_mpk.ops.body import Body, Regions, Row, Tensors, Tile, cut
 
 @dataclass(frozen=True)
 class ResetSentinels(Body):
-    """Marks the polled buffers as unwritten, for the next iteration."""
+    """Fills the polled buffers with the sentinel, for the next iteration."""
 
     width: int
 
@@ -25,4 +27,4 @@ class ResetSentinels(Body):
         return {}
 
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
-        tensors["output"][:, tile.begin : tile.end].view(torch.uint16).fill_(_C.UNWRITTEN)
+        tensors["output"][:, tile.begin : tile.end].view(torch.uint16).fill_(_C.SENTINEL)

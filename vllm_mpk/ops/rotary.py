@@ -1,13 +1,188 @@
+"""RoPE. One `Rotary` task makes the angles for all layers, and attention folds the rotation in.
+
+Models spell it as x * cos + rotate_half(x) * sin, on whole heads or on their first columns.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
+from typing import Any
 
 import torch
 
-from vllm_mpk.ops.body import Body, Regions, Row, Tensors, Tile
+from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.ir.builder import Builder
+from vllm_mpk.ir.graph import Columns, Node, Weight
+from vllm_mpk.ir.values import (
+    TOKENS,
+    Apply,
+    Elements,
+    Expression,
+    StepInput,
+    commuted,
+    concatenate,
+    describe,
+    locate,
+    matrix,
+    require_input,
+    shape_of,
+)
+from vllm_mpk.ops.body import Body, Operator, Regions, Row, Tensors, Tile
+from vllm_mpk.ops.elementwise import computed
+from vllm_mpk.ops.registry import Context, lowering, pattern, rule
+
+
+class Angles(Node):
+    """The cosines and then the sines of the token's position, from a table or from frequencies."""
+
+    table: Weight | None
+    frequencies: Weight | None
+    scale: float
+
+    is_float32 = True
+
+
+class Rotate(Node):
+    """RoPE over the first `angles.width` columns of each head, pairing their halves."""
+
+    input: Columns
+    angles: Angles
+    head_size: int
+
+
+Rotation = tuple[Elements, Angles]  # The elements are rotated along their last axis.
+
+
+def position_angles(builder: Builder, weight: Weight, scale: float = 1.0) -> Angles:
+    """The weight is a table, or frequencies. Layers that share it share the node."""
+    tensor = builder.weights[weight.name]
+    if tensor.dim() == 2:
+        node = Angles(tensor.shape[1], weight, None, scale)
+    else:
+        node = Angles(2 * weight.size, None, weight, scale)
+    return builder.add_once((Angles, weight, scale), node)
+
+
+def rotate(builder: Builder, x: Any, angles: Angles, head_size: int) -> Elements:
+    source = builder.activation(x)
+    return builder.add_like(source, Rotate(source.columns.size, source.columns, angles, head_size))
+
+
+@rule("aten.index_select")
+def _rows_at_positions(builder: Builder, table: Any, dim: int, positions: Any) -> Elements:
+    if dim != 0:
+        raise UnsupportedError(f"unknown operator: a choice of columns of {describe(table)}")
+    rows = matrix(table, transposed=False)
+    match positions:
+        case Apply("add", (unshifted, float() as shift)) if 0 <= shift < rows.size:
+            positions, rows = unshifted, rows.rows(int(shift), rows.size - int(shift))
+    require_input(positions, StepInput.POSITIONS)
+    angles = position_angles(builder, rows)
+    return Elements.of(angles, (TOKENS, angles.width))
+
+
+@pattern()
+def _whole_rope(builder: Builder, expression: Apply) -> Elements | None:
+    rotation = _spelled(builder, expression)
+    return _on_heads(builder, *rotation) if rotation else None
+
+
+@rule("aten.cat")
+def _partial_rope(builder: Builder, parts: Sequence[Expression], dim: int = 0) -> Elements:
+    """Matches the rotated first columns of heads, joined with the rest of those heads."""
+    match [part for part in parts if 0 not in shape_of(part)]:
+        case [first, Elements() as rest] if dim in (-1, rest.index.dim() - 1):
+            rotation = _spelled(builder, first) or _built(first)
+            if rotation and rest.source == rotation[0].source:
+                heads = concatenate([rotation[0], rest], -1)
+                if rotated := _on_heads(builder, heads, rotation[1]):
+                    return rotated
+    raise UnsupportedError("unknown operator: a cat that is no partial RoPE")
+
+
+def _on_heads(builder: Builder, x: Expression, angles: Angles) -> Elements | None:
+    if (source := locate(x)) and source.has_groups_on_last_axis():
+        return rotate(builder, x, angles, source.index.shape[-1])
+    return None
+
+
+def _spelled(builder: Builder, expression: Expression) -> Rotation | None:
+    for first, second in commuted("add", expression):
+        for (x, cos), (rotated, sin) in product(commuted("mul", first), commuted("mul", second)):
+            x = computed(builder, x) or x
+            if not (isinstance(x, Elements) and isinstance(x.source, Node)):
+                continue
+            size = x.index.shape[-1]
+            angles = _find_angles(builder, cos, sin, x.index // x.source.width, size)
+            if angles and angles.width == size and _is_half_rotation(rotated, x):
+                return x, angles
+    return None
+
+
+def _built(value: Expression) -> Rotation | None:
+    """The first columns of a lone head look like a whole one, and are a node already."""
+    source = locate(value)
+    if not (source and source.columns.is_whole and source.has_groups_on_last_axis()):
+        return None
+    match source.columns.node:
+        case Rotate(width, x, angles) if width == angles.width == source.index.shape[-1]:
+            index = source.token * x.node.width + x.start + source.column
+            return Elements.at(x.node, index), angles
+    return None
+
+
+def _find_angles(
+    builder: Builder, cos: Expression, sin: Expression, token: torch.Tensor, size: int
+) -> Angles | None:
+    """Finds the node whose cosines and sines these are, computed or from a table."""
+    pair = torch.arange(size).expand_as(token) % max(size // 2, 1)
+    if (wave := _wave("cos", cos, token, pair)) and wave == _wave("sin", sin, token, pair):
+        return position_angles(builder, *wave)
+    match cos, sin:
+        case Elements(Angles(width) as angles) as cosines, Elements() as sines:
+            first = token * width + pair
+            if cosines.are(angles, first) and sines.are(angles, first + width // 2):
+                return angles
+    return None
+
+
+def _wave(
+    function: str, expression: Expression, token: torch.Tensor, pair: torch.Tensor
+) -> tuple[Weight, float] | None:
+    """Returns the frequencies and the scale, if this is scale * function(position * frequency)."""
+    for wave, scale in [(expression, 1.0), *commuted("mul", expression)]:
+        if isinstance(wave, Apply) and wave.function == function and isinstance(scale, float):
+            for position, frequency in commuted("mul", wave.args[0]):
+                match position, frequency:
+                    case Elements() as at, Elements(Weight() as weight) as rate:
+                        if at.are(StepInput.POSITIONS, token) and rate.are(weight, pair):
+                            return weight, scale
+    return None
+
+
+def _is_half_rotation(rotated: Expression, x: Elements) -> bool:
+    """Tells whether `rotated` is cat(-second half, first half) of x."""
+    half = x.index.shape[-1] // 2
+    sign = torch.where(torch.arange(2 * half) < half, -1, 1)
+    partners = x.index.roll(half, -1)
+    return isinstance(rotated, Elements) and rotated.are(x.source, partners, sign * x.sign)
+
+
+def peel_rope(x: Columns, head_size: int) -> tuple[Columns, Angles | None]:
+    """If `x` is RoPE over heads of this size, returns its input and its angles."""
+    if isinstance(x.node, Rotate) and x.is_whole and x.node.head_size == head_size:
+        return x.node.input, x.node.angles
+    return x, None
+
+
+@lowering(Angles)
+def _lower(node: Angles, context: Context) -> Operator:
+    return Rotary(node.width, node.scale).on(table=node.table, frequencies=node.frequencies)
 
 
 @dataclass(frozen=True)
 class Rotary(Body):
-    """The cosines, then the sines, of each row's position, for all layers to share."""
+    """Writes the cosines, then the sines, of each row's position, for all layers to share."""
 
     width: int
     scale: float

@@ -1,3 +1,5 @@
+"""The second half of sampling, which the `sampler` pass adds."""
+
 import math
 from dataclasses import dataclass
 

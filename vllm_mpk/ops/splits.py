@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from vllm_mpk import _C
 from vllm_mpk.ops.body import Body, Tile, ceil_div
+from vllm_mpk.targets.target import STAGE_DATA_BYTES
 
-STAGE_POSITIONS = 32  # of one KV head, in a ring stage
+# A ring stage holds this many positions' 16-bit keys and values, for a head of up to 128 columns.
+STAGE_POSITIONS = STAGE_DATA_BYTES // (2 * 2 * 128)
 # A partial result is a head's output, its log-sum, and padding to a whole 32-byte sector.
 PARTIAL_EXTRA = 8
 
@@ -13,11 +15,11 @@ PARTIAL_EXTRA = 8
 @dataclass(frozen=True, kw_only=True)
 class SplitBody(Body):
     heads: int
-    group_size: int  # query heads for each KV head
+    group_size: int  # This many query heads share a KV head.
     head_size: int
     window: int = 0
     max_splits: int = 1
-    split_from: int = 0  # a shorter past stays whole
+    split_from: int = 0  # A shorter past stays whole.
     min_span: int = 0
 
     has_parts = True
@@ -32,7 +34,7 @@ class SplitBody(Body):
 
     @property
     def task_heads(self) -> int:
-        """Each takes a warp, and its size in the scratch space."""
+        """A task has at most this many heads, since each takes a warp and scratch space."""
         return _C.WORKER_WARPS // ceil_div(self.head_size, 128)
 
     @property
@@ -40,7 +42,7 @@ class SplitBody(Body):
         return self.max_splits * (self.head_size + PARTIAL_EXTRA)
 
     def head_groups(self) -> list[range]:
-        """Query heads that share a KV head and fit one task."""
+        """Groups the query heads that share a KV head and fit one task."""
         size = ceil_div(self.group_size, ceil_div(self.group_size, self.task_heads))
         return [
             range(begin, min(begin + size, first + self.group_size))
@@ -54,7 +56,7 @@ class SplitBody(Body):
         return [Tile(g.start, g.stop, part, parts) for part in range(parts) for g in groups]
 
     def splits(self, past: int) -> list[range]:
-        """The cached positions of each split. They depend on the row's own length alone."""
+        """Lists the cached positions of each split. They depend on the row's own length alone."""
         seen = range(past)[max(0, past + 1 - self.window) if self.window else 0 :]
         if self.max_splits == 1 or len(seen) < self.split_from:
             return [seen]

@@ -20,10 +20,12 @@ from vllm_mpk.compiler.program import Program
 from vllm_mpk.compiler.sections import Variant
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.cache import cache_folder, read_sealed, write_sealed
+from vllm_mpk.targets import SM90
+from vllm_mpk.targets.target import Target
 
 SOURCES = Path(__file__).parents[1] / "csrc"
 ENTRY = "megakernel"
-ROW_LIMITS = (8, 16, _C.MAX_ROWS)  # each has a kernel: code for more rows slows fewer down
+ROW_LIMITS = (8, 16, _C.MAX_ROWS)  # Each has a kernel, as code for more rows slows fewer down.
 
 _ENTRY_POINT = """
 extern "C" __global__ void __launch_bounds__(mpk::kBlockThreads, 1)
@@ -48,15 +50,19 @@ class LocalMemoryError(UnsupportedError):
 def kernel_source(program: Program, row_limit: int, traced: bool = False) -> str:
     """Only constants are generated: the runtime's, a struct for each body, and their list."""
     variants, tuning = program.variants, program.tuning
-    lines = ["#define MPK_TRACE"] * traced + [
-        f"#define MPK_FLOAT16 {int(program.dtype == torch.float16)}",
-        f"#define MPK_RANKS {program.rank.count}",
-        f"#define MPK_ROW_LIMIT {row_limit}",
-        f"#define MPK_RING_STAGES {tuning.ring_stages}",
-        f"#define MPK_LOOKAHEAD_STAGES {tuning.lookahead_stages}",
-        f"#define MPK_POLL_PAUSE_NS {tuning.poll_pause_ns}",
-        '#include "runtime/megakernel.cuh"',
-    ]
+    defines = {
+        **program.target.defines(),
+        "MPK_FLOAT16": int(program.dtype == torch.float16),
+        "MPK_RANKS": program.rank.count,
+        "MPK_ROW_LIMIT": row_limit,
+        "MPK_OPERAND_SLOTS": max(len(variant.body.operands) for variant in variants),
+        "MPK_RING_STAGES": tuning.ring_stages,
+        "MPK_LOOKAHEAD_STAGES": tuning.lookahead_stages,
+        "MPK_POLL_PAUSE_NS": tuning.poll_pause_ns,
+    }
+    lines = ["#define MPK_TRACE"] * traced
+    lines += [f"#define {name} {value}" for name, value in defines.items()]
+    lines.append('#include "runtime/megakernel.cuh"')
     bodies = []
     for indices in _sharing_code(variants):
         body, op = variants[indices[0]].body, f"Op{indices[0]}"
@@ -74,7 +80,7 @@ def kernel_source(program: Program, row_limit: int, traced: bool = False) -> str
         for option in body.options():
             choice = _choice({index: variants[index].body.options()[option] for index in indices})
             lines.append(f"  static constexpr auto {option}(mpk::u32 body) {{ return {choice}; }}")
-        lines.append("};")
+        lines += [*(f"  {line}" for line in body.generated_code()), "};"]
         bodies.append(f"mpk::Serving<mpk::{name}<{op}>, {', '.join(map(str, indices))}>")
     return "\n".join(lines) + _ENTRY_POINT.format(entry=ENTRY, bodies=", ".join(bodies))
 
@@ -97,15 +103,15 @@ def _literal(value: float) -> str:
     return f"{value}f" if isinstance(value, float) else str(int(value))
 
 
-def compile_kernel(source: str) -> tuple[bytes, str]:
-    """The sm_90 cubin and the compiler's resource report. No GPU is needed."""
+def compile_kernel(source: str, target: Target = SM90) -> tuple[bytes, str]:
+    """Returns the cubin and the compiler's resource report. No GPU is needed."""
     options = core.ProgramOptions(
-        arch="sm_90a",
+        arch=target.architecture,
         std="c++17",
         include_path=str(SOURCES),
         device_as_default_execution_space=True,
         ptxas_options="-v",
-        no_cache=True,  # the driver's cache would swallow the report
+        no_cache=True,  # The driver's cache would swallow the report.
     )
     log = io.StringIO()
     cubin = core.Program(source, "c++", options).compile("cubin", logs=log)
@@ -115,26 +121,26 @@ def compile_kernel(source: str) -> tuple[bytes, str]:
     return bytes(cubin.code), report
 
 
-def compile_to_fit(source: str) -> tuple[bytes, str]:
+def compile_to_fit(source: str, target: Target = SM90) -> tuple[bytes, str]:
     """Some shapes spill at 32 rows. Those get projections that give the same bits more slowly."""
     try:
-        return compile_kernel(source)
+        return compile_kernel(source, target)
     except LocalMemoryError:
-        return compile_kernel(f"#define MPK_LEAN\n{source}")
+        return compile_kernel(f"#define MPK_LEAN\n{source}", target)
 
 
 def build(
     program: Program, row_limit: int, traced: bool = False, must_store: bool = False
 ) -> Cubin:
-    """The cubin, from the cache if this source, these headers and this NVRTC made it before."""
+    """Takes the cubin from the cache if this target, source, headers and NVRTC made it before."""
     source = kernel_source(program, row_limit, traced)
-    digest = hashlib.sha256(f"{nvrtc.nvrtcVersion()[1:]}{source}".encode())
+    digest = hashlib.sha256(f"{nvrtc.nvrtcVersion()[1:]}{program.target}{source}".encode())
     for path in [Path(__file__), SOURCES / "program.h", *sorted(SOURCES.rglob("*.cuh"))]:
         digest.update(path.read_bytes())
     cached = cache_folder() / f"{digest.hexdigest()[:32]}.cubin"
     if code := read_sealed(cached):
         return Cubin(code, was_cached=True)
-    cubin, _ = compile_to_fit(source)
+    cubin, _ = compile_to_fit(source, program.target)
     try:
         write_sealed(cached, cubin)
     except OSError as error:
@@ -145,7 +151,7 @@ def build(
 
 
 def build_all(programs: Sequence[Program], must_store: bool = False) -> list[dict[int, Cubin]]:
-    """Each program's cubins, by row limit. They compile side by side."""
+    """Returns each program's cubins, by row limit. They compile side by side."""
     one = partial(build, must_store=must_store)
     with ThreadPoolExecutor() as threads:
         builds = [{rows: threads.submit(one, x, rows) for rows in ROW_LIMITS} for x in programs]

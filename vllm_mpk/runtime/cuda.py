@@ -35,7 +35,7 @@ class CudaExecutor(Executor):
         super().__init__(program, device, DeviceMemory(size, device) if size else None)
         self._device, self._sms = device, program.count("sms")
         sections = program.sections
-        self._bindings = np.zeros((len(sections.operators), _C.MAX_OPERANDS), _C.BINDING)
+        self._bindings = np.zeros(sections.operators["operands"].shape, _C.BINDING)
         counted_events = program.count("counted_events")
         self.memory = {
             "tasks": self._upload(sections.tasks),
@@ -58,11 +58,10 @@ class CudaExecutor(Executor):
         self._launch["end_count"] = np.count_nonzero(sections.signals == end)
         self._timer = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         self._bursts = self._timed_iterations = 0
-        self._kernels = {
-            rows: Kernel(x.code, ENTRY, self._launch, device) for rows, x in cubins.items()
-        }
+        self._kernels = {rows: self._load(cubin, ENTRY) for rows, cubin in cubins.items()}
+        self._traced_kernels: dict[int, Kernel] = {}
         if self.shared:
-            self._probe = Kernel(cubins[_C.MAX_ROWS].code, PROBE_ENTRY, self._launch, device)
+            self._probe = self._load(cubins[_C.MAX_ROWS], PROBE_ENTRY)
 
     @property
     def claims(self) -> int:
@@ -139,8 +138,9 @@ class CudaExecutor(Executor):
 
     def trace(self, rows: int) -> NDArray[np.void]:
         """Run a step on the traced kernel. Returns a span for each task and worker warp."""
-        cubin = build(self.program, _row_limit(rows), traced=True)
-        kernel = Kernel(cubin.code, ENTRY, self._launch, self._device)
+        if (limit := _row_limit(rows)) not in self._traced_kernels:
+            self._traced_kernels[limit] = self._load(build(self.program, limit, traced=True), ENTRY)
+        kernel = self._traced_kernels[limit]
         spans = self._upload(np.zeros((self.program.count("tasks"), _C.WORKER_WARPS), _C.SPAN))
         self._launch["spans"], step = spans.data_ptr(), self._launch["step"]
         step["rows"], step["burst"] = rows, 0
@@ -154,6 +154,10 @@ class CudaExecutor(Executor):
         super().forget()
         self.memory["claims"].zero_()
         self._bursts = self._timed_iterations = 0
+
+    def _load(self, cubin: Cubin, entry: str) -> Kernel:
+        size = self.program.target.shared_bytes
+        return Kernel(cubin.code, entry, self._launch, self._device, size)
 
     def _require_residency(self) -> None:
         """By a launch with empty queues, since peers would wait for a real one that is refused."""

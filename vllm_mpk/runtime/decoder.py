@@ -11,18 +11,19 @@ import torch
 from vllm_mpk import _C
 from vllm_mpk.compiler import compile_programs
 from vllm_mpk.compiler.program import check_together
-from vllm_mpk.compiler.tasks import Cache
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.errors import KernelTimeoutError, UnsupportedError
-from vllm_mpk.ir.graph import Attend, Graph
+from vllm_mpk.ir.graph import AttentionShape, Graph
+from vllm_mpk.ops.body import EngineTensor
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.build import build_all, count_kernels
 from vllm_mpk.runtime.cuda import CudaExecutor
 from vllm_mpk.runtime.executor import INPUT_DTYPES, Burst, Executor, Outputs, StepInputs
-from vllm_mpk.runtime.gpus import Gpu, require_hopper
 from vllm_mpk.runtime.peers import Peers
 from vllm_mpk.runtime.reference import ReferenceExecutor
 from vllm_mpk.runtime.tunings import load_tuning
+from vllm_mpk.targets import target_for
+from vllm_mpk.targets.gpus import Gpu
 
 REFERENCE_SMS = 8  # enough for a real task graph, and few enough for Python to run
 DTYPES = {
@@ -66,8 +67,8 @@ class Decoder:
         self.executors: list[Executor]
         if device.type == "cuda":
             gpu = Gpu.of(torch.cuda.get_device_properties(device))
-            require_hopper(gpu.name, gpu.capability)
-            programs = compile_programs(graph, sms or gpu.sms - spare_sms, self.tuning)
+            target = target_for(gpu.name, gpu.capability)
+            programs = compile_programs(graph, sms or gpu.sms - spare_sms, self.tuning, target)
             self.backend, cubins = "cuda", build_all(programs)
             self.executors = list(map(partial(CudaExecutor, device=device), programs, cubins))
         else:
@@ -115,15 +116,17 @@ class Decoder:
             if (tensor.dtype, tensor.device, tensor.stride(-1)) != (dtype, self.graph.device, 1):
                 raise UnsupportedError(f"{name} is not contiguous {dtype} on {self.graph.device}")
         externals = dict(self.graph.weights)
-        externals.update({Cache.received(name).name: x for name, x in (received or {}).items()})
+        externals.update(
+            {EngineTensor.received(name).name: x for name, x in (received or {}).items()}
+        )
         block_size = next(iter(caches.values())).keys.shape[2]
         needed = set(self.executors[0].program.externals)
-        for node in self.graph.attentions:
-            self._check_cache(node, cache := caches[node.layer], block_size)
+        for attention in self.graph.attentions:
+            self._check_cache(attention, cache := caches[attention.layer], block_size)
             table = cache.blocks_in(inputs)
             for part, tensor in cache._replace(block_table=table)._asdict().items():
-                externals[Cache(node.layer, part).name] = tensor
-            has_own = Cache(node.layer, "block_table").name in needed
+                externals[EngineTensor(attention.layer, part).name] = tensor
+            has_own = EngineTensor(attention.layer, "block_table").name in needed
             if not (has_own or table.is_set_to(inputs.block_table)):
                 raise UnsupportedError(
                     "the KV cache keeps layers with one window in several groups"
@@ -187,12 +190,12 @@ class Decoder:
     def fault(self) -> str | None:
         return next(filter(None, (executor.fault() for executor in self.executors)), None)
 
-    def _check_cache(self, node: Attend, cache: LayerCache, block_size: int) -> None:
-        shape = (node.key.size // node.head_size, block_size, node.head_size)
+    def _check_cache(self, attention: AttentionShape, cache: LayerCache, block_size: int) -> None:
+        shape = (attention.kv_heads, block_size, attention.head_size)
         expected = (shape, self.graph.dtype, cache.keys.stride())
         if any((x.shape[1:], x.dtype, x.stride()) != expected for x in (cache.keys, cache.values)):
             raise UnsupportedError(
-                f"the KV cache of {node.layer} has blocks of {cache.keys.dtype} "
+                f"the KV cache of {attention.layer} has blocks of {cache.keys.dtype} "
                 f"{list(cache.keys.shape[1:])}, not {self.graph.dtype} {list(shape)}"
             )
 

@@ -15,7 +15,7 @@ from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.peers import Peers
 from vllm_mpk.runtime.shared_memory import DeviceMemory, HostMemory
 
-UNWRITTEN_BYTE = _C.UNWRITTEN & 0xFF  # NaN in every float format
+SENTINEL_BYTE = _C.SENTINEL & 0xFF  # NaN in every float format
 ARRIVAL_BYTES = _C.MAX_RANKS * _C.COUNTER_STRIDE * 4  # before a shared workspace; see program.h
 INPUT_DTYPES = (torch.int32, torch.int64, torch.int32, torch.int64, torch.int32)
 
@@ -83,7 +83,7 @@ class Executor(ABC):
         else:
             size = program.count("workspace_bytes")
             self.workspace = torch.empty(size, dtype=torch.uint8, device=device)
-        self.workspace.fill_(UNWRITTEN_BYTE)
+        self.workspace.fill_(SENTINEL_BYTE)
         self.buffers = [
             self._buffer(
                 *(int(buffer[field]) for field in ("offset", "pitch", "width", "element_bytes"))

@@ -13,7 +13,7 @@ from vllm_mpk import _C
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.ops.body import Row, Tile
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.runtime.executor import UNWRITTEN_BYTE, Burst, Executor, StepInputs, shared_bytes
+from vllm_mpk.runtime.executor import SENTINEL_BYTE, Burst, Executor, StepInputs, shared_bytes
 from vllm_mpk.runtime.peers import Peers
 from vllm_mpk.runtime.reference_link import Link
 from vllm_mpk.runtime.shared_memory import HostMemory
@@ -75,7 +75,7 @@ class ReferenceExecutor(Executor):
             burst.counts[index] = len(row.sampled)
 
     def _run_iteration(self, batch: list[Row]) -> None:
-        self.workspace.fill_(UNWRITTEN_BYTE)
+        self.workspace.fill_(SENTINEL_BYTE)
         written: set[int] = set()
         claimants: dict[int, list[int]] = {}  # by pool and item
         if self._link:

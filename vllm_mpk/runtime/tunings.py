@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from vllm_mpk.compiler.tuning import Tuning, untuned
-from vllm_mpk.ir.graph import Graph, Project
+from vllm_mpk.ir.graph import Graph
+from vllm_mpk.ops.linear import Project
 from vllm_mpk.runtime.cache import cache_folder, write_atomically
-from vllm_mpk.runtime.gpus import Gpu
+from vllm_mpk.targets.gpus import Gpu
 
 FORMAT = 1
 
@@ -60,14 +61,12 @@ def _key(graph: Graph, gpu: Gpu | None = None) -> dict[str, Any]:
     key = {
         "device": f"{gpu.name}, {gpu.sms} SMs" if gpu else graph.device.type,
         "layers": len(layers),
-        "heads": sorted({node.query.size // node.head_size for node in layers}),
-        "kv_heads": sorted({node.key.size // node.head_size for node in layers}),
-        "head_sizes": sorted({node.head_size for node in layers}),
+        "heads": sorted({x.heads for x in layers}),
+        "kv_heads": sorted({x.kv_heads for x in layers}),
+        "head_sizes": sorted({x.head_size for x in layers}),
         "depths": sorted({node.input.size for node in graph.nodes if isinstance(node, Project)}),
         "hidden_size": graph.hidden.size,
         "vocabulary": graph.logits.size,
     }
-    mixtures = {
-        (x.gated.router.experts, x.gated.router.top_k, x.gated.inner) for x in graph.mixtures
-    }
+    mixtures = {(x.experts, x.top_k, x.inner) for x in graph.mixtures}
     return {**key, "experts": sorted(map(list, mixtures))} if mixtures else key

@@ -11,10 +11,12 @@ from vllm_mpk import _C
 from vllm_mpk.compiler.passes.buffers import Workspace
 from vllm_mpk.compiler.passes.events import Events
 from vllm_mpk.compiler.program import Program
-from vllm_mpk.compiler.sections import Result, Sections, Variant
-from vllm_mpk.compiler.tasks import Operator, Pool, Task
+from vllm_mpk.compiler.sections import Result, Sections, Variant, operator_dtype
+from vllm_mpk.compiler.tasks import Pool, Task
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.ir.graph import Columns, Graph, Node, Weight
+from vllm_mpk.ops.body import Operator
+from vllm_mpk.targets.target import Target
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -27,6 +29,7 @@ def encode(
     workspace: Workspace,
     sms: int,
     tuning: Tuning,
+    target: Target,
 ) -> Program:
     """Making the `Program` verifies it."""
     buffer_ids = _number(workspace.buffers)
@@ -44,6 +47,7 @@ def encode(
     pool_ids = _number(filter(None, (task.pool for task in tasks)))
     task_table, signals = _encode_tasks(tasks, events, event_ids, identities, pool_ids)
     queue_lengths = np.bincount([task.sm for task in tasks], minlength=sms)
+    slots = max(len(operator.body.operands) for operator in operators)
 
     header = np.zeros(1, _C.HEADER)
     for field, value in {
@@ -54,6 +58,7 @@ def encode(
         "externals": len(external_ids),
         "buffers": len(buffer_ids),
         "operators": len(operators),
+        "operand_slots": slots,
         "tasks": len(tasks),
         "events": len(events.producers),
         "signals": len(signals),
@@ -67,7 +72,7 @@ def encode(
         _table(
             _C.BUFFER, "offset pitch width element_bytes", map(astuple, workspace.buffers.values())
         ),
-        _encode_operators(operators, buffer_ids, external_ids),
+        _encode_operators(operators, slots, buffer_ids, external_ids),
         task_table,
         np.cumsum([0, *queue_lengths], dtype=np.uint32),
         np.array(signals, np.uint32),
@@ -83,6 +88,7 @@ def encode(
         residual,
         graph.dtype,
         tuning,
+        target,
         graph.rank,
     )
 
@@ -106,7 +112,7 @@ def _table(
 
 
 def _encode_operators(
-    operators: list[Operator], buffer_ids: dict[Node, int], external_ids: dict[str, int]
+    operators: list[Operator], slots: int, buffer_ids: dict[Node, int], external_ids: dict[str, int]
 ) -> NDArray[np.void]:
     def encode_operand(operator: Operator, slot: int) -> tuple[int, int, int, int]:
         names = operator.body.operands
@@ -120,9 +126,9 @@ def _encode_operators(
             case cache:  # The operand is the whole tensor, whose size is not known yet.
                 return _C.NONE, external_ids[cache.name], 0, _C.NONE
 
-    rows = (encode_operand(op, slot) for op in operators for slot in range(_C.MAX_OPERANDS))
-    operands = _table(_C.OPERATOR["operands"].base, "buffer external start size", rows)
-    return operands.view(_C.OPERATOR)
+    rows = (encode_operand(op, slot) for op in operators for slot in range(slots))
+    operands = _table(_C.OPERAND, "buffer external start size", rows)
+    return operands.view(operator_dtype(slots))
 
 
 def _encode_tasks(

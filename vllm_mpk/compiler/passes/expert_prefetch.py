@@ -6,8 +6,8 @@ from the layer's input. That projection runs beside QKV, and adds no dependency.
 
 from dataclasses import replace
 
-from vllm_mpk.compiler.tasks import Operator
 from vllm_mpk.ir.graph import Node
+from vllm_mpk.ops.body import Operator
 from vllm_mpk.ops.experts import Experts
 from vllm_mpk.ops.linear import Linear
 
@@ -25,7 +25,7 @@ def _with_guess(experts: Operator, writers: dict[Node, Operator]) -> list[Operat
     if not (isinstance(router.body, Linear) and (stream := router.columns("input")).is_whole):
         return [experts]
     if not (earlier := writers[stream.node].operands.get("residual")):
-        return [experts]  # as when the router's norm is an operator of its own
+        return [experts]  # The router's norm is then an operator of its own.
     guess = Node(logits.node.width)
     return [
         Operator(router.body, {**router.operands, "input": earlier, "output": guess.whole}),

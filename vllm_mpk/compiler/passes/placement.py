@@ -3,9 +3,9 @@
 from collections import defaultdict
 from functools import cache
 
-from vllm_mpk.compiler.tasks import Operator, Task
+from vllm_mpk.compiler.tasks import Task
 from vllm_mpk.ir.graph import Node
-from vllm_mpk.ops.body import Body, Tile
+from vllm_mpk.ops.body import Body, Operator, Tile
 
 
 def place(operators: list[Operator], sms: int) -> list[Task]:

@@ -1,13 +1,11 @@
 """Chooses the buffers whose readers poll the data itself, in place of an event's counter."""
 
-from dataclasses import dataclass
-
-from vllm_mpk.compiler.tasks import Operator, padded_bytes
+from vllm_mpk.compiler.tasks import padded_bytes
 from vllm_mpk.ir.graph import Graph, Node
+from vllm_mpk.ops.body import Operator
 from vllm_mpk.ops.reset_sentinels import ResetSentinels
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Arena(Node):
     """Holds the polled buffers side by side, so that each row of all of them is one range.
 

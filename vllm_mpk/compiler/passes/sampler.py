@@ -1,12 +1,12 @@
 """The operators that iteration logits into tokens."""
 
-from vllm_mpk.compiler.tasks import Operator, Partials
+from vllm_mpk.compiler.tasks import Partials
 from vllm_mpk.ir.graph import Columns
-from vllm_mpk.ops.body import ceil_div
+from vllm_mpk.ops.body import Operator, ceil_div
 from vllm_mpk.ops.partial_argmax import ARGMAX_WIDTH, PartialArgmax
 from vllm_mpk.ops.sample import Sample
 
-MAX_SLICES = 144  # what the sampling task's scratch space holds
+MAX_SLICES = 144  # The sampling task's scratch space holds no more.
 
 
 def sampler(logits: Columns, sms: int) -> tuple[Operator, Operator]:
@@ -15,6 +15,6 @@ def sampler(logits: Columns, sms: int) -> tuple[Operator, Operator]:
     argmax = PartialArgmax(logits.size, span)
     partials = Partials(argmax.slices * ARGMAX_WIDTH).whole
     return (
-        Operator(argmax, {"logits": logits, "output": partials}),
-        Operator(Sample(logits.size, span), {"logits": logits, "partials": partials}),
+        argmax.on(logits=logits, output=partials),
+        Sample(logits.size, span).on(logits=logits, partials=partials),
     )

@@ -2,9 +2,10 @@
 
 from dataclasses import fields, replace
 
-from vllm_mpk.compiler.tasks import Operator, Partials
+from vllm_mpk.compiler.tasks import Partials
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.ops.attention import Attention
+from vllm_mpk.ops.body import Operator
 from vllm_mpk.ops.merge import Merge
 
 
@@ -23,5 +24,5 @@ def _split(operator: Operator, sms: int, tuning: Tuning) -> list[Operator]:
     partials = Partials(body.heads * body.partials_per_head).whole
     return [
         Operator(body, {**operator.operands, "output": partials}),
-        Operator(merge, {"partials": partials, "output": operator.operands["output"]}),
+        merge.on(partials=partials, output=operator.operands["output"]),
     ]

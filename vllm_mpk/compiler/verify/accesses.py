@@ -55,6 +55,8 @@ def require(holds: object, flaw: str) -> None:
 def decode(sections: Sections, variants: Sequence[Variant]) -> list[Access]:
     """Returns the tasks in a topological order. `_C.verify` has shown that there is one."""
     require(sections.header["bodies"][0] == len(variants), "its bodies are not the kernel's")
+    most_operands = max(len(variant.body.operands) for variant in variants)
+    require(sections.header["operand_slots"][0] == most_operands, "its slots are not the kernel's")
     slots = sections.operators["operands"][["buffer", "external", "start", "size"]].tolist()
     signals = tuple(sections.signals.tolist())
     fields = [

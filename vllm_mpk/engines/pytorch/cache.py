@@ -7,7 +7,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vllm_mpk.engines.pytorch.models import CausalLm, OwnDecoder
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.ir.graph import Angles, Embed, Graph
+from vllm_mpk.ir.graph import Graph
+from vllm_mpk.ops.embedding import Embed
+from vllm_mpk.ops.rotary import Angles
 from vllm_mpk.runtime.decoder import Decoder, LayerCache
 from vllm_mpk.runtime.executor import StepInputs
 
@@ -52,7 +54,7 @@ class RowCache:
         self._decoder.unbind()  # the old cache and the new need not fit together
         layers = {}
         for node in graph.attentions:
-            shape = (2, rows, node.key.size // node.head_size, positions, node.head_size)
+            shape = (2, rows, node.kv_heads, positions, node.head_size)
             both = torch.empty(shape, dtype=graph.dtype, device=graph.device)
             layers[node.layer] = LayerCache(both[0], both[1])
         self._decoder.bind(layers, self.inputs)

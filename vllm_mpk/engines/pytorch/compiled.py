@@ -15,7 +15,8 @@ from vllm_mpk.engines.pytorch.explanation import Explanation
 from vllm_mpk.engines.pytorch.loop import Loop
 from vllm_mpk.engines.pytorch.models import CausalLm, OwnDecoder
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.ir.graph import Angles, Graph
+from vllm_mpk.ir.graph import Graph
+from vllm_mpk.ops.rotary import Angles
 from vllm_mpk.runtime.decoder import Decoder, naming_faults
 
 

@@ -1,5 +1,6 @@
 """Where the plugin joins SGLang's scheduler and its HTTP server."""
 
+import logging
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +10,6 @@ from sglang.srt.managers.io_struct import SetInternalStateReq, SetInternalStateR
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from vllm_mpk.engines.sglang import support
-from vllm_mpk.engines.sglang.plugin import logger
 from vllm_mpk.engines.sglang.takeover import Takeover
 from vllm_mpk.runtime.decoder import naming_faults
 from vllm_mpk.serving import flags
@@ -19,6 +19,8 @@ from vllm_mpk.serving.supervisor import Supervisor
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _FRONT_END = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
 _SWITCH, _IF_FLIPS = "mpk_enabled", "mpk_if_flips"
+
+logger = logging.getLogger("sglang.mpk")
 
 
 def register_hooks(fallback: bool) -> None:

@@ -1,11 +1,10 @@
-"""Traces the model that SGLang has loaded, in the spelling that it has for any device."""
+"""Traces the model that SGLang has loaded, in the plain form that it has for any device."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessor
@@ -17,11 +16,12 @@ from torch.nn.functional import linear
 from vllm_mpk.engines.sglang import experts, support
 from vllm_mpk.engines.sglang.scratch import decode_batch
 from vllm_mpk.errors import UnsupportedError, refuse_used
-from vllm_mpk.frontend.attention import ATTENTION_RULES, attention
-from vllm_mpk.frontend.expressions import TOKENS
 from vllm_mpk.frontend.trace import trace
 from vllm_mpk.frontend.trace_patches import TracePatches
 from vllm_mpk.ir.graph import Graph, Rank
+from vllm_mpk.ir.specs import AttentionSpec
+from vllm_mpk.ir.values import TOKENS
+from vllm_mpk.ops.attention import attention, require_supported
 
 # Attention modules set these where a kernel fuses their norms with RoPE.
 _FUSIONS = ("use_jit_qk_norm_rope", "use_table_qk_norm_rope", "use_fused_qk_norm_rope")
@@ -38,32 +38,32 @@ def trace_model(runner: Any) -> Graph:
     with (
         runner.model_context(),
         get_forward().scoped(forward_batch=batch),
-        _plain_spelling(runner.model, runner.dtype),
+        _plain_forms(runner.model, runner.dtype),
     ):
-        return trace(runner.model, forward, ATTENTION_RULES, Rank())
+        return trace(runner.model, forward, {}, Rank())
 
 
 @contextmanager
-def _plain_spelling(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    with TracePatches() as spelling:
-        spelling.enter_context(patch.object(UnquantizedLinearMethod, "apply", _project))
+def _plain_forms(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    with TracePatches() as patches:
+        patches.replace_attribute(UnquantizedLinearMethod, "apply", _project)
         for name, source in list(sys.modules.items()):
             if name.startswith("sglang.srt.") and vars(source).get("_is_cuda"):
-                spelling.replace(vars(source), "_is_cuda", False)  # it picks fused kernels
+                patches.replace_attribute(source, "_is_cuda", False)  # It picks fused kernels.
         for name, module in model.named_modules():
-            spelling.use_native(module)
+            patches.use_native(module)
             # On a GPU this table is in float32. The kernel reads a copy, rounded as transformers'.
             if (table := module._buffers.get("cos_sin_cache")) is not None:
-                spelling.replace(module._buffers, "cos_sin_cache", table.to(dtype))
+                patches.replace(module._buffers, "cos_sin_cache", table.to(dtype))
             for fusion in vars(module).keys() & _FUSIONS:
-                spelling.replace(vars(module), fusion, False)
+                patches.replace_attribute(module, fusion, False)
             for kind, forward in _FORWARDS.items():
                 if isinstance(module, kind):
                     if type(module) is not kind:
                         raise UnsupportedError(
                             f"unknown operator: {type(module).__name__} ({name})"
                         )
-                    spelling.replace(vars(module), "forward", partial(forward, name, module))
+                    patches.replace_attribute(module, "forward", partial(forward, name, module))
         yield
 
 
@@ -82,23 +82,29 @@ def _attend(
     positions: torch.Tensor | None = None,
     **options: Any,
 ) -> torch.Tensor:
-    features = {
-        "another layer's KV cache": not save_kv_cache or key is None,
-        "attention that is not causal": layer.attn_type != AttentionType.DECODER,
-        "cross-attention": layer.is_cross_attention,
-        "chunked attention": layer.use_irope,
-        "an anchored window": layer.window_anchor_at_start,
-        "a temperature on attention": layer.xai_temperature_len > 0,
-        f"{layer.pos_encoding_mode} positions": layer.pos_encoding_mode != "NONE",
-        f"a cap by {layer.logit_capping_method}": layer.logit_capping_method != "tanh",
-    }
-    refuse_used(name, features | {option: x is not None for option, x in options.items()})
+    spec = AttentionSpec(
+        name=name,
+        layer=str(layer.layer_id),
+        scale=layer.scaling,
+        window=layer.sliding_window_size + 1,  # SGLang leaves out the token, and has -1 for all.
+        soft_cap=float(layer.logit_cap or 0),
+        soft_cap_function=layer.logit_capping_method,
+        is_causal=layer.attn_type == AttentionType.DECODER,
+        is_cross_attention=layer.is_cross_attention,
+        is_chunked=layer.use_irope,
+        has_anchored_window=layer.window_anchor_at_start,
+        has_temperature=layer.xai_temperature_len > 0,
+        shares_kv=not save_kv_cache or key is None,
+        engine_options={
+            f"{layer.pos_encoding_mode} positions": layer.pos_encoding_mode != "NONE",
+            **{option: x is not None for option, x in options.items()},
+        },
+    )
+    require_supported(spec)  # A layer that shares its KV has no key to rotate.
     if positions is not None:
         query, key = layer.rotary_emb(positions, query, key)
-    heads = (x.view(TOKENS, -1, layer.head_dim) for x in (query, key, value))
-    window = layer.sliding_window_size + 1  # SGLang leaves out the token itself, and has -1 for all
-    cap = float(layer.logit_cap or 0)
-    return attention(*heads, str(layer.layer_id), layer.scaling, window, cap).flatten(1)
+    query, key, value = (x.view(TOKENS, -1, layer.head_dim) for x in (query, key, value))
+    return attention(query, key, value, spec).flatten(1)
 
 
 def _head(

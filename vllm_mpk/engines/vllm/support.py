@@ -13,8 +13,8 @@ from vllm_mpk.engines.vllm import releases
 from vllm_mpk.engines.vllm.settings import SCHEDULER
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.decoder import require_dtype
-from vllm_mpk.runtime.gpus import require_hopper
 from vllm_mpk.serving import flags
+from vllm_mpk.targets import target_for
 
 ATTENTION_BACKENDS = ("FLASH_ATTN", "TRITON_ATTN", "CPU_ATTN")
 
@@ -46,7 +46,7 @@ def causes(config: Any, gpu: tuple[str, tuple[int, int]] | None) -> Iterator[str
     if gpu and config.parallel_config.tensor_parallel_size > 1:
         yield from _peer_access_causes(config.parallel_config)
     checks = [partial(require_dtype, config.model_config.dtype, "cuda" if gpu else "cpu")]
-    for check in [*checks, partial(require_hopper, *gpu)] if gpu else checks:
+    for check in [*checks, partial(target_for, *gpu)] if gpu else checks:
         try:
             check()
         except UnsupportedError as cause:

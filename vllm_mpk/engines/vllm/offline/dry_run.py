@@ -14,9 +14,10 @@ from vllm_mpk.engines.vllm import releases, support
 from vllm_mpk.engines.vllm.offline.meta_model import serve_config, trace_on_meta
 from vllm_mpk.engines.vllm.settings import Settings
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.runtime.gpus import Gpu
 from vllm_mpk.runtime.tunings import load_tuning
 from vllm_mpk.serving.path_choice import REASONS
+from vllm_mpk.targets import target_for
+from vllm_mpk.targets.gpus import Gpu
 
 
 @dataclass
@@ -44,9 +45,10 @@ def forecast(arguments: Sequence[str], gpu: Gpu) -> Forecast:
         if result.causes:
             return result
         stages = trace_on_meta(config)
+        target = target_for(gpu.name, gpu.capability)
         sms = gpu.sms - support.spare_sms(config)
         for graph in itertools.chain(*stages):
-            result.programs += compile_programs(graph, sms, load_tuning(graph, gpu))
+            result.programs += compile_programs(graph, sms, load_tuning(graph, gpu), target)
     except UnsupportedError as cause:
         result.causes.append(str(cause))
         return result

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import vllm.ir
@@ -16,13 +15,19 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 
 from vllm_mpk.engines.vllm.support import has_wider_head
 from vllm_mpk.engines.vllm.worker import experts, ranks
-from vllm_mpk.errors import UnsupportedError, refuse_used
-from vllm_mpk.frontend.builder import Builder, activation, matrix, require_input
-from vllm_mpk.frontend.expressions import TOKENS, Elements, Empty, StepInput
-from vllm_mpk.frontend.rules import Rule
+from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.trace import trace
 from vllm_mpk.frontend.trace_patches import TracePatches
+from vllm_mpk.ir.builder import Builder
 from vllm_mpk.ir.graph import Graph
+from vllm_mpk.ir.specs import AttentionSpec
+from vllm_mpk.ir.values import TOKENS, Elements, Empty, StepInput, matrix, require_input
+from vllm_mpk.ops.attention import attend, require_supported
+from vllm_mpk.ops.elementwise import add
+from vllm_mpk.ops.linear import project
+from vllm_mpk.ops.norm import normalize
+from vllm_mpk.ops.registry import Rule
+from vllm_mpk.ops.rotary import position_angles, rotate
 
 
 def trace_model(model: Any, config: Any) -> Graph:
@@ -30,7 +35,7 @@ def trace_model(model: Any, config: Any) -> Graph:
     layers = config.compilation_config.static_forward_context
     for name, layer in layers.items():
         if not experts.is_experts(layer):
-            _require_plain_attention(name, layer)
+            require_supported(_describe_attention(name, layer))
 
     receive = ranks.receiver(model, config.model_config.dtype)
 
@@ -54,40 +59,45 @@ def trace_model(model: Any, config: Any) -> Graph:
         set_current_vllm_config(config),
         set_forward_context(None, config, num_tokens=TOKENS, slot_mapping={}, skip_compiled=True),
         vllm.ir.enable_torch_wrap(True),
-        _plain_spelling(model),
+        _plain_forms(model),
     ):
         return trace(model, forward, rules, ranks.own_rank())
 
 
 @contextmanager
-def _plain_spelling(model: nn.Module) -> Iterator[None]:
-    """For the trace, take LoRA's wrappers off and have custom operators use their PyTorch form."""
-    with TracePatches() as spelling:
+def _plain_forms(model: nn.Module) -> Iterator[None]:
+    """Takes LoRA's wrappers off, and has custom operators use their PyTorch form."""
+    with TracePatches() as patches:
         for owner, name, method in ranks.plain_collectives():
-            spelling.enter_context(patch.object(owner, name, method))
+            patches.replace_attribute(owner, name, method)
         for module in list(model.modules()):
             for name, child in module._modules.items():
                 if hasattr(child, "base_layer"):
-                    spelling.replace(module._modules, name, getattr(child, "base_layer"))  # noqa: B009
-            spelling.use_native(module)
+                    patches.replace(module._modules, name, getattr(child, "base_layer"))  # noqa: B009
+            patches.use_native(module)
             if isinstance(module, GateLinear):
-                spelling.replace(vars(module), "forward", super(GateLinear, module).forward)
+                patches.replace_attribute(module, "forward", super(GateLinear, module).forward)
             if experts.is_experts(module):
                 forward = functools.partial(experts.forward, module)
-                spelling.replace(vars(module), "_forward_entry", forward)
+                patches.replace_attribute(module, "_forward_entry", forward)
         yield
 
 
-def _require_plain_attention(name: str, layer: Any) -> None:
+def _describe_attention(name: str, layer: Any) -> AttentionSpec:
     if type(layer) is not Attention:
         raise UnsupportedError(f"unknown operator: {type(layer).__name__} ({name})")
-    features = {
-        "ALiBi": getattr(layer.impl, "alibi_slopes", None) is not None,
-        "attention sinks": layer.has_sink,
-        "another layer's KV cache": layer.kv_sharing_target_layer_name is not None,
-        f"{layer.attn_type} attention": layer.attn_type != "decoder",
-    }
-    refuse_used(name, features)
+    return AttentionSpec(
+        name=name,
+        layer=name,
+        scale=layer.impl.scale,
+        window=layer.sliding_window or 0,
+        soft_cap=getattr(layer.impl, "logits_soft_cap", None) or 0.0,
+        is_causal=layer.attn_type == "decoder",
+        is_cross_attention=layer.attn_type == "encoder_decoder",
+        has_alibi=getattr(layer.impl, "alibi_slopes", None) is not None,
+        has_sinks=layer.has_sink,
+        shares_kv=layer.kv_sharing_target_layer_name is not None,
+    )
 
 
 def _attention(
@@ -106,9 +116,8 @@ def _attention(
     name = getattr(layer_name, "value", layer_name)
     if not isinstance(output.source, Empty) or output_scale is not None:
         raise UnsupportedError(f"unknown operator: {name} with a fused output")
-    layer = layers[name]
-    window, cap = layer.sliding_window or 0, getattr(layer.impl, "logits_soft_cap", None) or 0.0
-    output.source.content = builder.attend(query, key, value, name, layer.impl.scale, window, cap)
+    spec = _describe_attention(name, layers[name])
+    output.source.content = attend(builder, query, key, value, spec)
 
 
 def _rms_norm(
@@ -116,11 +125,11 @@ def _rms_norm(
 ) -> Elements:
     if variance_size is not None:
         raise UnsupportedError("unknown operator: an RMS norm over part of its input")
-    return builder.normalize(x, weight, epsilon)
+    return normalize(builder, x, weight, epsilon)
 
 
 def _fused_add_rms_norm(builder: Builder, x: Any, residual: Any, *norm: Any) -> Any:
-    total = builder.sum(residual, x)
+    total = add(builder, residual, x)
     return _rms_norm(builder, total, *norm), total
 
 
@@ -128,18 +137,18 @@ def _rotary_embedding(
     builder: Builder, positions: Any, query: Any, key: Any, size: int, table: Any, is_neox: bool
 ) -> tuple[Elements, Elements]:
     require_input(positions, StepInput.POSITIONS)
-    angles = builder.angles(matrix(table, transposed=False))
-    if not is_neox or not all(activation(x).is_token_major for x in (query, key)):
+    angles = position_angles(builder, matrix(table, transposed=False))
+    if not is_neox or not all(builder.activation(x).is_token_major for x in (query, key)):
         raise UnsupportedError("unknown operator: interleaved RoPE")
-    return builder.rotate(query, angles, size), builder.rotate(key, angles, size)
+    return rotate(builder, query, angles, size), rotate(builder, key, angles, size)
 
 
 _RULES: dict[str, Rule] = {
     "vllm_ir.rms_norm": _rms_norm,
     "vllm_ir.fused_add_rms_norm": _fused_add_rms_norm,
     "vllm_ir.rotary_embedding": _rotary_embedding,
-    "vllm.cuda_skinny_unquantized_gemm": lambda builder, x, weight: builder.project(
-        x, weight.flipped()
+    "vllm.cuda_skinny_unquantized_gemm": lambda builder, x, weight: project(
+        builder, x, weight.flipped()
     ),
     # Attention layers pass it the key and value that they attend to, and Attend stores those.
     "vllm.unified_kv_cache_update": lambda builder, key, value, layer_name: None,

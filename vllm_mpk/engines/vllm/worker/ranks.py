@@ -14,8 +14,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.sequence import IntermediateTensors
 
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.frontend import parallel
 from vllm_mpk.ir.graph import Rank
+from vllm_mpk.ops.all_reduce import all_gather, all_reduce
+from vllm_mpk.ops.embedding import embed_shard
+from vllm_mpk.ops.receive import receive
 from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.runtime.executor import Outputs
 from vllm_mpk.runtime.peers import GroupPeers
@@ -57,8 +59,8 @@ def plain_collectives() -> Iterator[tuple[Any, str, Callable[..., torch.Tensor]]
     """Yields the methods to replace. Any other collective is left alone, and so is declined."""
     group = get_tp_group()
     if group.world_size > 1:
-        yield group, "all_reduce", parallel.all_reduce
-        yield group, "all_gather", lambda x, dim=-1: parallel.all_gather(x, dim, group.world_size)
+        yield group, "all_reduce", all_reduce
+        yield group, "all_gather", lambda x, dim=-1: all_gather(x, dim, group.world_size)
         yield VocabParallelEmbedding, "forward", _embed  # subclasses call it through super()
 
 
@@ -68,7 +70,7 @@ def _embed(layer: Any, ids: torch.Tensor) -> torch.Tensor:
     if layer.num_added_embeddings or not getattr(layer, "reduce_results", True):
         raise UnsupportedError("unknown operator: a sharded embedding with added tokens or no sum")
     first = layer.shard_indices.padded_org_vocab_start_index
-    return parallel.all_reduce(parallel.embed_shard(layer.weight, ids, first))
+    return all_reduce(embed_shard(layer.weight, ids, first))
 
 
 def receiver(model: Any, dtype: torch.dtype) -> Callable[[torch.Tensor], Any]:
@@ -79,7 +81,7 @@ def receiver(model: Any, dtype: torch.dtype) -> Callable[[torch.Tensor], Any]:
     if any(x.dim() != 2 or x.dtype != dtype for x in sent.values()):
         raise UnsupportedError(f"pipeline stages exchange {list(sent)} in other shapes or dtypes")
     return lambda positions: IntermediateTensors(
-        {name: parallel.receive(positions, name, x.shape[1], dtype) for name, x in sent.items()}
+        {name: receive(positions, name, x.shape[1], dtype) for name, x in sent.items()}
     )
 
 

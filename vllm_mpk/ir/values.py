@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.ir.graph import Columns, Node, Router, Weight
+from vllm_mpk.ir.graph import Columns, Node, Weight
 
-TOKENS = 3  # traced at once: more than one, so that the token axis can be told from the others
+TOKENS = 3  # A trace has several tokens, so that their axis can be told from the others.
 
 
 class StepInput(Enum):
@@ -23,21 +23,14 @@ class StepInput(Enum):
     POSITIONS = "positions"
 
 
-@dataclass(frozen=True)
-class MeanSquare:
-    """For each element of `columns`, the mean square of its group."""
+class Intermediate:
+    """A value that is only a step towards a node, such as a norm's mean square.
 
-    columns: Columns
-    group: int
+    The operator that needs one subclasses this. A refusal describes it by `str`.
+    """
 
-
-@dataclass(frozen=True)
-class Routed:
-    """A router's "scores", its best ones as "weights", their "sum", or its "choices"."""
-
-    logits: Columns
-    router: Router
-    part: str
+    def __str__(self) -> str:
+        return type(self).__name__
 
 
 @dataclass(eq=False)
@@ -47,12 +40,12 @@ class Empty:
     content: Node | None = None
 
 
-Source = Node | Weight | StepInput | MeanSquare | Routed | Empty
+Source = Node | Weight | StepInput | Intermediate | Empty
 
 
 @dataclass(frozen=True, eq=False)
 class Elements:
-    """`sign * source.flatten()[index]`, where a node's output is [TOKENS, width]."""
+    """The tensor `sign * source.flatten()[index]`, where a node's output is [TOKENS, width]."""
 
     source: Source
     index: torch.Tensor
@@ -66,6 +59,12 @@ class Elements:
     def of(source: Source, shape: Sequence[int]) -> "Elements":
         return Elements.at(source, torch.arange(torch.Size(shape).numel()).view(*shape))
 
+    @property
+    def node(self) -> Node | None:
+        """The node whose output these are, if there is one."""
+        source = self.source.content if isinstance(self.source, Empty) else self.source
+        return source if isinstance(source, Node) else None
+
     def are(self, source: Source, index: torch.Tensor, sign: torch.Tensor | int = 1) -> bool:
         same = self.source == source and self.index.shape == index.shape
         return same and bool(((self.index == index) & (self.sign == sign)).all())
@@ -73,7 +72,7 @@ class Elements:
 
 @dataclass(frozen=True)
 class Apply:
-    """An elementwise function that no rule has turned into a node yet. Its leaves share a shape."""
+    """An elementwise function that is pending: it is no node yet. Its leaves share a shape."""
 
     function: str
     args: tuple["Expression", ...]
@@ -81,7 +80,7 @@ class Apply:
 
 @dataclass(frozen=True)
 class Matrix:
-    """A weight too large to index by element."""
+    """A weight of several axes, which is too large to index by element."""
 
     weight: Weight
     transposed: bool = False
@@ -99,11 +98,15 @@ class Located:
 
     columns: Columns
     token: torch.Tensor
-    column: torch.Tensor  # counted from columns.start
+    column: torch.Tensor  # It counts from columns.start.
 
     @property
     def index(self) -> torch.Tensor:
         return self.token * self.columns.size + self.column
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.token.shape
 
     @property
     def is_token_major(self) -> bool:
@@ -116,10 +119,8 @@ class Located:
 
 
 def locate(value: Any) -> Located | None:
-    if not isinstance(value, Elements) or (value.sign < 0).any():
-        return None
-    node = value.source.content if isinstance(value.source, Empty) else value.source
-    if not isinstance(node, Node):
+    """Finds the columns that the value is an arrangement of. It never adds a node."""
+    if not (isinstance(value, Elements) and (node := value.node)) or (value.sign < 0).any():
         return None
     token, column = value.index // node.width, value.index % node.width
     start, stop = int(column.min()), int(column.max()) + 1
@@ -128,8 +129,17 @@ def locate(value: Any) -> Located | None:
     return located if (uses == 1).all() else None
 
 
-def operands(function: str, expression: Expression) -> Iterator[tuple[Expression, ...]]:
-    """The arguments of a commutative function, in both orders."""
+def shape_of(value: Any) -> torch.Size:
+    match value:
+        case Elements(index=index):
+            return index.shape
+        case Apply(args=args):
+            return max(map(shape_of, args), key=len)
+    return torch.Size()
+
+
+def commuted(function: str, expression: Expression) -> Iterator[tuple[Expression, ...]]:
+    """Yields the arguments in both orders, if the expression applies this function."""
     if isinstance(expression, Apply) and expression.function == function:
         yield from permutations(expression.args)
 
@@ -159,7 +169,34 @@ def concatenate(parts: Sequence[Expression], dim: int) -> Expression:
     raise UnsupportedError("unknown operator: cat of different tensors")
 
 
+def vector(value: Any) -> Weight:
+    """Requires a one-dimensional weight, broadcast along the value's last axis."""
+    match value:
+        case Elements(Weight() as weight, index) if index.shape[-1:] == (weight.size,):
+            if value.are(weight, torch.arange(weight.size).expand_as(index)):
+                return weight
+    raise UnsupportedError(f"unknown operator: {describe(value)} in place of a weight")
+
+
+def matrix(value: Any, transposed: bool) -> Weight:
+    if isinstance(value, Matrix) and value.transposed == transposed:
+        return value.weight
+    raise UnsupportedError(f"unknown operator: {describe(value)} in place of a row-major weight")
+
+
+def require_input(value: Any, source: StepInput) -> None:
+    """Requires the step's own token ids or positions, in their order."""
+    expected = torch.arange(TOKENS)
+    if not (
+        isinstance(value, Elements)
+        and value.index.numel() == TOKENS
+        and value.are(source, expected.view_as(value.index))
+    ):
+        raise UnsupportedError(f"unknown operator: a look-up by {describe(value)}")
+
+
 def describe(value: Any) -> str:
+    """Names the value for a refusal."""
     match value:
         case Apply(function, args):
             return f"{function}({', '.join(map(describe, args))})"
@@ -167,8 +204,8 @@ def describe(value: Any) -> str:
             return weight.name
         case Elements(StepInput() as source):
             return source.value
-        case Elements(Routed(part=part)):
-            return f"a router's {part}"
+        case Elements(Intermediate() as intermediate):
+            return str(intermediate)
         case Elements(source):
             return type(source).__name__
     return str(value)

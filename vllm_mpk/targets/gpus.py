@@ -1,23 +1,21 @@
-"""What the compiler needs to know of a GPU, whether or not one is here."""
+"""What the compiler needs to know of a card, whether or not one is here."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
-from vllm_mpk.errors import UnsupportedError
-
-STREAMED_SHARE = 3.23 / 3.352  # of the peak rate, as measured on an H100
+STREAMED_SHARE = 3.23 / 3.352  # An H100 was measured to stream this share of its peak rate.
 
 
 class Gpu(NamedTuple):
-    name: str  # as the driver gives it
+    name: str  # It is spelled as the driver gives it.
     capability: tuple[int, int]
     sms: int
     peak_bytes_per_second: float
 
     @staticmethod
     def of(properties: Any) -> "Gpu":
-        """From torch's device properties."""
+        """Takes torch's device properties."""
         peak = 2e3 * properties.memory_clock_rate * properties.memory_bus_width / 8
         capability = properties.major, properties.minor
         return Gpu(properties.name, capability, properties.multi_processor_count, peak)
@@ -26,7 +24,7 @@ class Gpu(NamedTuple):
         return 1e3 * bytes_read / (STREAMED_SHARE * self.peak_bytes_per_second)
 
 
-KNOWN = {  # from NVIDIA's data sheets
+KNOWN = {  # The figures are from NVIDIA's data sheets.
     "h100": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 3.352e12),
     "h100-pcie": Gpu("NVIDIA H100 PCIe", (9, 0), 114, 2.0e12),
     "h100-nvl": Gpu("NVIDIA H100 NVL", (9, 0), 132, 3.9e12),
@@ -37,14 +35,8 @@ KNOWN = {  # from NVIDIA's data sheets
 }
 
 
-def require_hopper(name: str, capability: tuple[int, int]) -> None:
-    if capability != (9, 0):
-        major, minor = capability
-        raise UnsupportedError(f"the GPU, {name}, is sm_{major}{minor}, and the kernel needs sm_90")
-
-
 def find_gpu() -> Gpu | None:
-    """The first visible one. Another process asks, so that this one can still hide it from vLLM."""
+    """Finds the first visible GPU in another process, so this one can still hide it from vLLM."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(_first_gpu).result()
 

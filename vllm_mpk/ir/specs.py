@@ -1,0 +1,76 @@
+"""How an engine describes a layer of attention or of experts, in words that all engines share.
+
+An adapter fills in what its engine's layer does, and judges nothing. The operator decides what it
+supports, and refuses the rest by name (`require_supported` in ops/attention.py and ops/experts.py).
+Each default is the plain form.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec:
+    name: str  # A refusal calls the layer this.
+    layer: str  # The engine binds the layer's KV cache by this name.
+    scale: float  # It multiplies each product of a query and a key.
+    window: int = 0  # A token sees this many positions, its own among them, or all if this is 0.
+    soft_cap: float = 0.0  # Unless this is 0, a score becomes cap * tanh(score / cap).
+    soft_cap_function: str = "tanh"
+    is_causal: bool = True
+    is_cross_attention: bool = False
+    is_chunked: bool = False  # A token sees only its own chunk of the positions.
+    has_anchored_window: bool = False  # The window keeps the first positions too.
+    has_mask: bool = False  # The mask is more than causality and the window.
+    has_alibi: bool = False
+    has_sinks: bool = False
+    has_temperature: bool = False  # Queries are scaled by their position.
+    has_dropout: bool = False
+    shares_kv: bool = False  # It reads another layer's KV cache.
+    # These are options that only this engine has, by name. The layer uses those that are true.
+    engine_options: Mapping[str, object] = field(default_factory=dict)
+
+
+class GateOrder(NamedTuple):
+    """How one tensor interleaves an expert's rows of gates and of ups."""
+
+    up_first: bool = False
+    block: int = 0  # This many gates or ups lie together. All of them do if this is 0.
+
+    def split(self, both: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns views of the gates and the ups, as [experts, blocks, block rows, columns]."""
+        blocks = both.unflatten(1, (-1, 2, self.block or both.shape[1] // 2))
+        return blocks[:, :, int(self.up_first)], blocks[:, :, int(not self.up_first)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoESpec:
+    """Where the router and the experts are separate modules, each fills in only its own half."""
+
+    name: str  # A refusal calls the layer this.
+
+    # These describe the router.
+    top_k: int = 1
+    scoring: str = "softmax"
+    renormalize: bool = False  # A token's weights sum to 1.
+    score_factor: float = 1.0
+    has_score_bias: bool = False
+    has_groups: bool = False  # It picks groups of experts first.
+    has_custom_routing: bool = False
+    routes_shared_expert: bool = False  # The shared expert is stored among the routed ones.
+
+    # These describe the experts.
+    gate_order: GateOrder = GateOrder()  # noqa: RUF009 (it is immutable)
+    activation: str = "silu"
+    is_gated: bool = True
+    is_transposed: bool = False  # The weights are [experts, inputs, outputs].
+    has_modified_gate: bool = False  # The SwiGLU is clamped, shifted or replaced.
+    has_biases: bool = False
+    has_output_norm: bool = False
+    weighs_inputs: bool = False  # The scores multiply the experts' inputs, not their outputs.
+
+    # These are options that only this engine has, by name. The layer uses those that are true.
+    engine_options: Mapping[str, object] = field(default_factory=dict)

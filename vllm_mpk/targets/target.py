@@ -1,0 +1,59 @@
+"""The sizes that Python and CUDA must agree on. CUDA gets them from `Target.defines`.
+
+An SM's shared memory is laid out alike on every target, and only the ring's length differs:
+
+    | stage | stage | ... | stage |  scratch  | queues and barriers |
+    <---------- the ring --------->
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+STAGE_DATA_BYTES = 16384  # A stage holds this much of a weight or of the KV cache.
+STAGE_BYTES = STAGE_DATA_BYTES + 512  # The rest is padding against bank conflicts.
+SCRATCH_BYTES = 37 * 1024  # The running task's workers share this.
+QUEUE_BYTES = 8 * 1024  # The queues and barriers take at most this, with 16 operands a task.
+
+BLOCK_K = 1024  # A stage holds this many columns of each of a GEMM's weight rows.
+
+
+class MmaShape(NamedTuple):
+    """One tensor-core instruction multiplies [m, k] activations by [n, k] weights."""
+
+    m: int
+    n: int
+    k: int
+
+
+@dataclass(frozen=True)
+class Target:
+    """One generation of GPUs. Its cards may differ in their SMs and bandwidth (see gpus.py)."""
+
+    capability: tuple[int, int]
+    architecture: str  # NVRTC compiles for this.
+    shared_bytes: int  # One CTA may use this much shared memory.
+    has_tma: bool  # It has cp.async.bulk, with which the loader fills the ring.
+    mma: MmaShape  # This is the shape of the mma.sync that GEMMs and attention use.
+    block_n: int  # A GEMM keeps accumulators for this many weight rows at once.
+    worker_registers: int  # Each thread of a worker warp has this many.
+    helper_registers: int  # Each thread of the other warps has this many.
+
+    @property
+    def max_ring_stages(self) -> int:
+        return (self.shared_bytes - SCRATCH_BYTES - QUEUE_BYTES) // STAGE_BYTES
+
+    def defines(self) -> dict[str, int]:
+        """Returns the macros that the kernel's headers take their sizes from."""
+        return {
+            "MPK_SHARED_BYTES": self.shared_bytes,
+            "MPK_STAGE_BYTES": STAGE_BYTES,
+            "MPK_SCRATCH_BYTES": SCRATCH_BYTES,
+            "MPK_HAS_TMA": int(self.has_tma),
+            "MPK_MMA_M": self.mma.m,
+            "MPK_MMA_N": self.mma.n,
+            "MPK_MMA_K": self.mma.k,
+            "MPK_BLOCK_N": self.block_n,
+            "MPK_BLOCK_K": BLOCK_K,
+            "MPK_WORKER_REGISTERS": self.worker_registers,
+            "MPK_HELPER_REGISTERS": self.helper_registers,
+        }
