@@ -16,7 +16,7 @@ OLDEST = (0, 26)
 TESTED = (OLDEST, (0, 33), (0, 34), (0, 35), (0, 36))
 
 # The forward pass rests on these: by module, each attribute and the parameters that it starts with.
-_HOOKS = {
+_HOOKS: dict[str, dict[str, tuple[str, ...]]] = {
     "vllm.v1.worker.gpu_worker": {
         "Worker.load_model": (),
         "Worker.compile_or_warm_up_model": (),
