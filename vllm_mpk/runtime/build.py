@@ -48,7 +48,7 @@ class LocalMemoryError(UnsupportedError):
 
 
 def kernel_source(program: Program, row_limit: int, traced: bool = False) -> str:
-    """Only constants are generated: the runtime's, a struct for each body, and their list."""
+    """Generates the runtime's macros, a struct of constants for each body, and their list."""
     variants, tuning = program.variants, program.tuning
     defines = {
         **program.target.defines(),

@@ -1,7 +1,6 @@
 """Decode steps on stock SGLang, over slots and rows that no request holds yet."""
 
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from sglang.srt.model_executor.forward_batch_info import (
@@ -11,6 +10,7 @@ from sglang.srt.model_executor.forward_batch_info import (
 )
 
 from vllm_mpk.engines.sglang.memory import stage
+from vllm_mpk.frontend.trace_patches import TracePatches
 from vllm_mpk.ops.body import ceil_div
 from vllm_mpk.runtime.executor import StepInputs
 
@@ -71,5 +71,7 @@ def decode_on_stock(
 
 def _run(runner: Any, batch: Any) -> torch.Tensor:
     runner.runner_ids.own_plan(batch).bind(batch, runner.runner_ids)
-    with patch.object(runner, "decode_cuda_graph_runner", None):  # its graphs expect a scheduler
+    with TracePatches() as patches:
+        # SGLang's CUDA graphs expect a scheduler.
+        patches.replace_attribute(runner, "decode_cuda_graph_runner", None)
         return runner.forward(batch).logits_output.next_token_logits
