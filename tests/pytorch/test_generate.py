@@ -5,17 +5,22 @@ import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from models import MIXTURES, OTHERS, make_model, make_other
+from tokenizers import Tokenizer, decoders
+from tokenizers.models import WordLevel
 from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import vllm_mpk
 from vllm_mpk import UnsupportedError
+from vllm_mpk.engines.pytorch import runner
+from vllm_mpk.engines.pytorch.cache import BLOCK_SIZE
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE = Path(__file__).parents[2] / "docs/pytorch.md"
@@ -68,6 +73,7 @@ def real():
     return model, tokenizer, vllm_mpk.compile(model)
 
 
+@pytest.mark.slow
 class TestRealWeights:
     def test_a_padded_batch_gives_transformers_greedy_tokens(self, real):
         model, tokenizer, decoder = real
@@ -99,15 +105,17 @@ class TestRealWeights:
         assert (tmp_path / "layer.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_it_imports_no_engine():
     script = (
         "import sys, vllm_mpk, models; "
-        "vllm_mpk.compile(models.make_model()).generate(models.torch.ones(1, 2).long()); "
-        "print({'vllm', 'sglang'} & {*sys.modules})"
+        "decoder = vllm_mpk.compile(models.make_model()); decoder.explain(); "
+        "decoder.generate(models.torch.ones(1, 2).long(), max_new_tokens=2); "
+        "print({'vllm', 'sglang', 'vllm_mpk.measure'} & {*sys.modules})"
     )
     done = subprocess.run(
         [sys.executable, "-c", script],
-        cwd=PAGE.parents[1] / "tests",
+        cwd=PAGE.parents[1] / "tests/support",
         capture_output=True,
         text=True,
     )
@@ -133,14 +141,66 @@ def test_calls_of_any_shape_choose_the_best_tokens(device):
         assert worst <= (0.15 if device == "cuda" else 0)
 
 
-def test_the_cache_is_freed_before_a_larger_one_is_tried(device):
-    decoder, inputs = vllm_mpk.compile(make_model(device=device)), padded(5, device=device)
-    before = decoder.generate(**inputs, max_new_tokens=4)
-    old = [StorageWeakRef(x.keys.untyped_storage()) for x in decoder._cache._layers.values()]
-    with pytest.raises(RuntimeError, match="allocate"):
-        decoder.generate(**inputs, max_new_tokens=2**44)
-    assert old and all(storage.expired() for storage in old)
-    assert torch.equal(decoder.generate(**inputs, max_new_tokens=4), before)
+def storages(decoder):
+    return [x.keys.untyped_storage() for x in decoder._runner.cache.layers.values()]
+
+
+def test_a_huge_limit_costs_no_memory(model):
+    decoder, inputs = vllm_mpk.compile(model), padded(5)
+    eos = model.generate(**inputs, max_new_tokens=3)[0, -1].item()
+    options = {**inputs, "max_new_tokens": 2**44, "eos_token_id": eos}
+    assert torch.equal(decoder.generate(**options), model.generate(**options))
+    assert sum(x.nbytes() for x in storages(decoder)) < 2 * 2**20
+
+
+def test_the_cache_grows_under_a_running_call_and_frees_the_old_one(device, monkeypatch):
+    monkeypatch.setattr(runner, "_SPARE_BLOCKS", 0)
+    model, exact = make_model(device=device), make_model(device=device, dtype=torch.float32)
+    decoder, inputs, seen = vllm_mpk.compile(model), padded(BLOCK_SIZE - 17, 9, device=device), []
+
+    def look(ids, scores):
+        seen.append([StorageWeakRef(x) for x in storages(decoder)])
+        return False
+
+    options = {**inputs, "max_new_tokens": 22, "eos_token_id": None}
+    ids = decoder.generate(**options, stopping_criteria=[look])
+    assert seen[0] and all(storage.expired() for storage in seen[0])
+    worst = regret(lambda x: exact(x).logits, ids, inputs["attention_mask"])
+    assert worst <= (0.15 if device == "cuda" else 0)
+    decoder.generate(**options | {"max_new_tokens": 1})
+    assert [StorageWeakRef(x) for x in storages(decoder)] == seen[-1]
+
+
+def test_a_call_that_runs_out_of_memory_harms_no_other(model, monkeypatch):
+    decoder, empty, allocations = vllm_mpk.compile(model), torch.empty, []
+    short, long = ({**padded(length), "max_new_tokens": 2} for length in (5, 200))
+    decoder.generate(**short)
+
+    def only_one_layer_fits(*args, **options):
+        if len(tensor := empty(*args, **options)) and tensor.dim() == 5:
+            allocations.append(tensor.shape)
+            if len(allocations) > 1:
+                raise torch.OutOfMemoryError
+        return tensor
+
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(torch, "empty", only_one_layer_fits)
+        decoder.generate(**long)
+    for options in (short, long):
+        assert torch.equal(decoder.generate(**options), model.generate(**options))
+
+
+def test_compile_checks_the_kernels_against_the_models_own_forward_pass(device):
+    model, state = make_model(device=device), torch.get_rng_state()
+    errors = vllm_mpk.compile(model).explain().self_check
+    assert errors.keys() == {"logits", "kv"} and torch.equal(torch.get_rng_state(), state)
+    assert max(errors.values()) <= (0.1 if device == "cuda" else 1e-4)
+
+    # Only the model's own pass is longer than a trace, so the program lacks this factor.
+    attention = model.model.layers[0].self_attn
+    attention.register_forward_hook(lambda _, x, y: (y[0] * -3, y[1]) if y[0].shape[1] > 99 else y)
+    with pytest.raises(UnsupportedError, match="the start-up check failed"):
+        vllm_mpk.compile(model)
 
 
 def test_rows_end_at_eos_and_sampling_repeats(device):
@@ -177,6 +237,8 @@ OPTIONS = {
     "a criterion and EOS": {"stopping_criteria": [StopsFirstRow()], "eos_token_id": 2},
     "top-k of 1": {"do_sample": True, "top_k": 1, "num_return_sequences": 2},
     "top-p of 0": {"do_sample": True, "top_p": 0.0},
+    "top-p that is 0 in float32": {"do_sample": True, "top_p": 1e-50},
+    "top-k beyond 64 bits": {"do_sample": True, "top_k": 2**70, "top_p": 1e-50},
     "top-p and min-p": {"do_sample": True, "top_p": 0.9, "min_p": 0.1},
     "typical sampling": {"do_sample": True, "typical_p": 0.5},
 }
@@ -199,6 +261,23 @@ def test_the_models_generation_config_is_followed(model, decoder, monkeypatch):
     config = GenerationConfig(eos_token_id=third, max_new_tokens=9, cache_implementation="static")
     monkeypatch.setattr(model, "generation_config", config)
     assert decoder.generate(ids).shape == (1, 9)
+
+
+@pytest.mark.parametrize("place", ["an argument", "the caller's config", "the model's config"])
+def test_stop_strings_work_from_any_place(model, decoder, place, monkeypatch):
+    words = Tokenizer(WordLevel({"abcdef": 0} | {f"<{x}>": x for x in range(1, 1000)}, "abcdef"))
+    words.decoder = decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    options = {**padded(6), "tokenizer": tokenizer}
+    expected = model.generate(**options, max_new_tokens=3)
+    settings = {"stop_strings": [f"<{expected[0, -1]}>"], "max_new_tokens": 8}
+    config = GenerationConfig(**settings)
+    if place == "the model's config":
+        monkeypatch.setattr(model, "generation_config", config)
+    else:
+        options |= settings if place == "an argument" else {"generation_config": config}
+    assert torch.equal(decoder.generate(**options), expected)
+    assert config.stop_strings == settings["stop_strings"]
 
 
 def test_scores_and_logits_come_back(model, decoder):
@@ -241,6 +320,7 @@ def test_the_kernel_samples_from_transformers_distribution(model, decoder, setti
         {"cache_implementation": "static"},
         {"output_hidden_states": True},
         {"max_new_token": 3},
+        {"token_healing": True},
         {"attention_mask": torch.tensor([[1, 1, 0]])},
         {"attention_mask": torch.tensor([[1, 0, 1]])},
     ],
@@ -267,7 +347,7 @@ def test_bad_input_is_named(decoder, ids, cause):
         decoder.generate(ids, max_new_tokens=2)
 
 
-def test_weights_are_shared_until_they_move():
+def test_weights_are_shared():
     model, options = make_model(), {**padded(5), "max_new_tokens": 4}
     decoder = vllm_mpk.compile(model)
     with torch.inference_mode():
@@ -278,9 +358,6 @@ def test_weights_are_shared_until_they_move():
         == model.generate(**options).tolist()
         != before.tolist()
     )
-    model.half()
-    with pytest.raises(RuntimeError, match="compile it again"):
-        decoder.generate(**options)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -298,6 +375,40 @@ def test_threads_do_not_mix_their_calls(model, decoder):
     with ThreadPoolExecutor(2) as threads:
         ours = threads.map(lambda options: decoder.generate(**options).tolist(), calls)
     assert list(ours) == [model.generate(**options).tolist() for options in calls]
+
+
+@pytest.mark.parametrize("in_a_thread", [False, True])
+def test_a_callback_can_call_generate(model, decoder, in_a_thread):
+    def generate(generator):
+        inner = []
+
+        def judge(ids, scores):
+            # The long prompt makes the cache grow while the outer call has blocks in it.
+            call = partial(generator.generate, ids.repeat(1, 40)[:1], max_new_tokens=2)
+            if ids.shape[1] in (7, 21):
+                inner.append((thread.submit(call).result(120) if in_a_thread else call()).tolist())
+            return False
+
+        outer = generator.generate(**padded(5, 2), max_new_tokens=18, stopping_criteria=[judge])
+        return outer.tolist(), inner
+
+    with ThreadPoolExecutor(1) as thread:
+        ours = generate(decoder)
+        assert ours == generate(model) and len(ours[1]) == 2
+
+
+@pytest.mark.gpu
+def test_calls_on_different_streams_do_not_overlap():
+    decoder = vllm_mpk.compile(make_model(device="cuda"))
+    calls = [{**padded(length, device="cuda"), "max_new_tokens": 90} for length in (3, 70)]
+    expected = [decoder.generate(**options).tolist() for options in calls]
+
+    def on_its_own_stream(options):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return decoder.generate(**options).tolist()
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(on_its_own_stream, calls)) == expected
 
 
 def test_what_is_no_causal_lm_is_refused(model):
@@ -347,6 +458,27 @@ class TestOwnDecoder:
             return model(x, torch.arange(x.shape[1], device=device)[None])
 
         assert regret(logits_of, ids, inputs["attention_mask"]) <= (0.15 if device == "cuda" else 0)
+
+    def test_a_rope_table_bounds_the_tokens_that_come_and_not_the_limit(self):
+        model, _ = self.build()
+        angles = torch.arange(12)[:, None] * model.frequencies
+        model.register_buffer("table", torch.cat([angles.cos(), angles.sin()], 1))
+
+        def forward(ids, positions):
+            x = model.embed(ids)
+            rows = model.table.index_select(0, positions.flatten()).view(*ids.shape, -1)
+            cos, sin = (half[:, None].repeat(1, 1, 1, 2) for half in rows.chunk(2, -1))
+            for layer in model.layers:
+                x = layer(x, cos, sin)
+            return model.head(model.norm(x))
+
+        model.forward = forward
+        decoder, ids = vllm_mpk.compile(model), torch.tensor([[1, 2, 3]])
+        longest = decoder.generate(ids, max_new_tokens=10)
+        early = decoder.generate(ids, max_new_tokens=999, eos_token_id=longest[0, 3].item())
+        assert torch.equal(early, longest[:, :4])
+        with pytest.raises(UnsupportedError, match="needs 13 positions, and table has 12"):
+            decoder.generate(ids, max_new_tokens=11)
 
     @pytest.mark.parametrize(
         ("old", "new", "cause"),

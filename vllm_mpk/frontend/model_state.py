@@ -64,7 +64,9 @@ class ModelState:
         self.objects: dict[int, tuple[Any, str]] = {}
         self.names: set[str] = set(_IMPLICIT)
         self._unnamed = defaultdict[str, list[tuple[Any, str]]](list)
-        self._queue = deque[tuple[Any, str]]([(model, "model"), (_CALL, "torch.nn.Module")])
+        # PyTorch's functions are roots too, because users patch them.
+        roots = (model, "model"), *((x, x.__name__) for x in (_CALL, torch, nn.functional))
+        self._queue = deque[tuple[Any, str]](roots)
         while self._queue:
             value, path = self._queue.popleft()
             if type(value) not in _ATOMS and id(value) not in self.objects:
@@ -120,9 +122,10 @@ class ModelState:
         yield from ((x, code.co_name) for x in (function.__defaults__, function.__kwdefaults__))
         yield from self._attributes(function, code.co_name)
         for name in sorted(names & scope.keys()):
-            is_helper = isinstance(scope[name], FunctionType) and scope[name].__globals__ is scope
+            value = scope[name]
+            is_helper = isinstance(value, FunctionType) and value.__globals__ is scope
             if is_helper or _owns_globals(function):
-                yield scope[name], name
+                yield value, name
 
     def _attributes(self, owner: Any, path: str) -> Iterator[tuple[Any, str]]:
         attributes = dict(getattr(owner, "__dict__", {}))

@@ -9,16 +9,16 @@ if TYPE_CHECKING:
 
 
 def compile(model: "nn.Module") -> "CompiledDecoder":
-    """Compile a model's decode step, for the device that holds its weights. They are shared.
+    """Compiles a model's decode step for the device that holds its weights, which it shares.
 
     Args:
         model: A transformers causal LM, or a module from token ids and positions to logits.
 
     Raises:
-        UnsupportedError: With the operator, dtype or device that cannot be compiled.
+        UnsupportedError: It names the operator, dtype or device that cannot be compiled, or gives
+            the errors of a failed start-up check.
     """
-    from vllm_mpk.engines.pytorch.compiled import (
-        CompiledDecoder,  # importing the package needs no torch
-    )
+    # This import is late so that importing the package needs no torch.
+    from vllm_mpk.engines.pytorch.compiled import CompiledDecoder
 
     return CompiledDecoder(model)

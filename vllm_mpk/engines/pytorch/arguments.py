@@ -1,5 +1,6 @@
 """Which of transformers' arguments and settings `generate` follows, and what they come to."""
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -12,17 +13,15 @@ from vllm_mpk import _C
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.sampling import Sampling
 
-_ARGUMENTS = {
-    *("input_ids", "attention_mask", "generation_config", "streamer", "tokenizer"),
-    *("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"),
-}
+_CALLBACKS = ("streamer", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
+_ARGUMENTS = {"input_ids", "attention_mask", "generation_config", "tokenizer", *_CALLBACKS}
 # A model's own generation config may have these, but a caller who passes one expects an effect.
 _ABOUT_ITS_CACHE = {"cache_implementation", "cache_config", "max_cache_len", "compile_config"}
 _REFUSED = (
     *("penalty_alpha", "dola_layers", "force_words_ids", "constraints", "prompt_lookup_num_tokens"),
     *("assistant_early_exit", "output_attentions", "output_hidden_states"),
 )
-_WARPERS = {  # in the order in which transformers applies them
+_WARPERS = {  # transformers applies them in this order.
     transformers.TemperatureLogitsWarper: "temperature",
     transformers.TopKLogitsWarper: "top_k",
     transformers.TopPLogitsWarper: "top_p",
@@ -37,40 +36,67 @@ def require_token_ids(ids: Any) -> None:
         raise ValueError(f"input_ids is {ids.dtype} {list(ids.shape)}, not integers [rows, tokens]")
 
 
-def accepted(options: dict[str, Any]) -> dict[str, Any]:
-    """The keyword arguments to pass on to transformers."""
+def accepted(options: dict[str, Any], defaults: Any) -> dict[str, Any]:
+    """Returns the keyword arguments for transformers. `defaults` is the model's own config."""
     settings = {x for x in vars(transformers.GenerationConfig()) if not x.startswith("_")}
-    known = (_ARGUMENTS | settings) - _ABOUT_ITS_CACHE - {"token_healing"}
-    if unknown := [name for name, x in options.items() if name not in known and x is not None]:
+    known = (_ARGUMENTS | settings) - _ABOUT_ITS_CACHE
+    unknown = [name for name, x in options.items() if name not in known and x is not None]
+    if _setting("token_healing", options, defaults):
+        unknown.append("token_healing")
+    if unknown:
         raise UnsupportedError(f"generate does not support {', '.join(unknown)}")
     options = {name: value for name, value in options.items() if name in known}
-    if options.get("stop_strings") and options.get("tokenizer"):
-        # transformers keeps the tokenizer from a loop that is not its own.
-        strings = transformers.StopStringCriteria(options["tokenizer"], options["stop_strings"])
-        criteria = [*(options.get("stopping_criteria") or ()), strings]
-        options |= {"stop_strings": None, "stopping_criteria": criteria}
+    return _with_stop_strings_as_a_criterion(options, defaults)
+
+
+def _setting(name: str, options: dict[str, Any], defaults: Any) -> Any:
+    """An argument overrides the caller's generation config, which overrides the model's."""
+    if name in options:
+        return options[name]
+    given = getattr(options.get("generation_config"), name, None)
+    return getattr(defaults, name, None) if given is None else given
+
+
+def _with_stop_strings_as_a_criterion(options: dict[str, Any], defaults: Any) -> dict[str, Any]:
+    """transformers drops the tokenizer when the loop is not its own, and then misses it."""
+    strings, tokenizer = _setting("stop_strings", options, defaults), options.get("tokenizer")
+    if strings is None or tokenizer is None:
+        return options
+    criterion = transformers.StopStringCriteria(tokenizer, strings)
+    options = options | {
+        "stopping_criteria": [*(options.get("stopping_criteria") or ()), criterion]
+    }
+    if options.get("generation_config") is not None:
+        options["generation_config"] = config = copy.copy(options["generation_config"])
+        config.stop_strings = None
+    if "stop_strings" in options or defaults.stop_strings is not None:
+        options["stop_strings"] = None
     return options
 
 
 @dataclass(frozen=True)
 class Plan:
     input_ids: torch.Tensor
-    prompts: list[torch.Tensor]  # on the host, without their padding
+    prompts: list[torch.Tensor]  # They are on the host, and have no padding.
     config: Any
     processors: Any
-    criteria: list[Any]  # but for those of length and EOS
+    criteria: list[Any]  # The loop itself applies those of length and EOS.
     eos: tuple[int, ...]
     new_tokens: int
+    streamer: Any
+    has_callbacks: bool  # If so, the caller's own code runs between launches.
 
     @staticmethod
     def of(
         input_ids: torch.Tensor,
+        options: dict[str, Any],
         generation_config: Any,
         logits_processor: Any,
         stopping_criteria: Any,
         attention_mask: torch.Tensor | None = None,
         **_: Any,
     ) -> "Plan":
+        """`options` are the caller's, and the other arguments are as transformers prepared them."""
         _require_plain_decoding(generation_config)
         eos, length, criteria = [], generation_config.max_length, []
         for criterion in stopping_criteria:
@@ -89,6 +115,8 @@ class Plan:
             criteria,
             tuple(eos),
             max(new_tokens, 1),
+            options.get("streamer"),
+            any(options.get(name) is not None for name in _CALLBACKS),
         )
 
     @property
@@ -98,8 +126,8 @@ class Plan:
             config.return_dict_in_generate and (config.output_scores or config.output_logits)
         )
 
-    def sampling(self, vocabulary: int) -> Sampling | None:
-        """None unless the kernel's sampler draws from the same distribution as transformers'."""
+    def sampling(self) -> Sampling | None:
+        """Returns None unless the kernel's sampler draws from transformers' distribution."""
         kinds = [type(processor) for processor in self.processors]
         if self.wants_scores or kinds != [kind for kind in _WARPERS if kind in kinds]:
             return None
@@ -112,10 +140,8 @@ class Plan:
             for x in self.processors
         )
         # The kernel applies min-p first, which changes the mass that top-p sees.
-        if not is_plain or given.get("top_p") == 0 or ("top_p" in given and given.get("min_p")):
+        if not is_plain or ("top_p" in given and given.get("min_p")):
             return None
-        if given.get("top_k", 0) >= vocabulary:
-            del given["top_k"]
         return Sampling(**{"temperature": 1.0, **given, "stops": self.eos})
 
 

@@ -1,72 +1,67 @@
-"""The KV cache of `generate`, in which each row has one block."""
+"""The paged KV cache of `generate`. Calls share it, and it grows as their tokens come."""
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
+from numpy.typing import NDArray
 
-from vllm_mpk.engines.pytorch.models import CausalLm, OwnDecoder
-from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.engines.pytorch.models import KeysAndValues
 from vllm_mpk.ir.graph import Graph
-from vllm_mpk.ops.embedding import Embed
-from vllm_mpk.ops.rotary import Angles
-from vllm_mpk.runtime.decoder import Decoder, LayerCache
+from vllm_mpk.runtime.decoder import LayerCache
 from vllm_mpk.runtime.executor import StepInputs
 
+BLOCK_SIZE = 64
+NULL_BLOCK = 0  # It pads block tables, and takes the KV of a prompt's padding.
 
-class RowCache:
-    """It is kept from call to call, and replaced when a call needs more."""
-
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
-        self.inputs = StepInputs.empty(1, decoder.graph.device)
-        self._layers: dict[str, LayerCache] = {}
-        self._rows = self._positions = 0
-
-    def prefill(
-        self, model: CausalLm | OwnDecoder, prompts: Sequence[torch.Tensor], new_tokens: int
-    ) -> None:
-        """A prompt's last token is left to the first decode step, which then samples from it."""
-        positions = max(map(len, prompts)) + new_tokens - 1
-        _require_in_tables(self._decoder.graph, torch.cat(list(prompts)), positions)
-        if len(prompts) > self._rows or positions > self._positions:
-            self._allocate(len(prompts), positions)
-        # Attention is causal, so padding on the right needs no mask, and no step reads its KV.
-        ids = pad_sequence([prompt[:-1] for prompt in prompts], batch_first=True)
-        if ids.numel():
-            for layer, halves in model.prefill(ids.to(self._decoder.graph.device)).items():
-                for cached, half in zip(self._layers[layer][:2], halves, strict=True):
-                    cached[: len(ids), :, : ids.shape[1]] = half
-
-    def stage(self, rows: list[int], tokens: list[int], pasts: list[int]) -> None:
-        """Make these rows the next step's, each with its token and the length of its past."""
-        blocks, positions = torch.tensor(rows), torch.tensor(pasts)
-        slots = blocks * self._positions + positions
-        values = torch.tensor(tokens), positions, positions + 1, slots, blocks[:, None]
-        for tensor, value in zip(self.inputs, values, strict=True):
-            tensor[: len(rows)].copy_(value, non_blocking=True)
-
-    @torch.inference_mode(False)  # a later call may be outside that mode
-    def _allocate(self, rows: int, positions: int) -> None:
-        graph = self._decoder.graph
-        self._rows = self._positions = 0  # in case memory runs out
-        self._layers = {}
-        self._decoder.unbind()  # the old cache and the new need not fit together
-        layers = {}
-        for node in graph.attentions:
-            shape = (2, rows, node.kv_heads, positions, node.head_size)
-            both = torch.empty(shape, dtype=graph.dtype, device=graph.device)
-            layers[node.layer] = LayerCache(both[0], both[1])
-        self._decoder.bind(layers, self.inputs)
-        self._layers, self._rows, self._positions = layers, rows, positions
+BlockTable = NDArray[np.int32]
 
 
-def _require_in_tables(graph: Graph, tokens: torch.Tensor, positions: int) -> None:
-    for node in graph.nodes:
-        match node:
-            case Embed(table=table) if tokens.min() < 0 or tokens.max() >= table.size:
-                raise ValueError(f"input_ids has tokens outside the vocabulary of {table.size}")
-            case Angles(table=table) if table and positions > table.size:
-                raise UnsupportedError(
-                    f"this needs {positions} positions, and {table.name} has {table.size}"
-                )
+def blocks_for(positions: int) -> int:
+    return -(-positions // BLOCK_SIZE)
+
+
+class PagedCache:
+    def __init__(self, graph: Graph) -> None:
+        self._dtype, self._device = graph.dtype, graph.device
+        self._shapes = {x.layer: (x.kv_heads, BLOCK_SIZE, x.head_size) for x in graph.attentions}
+        self.layers: dict[str, LayerCache] = {}
+        self.inputs = StepInputs.empty(1, graph.device)
+        self.size = 1  # It counts blocks, and the null block is among them.
+        self.free: list[int] = []
+
+    @torch.inference_mode(False)  # A later call may be outside that mode.
+    def grow(self, blocks: int) -> None:
+        """Adds free blocks. It moves one layer at a time, so two whole caches never coexist.
+
+        If memory runs out, some layers are larger than they need be, and nothing is lost.
+        """
+        size = self.size + blocks
+        for name, shape in self._shapes.items():
+            new = torch.empty((2, size, *shape), dtype=self._dtype, device=self._device)
+            if name in self.layers:
+                new[0, : self.size] = self.layers[name].keys[: self.size]
+                new[1, : self.size] = self.layers[name].values[: self.size]
+            self.layers[name] = LayerCache(new[0], new[1])
+        self.inputs = StepInputs.empty(size, self._device)
+        self.free += range(self.size, size)
+        self.size = size
+
+    def write(self, table: BlockTable, kv: KeysAndValues) -> None:
+        """Stores the KV of each row's first positions. A single row of KV serves every row."""
+        positions = torch.arange(next(iter(kv.values()))[0].shape[2])
+        blocks = torch.from_numpy(table)[:, positions // BLOCK_SIZE].to(self._device, torch.int64)
+        offsets = (positions % BLOCK_SIZE).to(self._device)
+        for name, halves in kv.items():
+            for cached, half in zip(self.layers[name][:2], halves, strict=True):
+                cached[blocks, :, offsets] = half.transpose(1, 2).to(self._dtype)
+
+    def stage(self, table: BlockTable, tokens: Sequence[int], pasts: Sequence[int]) -> None:
+        """Makes these rows the next step's, each with its token and the length of its past."""
+        positions = np.array(pasts)
+        blocks = table[np.arange(len(table)), positions // BLOCK_SIZE].astype(np.int64)
+        slots = blocks * BLOCK_SIZE + positions % BLOCK_SIZE
+        columns = np.array(tokens), positions, positions + 1, slots, table
+        for tensor, column in zip(self.inputs, columns, strict=True):
+            corner = tuple(map(slice, column.shape))
+            tensor[corner].copy_(torch.from_numpy(column), non_blocking=True)

@@ -10,7 +10,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from vllm_mpk import _C
-from vllm_mpk.measure.timeline import operator_bodies, operator_names, task_sms
+from vllm_mpk.compiler.inspection import operator_bodies, operator_names, task_sms
 from vllm_mpk.ops.attention import Attention
 from vllm_mpk.runtime.decoder import Decoder
 
@@ -21,12 +21,12 @@ class Operator(NamedTuple):
 
 
 class Explanation:
-    """Of the program for short contexts. That for long ones also splits attention."""
+    """Describes the program for short contexts. The one for long contexts also splits attention."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, check_errors: dict[str, float]) -> None:
         self._program = program = decoder.executors[0].program
         tasks = np.bincount(program.sections.tasks["op"]).tolist()
-        self.backend = decoder.backend
+        self.backend, self.self_check = decoder.backend, check_errors
         self.operators = list(map(Operator, operator_names(program), tasks))
         self.tasks, self.events, self.sms = map(program.count, ("tasks", "events", "sms"))
         self.layers = len(decoder.graph.attentions)
@@ -48,7 +48,7 @@ class Explanation:
         )
 
     def draw(self, path: str | PathLike[str] | None = None, layer: int = 0) -> Figure:
-        """One layer's task graph. It is saved to `path` in the format of its suffix."""
+        """Draws one layer's task graph, and saves it to `path` in the format of its suffix."""
         shown, sections = self._operators_of(layer), self._program.sections
         tasks, sms = sections.tasks, task_sms(self._program)
         places = np.stack([tasks["op"], sms], 1).astype(float)

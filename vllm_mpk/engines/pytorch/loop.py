@@ -7,20 +7,19 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from vllm_mpk import _C
 from vllm_mpk.engines.pytorch.arguments import Plan
-from vllm_mpk.engines.pytorch.cache import RowCache
-from vllm_mpk.runtime.decoder import Decoder
+from vllm_mpk.engines.pytorch.runner import Batch
 
 
 class Loop:
-    def __init__(self, decoder: Decoder, cache: RowCache, plan: Plan, streamer: Any) -> None:
-        self._decoder, self._cache, self._plan, self._streamer = decoder, cache, plan, streamer
+    def __init__(self, batch: Batch, plan: Plan) -> None:
+        self._batch, self._plan = batch, plan
         self._all_rows = list(range(len(plan.prompts)))
         self._unfinished = set(self._all_rows)
-        self._columns: list[list[int]] = []  # each has a new token for every row
-        self._joined = plan.input_ids.long()  # the prompts, and the columns asked for so far
+        self._columns: list[list[int]] = []  # Each has one new token for every row.
+        self._joined = plan.input_ids.long()  # Columns are joined to the prompts on demand.
         self._streamed = 0
         self._padding = int(plan.config._pad_token_tensor) if plan.eos else 0
-        self._sampling = plan.sampling(decoder.graph.logits.size)
+        self._sampling = plan.sampling()
         self._seeds = [0] * len(plan.prompts)
         if self._sampling and self._sampling.temperature:
             self._seeds = torch.randint(2**62, (len(plan.prompts),)).tolist()
@@ -31,15 +30,15 @@ class Loop:
         plan, config = self._plan, self._plan.config
         while self._unfinished and len(self._columns) < plan.new_tokens:
             rows = self._live_rows() if self._sampling else self._all_rows
-            launch = self._burst if self._sampling else self._step
-            tokens = launch(rows, self._stage(rows))
-            self._stream()  # while the device decodes
+            result = self._launch(rows)
+            self._catch_up()  # The device decodes meanwhile.
+            tokens = result if self._sampling else self._choose(result)
             for column in zip(*tokens.tolist(), strict=True):
                 if self._unfinished:
                     self._append(dict(zip(rows, column, strict=True)))
-        self._stream()
-        if self._streamer is not None:
-            self._streamer.end()
+        self._catch_up()
+        if plan.streamer is not None:
+            plan.streamer.end()
         if not config.return_dict_in_generate:
             return self._sequences()
         return GenerateDecoderOnlyOutput(
@@ -52,28 +51,27 @@ class Loop:
         """Without an EOS token, transformers pads no row, and all go on until the last ends."""
         return sorted(self._unfinished) if self._plan.eos else self._all_rows
 
-    def _stage(self, rows: list[int]) -> int:
-        """Returns the longest row's length."""
+    def _launch(self, rows: list[int]) -> torch.Tensor:
+        """Returns a burst's tokens, or one step's logits if the kernel cannot do the sampling."""
         prompts = [self._plan.prompts[row] for row in rows]
         if self._columns:
             tokens = [self._columns[-1][row] for row in rows]
         else:
             tokens = [int(prompt[-1]) for prompt in prompts]
         pasts = [len(prompt) - 1 + len(self._columns) for prompt in prompts]
-        self._cache.stage(rows, tokens, pasts)
-        return max(pasts) + 1
-
-    def _burst(self, rows: list[int], longest: int) -> torch.Tensor:
-        assert self._sampling is not None
+        snapshot, past = self._batch.snapshot, max(pasts)
+        snapshot.require_positions(past + 1)
+        if not self._sampling:
+            return self._batch.step(rows, tokens, pasts)
         budget = min(_C.MAX_BURST, self._plan.new_tokens - len(self._columns))
+        budget = snapshot.reach(past + budget) - past
         samplings = [self._sampling._replace(budget=budget, seed=self._seeds[x]) for x in rows]
-        return self._decoder.burst(samplings, longest).tokens
+        return self._batch.burst(rows, tokens, pasts, samplings)
 
-    def _step(self, rows: list[int], longest: int) -> torch.Tensor:
-        """One token, through transformers' processors. They expect every row."""
+    def _choose(self, logits: torch.Tensor) -> torch.Tensor:
+        """Picks a token for every row, through transformers' processors."""
         sequences = self._sequences()
-        logits = self._decoder.step(len(rows), longest).logits
-        logits = logits.to(sequences.device, torch.float32, copy=True)
+        logits = logits.to(sequences.device)
         scores = self._plan.processors(sequences, logits)
         if self._plan.wants_scores:
             self._scores.append(scores)
@@ -99,8 +97,11 @@ class Loop:
             self._joined = torch.cat([self._joined, self._joined.new_tensor(new).T], 1)
         return self._joined
 
-    def _stream(self) -> None:
-        if self._streamer is not None:
+    def _catch_up(self) -> None:
+        """Streams the new tokens, and makes sure that no callback has changed the model."""
+        if self._plan.streamer is not None:
             for column in self._columns[self._streamed :]:
-                self._streamer.put(torch.tensor(column))
+                self._plan.streamer.put(torch.tensor(column))
             self._streamed = len(self._columns)
+        if self._plan.has_callbacks:
+            self._batch.snapshot.require_current()
