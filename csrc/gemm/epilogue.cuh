@@ -58,4 +58,14 @@ __device__ float silu_or_gelu(const Worker& worker, float x) {
   return __fdividef(x, 1 + __expf(-z));
 }
 
+// This stores one output. On the residual stream it also stores what rounding dropped, which the
+// next operator on the stream adds back.
+template <class Op>
+__device__ void store_sum(const Worker& worker, u32 row, u32 column, float sum) {
+  worker.write(worker.operand(Op::output, row) + column, ptx::narrow(sum),
+               Op::pushes(worker.body()));
+  if (worker.has(Op::remainder))
+    worker.write(worker.operand(Op::remainder, row) + column, ptx::narrow_remainder(sum));
+}
+
 }  // namespace mpk

@@ -17,6 +17,7 @@ struct AllReduce : Body {
   struct Terms {
     uint4 pieces[Op::kPieces];
     uint4 residual;
+    uint4 residual_remainder;
   };
 
   static __device__ uint4* at(const Worker& worker, int id, u32 row, u32 column) {
@@ -36,7 +37,10 @@ struct AllReduce : Body {
       terms.pieces[i] = ptx::load_system(at(worker, Op::piece0 + i, row, column));
     if constexpr (Op::residual != kAbsent)
       terms.residual = ptx::load(at(worker, Op::residual, row, column));
-    u32 late_rank = is_written(terms.residual) ? kNone : worker.launch.peers.rank;
+    if constexpr (Op::residual_remainder != kAbsent)
+      terms.residual_remainder = ptx::load(at(worker, Op::residual_remainder, row, column));
+    const bool has_residual = is_written(terms.residual) && is_written(terms.residual_remainder);
+    u32 late_rank = has_residual ? kNone : worker.launch.peers.rank;
 #pragma unroll
     for (int i = Op::kPieces - 1; i >= 0; --i) {
       if (!is_written(terms.pieces[i])) late_rank = i + column / Op::kShard;
@@ -49,15 +53,20 @@ struct AllReduce : Body {
     return Op::kSoftCap ? Op::kSoftCap * tanhf(x * Op::kScale) : x * Op::kScale;
   }
 
-  static __device__ u32 reduce(const Terms& terms, u32 uint4::* pair) {
+  // This sums one pair of the eight columns.
+  static __device__ void reduce(const Terms& terms, u32 uint4::* pair, uint4& output,
+                                uint4& remainder) {
     float2 sum = {};
 #pragma unroll
     for (const uint4& piece : terms.pieces) {
       const float2 x = ptx::widen_pair(piece.*pair);
       sum = {sum.x + x.x, sum.y + x.y};
     }
-    const float2 residual = ptx::widen_pair(terms.residual.*pair);
-    return ptx::narrow_pair(scale_and_cap(sum.x) + residual.x, scale_and_cap(sum.y) + residual.y);
+    const float2 high = ptx::widen_pair(terms.residual.*pair);
+    const float2 low = ptx::widen_pair(terms.residual_remainder.*pair);
+    sum = {scale_and_cap(sum.x) + (high.x + low.x), scale_and_cap(sum.y) + (high.y + low.y)};
+    output.*pair = ptx::narrow_pair(sum.x, sum.y);
+    remainder.*pair = ptx::narrow_remainder_pair(sum.x, sum.y);
   }
 
   static __device__ void run(Worker& worker) {
@@ -80,10 +89,16 @@ struct AllReduce : Body {
       }
 
       // Reduce and store. Rows are padded, so a whole vector is always safe to store.
-      if (v < vectors && column < Op::kWidth)
-        worker.write(at(worker, Op::output, row, column),
-                     uint4{reduce(terms, &uint4::x), reduce(terms, &uint4::y),
-                           reduce(terms, &uint4::z), reduce(terms, &uint4::w)});
+      if (v < vectors && column < Op::kWidth) {
+        uint4 output, remainder;
+        reduce(terms, &uint4::x, output, remainder);
+        reduce(terms, &uint4::y, output, remainder);
+        reduce(terms, &uint4::z, output, remainder);
+        reduce(terms, &uint4::w, output, remainder);
+        worker.write(at(worker, Op::output, row, column), output);
+        if constexpr (Op::remainder != kAbsent)
+          worker.write(at(worker, Op::remainder, row, column), remainder);
+      }
     }
   }
 };

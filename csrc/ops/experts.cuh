@@ -254,7 +254,9 @@ struct Experts {
         };
         const float gate = load_or_zero(Op::shared_gate, 0);
         const float share = worker.has(Op::shared_gate) ? __fdividef(1, 1 + __expf(-gate)) : 1;
-        sum = fmaf(share, load_or_zero(Op::shared, column), load_or_zero(Op::residual, column));
+        const float residual =
+            load_or_zero(Op::residual, column) + load_or_zero(Op::residual_remainder, column);
+        sum = fmaf(share, load_or_zero(Op::shared, column), residual);
       });
       return written.all();
     });
@@ -268,8 +270,7 @@ struct Experts {
     worker.for_each_item([&](const Item& item) { run_item(worker, item, outputs); });
     if (!is_gate_up(worker)) {
       for_each_output(worker, outputs, [&](u32 row, u32 column, float sum) {
-        Half* to = worker.operand(Op::output, row) + column;
-        worker.write(to, ptx::narrow(sum), Op::pushes(worker.body()));
+        store_sum<Op>(worker, row, column, sum);
       });
     }
   }

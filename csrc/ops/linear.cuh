@@ -101,13 +101,15 @@ struct Linear : Body {
   // these to them.
   struct Addends {
     Half bias[2];
-    Half residual[2][2];
+    u32 residual[2][2];  // Each pairs the residual with its remainder, to spare registers.
   };
 
-  // This issues the loads and does not wait. The residual may still hold sentinels.
+  // This loads them once. The residual may still hold sentinels.
   static __device__ Addends fetch_addends(const Worker& worker, const NBlock& n_block,
                                           u32 first_row) {
     Addends addends{};
+    Half residual[2][2] = {};
+    Half remainder[2][2] = {};
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       if (!n_block.has(worker.lane + 32 * j)) continue;
@@ -120,11 +122,18 @@ struct Linear : Body {
 #pragma unroll
         for (int i = 0; i < kLaneRows; ++i) {
           const u32 row = first_row + worker.warp + kWorkerWarps * i;
-          if (row < worker.rows())
-            addends.residual[i][j] = ptx::load(worker.operand(Op::residual, row) + output);
+          if (row >= worker.rows()) continue;
+          residual[i][j] = ptx::load(worker.operand(Op::residual, row) + output);
+          if (worker.has(Op::residual_remainder))
+            remainder[i][j] = ptx::load(worker.operand(Op::residual_remainder, row) + output);
         }
       }
     }
+
+    // Pairing waits for the loads, so it comes once all of them are in flight.
+#pragma unroll
+    for (int i = 0; i < 2 * kLaneRows; ++i)
+      addends.residual[i / 2][i % 2] = residual[i / 2][i % 2] | u32{remainder[i / 2][i % 2]} << 16;
     return addends;
   }
 
@@ -164,14 +173,14 @@ struct Linear : Body {
             reduce_split_k(worker, m, worker.lane + 32 * j) * scale + ptx::widen(addends.bias[j]);
       if (n_block.is_gated) y[0] = silu_or_gelu<Op>(worker, y[0]) * y[1];
 
-      // Scale, cap, add the residual, and store.
+      // Scale, cap, add the residual with its remainder, and store.
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         const u32 n = worker.lane + 32 * j;
         if (n_block.has(n) && !n_block.is_up(n)) {
-          Half* to = worker.operand(Op::output, first_row + m) + n_block.output(n);
-          const float sum = scale_and_cap(worker, y[j]) + ptx::widen(addends.residual[i][j]);
-          worker.write(to, ptx::narrow(sum), Op::pushes(worker.body()));
+          const float2 residual = ptx::widen_pair(addends.residual[i][j]);
+          const float sum = scale_and_cap(worker, y[j]) + (residual.x + residual.y);
+          store_sum<Op>(worker, first_row + m, n_block.output(n), sum);
         }
       }
     }

@@ -13,8 +13,14 @@ template <class Op>
 struct Norm : Body {
   static constexpr int kPairsAtOnce = Op::kTiled ? 32 : 4;  // A lane loads them in one trip to L2.
 
-  static __device__ const u32* residual(const Worker& worker, u32 row) {
-    return reinterpret_cast<const u32*>(worker.operand(Op::residual, row));
+  static __device__ u32* pairs(const Worker& worker, int id, u32 row) {
+    return reinterpret_cast<u32*>(worker.operand(id, row));
+  }
+
+  // An absent addend is a pair of zeros.
+  template <int kId>
+  static __device__ u32 load_addend(const Worker& worker, u32 row, u32 pair) {
+    return kId == kAbsent ? 0 : ptx::load(pairs(worker, kId, row) + pair);
   }
 
   static __device__ void run(Worker& worker) {
@@ -24,16 +30,18 @@ struct Norm : Body {
     const u32* weight = reinterpret_cast<const u32*>(worker.operand(Op::weight));
     worker.await_inputs();
     for (u32 row = worker.warp; row < worker.rows(); row += kWorkerWarps) {
-      const u32* input = reinterpret_cast<const u32*>(worker.operand(Op::input, row));
-      u32* output = reinterpret_cast<u32*>(worker.operand(Op::output, row));
+      const u32* input = pairs(worker, Op::input, row);
+      u32* output = pairs(worker, Op::output, row);
 
       // Wait for the residual and the input, and sum the input's squares.
       float squares;
       worker.poll([&] {
         Written written;
         if constexpr (Op::residual != kAbsent) {
-          for (u32 pair = begin + worker.lane; pair < end; pair += 32)
-            written.see(ptx::load(residual(worker, row) + pair));
+          for (u32 pair = begin + worker.lane; pair < end; pair += 32) {
+            written.see(load_addend<Op::residual>(worker, row, pair));
+            written.see(load_addend<Op::residual_remainder>(worker, row, pair));
+          }
         }
         squares = 0;
 #pragma unroll kPairsAtOnce
@@ -47,7 +55,7 @@ struct Norm : Body {
       });
       const float scale = rsqrtf(ptx::warp_sum(squares) * (1.f / Op::kWidth) + Op::kEpsilon);
 
-      // Normalise the tile's columns, and add the residual.
+      // Normalise the tile's columns, and add the residual with its remainder.
 #pragma unroll 1
       for (u32 pair = begin + worker.lane; pair < end; pair += 32) {
         const float2 x = ptx::widen_pair(ptx::load(input + pair));
@@ -56,10 +64,15 @@ struct Norm : Body {
         u32* to = output + pair;
         float2 y = {x.x * scale * gain.x, x.y * scale * gain.y};
         if constexpr (Op::residual != kAbsent) {
-          const float2 addend = ptx::widen_pair(ptx::load(residual(worker, row) + pair));
-          y = {y.x + addend.x, y.y + addend.y};
+          const float2 high = ptx::widen_pair(load_addend<Op::residual>(worker, row, pair));
+          const float2 low =
+              ptx::widen_pair(load_addend<Op::residual_remainder>(worker, row, pair));
+          y = {y.x + (high.x + low.x), y.y + (high.y + low.y)};
         }
         worker.write(to, ptx::narrow_pair(y.x, y.y));
+        if constexpr (Op::remainder != kAbsent)
+          worker.write(pairs(worker, Op::remainder, row) + pair,
+                       ptx::narrow_remainder_pair(y.x, y.y));
       }
     }
   }

@@ -57,6 +57,16 @@ __device__ inline u32 narrow_pair(float first, float second) {
   return pair;
 }
 
+// These give what narrow() drops. The two together hold twice the bits of either.
+__device__ inline Half narrow_remainder(float value) {
+  return narrow(value - widen(narrow(value)));
+}
+
+__device__ inline u32 narrow_remainder_pair(float first, float second) {
+  const float2 rounded = widen_pair(narrow_pair(first, second));
+  return narrow_pair(first - rounded.x, second - rounded.y);
+}
+
 __device__ inline u32 multiply_pairs(u32 a, u32 b) {
   u32 pair;
   asm("mul.rn." MPK_HALF "x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));

@@ -122,8 +122,9 @@ def test_only_the_polled_buffers_grow_with_depth(graph):
     sizes = [
         compile_program(g, 16, True, Tuning()).count("workspace_bytes") for g in (graph, deeper)
     ]
-    qkv, attention, gated, residuals = 512, 256, 512, 2 * 256
-    assert sizes[1] - sizes[0] == (qkv + attention + gated + residuals) * 4 * _C.MAX_ROWS
+    qkv, attention, gated, residuals, remainders = 512, 256, 512, 2 * 256, 2 * 256
+    columns = qkv + attention + gated + residuals + remainders
+    assert sizes[1] - sizes[0] == columns * 4 * _C.MAX_ROWS
 
 
 @pytest.mark.parametrize("split", [False, True])

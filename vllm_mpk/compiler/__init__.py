@@ -16,6 +16,7 @@ from vllm_mpk.compiler.passes.expert_prefetch import prefetch_experts
 from vllm_mpk.compiler.passes.fusion import fuse
 from vllm_mpk.compiler.passes.placement import place
 from vllm_mpk.compiler.passes.polling import find_arena, reset_sentinels
+from vllm_mpk.compiler.passes.residuals import carry_remainders
 from vllm_mpk.compiler.passes.sampler import sampler
 from vllm_mpk.compiler.passes.splitting import split_attention
 from vllm_mpk.compiler.program import Program
@@ -44,7 +45,7 @@ def compile_program(
 ) -> Program:
     """Both forms run any context. With `split`, long ones are spread over the SMs."""
     sampling = sampler(graph.logits, sms) if graph.logits.size else ()
-    operators = [*fuse(graph, tuning, target), *sampling]
+    operators = [*carry_remainders(fuse(graph, tuning, target)), *sampling]
     if tuning.polled:  # A counted event would delay a guess until the router's real choice.
         operators = prefetch_experts(operators)
     if split:

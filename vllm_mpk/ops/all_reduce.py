@@ -14,7 +14,19 @@ from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.builder import Builder
 from vllm_mpk.ir.graph import Columns, Node
 from vllm_mpk.ir.values import Apply, Elements, describe
-from vllm_mpk.ops.body import Body, Operator, Regions, Row, Tensors, Tile, cut
+from vllm_mpk.ops.body import (
+    OUTPUTS,
+    RESIDUAL_OPERANDS,
+    Body,
+    Operator,
+    Regions,
+    Row,
+    Tensors,
+    Tile,
+    cut,
+    residual_regions,
+    store_with_residual,
+)
 from vllm_mpk.ops.elementwise import Scale, as_scaled, peel_scale, scale_and_cap
 from vllm_mpk.ops.embedding import Embed
 from vllm_mpk.ops.experts import lower_mixture
@@ -127,7 +139,7 @@ class AllReduce(Body):
     scale: float = 1.0
     soft_cap: float = 0.0
 
-    operands = (*PIECES, "residual", "output")
+    operands = (*PIECES, "output", *RESIDUAL_OPERANDS)
     polls = by_columns = True
 
     def __post_init__(self) -> None:
@@ -143,15 +155,13 @@ class AllReduce(Body):
         return [*tiles, last._replace(end=self.span)]
 
     def reads(self, tile: Tile) -> Regions:
-        return dict.fromkeys((*PIECES, "residual"), range(tile.begin, tile.end))
+        return dict.fromkeys(PIECES, range(tile.begin, tile.end)) | residual_regions(tile)
 
     def writes(self, tile: Tile) -> Regions:
-        return {"output": range(tile.begin, min(tile.end, self.width))}
+        return dict.fromkeys(OUTPUTS, range(tile.begin, min(tile.end, self.width)))
 
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
         span = slice(tile.begin, min(tile.end, self.width))
         first, *others = (tensors[name][:, span].float() for name in PIECES[: self.pieces])
         y = scale_and_cap(sum(others, first), self.scale, self.soft_cap)
-        if "residual" in tensors:
-            y += tensors["residual"][:, span]
-        tensors["output"][:, span] = y
+        store_with_residual(tensors, span, y)

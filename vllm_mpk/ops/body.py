@@ -13,6 +13,10 @@ from vllm_mpk.ops.sampling import Sampling
 Tensors = Mapping[str, torch.Tensor]  # They are keyed by operand. Absent operands are left out.
 Regions = dict[str, range]  # These are columns of activations, keyed by operand.
 
+OUTPUTS = ("output", "remainder")  # A body writes the operands of these names, and reads the rest.
+# A body that adds to the residual stream has these. See compiler/passes/residuals.py.
+RESIDUAL_OPERANDS = ("residual", "residual_remainder", "remainder")
+
 
 class Tile(NamedTuple):
     """A task makes outputs [begin, end), or one of `parts` shares of the work on them."""
@@ -108,7 +112,7 @@ class Body(ABC):
     @property
     @abstractmethod
     def operands(self) -> tuple[str, ...]:
-        """Names every operand that the body may have. A body writes only the one named "output"."""
+        """Names every operand that the body may have. It writes only those in `OUTPUTS`."""
 
     @property
     def float32_weights(self) -> tuple[str, ...]:
@@ -136,7 +140,7 @@ class Body(ABC):
 
     def writes(self, tile: Tile) -> Regions:
         """Returns the columns that the tile writes. The twin writes each element of them once."""
-        return {"output": range(tile.begin, tile.end)}
+        return dict.fromkeys(OUTPUTS, range(tile.begin, tile.end))
 
     @abstractmethod
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
@@ -195,13 +199,27 @@ class Operator:
         return [
             operand.node
             for name, operand in self.operands.items()
-            if name != "output" and isinstance(operand, Columns)
+            if name not in OUTPUTS and isinstance(operand, Columns)
         ]
 
     @property
     def outputs(self) -> list[Node]:
-        output = self.operands.get("output")
-        return [output.node] if isinstance(output, Columns) else []
+        return [self.columns(name).node for name in OUTPUTS if name in self.operands]
+
+
+def residual_regions(tile: Tile) -> Regions:
+    """Returns what a tile reads of the residual stream."""
+    return dict.fromkeys(("residual", "residual_remainder"), range(tile.begin, tile.end))
+
+
+def store_with_residual(tensors: Tensors, span: slice, y: torch.Tensor) -> None:
+    """Adds any residual to these float32 columns, and stores the sum and what rounding dropped."""
+    for name in ("residual", "residual_remainder"):
+        if name in tensors:
+            y = y + tensors[name][:, span]
+    tensors["output"][:, span] = y
+    if "remainder" in tensors:
+        tensors["remainder"][:, span] = y - tensors["output"][:, span]
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -13,7 +13,19 @@ from vllm_mpk.ir.builder import Builder
 from vllm_mpk.ir.graph import Columns, MixtureShape, Node, Weight
 from vllm_mpk.ir.specs import GateOrder, MoESpec
 from vllm_mpk.ir.values import TOKENS, Apply, Elements, Intermediate, describe, matrix
-from vllm_mpk.ops.body import Body, Operator, Regions, Row, Tensors, Tile, ceil_div, cut
+from vllm_mpk.ops.body import (
+    RESIDUAL_OPERANDS,
+    Body,
+    Operator,
+    Regions,
+    Row,
+    Tensors,
+    Tile,
+    ceil_div,
+    cut,
+    residual_regions,
+    store_with_residual,
+)
 from vllm_mpk.ops.elementwise import SigmoidGate, peel_scale
 from vllm_mpk.ops.norm import norm_fields, peel_norm, rms_norm
 from vllm_mpk.ops.registry import Context, Stage, lowering, residual_lowering, rule
@@ -298,7 +310,7 @@ class Experts(Body):
 
     operands = (
         *("input", "norm", "logits", "weight", "up_weight"),
-        *("shared", "shared_gate", "residual", "output", "guess"),
+        *("shared", "shared_gate", "output", "guess", *RESIDUAL_OPERANDS),
     )
     polls = generic = has_parts = takes_all_sms = can_push = True
     awaits_all_rows, reads_early = ("logits",), ("logits", "guess")
@@ -359,7 +371,7 @@ class Experts(Body):
             "guess": range(self.router.experts),
             "shared": own,
             "shared_gate": range(1),
-            "residual": own,
+            **residual_regions(tile),
         }
 
     def experts_counted(self, tile: Tile, rows: list[Row], tensors: Tensors) -> int:
@@ -410,13 +422,11 @@ class Experts(Body):
         if "shared" in tensors:
             share = tensors["shared_gate"].float().sigmoid() if "shared_gate" in tensors else 1
             total += share * tensors["shared"][:, span]
-        if "residual" in tensors:
-            total += tensors["residual"][:, span]
         for expert, choices in chosen.items():
             matrix = _rows(tensors["weight"][expert], span)
             for row, place, weight in choices:
                 total[row] += self.scale * weight * (matrix @ x[row, place].float())
-        tensors["output"][:, span] = total
+        store_with_residual(tensors, span, total)
 
 
 def _rows(runs: torch.Tensor, span: slice) -> torch.Tensor:

@@ -10,7 +10,18 @@ from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.builder import Builder
 from vllm_mpk.ir.graph import Columns, Node, Weight
 from vllm_mpk.ir.values import Elements, matrix, vector
-from vllm_mpk.ops.body import Body, Operator, Regions, Row, Tensors, Tile, cut
+from vllm_mpk.ops.body import (
+    RESIDUAL_OPERANDS,
+    Body,
+    Operator,
+    Regions,
+    Row,
+    Tensors,
+    Tile,
+    cut,
+    residual_regions,
+    store_with_residual,
+)
 from vllm_mpk.ops.elementwise import Gated, peel_scale, scale_and_cap
 from vllm_mpk.ops.norm import norm_fields, peel_norm, rms_norm
 from vllm_mpk.ops.registry import Context, lowering, residual_lowering, rule
@@ -108,9 +119,12 @@ class Linear(Body):
     scale: float = 1.0
     soft_cap: float = 0.0
 
-    operands = ("input", "norm", "weight", "bias", "up_weight", "up_bias", "residual", "output")
+    operands = (
+        *("input", "norm", "weight", "bias", "up_weight", "up_bias", "output"),
+        *RESIDUAL_OPERANDS,
+    )
     polls = generic = can_push = True
-    awaits_all_rows, reads_late = ("input",), ("residual",)
+    awaits_all_rows, reads_late = ("input",), ("residual", "residual_remainder")
 
     def __post_init__(self) -> None:
         if self.k % 8:
@@ -140,7 +154,7 @@ class Linear(Body):
         return cut(self.outputs, self.tile_rows, sms)
 
     def reads(self, tile: Tile) -> Regions:
-        return {"input": range(self.k), "residual": range(tile.begin, tile.end)}
+        return {"input": range(self.k), **residual_regions(tile)}
 
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
         span = slice(tile.begin, tile.end)
@@ -156,7 +170,4 @@ class Linear(Body):
         if self.gated:
             gate = gelu(y, approximate="tanh") if self.gelu else silu(y)
             y = gate * multiply("up_weight", "up_bias")
-        y = scale_and_cap(y, self.scale, self.soft_cap)
-        if "residual" in tensors:
-            y += tensors["residual"][:, span]
-        tensors["output"][:, span] = y
+        store_with_residual(tensors, span, scale_and_cap(y, self.scale, self.soft_cap))

@@ -10,7 +10,18 @@ from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.builder import Builder
 from vllm_mpk.ir.graph import Columns, Node, Weight
 from vllm_mpk.ir.values import Apply, Elements, Intermediate, commuted, describe, vector
-from vllm_mpk.ops.body import Body, Operator, Regions, Row, Tensors, Tile, cut
+from vllm_mpk.ops.body import (
+    RESIDUAL_OPERANDS,
+    Body,
+    Operator,
+    Regions,
+    Row,
+    Tensors,
+    Tile,
+    cut,
+    residual_regions,
+    store_with_residual,
+)
 from vllm_mpk.ops.registry import Context, pattern, residual_lowering, rule
 
 
@@ -103,21 +114,19 @@ class Norm(Body):
     epsilon: float
     tiled: bool  # It is spread over the SMs, unless it runs beside the LM head.
 
-    operands = ("input", "weight", "output", "residual")
+    operands = ("input", "weight", "output", *RESIDUAL_OPERANDS)
     polls = True
 
     def tiles(self, sms: int) -> list[Tile]:
         return cut(self.width, 64, sms if self.tiled else 1)
 
     def reads(self, tile: Tile) -> Regions:
-        return {"input": range(self.width), "residual": range(tile.begin, tile.end)}
+        return {"input": range(self.width), **residual_regions(tile)}
 
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
         span = slice(tile.begin, tile.end)
         y = rms_norm(tensors["input"], tensors["weight"], self.offset, self.epsilon)[:, span]
-        tensors["output"][:, span] = (
-            y + tensors["residual"][:, span] if "residual" in tensors else y
-        )
+        store_with_residual(tensors, span, y)
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, offset: float, epsilon: float) -> torch.Tensor:

@@ -11,7 +11,7 @@ import torch
 
 from vllm_mpk import _C
 from vllm_mpk.compiler.program import Program
-from vllm_mpk.ops.body import Row, Tile
+from vllm_mpk.ops.body import OUTPUTS, Row, Tile
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.executor import SENTINEL_BYTE, Burst, Executor, StepInputs, shared_bytes
 from vllm_mpk.runtime.peers import Peers
@@ -76,7 +76,7 @@ class ReferenceExecutor(Executor):
 
     def _run_iteration(self, batch: list[Row]) -> None:
         self.workspace.fill_(SENTINEL_BYTE)
-        written: set[int] = set()
+        written = {_C.NONE}  # An absent operand has no buffer to fill.
         claimants: dict[int, list[int]] = {}  # by pool and item
         if self._link:
             self._link.meet()
@@ -84,10 +84,10 @@ class ReferenceExecutor(Executor):
             body = self.program.variants[task["body"]].body
             buffers = self.program.sections.operators[task["op"]]["operands"]["buffer"]
             # A reused buffer holds its last tenant's values, which could pass for right ones.
-            output = dict(zip(body.operands, buffers, strict=False)).get("output")
-            if output is not None and output not in written and not body.pushes:
-                written.add(output)
-                self.buffers[output][: len(batch)].fill_(torch.nan)
+            for name, buffer in zip(body.operands, buffers, strict=False):
+                if name in OUTPUTS and buffer not in written and not body.pushes:
+                    written.add(buffer)
+                    self.buffers[buffer][: len(batch)].fill_(torch.nan)
             slots = zip(body.operands, self._operands[task["op"]], buffers, strict=False)
             tensors = {
                 name: tensor if buffer == _C.NONE else tensor[: len(batch)]
