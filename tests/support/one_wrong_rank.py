@@ -4,8 +4,8 @@ from vllm.distributed import get_tensor_model_parallel_rank
 
 from vllm_mpk.serving import supervisor
 
-self_check = supervisor.self_check
-supervisor.self_check = lambda *args: self_check(
+run_check = supervisor.run_check
+supervisor.run_check = lambda *args: run_check(
     *args[:-1], -args[-1] if get_tensor_model_parallel_rank() else args[-1]
 )
 

@@ -44,20 +44,20 @@ def config_only(folder, family="qwen3", **overrides):
 
 @pytest.mark.every_release
 @pytest.mark.skipif(ON_GPU, reason="it needs vLLM on its CPU platform, as the command has it")
-class TestForecast:
+class TestDryRun:
     @staticmethod
     def of(model, flags="", gpu=H100):
-        from vllm_mpk.engines.vllm.offline.dry_run import forecast
+        from vllm_mpk.engines.vllm.offline.dry_run import dry_run
 
         inspect_models_in_this_process()
-        return forecast([model, *(flags.split() if isinstance(flags, str) else flags)], gpu)
+        return dry_run([model, *(flags.split() if isinstance(flags, str) else flags)], gpu)
 
     @pytest.mark.smoke
     @pytest.mark.parametrize("family", [*FAMILIES, "mistral"])
     def test_the_operators_decide_and_not_the_name(self, family, tmp_path):
-        forecast = self.of(config_only(tmp_path, family, sliding_window=None))
-        assert forecast.causes == [] and list(forecast.fallbacks) == USUAL
-        assert forecast.weight_bytes == 2 * 256 * (2 * (512 + 256 + 3 * 512) + 1024)
+        result = self.of(config_only(tmp_path, family, sliding_window=None))
+        assert result.causes == [] and list(result.fallbacks) == USUAL
+        assert result.weight_bytes == 2 * 256 * (2 * (512 + 256 + 3 * 512) + 1024)
 
     @pytest.mark.parametrize("name", ["gemma2", "granite", "phi3"])
     def test_other_families_need_no_weights_either(self, name, tmp_path):
@@ -66,9 +66,9 @@ class TestForecast:
     def test_a_mixtures_floor_has_the_experts_of_one_row(self, tmp_path, monkeypatch):
         monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
         options = {**MOE, "shared_expert_intermediate_size": 128}
-        forecast = self.of(config_only(tmp_path, "qwen2_moe", **options))
+        result = self.of(config_only(tmp_path, "qwen2_moe", **options))
         layer = 512 + 256 + 4 + 2 * 3 * 64 + 1 + 3 * 128
-        assert forecast.causes == [] and forecast.weight_bytes == 2 * 256 * (2 * layer + 1024)
+        assert result.causes == [] and result.weight_bytes == 2 * 256 * (2 * layer + 1024)
 
     @pytest.mark.parametrize(
         ("family", "options", "flags", "causes"),
@@ -116,7 +116,7 @@ class TestForecast:
 
     def test_ranks_divide_the_floor_and_stages_do_not(self):
         alone, cut = (self.of(QWEN3_8B, f"{SHALLOW} {flags}") for flags in ("", "-tp 4 -pp 2"))
-        assert cut.causes == [] and "pipeline parallelism" in cut.own_sampler[0]
+        assert cut.causes == [] and "pipeline parallelism" in cut.without_bursts[0]
         assert 4 * cut.weight_bytes == alone.weight_bytes
         assert 4 * cut.position_bytes == alone.position_bytes
         kinds = [(x.rank.index, bool(x.logits.size)) for x in cut.programs[::2]]
@@ -127,15 +127,15 @@ class TestForecast:
         assert "A100" in cause and "sm_80" in cause
         nightly = Version("{}.{}.9.dev1".format(*releases.series()))
         monkeypatch.setattr(releases, "installed", lambda: nightly)
-        forecast = self.of(str(tmp_path))
-        assert not forecast.causes and f"{nightly} is untested" in forecast.own_sampler[0]
+        result = self.of(str(tmp_path))
+        assert not result.causes and f"{nightly} is untested" in result.without_bursts[0]
         monkeypatch.setattr(releases, "installed", lambda: Version("0.25.1"))
         assert self.of(str(tmp_path)).causes == ["vLLM 0.25.1 is older than 0.26"]
 
     def test_a_float32_head_is_left_to_vllm_and_counted_in_the_floor(self, tmp_path):
         usual = self.of(config_only(tmp_path, vocab_size=1024))
         wide = self.of(config_only(tmp_path, vocab_size=1024, head_dtype="float32"))
-        assert not wide.causes and "head_dtype of torch.float32" in wide.own_sampler[0]
+        assert not wide.causes and "head_dtype of torch.float32" in wide.without_bursts[0]
         assert wide.weight_bytes == usual.weight_bytes
 
     def test_a_deployments_usual_flags_are_taken(self, tmp_path):
@@ -144,14 +144,14 @@ class TestForecast:
             f"--config {yaml} --port 9 --api-key k --enable-lora --mpk-force --enable-sleep-mode "
             "--attention-backend FLASH_ATTN --gpu-memory-utilization 0.9 --async-scheduling -dp 2"
         )
-        forecast = self.of(config_only(tmp_path), flags)
-        assert forecast.causes == [] and list(forecast.fallbacks) == ["prefill", "mixed", "lora"]
+        result = self.of(config_only(tmp_path), flags)
+        assert result.causes == [] and list(result.fallbacks) == ["prefill", "mixed", "lora"]
 
     def test_what_keeps_requests_out_of_bursts_is_named(self, tmp_path):
         (tmp_path / "generation_config.json").write_text('{"repetition_penalty": 1.05}')
-        forecast = self.of(config_only(tmp_path), ["--kv-transfer-config", json.dumps(LAYERWISE)])
-        assert "kv_connector" in forecast.fallbacks
-        assert "KV connector" in forecast.own_sampler[0] and "1.05" in forecast.own_sampler[1]
+        result = self.of(config_only(tmp_path), ["--kv-transfer-config", json.dumps(LAYERWISE)])
+        assert "kv_connector" in result.fallbacks
+        assert "KV connector" in result.without_bursts[0] and "1.05" in result.without_bursts[1]
 
 
 @pytest.mark.skipif(ON_GPU, reason="it needs vLLM on its CPU platform, as the command has it")
@@ -159,14 +159,14 @@ class TestForecast:
 def test_every_family_compiles_for_ranks_and_stages(name, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
     make_other(name, dtype=torch.bfloat16).save_pretrained(tmp_path)
-    of, gpu = TestForecast().of, KNOWN["h100"]._replace(sms=6)
-    forecast = of(str(tmp_path), "-tp 2 -pp 2", gpu)
+    of, gpu = TestDryRun().of, KNOWN["h100"]._replace(sms=6)
+    result = of(str(tmp_path), "-tp 2 -pp 2", gpu)
     if name.startswith("phi3"):  # vLLM gathers its fused projections whole
-        assert forecast.causes and not of(str(tmp_path), "-pp 2", gpu).causes
+        assert result.causes and not of(str(tmp_path), "-pp 2", gpu).causes
         return
-    assert forecast.causes == []
+    assert result.causes == []
     for first in (0, 1, 4, 5):
-        check_together(forecast.programs[first : first + 3 : 2])
+        check_together(result.programs[first : first + 3 : 2])
 
 
 @pytest.mark.slow

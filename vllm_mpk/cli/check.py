@@ -17,17 +17,17 @@ from vllm_mpk.runtime.cache import cache_folder
 from vllm_mpk.targets.gpus import KNOWN, Gpu, find_gpu
 
 if TYPE_CHECKING:
-    from vllm_mpk.engines.vllm.offline.dry_run import Forecast
+    from vllm_mpk.engines.vllm.offline.dry_run import DryRun
 
-DECLINED, FAILED = 1, 2  # exit statuses
+DECLINED, FAILED = 1, 2  # These are exit statuses.
 USUAL_GPU = "h100"
 
 
 def check(arguments: Sequence[str], gpu_name: str | None, as_json: bool) -> int:
     gpu = KNOWN[gpu_name] if gpu_name else find_gpu()
     try:
-        report = _report(_forecast(arguments, gpu or KNOWN[USUAL_GPU]), gpu is None)
-    except Exception as error:  # vLLM has many kinds for a model or flag that it cannot take
+        report = _report(_dry_run(arguments, gpu or KNOWN[USUAL_GPU]), gpu is None)
+    except Exception as error:  # vLLM raises many kinds for a model or flag that it rejects.
         if as_json:
             print(json.dumps({"supported": None, "error": str(error)}, indent=2))
         return _fail(FAILED, f"could not check this: {error}")
@@ -44,17 +44,18 @@ def build(arguments: Sequence[str], gpu_name: str | None) -> int:
     if not (gpu := KNOWN[gpu_name] if gpu_name else find_gpu()):
         return _fail(FAILED, f"no GPU was found, so name one, as in --gpu {USUAL_GPU}")
     try:
-        forecast = _forecast(arguments, gpu)
-        if forecast.causes:
-            raise UnsupportedError("; ".join(forecast.causes))
-        distinct = {kernel_source(x, ROW_LIMITS[0]): x for x in forecast.programs}  # ranks share
+        result = _dry_run(arguments, gpu)
+        if result.causes:
+            raise UnsupportedError("; ".join(result.causes))
+        # The ranks of one model may share their kernels.
+        distinct = {kernel_source(x, ROW_LIMITS[0]): x for x in result.programs}
         counts = count_kernels(build_all([*distinct.values()], must_store=True))
     except UnsupportedError as cause:
         return _fail(DECLINED, f"the megakernel cannot run this: {cause}")
     except Exception as error:
         return _fail(FAILED, f"could not build this: {error}")
     print(
-        f"{cache_folder()} holds the kernels of {forecast.model} for the {gpu.name}: "
+        f"{cache_folder()} holds the kernels of {result.model} for the {gpu.name}: "
         f"{counts['compiled']} compiled, {counts['cached']} already there."
     )
     return 0
@@ -65,18 +66,18 @@ def _fail(status: int, message: str) -> int:
     return status
 
 
-def _forecast(arguments: Sequence[str], gpu: Gpu) -> "Forecast":
+def _dry_run(arguments: Sequence[str], gpu: Gpu) -> "DryRun":
     use_quiet_loopback()
     use_cpu()
     with _stdout_to_stderr():
-        from vllm_mpk.engines.vllm.offline.dry_run import forecast
+        from vllm_mpk.engines.vllm.offline.dry_run import dry_run
 
-        return forecast(arguments, gpu)
+        return dry_run(arguments, gpu)
 
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """By descriptor, since native libraries print too."""
+    """This redirects the file descriptor, since native libraries print too."""
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:
@@ -87,23 +88,23 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(stdout)
 
 
-def _report(forecast: "Forecast", is_gpu_assumed: bool) -> dict[str, Any]:
-    gpu, runs = forecast.gpu, not forecast.causes
+def _report(result: "DryRun", is_gpu_assumed: bool) -> dict[str, Any]:
+    gpu, runs = result.gpu, not result.causes
     floors = {
-        "floor_ms": forecast.weight_bytes,
-        "floor_ms_per_1000_positions": 1000 * forecast.position_bytes,
+        "floor_ms": result.weight_bytes,
+        "floor_ms_per_1000_positions": 1000 * result.position_bytes,
     }
     return {
         "supported": runs,
-        "causes": forecast.causes,
-        "model": forecast.model,
-        "vllm": forecast.vllm,
+        "causes": result.causes,
+        "model": result.model,
+        "vllm": result.vllm,
         "gpu": gpu.name,
         "gpu_assumed": is_gpu_assumed,
         **{key: round(gpu.floor_ms(size), 4) if runs else None for key, size in floors.items()},
-        "program": forecast.programs[0].size if runs else None,
-        "fallbacks": forecast.fallbacks,
-        "vllm_samples": forecast.own_sampler,
+        "program": result.programs[0].size if runs else None,
+        "fallbacks": result.fallbacks,
+        "vllm_samples": result.without_bursts,
     }
 
 

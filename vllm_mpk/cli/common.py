@@ -11,7 +11,7 @@ def plain_console() -> Console:
 
 
 def require_gpu(command: str) -> None:
-    import torch  # slow, and the demo prints its first line before it
+    import torch  # This is slow, and the demo prints its first line before it.
 
     if not torch.cuda.is_available():
         sys.exit(

@@ -17,19 +17,19 @@ def demo(model: str, prompt: str, max_tokens: int) -> None:
     with console.status(""):
         if use_cpu_if_no_gpu():
             console.print(CPU_NOTICE, style="yellow")
-        from vllm_mpk.engines.vllm.offline.demo_engine import Session
+        from vllm_mpk.engines.vllm.offline.demo_engine import DemoEngine
     try:
         console.print(f"[2/3] Loading {model} and compiling its decode step")
         with console.status(""):
-            session = Session(model)
+            engine = DemoEngine(model)
         console.print("[3/3] Decoding\n")
         console.print(f"> {prompt}", style="bold")
-        for text in session.answer(prompt, max_tokens):
+        for text in engine.answer(prompt, max_tokens):
             console.print(text, end="")
-    except (OSError, ValueError) as error:  # a model or prompt that cannot be used
+    except (OSError, ValueError) as error:  # The model or the prompt cannot be used.
         sys.exit(f"vllm-mpk: {error}")
     console.print("\n")
-    console.print(_summary(session.status()))
+    console.print(_summary(engine.status()))
 
 
 def _summary(status: dict[str, Any]) -> Table:

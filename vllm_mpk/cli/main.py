@@ -15,7 +15,7 @@ from vllm_mpk.targets.gpus import KNOWN
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TUNED_CASES = "1x256 1x1024 8x512 4x4096"
-_NEEDS = {  # by command, a module and the extra that brings it
+_NEEDS = {  # Each command needs a module, which an extra brings.
     **dict.fromkeys(("demo", "serve", "check", "build"), ("vllm", "vllm")),
     **dict.fromkeys(("profile", "tune"), ("transformers", "profile")),
 }

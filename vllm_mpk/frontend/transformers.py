@@ -8,7 +8,7 @@ from transformers.integrations import moe
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.frontend.model_state import structural_copy
+from vllm_mpk.frontend.model_objects import structural_copy
 from vllm_mpk.frontend.trace import trace
 from vllm_mpk.ir.graph import Graph, Rank
 from vllm_mpk.ir.specs import AttentionSpec, GateOrder, MoESpec

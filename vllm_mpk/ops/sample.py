@@ -55,4 +55,4 @@ def _kept_tokens(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     mass = log_mass[~(log_mass < log_min_p)][: sampling.top_k or None].exp()
     if sampling.top_p < 1:
         mass = mass[~(mass.cumsum(0) - mass >= sampling.top_p * mass.sum())]
-    return tokens[: max(len(mass), 1)]  # even a top-p of 0 keeps the best token
+    return tokens[: max(len(mass), 1)]  # Even a top-p of 0 keeps the best token.

@@ -16,13 +16,13 @@ MIN_TEMPERATURE, MAX_TEMPERATURE = 2.0**-64, 2.0**64
 
 
 class Sampling(NamedTuple):
-    budget: int = 1  # the most tokens to decode; the block table must cover them
+    budget: int = 1  # It decodes this many tokens at most. The block table must cover them.
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int = 0
-    stops: tuple[int, ...] = ()  # the row stops after one of these
+    stops: tuple[int, ...] = ()  # The row stops after one of these.
 
     @property
     def is_filtered(self) -> bool:
@@ -42,7 +42,7 @@ class Sampling(NamedTuple):
             top_p=_float32(self.top_p),
             min_p=_float32(self.min_p),
             seed=as_int64(self.seed),
-            stops=tuple(stops[: _C.MAX_STOPS]),  # the caller cuts off what follows any other
+            stops=tuple(stops[: _C.MAX_STOPS]),  # The caller cuts off what follows any other.
         )
 
 

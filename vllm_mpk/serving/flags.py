@@ -28,7 +28,7 @@ def add_group(
 
 
 def take_settings(args: argparse.Namespace) -> dict[str, Any] | None:
-    """Removes the `--mpk-*` flags from `args`. None without `--executor mpk`."""
+    """Removes the `--mpk-*` flags from `args`. It returns None without `--executor mpk`."""
     given = {name[4:]: vars(args).pop(name) for name in list(vars(args)) if name.startswith("mpk_")}
     if getattr(args, "executor", None) == "mpk":
         return given

@@ -22,7 +22,7 @@ _TOTALS = {
     "launches": "Megakernel launches.",
     "experts": "Experts that the megakernel read, each once a layer and step.",
 }
-_BREAKDOWNS = {  # every series is there from the start, so that rate() sees its first step up
+_BREAKDOWNS = {  # Every series exists from the start, so that rate() sees its first rise.
     "fallbacks": ("Decode tokens that ran on stock.", "reason", REASONS),
     "stock_steps": ("Steps that ran on stock.", "reason", REASONS),
     "tasks": ("Tasks run by the megakernel.", "dispatch", ("static", "dynamic")),

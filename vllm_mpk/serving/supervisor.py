@@ -1,4 +1,4 @@
-"""The megakernel in one of an engine's processes: compiled, checked or declined, and counted."""
+"""Compiles, checks, times or declines the megakernel in one engine process, and counts."""
 
 import functools
 import time
@@ -16,7 +16,7 @@ from vllm_mpk.errors import KernelTimeoutError, UnsupportedError
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.decoder import Decoder, LayerCache, naming_faults
 from vllm_mpk.runtime.executor import StepInputs
-from vllm_mpk.runtime.startup_check import require_same_result, self_check
+from vllm_mpk.runtime.startup_check import require_same_result, run_check
 from vllm_mpk.serving.path_timing import PathTimings, Timing, load_timings, measure, store_timings
 
 
@@ -29,8 +29,9 @@ def _name_of(device: torch.device) -> str:
 class Supervisor:
     engine: str
     logger: Logger
-    refusal: Callable[[UnsupportedError], Exception] | None  # None to fall back on stock instead
-    agree: Callable[[str | None], str | None] = lambda cause: cause  # on a cause, with any peers
+    refusal: Callable[[UnsupportedError], Exception] | None  # With None, stock serves instead.
+    # This takes a process's own cause to decline, and returns the one that all of its peers give.
+    agree: Callable[[str | None], str | None] = lambda cause: cause
     untested: str | None = None  # It says that the engine's release is untested, if so.
 
     decoder: Decoder | None = None
@@ -45,8 +46,11 @@ class Supervisor:
 
     @contextmanager
     def declining(self) -> Iterator[None]:
-        """If one process declines, all do. So each block is entered by all, and one that needs
-        its peers midway must not decline before that."""
+        """Turns an UnsupportedError in the block into a refusal, or into serving on stock.
+
+        If one process declines, all do. So all must enter each block, and a block that needs its
+        peers midway must not decline before that.
+        """
         cause = None
         try:
             yield
@@ -92,20 +96,19 @@ class Supervisor:
         self,
         caches: Mapping[str, LayerCache],
         inputs: StepInputs,
-        decode_on_stock: Callable[[int, int], torch.Tensor],
+        decode_on_stock: Callable[[Decoder], torch.Tensor],
         decode_on_megakernel: Callable[[], torch.Tensor | None] | None = None,
     ) -> None:
         """Runs the start-up check.
 
-        `decode_on_stock` takes the most rows and past positions that the check can use.
+        `decode_on_stock` runs a step that suits the decoder, and leaves its inputs and KV in place.
         `decode_on_megakernel` repeats that step through the engine's hooks, which checks those too.
         """
         decoder = self.decoder
         assert decoder is not None
         with self.declining(), naming_faults(decoder):
-            split = max(decoder.tuning.split_from, 2 * decoder.tuning.min_span)
-            stock = decode_on_stock(max(decoder.executors[0].row_limits), split)
-            errors = self._program["self_check"] = self_check(decoder, caches, inputs, stock)
+            stock = decode_on_stock(decoder)
+            errors = self._program["self_check"] = run_check(decoder, caches, inputs, stock)
         if self.decoder and decode_on_megakernel:
             with self.declining(), naming_faults(decoder):
                 require_same_result(decoder, decode_on_megakernel(), stock)

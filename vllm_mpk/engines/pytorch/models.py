@@ -8,7 +8,7 @@ from torch import nn
 from transformers import DynamicCache, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.frontend.model_state import structural_copy
+from vllm_mpk.frontend.model_objects import structural_copy
 from vllm_mpk.frontend.module import Attending, trace_module
 from vllm_mpk.frontend.transformers import (
     copy_to_trace,

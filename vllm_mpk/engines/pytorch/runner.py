@@ -10,10 +10,10 @@ import torch
 from vllm_mpk.engines.pytorch.cache import BLOCK_SIZE, NULL_BLOCK, PagedCache, blocks_for
 from vllm_mpk.engines.pytorch.models import KeysAndValues, Model
 from vllm_mpk.engines.pytorch.snapshot import Snapshot
-from vllm_mpk.frontend.model_state import structural_copy
+from vllm_mpk.frontend.model_objects import structural_copy
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.decoder import Decoder, naming_faults
-from vllm_mpk.runtime.startup_check import self_check
+from vllm_mpk.runtime.startup_check import full_coverage, run_check
 
 # The cache grows by at least this many blocks a row, since each growth binds the program anew.
 _SPARE_BLOCKS = 8
@@ -131,9 +131,9 @@ def _start_up_check(model: Model, snapshot: Snapshot, decoder: Decoder) -> dict[
     Each row decodes another position of that sequence. The rows share the blocks of its start, and
     each has its own last block, which it writes. So the check needs one prefill and little memory.
     """
-    graph, tuning = snapshot.graph, decoder.tuning
-    rows = max(decoder.executors[0].row_limits)
-    length = snapshot.reach(max(tuning.split_from, 2 * tuning.min_span) + 1)
+    graph = snapshot.graph
+    rows, longest_past = full_coverage(decoder)
+    length = snapshot.reach(longest_past + 1)
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(snapshot.vocabulary, (length,), generator=generator, device="cpu")
     # A smaller kernel takes the first rows, so the longest leads and the others are shuffled.
@@ -154,4 +154,4 @@ def _start_up_check(model: Model, snapshot: Snapshot, decoder: Decoder) -> dict[
     cache.write(table, kv)
     cache.stage(table, ids[pasts].tolist(), pasts)
     decoder.bind(cache.layers, cache.inputs)
-    return self_check(decoder, cache.layers, cache.inputs, logits[0, pasts].to(graph.dtype))
+    return run_check(decoder, cache.layers, cache.inputs, logits[0, pasts].to(graph.dtype))

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from vllm_mpk.frontend.model_state import ModelState, is_record, is_users, names_in, slots_of
+from vllm_mpk.frontend.model_objects import ModelObjects, is_record, is_users, names_in, slots_of
 
 # A hook may read a tensor this small as Python numbers, which the trace then holds as constants.
 _SMALL_TENSOR = 64
@@ -44,7 +44,7 @@ class Watch:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        state = ModelState(model)
+        state = ModelObjects(model)
         self.has_users_code = state.has_users_code
         self._weights = set(map(id, chain(model.parameters(), model.buffers())))
         self._containers: dict[int, tuple[str, Any]] = {}

@@ -31,7 +31,7 @@ def add_flags(parser: argparse.ArgumentParser, has_executor: bool) -> None:
 
 
 def apply_flags(args: argparse.Namespace, has_executor: bool) -> None:
-    """It comes after parsing, so that no order of flags lets another undo ours.
+    """This runs after parsing, so that no order of flags lets another undo ours.
 
     Only vLLM's own arguments are left, since its other processes read them before plugins load.
     """
@@ -46,11 +46,11 @@ def apply_flags(args: argparse.Namespace, has_executor: bool) -> None:
         raise SystemExit(str(error)) from None
     is_python_server = hasattr(args, "middleware") and not vllm.envs.VLLM_USE_RUST_FRONTEND
     if is_python_server and MIDDLEWARE not in args.middleware:
-        args.middleware = [MIDDLEWARE, *args.middleware]  # innermost: the operator's see our routes
+        args.middleware = [MIDDLEWARE, *args.middleware]  # The operator's own then see our routes.
 
 
 def select(args: Any) -> None:
-    """Make these parsed or engine arguments decode with the megakernel, if they do not yet."""
+    """Makes these parsed or engine arguments decode with the megakernel, if they do not yet."""
     if args.worker_cls not in ("auto", WORKER):
         raise ValueError(
             f"--executor mpk brings its own worker, so --worker-cls {args.worker_cls} "

@@ -30,11 +30,11 @@ class Settings:
 
     @staticmethod
     def of(config: Any) -> "Settings":
-        """From vLLM's engine arguments or configuration."""
+        """Reads the settings from vLLM's engine arguments or configuration."""
         return Settings(**(config.additional_config or {}).get(_KEY, {}))
 
     def added_to(self, additional_config: dict[str, Any] | None) -> dict[str, Any]:
-        """Returns a copy."""
+        """Returns a copy of the dictionary that has these settings too."""
         if _KEY in (config := dict(additional_config or {})):
             raise ValueError(
                 f"additional_config[{_KEY!r}] is reserved: use the --mpk-* flags or engine_args()"

@@ -155,7 +155,7 @@ def use_cpu_defaults(engine: Any) -> None:
         return
     workers = engine.tensor_parallel_size * engine.pipeline_parallel_size
     if workers > 1 and "VLLM_CPU_SIM_MULTI_NUMA" not in os.environ:
-        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # or each needs a NUMA node
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # Or each needs a NUMA node.
     engine.enforce_eager = True
     engine.compilation_config.custom_ops = ["none"]
     if engine.dtype == "auto":
@@ -163,4 +163,4 @@ def use_cpu_defaults(engine: Any) -> None:
     if engine.kv_cache_memory_bytes is None:
         engine.kv_cache_memory_bytes = 1 << 30
     if engine.max_model_len is None:
-        engine.max_model_len = -1  # as much as the cache holds
+        engine.max_model_len = -1  # This means as much as the cache holds.

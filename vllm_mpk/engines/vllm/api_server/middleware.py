@@ -17,7 +17,7 @@ from vllm.logger import init_logger
 from vllm_mpk.serving.http import Flip, Status, make_router
 from vllm_mpk.serving.metrics import Metrics
 
-SCRAPE_SECONDS = 3  # well inside Prometheus's usual time-out of 10
+SCRAPE_SECONDS = 3  # Prometheus usually gives up after 10.
 
 logger = init_logger("vllm.mpk")
 
@@ -27,7 +27,7 @@ class MpkMiddleware:
         self._inner = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":  # as the app's own routes, they are behind its API key
+        if scope["type"] == "lifespan":  # As the app's own routes, they need its API key.
             scope["app"].include_router(make_router(partial(_statuses, scope["app"]), logger))
         elif scope.get("method") == "GET" and scope["path"].rstrip("/").endswith("/metrics"):
             return await self._scrape(scope, receive, send)
@@ -36,7 +36,7 @@ class MpkMiddleware:
     async def _scrape(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Appends to vLLM's page: with several API servers, its registry takes no collector."""
         accepted = MutableHeaders(scope=scope)
-        del accepted["accept"], accepted["accept-encoding"]  # plain text can be appended to
+        del accepted["accept"], accepted["accept-encoding"]  # Only plain text can be appended to.
         ours = b""
 
         async def send_with_ours(message: Message) -> None:
@@ -55,11 +55,21 @@ class MpkMiddleware:
 
 
 async def _statuses(app: Any, flip: Flip | None = None) -> list[Status]:
-    """`collective_rpc` would return the first data-parallel engine's reply alone."""
-    core = app.state.engine_client.engine_core
+    client = app.state.engine_client
+
+    def request(index: int) -> tuple[str, tuple[Any, ...]]:
+        return ("mpk_enable", flip.arguments(index)) if flip else ("mpk_status", ())
+
+    if client.vllm_config.parallel_config.data_parallel_size == 1:
+        method, args = request(0)
+        first_worker, *_ = await client.collective_rpc(method, args=args)
+        return [{"engine": 0, **first_worker}]
+
+    # The public `collective_rpc` would return the first data-parallel engine's reply alone.
+    core = client.engine_core
 
     def call(index: int, engine: Any) -> Awaitable[list[Status]]:
-        method, args = ("mpk_enable", flip.arguments(index)) if flip else ("mpk_status", ())
+        method, args = request(index)
         return core._call_utility_async("collective_rpc", method, None, args, None, engine=engine)
 
     calls = (call(index, engine) for index, engine in enumerate(core.core_engines))

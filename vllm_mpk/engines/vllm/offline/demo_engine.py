@@ -1,4 +1,4 @@
-"""One greedy answer from an engine in this process, as it is made."""
+"""Streams one greedy answer from an engine in this process."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +9,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm_mpk.engines.vllm.settings import engine_args
 
 
-class Session:
+class DemoEngine:
     def __init__(self, model: str) -> None:
         # One short request needs neither captured graphs nor most of the GPU's memory.
         self._llm = vllm.LLM(

@@ -1,4 +1,4 @@
-"""What a server would do with a model, its flags and a GPU: the start-up checks, run ahead."""
+"""Finds out what a server would do with a model, its flags and a GPU, without starting one."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -21,20 +21,20 @@ from vllm_mpk.targets.gpus import Gpu
 
 
 @dataclass
-class Forecast:
+class DryRun:
     gpu: Gpu
     vllm: str = field(default_factory=lambda: str(releases.installed()))
     model: str | None = None
-    causes: list[str] = field(default_factory=list)  # of a refusal; the rest needs there to be none
+    causes: list[str] = field(default_factory=list)  # With any, the later fields are empty.
     programs: list[Program] = field(default_factory=list)
-    weight_bytes: int = 0  # for one row, on one rank of each pipeline stage
+    weight_bytes: int = 0  # One row reads these, on one rank of each pipeline stage.
     position_bytes: int = 0
-    fallbacks: dict[str, str] = field(default_factory=dict)  # by reason, the steps left to stock
-    own_sampler: list[str] = field(default_factory=list)  # requests that vLLM samples, unbursted
+    fallbacks: dict[str, str] = field(default_factory=dict)  # These steps would run on stock.
+    without_bursts: list[str] = field(default_factory=list)  # vLLM samples these requests.
 
 
-def forecast(arguments: Sequence[str], gpu: Gpu) -> Forecast:
-    result = Forecast(gpu)
+def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
+    result = DryRun(gpu)
     try:
         result.causes = list(releases.refusal_causes())
         if result.causes:
@@ -59,7 +59,7 @@ def forecast(arguments: Sequence[str], gpu: Gpu) -> Forecast:
         result.weight_bytes += head * model.dtype.itemsize
     result.position_bytes = sum(graph.kv_bytes(1) for graph, *_ in stages)
     result.fallbacks = {reason: REASONS[reason] for reason in _reasons(config)}
-    result.own_sampler = list(_own_sampler(config))
+    result.without_bursts = list(_without_bursts(config))
     return result
 
 
@@ -76,7 +76,7 @@ def _reasons(config: Any) -> Iterator[str]:
     return (reason for reason, occurs in possible.items() if occurs)
 
 
-def _own_sampler(config: Any) -> Iterator[str]:
+def _without_bursts(config: Any) -> Iterator[str]:
     model = config.model_config
     if untested := releases.forward_only_cause():
         yield f"all, because {untested}"

@@ -82,14 +82,14 @@ def _build_and_trace(config: Any) -> Graph:
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    from vllm_mpk.engines.vllm.worker.model import trace_model
+    from vllm_mpk.engines.vllm.worker.trace import trace_model
 
     try:
         with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
             model = initialize_model(vllm_config=config)
-        for module in model.modules():  # loading the weights would have chosen this
+        for module in model.modules():  # Loading the weights would have chosen this.
             module.cpu_linear = torch.nn.functional.linear
         return trace_model(model, config)
-    finally:  # a later model would be given these meta tables, and would repeat these names
+    finally:  # A later model would be given these meta tables, and would repeat these names.
         _ROPE_DICT.clear()
         config.compilation_config.static_forward_context.clear()

@@ -24,7 +24,7 @@ from vllm_mpk.engines.vllm.worker import experts
 
 __all__ = ["Worker"]
 
-_ACTIVATIONS = (  # layers look these operators up, even if they never call them
+_ACTIVATIONS = (  # Layers look these operators up, even if they never call them.
     *("silu_and_mul", "mul_and_silu", "gelu_and_mul", "gelu_tanh_and_mul"),
     *("gelu_new", "gelu_fast", "gelu_quick", "relu_squared"),
 )
@@ -36,7 +36,7 @@ class MetadataBuilder(cpu_attn.CPUAttentionMetadataBuilder):
 
 
 class TorchAttention(cpu_attn.CPUAttentionBackendImpl):
-    """For stock steps, on the GPU's cache layout: [blocks, heads, block size, K and V]."""
+    """Serves stock steps, on the GPU's cache layout: [blocks, heads, block size, K and V]."""
 
     def do_kv_cache_update(
         self,
@@ -63,7 +63,7 @@ class TorchAttention(cpu_attn.CPUAttentionBackendImpl):
     ) -> torch.Tensor:
         if self.alibi_slopes is not None or self.sinks is not None:
             raise NotImplementedError("ALiBi and attention sinks need a GPU")
-        if batch is None:  # a dummy run
+        if batch is None:  # This is a dummy run.
             return output.zero_()
         block_size, starts = cache.shape[2], batch.query_start_loc.tolist()
         for row, length in enumerate(batch.seq_lens[: batch.num_reqs].tolist()):
@@ -128,7 +128,7 @@ def _speed_up_interpreter() -> None:
 
 _speed_up_interpreter()
 _gumbel_sample, sampler.gumbel_sample = sampler.gumbel_sample, _sample
-topk_topp_sampler.HAS_TRITON = False  # that kernel crashes the interpreter; vLLM has a torch path
+topk_topp_sampler.HAS_TRITON = False  # That kernel crashes Triton's interpreter.
 topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
 
 # Experts, and on a CPU with AMX small matrices, would be packed for kernels that the wheel lacks.
@@ -138,7 +138,7 @@ moe.UnquantizedFusedMoEMethod.process_weights_after_loading = lambda method, lay
 MoERunner._forward_impl = experts.forward
 
 _operators = torch.library.Library("_C", "FRAGMENT")
-if not hasattr(torch.ops._C, "init_cpu_memory_env"):  # binds memory to a NUMA node, for speed
+if not hasattr(torch.ops._C, "init_cpu_memory_env"):  # It only binds memory to a NUMA node.
     _operators.define("init_cpu_memory_env(int[] nodes) -> ()")
     _operators.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
 for _name in _ACTIVATIONS:

@@ -61,7 +61,7 @@ def plain_collectives() -> Iterator[tuple[Any, str, Callable[..., torch.Tensor]]
     if group.world_size > 1:
         yield group, "all_reduce", all_reduce
         yield group, "all_gather", lambda x, dim=-1: all_gather(x, dim, group.world_size)
-        yield VocabParallelEmbedding, "forward", _embed  # subclasses call it through super()
+        yield VocabParallelEmbedding, "forward", _embed  # Subclasses call it through super().
 
 
 def _embed(layer: Any, ids: torch.Tensor) -> torch.Tensor:

@@ -20,6 +20,8 @@ from vllm_mpk.engines.vllm.worker.memory import received
 from vllm_mpk.engines.vllm.worker.runner import Launcher
 from vllm_mpk.frontend.trace_patches import TracePatches
 from vllm_mpk.ops.body import ceil_div
+from vllm_mpk.runtime.decoder import Decoder
+from vllm_mpk.runtime.startup_check import CheckBatch
 from vllm_mpk.serving.path_timing import Timing, shapes_to_time
 
 WARM_UP_STEPS, TIMED_STEPS = 2, 5
@@ -45,21 +47,18 @@ class SyntheticSteps:
 
     # The start-up check.
 
-    def decode_on_stock(self, max_rows: int, max_past: int) -> torch.Tensor:
-        """Returns what `_recording` gives. The step's inputs and its KV stay where they are.
-
-        The rows share one prompt, each up to a block of its own, so that their lengths differ.
-        """
+    def decode_on_stock(self, decoder: Decoder) -> torch.Tensor:
+        """Returns what `_recording` gives. The step's inputs and its KV stay where they are."""
         size, most_tokens = self._block_size, self._runner.max_num_tokens
-        rows = min(max_rows, self._max_rows, max(1, self._blocks // 2))
-        longest = (self._runner.max_model_len - 2) // size
-        shared = min(ceil_div(max_past, size), longest, self._blocks - rows)
+        max_past = self._runner.max_model_len - 2
+        rows, shared = batch = CheckBatch.plan(
+            decoder, self._max_rows, max_past, size, self._blocks
+        )
         tokens = self._random.choices(self._vocabulary, k=shared * size + rows)
         for start in range(0, shared * size, most_tokens):
             prompt = tokens[: min(start + most_tokens, shared * size)]
             self._run_once([self._request("prompt", prompt, start, [*range(shared)])])
-        for row in range(rows):
-            whole = shared - shared * row // rows
+        for row, whole in enumerate(batch.past_blocks):
             prompt = [*tokens[: whole * size], tokens[shared * size + row]]
             blocks = [*range(whole), shared + row]
             self._checked.append(self._request(str(row), prompt, whole * size, blocks))

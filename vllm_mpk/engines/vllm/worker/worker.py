@@ -131,8 +131,8 @@ class MpkWorker(Worker):
             raise UnsupportedError(f"vLLM chose {type(self.model_runner).__name__} as its runner")
 
     def _trace(self) -> Graph:
-        from vllm_mpk.engines.vllm.worker.model import trace_model
         from vllm_mpk.engines.vllm.worker.runner import MpkModelState
+        from vllm_mpk.engines.vllm.worker.trace import trace_model
 
         graph = trace_model(self.model_runner.get_model(), self.vllm_config)
         if not isinstance(state := self.model_runner.model_state, MpkModelState):

@@ -57,7 +57,7 @@ def names_in(code: CodeType) -> set[str]:
     return names.union(*(names_in(x) for x in code.co_consts if isinstance(x, CodeType)))
 
 
-class ModelState:
+class ModelObjects:
     """`objects` maps the id of each object that was reached to the object and a path to it."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -164,13 +164,13 @@ def structural_copy(model: ModuleT) -> ModuleT:
     Hooks are copied with their variables. They therefore know the copy's modules as they know the
     model's, and what they record does not reach their owners.
     """
-    return _Copier(ModelState(model)).copy(model)
+    return _Copier(ModelObjects(model)).copy(model)
 
 
 class _Copier:
     """Each copy is remembered before it is filled, because objects refer to each other."""
 
-    def __init__(self, state: ModelState) -> None:
+    def __init__(self, state: ModelObjects) -> None:
         self._objects = state.objects
         self._copies: dict[int, Any] = {}
         hooks = nn.modules.module

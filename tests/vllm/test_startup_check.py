@@ -20,7 +20,7 @@ from vllm_mpk.ops.merge import Merge
 from vllm_mpk.ops.rotary import Rotary
 from vllm_mpk.ops.sample import Sample
 from vllm_mpk.runtime import decoder
-from vllm_mpk.runtime.startup_check import self_check
+from vllm_mpk.runtime.startup_check import run_check
 
 # A body, and the constants that a toolchain might get wrong.
 MISCOMPILES = {
@@ -50,7 +50,7 @@ def check(device, model=None, spoil=lambda logits: logits):
         rig.cache[:, rig.inputs.slots[row] // 16, :, past % 16] = rig.stock[row].kv[:, :, past]
     logits = torch.stack([run.logits[past] for run, past in zip(rig.stock, rig.pasts, strict=True)])
     caches = {str(i): decoder.LayerCache(*x.chunk(2, -1)) for i, x in enumerate(rig.cache)}
-    return self_check(rig.decoder, caches, rig.inputs, spoil(logits)), rig.decoder
+    return run_check(rig.decoder, caches, rig.inputs, spoil(logits)), rig.decoder
 
 
 def test_a_right_kernel_passes_and_counts_nothing(device):

@@ -14,7 +14,7 @@ from sglang.srt.runtime_context import get_forward
 from torch.nn.functional import linear
 
 from vllm_mpk.engines.sglang import experts, support
-from vllm_mpk.engines.sglang.scratch import decode_batch
+from vllm_mpk.engines.sglang.synthetic_steps import decode_batch
 from vllm_mpk.errors import UnsupportedError, refuse_used
 from vllm_mpk.frontend.trace import trace
 from vllm_mpk.frontend.trace_patches import TracePatches

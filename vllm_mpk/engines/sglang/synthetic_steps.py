@@ -1,4 +1,4 @@
-"""Decode steps on stock SGLang, over slots and rows that no request holds yet."""
+"""Runs made-up decode steps on stock SGLang, over slots and rows that no request holds yet."""
 
 from typing import Any
 
@@ -11,14 +11,15 @@ from sglang.srt.model_executor.forward_batch_info import (
 
 from vllm_mpk.engines.sglang.memory import stage
 from vllm_mpk.frontend.trace_patches import TracePatches
-from vllm_mpk.ops.body import ceil_div
+from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.runtime.executor import StepInputs
+from vllm_mpk.runtime.startup_check import CheckBatch
 
 
 def decode_batch(
     runner: Any, ids: torch.Tensor, pasts: torch.Tensor, requests: torch.Tensor, slots: torch.Tensor
 ) -> Any:
-    """From tensors on the host, with an entry for each row."""
+    """Builds a batch from tensors on the host, which have an entry for each row."""
     lengths = pasts + 1
     return ForwardBatch(
         forward_mode=ForwardMode.DECODE,
@@ -38,9 +39,7 @@ def decode_batch(
 
 
 @torch.no_grad()
-def decode_on_stock(
-    runner: Any, inputs: StepInputs, most_rows: int, most_past: int
-) -> torch.Tensor:
+def decode_on_stock(runner: Any, inputs: StepInputs, decoder: Decoder) -> torch.Tensor:
     """Returns the logits. The step is left in `inputs`, and its KV in the pool.
 
     The rows share one prompt in scattered pages, each up to a page of its own. A page's slots are
@@ -48,11 +47,11 @@ def decode_on_stock(
     """
     table, size = runner.req_to_token_pool.req_to_token, runner.page_size
     free, config = runner.max_total_num_tokens // size, runner.model_config
-    rows = min(most_rows, runner.max_running_requests, max(1, free // 2))
-    shared = min(ceil_div(most_past, size), (config.context_len - 1) // size, free - rows)
+    max_rows, max_past = runner.max_running_requests, config.context_len - 1
+    rows, shared = plan = CheckBatch.plan(decoder, max_rows, max_past, size, free)
     seeded, length = torch.Generator().manual_seed(0), shared * size
     tokens = torch.randint(config.vocab_size, (length + rows,), generator=seeded)
-    pages = 1 + torch.randperm(shared + rows, generator=seeded)  # page 0 and row 0 are for padding
+    pages = 1 + torch.randperm(shared + rows, generator=seeded)  # Page 0 and row 0 are padding.
     slots = (pages[:shared, None] * size + torch.arange(size)).flatten()
     requests = 1 + torch.arange(rows)
     table[1 : 1 + rows, :length] = slots.to(table)
@@ -60,7 +59,7 @@ def decode_on_stock(
     for start in range(0, length, rows):
         run = torch.arange(start, min(start + rows, length))
         _run(runner, decode_batch(runner, tokens[run], run, requests[: len(run)], slots[run]))
-    pasts = (shared - shared * torch.arange(rows) // rows) * size
+    pasts = torch.tensor(plan.past_blocks) * size
     batch = decode_batch(runner, tokens[length:], pasts, requests, pages[shared:] * size)
     table[batch.req_pool_indices, batch.positions] = batch.out_cache_loc.to(table)
     stage(inputs, batch, table)

@@ -9,14 +9,14 @@ from sglang.srt.model_executor.model_runner import ModelRunnerOutput
 
 from vllm_mpk.engines.sglang import support
 from vllm_mpk.engines.sglang.memory import layer_caches, stage
-from vllm_mpk.engines.sglang.model import trace_model
-from vllm_mpk.engines.sglang.scratch import decode_on_stock
+from vllm_mpk.engines.sglang.synthetic_steps import decode_on_stock
+from vllm_mpk.engines.sglang.trace import trace_model
 from vllm_mpk.runtime.executor import StepInputs
 from vllm_mpk.serving.path_choice import Batch, stock_reason
 from vllm_mpk.serving.supervisor import Supervisor
 
 
-class Takeover:
+class StepRouter:
     """SGLang still prepares the batch, and samples. Its graphs stay captured for other steps."""
 
     def __init__(self, runner: Any, supervisor: Supervisor) -> None:
@@ -28,7 +28,7 @@ class Takeover:
         supervisor.compile(partial(trace_model, runner))
 
     def begin(self) -> None:
-        """Once the KV pool has its final size. Steps are counted even if this declines."""
+        """Call this once the KV pool has its final size. Steps are counted even if it declines."""
         runner, supervisor = self._runner, self.supervisor
         if decoder := supervisor.decoder:
             self._request_slots = runner.req_to_token_pool.req_to_token
@@ -39,7 +39,7 @@ class Takeover:
                 decoder.bind(caches, self._inputs)
         if supervisor.decoder:
             supervisor.check(caches, self._inputs, partial(decode_on_stock, runner, self._inputs))
-        torch.get_device_module(self._device).synchronize()  # steps will use another stream
+        torch.get_device_module(self._device).synchronize()  # Steps will use another stream.
         runner._forward_raw = self._forward
 
     def status(self) -> dict[str, Any]:
@@ -59,7 +59,7 @@ class Takeover:
         logits, hidden, _ = decoder.step(decode_rows, longest)
         self._tokens += decode_rows
         self._launches += 1
-        output = LogitsProcessorOutput(  # copies, which outlive the next step
+        output = LogitsProcessorOutput(  # These copies outlive the next step.
             next_token_logits=logits.to(torch.float32, copy=True),
             hidden_states=hidden.clone() if batch.capture_hidden_mode.need_capture() else None,
         )
@@ -74,5 +74,5 @@ def _decode_rows(batch: Any) -> int:
 
 def _other_fallback(batch: Any) -> str | None:
     if not batch.forward_mode.is_decode():
-        return "mixed"  # with a prompt that has one token left
+        return "mixed"  # It has a prompt with one token left.
     return None if batch.beam is None else "beam_search"
