@@ -29,7 +29,7 @@ class Sampling(NamedTuple):
         return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
     def normalized(self, vocabulary: int) -> "Sampling":
-        """The same settings, in the ranges and precision of the kernel's fields.
+        """Returns the same settings, in the ranges and precision of the kernel's fields.
 
         Both executors take only these, so neither meets an overflow, and both round alike.
         """

@@ -1,4 +1,4 @@
-"""How attention is cut over heads and positions. The twin of csrc/attention/splits.cuh."""
+"""Cuts attention over heads and positions, exactly as csrc/attention/splits.cuh does."""
 
 from dataclasses import dataclass
 

@@ -41,7 +41,7 @@ def write_sealed(path: Path, content: bytes) -> None:
 
 
 def read_sealed(path: Path) -> bytes | None:
-    """None if the file is missing, or is not whole and as it was written."""
+    """Returns None if the file is missing, or is not whole and as it was written."""
     try:
         sealed = path.read_bytes()
     except OSError:

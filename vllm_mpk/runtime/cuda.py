@@ -19,8 +19,8 @@ from vllm_mpk.runtime.peers import Peers
 from vllm_mpk.runtime.shared_memory import DeviceHandle, DeviceMemory
 
 PROBE_ENTRY = "probe_peers"  # A rank's cubins hold this kernel too.
-TIMED_EVERY = 8  # bursts: timing one costs a few microseconds
-TRACED_STEPS = 20  # the last is kept, when caches and clocks have settled
+TIMED_EVERY = 8  # Only one burst in this many is timed, since that costs a few microseconds.
+TRACED_STEPS = 20  # The last is kept, when caches and clocks have settled.
 
 
 def _row_limit(rows: int) -> int:
@@ -77,7 +77,7 @@ class CudaExecutor(Executor):
         for index, operands in enumerate(self.resolve(externals)):
             for binding, tensor in zip(self._bindings[index], operands, strict=True):
                 if tensor is not None:
-                    if tensor.is_floating_point():  # a block table is read an entry at a time
+                    if tensor.is_floating_point():  # A block table is read an entry at a time.
                         self._require_streamable(tensor)
                     binding["address"] = tensor.data_ptr()
                     binding["strides"] = (*tensor.stride(), 0, 0)[:3]
@@ -86,7 +86,7 @@ class CudaExecutor(Executor):
         for field, tensor in inputs._asdict().items():
             step[field] = tensor.data_ptr()
         step["block_table_stride"], step["block_size"] = inputs.block_table.stride(0), block_size
-        self._bound = [*externals.values(), *inputs]  # the kernel holds only their addresses
+        self._bound = [*externals.values(), *inputs]  # The kernel holds only their addresses.
 
     def unbind(self) -> None:
         self._bound = []
@@ -137,14 +137,14 @@ class CudaExecutor(Executor):
         self._bursts += 1
 
     def trace(self, rows: int) -> NDArray[np.void]:
-        """Run a step on the traced kernel. Returns a span for each task and worker warp."""
+        """Runs a step on the traced kernel, and returns a span for each task and worker warp."""
         if (limit := _row_limit(rows)) not in self._traced_kernels:
             self._traced_kernels[limit] = self._load(build(self.program, limit, traced=True), ENTRY)
         kernel = self._traced_kernels[limit]
         spans = self._upload(np.zeros((self.program.count("tasks"), _C.WORKER_WARPS), _C.SPAN))
         self._launch["spans"], step = spans.data_ptr(), self._launch["step"]
         step["rows"], step["burst"] = rows, 0
-        self._await_peers()  # on a shared GPU, loading a kernel waits for those that run
+        self._await_peers()  # On a shared GPU, loading a kernel waits for those that run.
         for _ in range(TRACED_STEPS):
             kernel.launch(self._sms, _C.BLOCK_THREADS)
         self._await_peers()
@@ -160,7 +160,7 @@ class CudaExecutor(Executor):
         return Kernel(cubin.code, entry, self._launch, self._device, size)
 
     def _require_residency(self) -> None:
-        """By a launch with empty queues, since peers would wait for a real one that is refused."""
+        """Launches with empty queues, since peers would wait for a real launch that is refused."""
         empty = torch.zeros_like(self.memory["queue_starts"])
         self._launch["queue_starts"] = empty.data_ptr()
         try:

@@ -25,7 +25,7 @@ from vllm_mpk.runtime.tunings import load_tuning
 from vllm_mpk.targets import target_for
 from vllm_mpk.targets.gpus import Gpu
 
-REFERENCE_SMS = 8  # enough for a real task graph, and few enough for Python to run
+REFERENCE_SMS = 8  # These are enough for a real task graph, and few enough for Python to run.
 DTYPES = {
     "cuda": (torch.bfloat16, torch.float16),
     "cpu": (torch.bfloat16, torch.float16, torch.float32),
@@ -33,11 +33,11 @@ DTYPES = {
 
 
 class LayerCache(NamedTuple):
-    """Views of shape [blocks, KV heads, block size, head size], with the same strides."""
+    """Keys and values are [blocks, KV heads, block size, head size], with the same strides."""
 
     keys: torch.Tensor
     values: torch.Tensor
-    block_table: torch.Tensor | None = None  # if it is not the step's
+    block_table: torch.Tensor | None = None  # It is None if the layer uses the step's table.
 
     def blocks_in(self, step: StepInputs) -> torch.Tensor:
         return step.block_table if self.block_table is None else self.block_table
@@ -79,7 +79,7 @@ class Decoder:
         code = b"".join(cubin.code for by_rows in cubins for cubin in by_rows.values())
         self.digest = hashlib.sha256(code).hexdigest()[:16]  # It names this build of the kernels.
         self._max_rows, self._is_connected = 0, graph.rank.count == 1
-        self.token_seconds: float | None = None  # measured on a recent burst
+        self.token_seconds: float | None = None  # It was measured on a recent burst.
 
     def connect(self, peers: Peers) -> None:
         """With several ranks, all call this once, before `bind`. They then take the same steps.
@@ -108,8 +108,10 @@ class Decoder:
         inputs: StepInputs,
         received: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
-        """Use these KV caches, by attention layer, these inputs, and the tensors in which the
-        previous pipeline stage's results arrive. Nothing is copied."""
+        """Binds each attention layer's KV cache, and the step's inputs. Nothing is copied.
+
+        The previous pipeline stage's results arrive in `received`.
+        """
         if not self._is_connected:
             raise RuntimeError("a rank must connect to its peers first")
         for name, tensor, dtype in zip(inputs._fields, inputs, INPUT_DTYPES, strict=True):
@@ -136,20 +138,20 @@ class Decoder:
         self._max_rows = min(_C.MAX_ROWS, *map(len, inputs))
 
     def unbind(self) -> None:
-        """Let the caches be freed. Steps are refused until the next `bind`."""
+        """Lets the caches be freed. Steps are refused until the next `bind`."""
         self._max_rows = 0
         for executor in self.executors:
             executor.unbind()
 
     def step(self, rows: int, longest: int) -> Outputs:
-        """Decode one token for each of the inputs' first `rows` rows, without synchronising.
+        """Decodes one token for each of the inputs' first `rows` rows, without synchronising.
 
         `longest` bounds their lengths. It picks the faster program; too low a bound is only slow.
         """
         return self.executor(rows, longest).step(rows)
 
     def burst(self, samplings: Sequence[Sampling], longest: int) -> Burst:
-        """Like `step`, but sample, and go on from each token until the row stops.
+        """Decodes as `step` does, but samples, and goes on from each token until the row stops.
 
         `longest` bounds the lengths in the first iteration.
         """
@@ -177,7 +179,7 @@ class Decoder:
             executor.forget()
 
     def tasks_run(self) -> dict[str, int]:
-        """By how they were dispatched. This waits for the device."""
+        """Counts the tasks by how they were dispatched. This waits for the device."""
         return {
             "static": sum(x.iterations * x.program.count("tasks") for x in self.executors),
             "dynamic": sum(x.claims for x in self.executors),

@@ -15,8 +15,8 @@ from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.peers import Peers
 from vllm_mpk.runtime.shared_memory import DeviceMemory, HostMemory
 
-SENTINEL_BYTE = _C.SENTINEL & 0xFF  # NaN in every float format
-ARRIVAL_BYTES = _C.MAX_RANKS * _C.COUNTER_STRIDE * 4  # before a shared workspace; see program.h
+SENTINEL_BYTE = _C.SENTINEL & 0xFF  # Repeated, it is a NaN in every float format.
+ARRIVAL_BYTES = _C.MAX_RANKS * _C.COUNTER_STRIDE * 4  # They precede a shared workspace.
 INPUT_DTYPES = (torch.int32, torch.int64, torch.int32, torch.int64, torch.int32)
 
 
@@ -31,7 +31,7 @@ class StepInputs(NamedTuple):
 
     @staticmethod
     def empty(blocks: int, device: torch.device) -> "StepInputs":
-        """For as many rows as a step can have."""
+        """Allocates inputs for as many rows as a step can have."""
         shapes = [(_C.MAX_ROWS,)] * 4 + [(_C.MAX_ROWS, blocks)]
         pairs = zip(shapes, INPUT_DTYPES, strict=True)
         return StepInputs._make(torch.zeros(x, dtype=dtype, device=device) for x, dtype in pairs)
@@ -46,13 +46,15 @@ class Outputs(NamedTuple):
 
 
 class Burst(NamedTuple):
-    tokens: torch.Tensor  # int64, [rows, the largest budget]; only the first `counts` are written
+    """Only the first `counts` of each row's tokens are written."""
+
+    tokens: torch.Tensor  # int64, [rows, the largest budget]
     counts: torch.Tensor  # int32
-    last: Outputs  # of the final iteration, for the rows that reached it
+    last: Outputs  # These are the final iteration's, for the rows that reached it.
 
 
 def shared_bytes(program: Program) -> int:
-    """How much memory its peers must be able to map."""
+    """Returns how much memory the rank's peers must be able to map."""
     return ARRIVAL_BYTES + program.count("workspace_bytes") if program.rank.count > 1 else 0
 
 
@@ -67,8 +69,8 @@ def probe_flags(shared: torch.Tensor) -> torch.Tensor:
 
 
 class Executor(ABC):
-    row_limits: tuple[int, ...]  # batches that between them run all of its code
-    token_seconds: float | None = None  # a recent burst's time for each iteration
+    row_limits: tuple[int, ...]  # Batches of these sizes between them run all of its code.
+    token_seconds: float | None = None  # An iteration of a recent burst took this long.
 
     def __init__(
         self, program: Program, device: torch.device, shared: DeviceMemory | HostMemory | None
@@ -76,7 +78,7 @@ class Executor(ABC):
         self.program, self.shared = program, shared
         self._peers: Peers | None = None
         self.iterations = 0
-        self._fault = np.zeros(1, _C.FAULT)  # never cleared
+        self._fault = np.zeros(1, _C.FAULT)  # It is never cleared.
         if shared:
             self.arrivals, self.workspace = shared.tensor().tensor_split([ARRIVAL_BYTES])
             self.arrivals.zero_()
@@ -96,22 +98,22 @@ class Executor(ABC):
     @property
     @abstractmethod
     def claims(self) -> int:
-        """Tasks that were dispatched at run time, to whichever SM was free."""
+        """Counts the tasks that were dispatched at run time, to whichever SM was free."""
 
     @property
     @abstractmethod
     def experts_read(self) -> int:
-        """Each counts once for a layer and iteration, however many rows chose it."""
+        """An expert counts once for a layer and iteration, however many rows chose it."""
 
     @abstractmethod
     def bind(
         self, externals: Mapping[str, torch.Tensor], inputs: StepInputs, block_size: int
     ) -> None:
-        """Point the program at weights, caches and inputs. Call it again whenever one moves."""
+        """Points the program at weights, caches and inputs. Call it again whenever one moves."""
 
     @abstractmethod
     def unbind(self) -> None:
-        """Let go of the bound tensors."""
+        """Lets go of the bound tensors."""
 
     @abstractmethod
     def connect(self, peers: Peers, handles: Sequence[Any]) -> None:
@@ -135,7 +137,7 @@ class Executor(ABC):
 
     def burst(self, samplings: Sequence[Sampling]) -> Burst:
         rows, iterations = len(samplings), max(sampling.budget for sampling in samplings)
-        # New tensors: an engine may still be copying the last burst's to the host.
+        # The tensors are new, since an engine may still be copying the last burst's to the host.
         tokens = self.workspace.new_empty((rows, iterations), dtype=torch.int64)
         burst = Burst(tokens, tokens.new_empty(rows, dtype=torch.int32), self._outputs[rows])
         self._run(rows, samplings, burst)
@@ -143,11 +145,11 @@ class Executor(ABC):
         return burst
 
     def forget(self) -> None:
-        """Leave the steps so far out of the counts and timings."""
+        """Leaves the steps so far out of the counts and timings."""
         self.iterations, self.token_seconds = 0, None
 
     def fault(self) -> str | None:
-        """The wait that ran out and stopped an earlier step, if one did."""
+        """Describes the wait that ran out and stopped an earlier step, if one did."""
         wait, sm, task, event = self._fault[0][["wait", "sm", "task", "event"]].item()
         if wait == _C.EVENT_WAIT and task == _C.NONE:
             awaited = f"event {event}, which ends an iteration"
@@ -166,7 +168,7 @@ class Executor(ABC):
         return f"The megakernel timed out: {waiter} waited for {awaited}."
 
     def resolve(self, externals: Mapping[str, torch.Tensor]) -> list[list[torch.Tensor | None]]:
-        """Every operator's operands, by slot."""
+        """Returns every operator's operands, by slot."""
 
         def view(buffer: int, external: int, start: int, size: int) -> torch.Tensor | None:
             if buffer != _C.NONE:

@@ -25,7 +25,7 @@ class ReferenceExecutor(Executor):
     The SMs' queues are ignored: events alone must keep a program right, wherever its tasks run.
     """
 
-    row_limits = (4,)  # any would do, and more rows take long
+    row_limits = (4,)  # Any size would do, and more rows take long.
 
     def __init__(self, program: Program, seed: int = 0) -> None:
         size = shared_bytes(program)
@@ -77,7 +77,7 @@ class ReferenceExecutor(Executor):
     def _run_iteration(self, batch: list[Row]) -> None:
         self.workspace.fill_(SENTINEL_BYTE)
         written = {_C.NONE}  # An absent operand has no buffer to fill.
-        claimants: dict[int, list[int]] = {}  # by pool and item
+        claimants: dict[int, list[int]] = {}  # Each pool lists the part that takes each item.
         if self._link:
             self._link.meet()
         for task in self.legal_order(len(batch)):
@@ -122,7 +122,7 @@ class ReferenceExecutor(Executor):
         # A uniform choice almost never leaves one task behind for long, and that is the order
         # which shows a missing dependency. So newly ready tasks mostly go first.
         self._random.shuffle(ready)
-        held: list[int] = []  # they lack a peer's piece
+        held: list[int] = []  # These lack a peer's piece.
         while ready or held:
             if self._link and not ready:
                 ready, held = self._link.await_any(held, rows), []
@@ -143,7 +143,7 @@ class ReferenceExecutor(Executor):
             self._time_out(_C.EVENT_WAIT, waiting[nearest][0], nearest[0])
 
     def _time_out(self, wait: int, task: int, awaited: int) -> NoReturn:
-        """As the kernel does: it leaves the names, and fails with a bare error."""
+        """Records the fault and fails with a bare error, as the kernel does."""
         sm = self.program.sections.queue_starts.searchsorted(task % _C.NONE, "right") - 1
         self._fault[["wait", "sm", "task", "event"]] = wait, sm, task, awaited
         raise RuntimeError("the step did not finish")

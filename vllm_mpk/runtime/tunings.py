@@ -31,7 +31,7 @@ def store_tuning(graph: Graph, tuning: Tuning, gpu: Gpu | None = None) -> None:
 
 
 def load_tuning(graph: Graph, gpu: Gpu | None = None) -> Tuning:
-    """For this GPU, or else for the device that holds the weights."""
+    """Loads the tuning for this GPU, or else for the device that holds the weights."""
     path = tuning_path(graph, gpu)
     try:
         return _read(json.loads(path.read_bytes()), _key(graph, gpu))

@@ -1,4 +1,4 @@
-"""The operators that iteration logits into tokens."""
+"""Adds the two operators that sample tokens from the logits."""
 
 from vllm_mpk.compiler.tasks import Partials
 from vllm_mpk.ir.graph import Columns

@@ -45,7 +45,9 @@ def causes(config: Any, gpu: tuple[str, tuple[int, int]] | None) -> Iterator[str
         yield f"{untested}, and its configuration has changed ({error})"
     if gpu and config.parallel_config.tensor_parallel_size > 1:
         yield from _peer_access_causes(config.parallel_config)
-    checks = [partial(require_dtype, config.model_config.dtype, "cuda" if gpu else "cpu")]
+    checks: list[partial[Any]] = [
+        partial(require_dtype, config.model_config.dtype, "cuda" if gpu else "cpu")
+    ]
     for check in [*checks, partial(target_for, *gpu)] if gpu else checks:
         try:
             check()
