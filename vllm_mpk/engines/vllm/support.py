@@ -1,7 +1,7 @@
 """Judges what vLLM's configuration alone can tell. The front end judges the model itself."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -45,10 +45,11 @@ def causes(config: Any, gpu: tuple[str, tuple[int, int]] | None) -> Iterator[str
         yield f"{untested}, and its configuration has changed ({error})"
     if gpu and config.parallel_config.tensor_parallel_size > 1:
         yield from _peer_access_causes(config.parallel_config)
-    checks: list[partial[Any]] = [
-        partial(require_dtype, config.model_config.dtype, "cuda" if gpu else "cpu")
-    ]
-    for check in [*checks, partial(target_for, *gpu)] if gpu else checks:
+    dtype, device = config.model_config.dtype, "cuda" if gpu else "cpu"
+    checks: list[Callable[[], object]] = [partial(require_dtype, dtype, device)]
+    if gpu:
+        checks.append(partial(target_for, *gpu))
+    for check in checks:
         try:
             check()
         except UnsupportedError as cause:
