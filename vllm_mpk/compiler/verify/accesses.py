@@ -130,7 +130,7 @@ def _check_parts(accesses: list[Access]) -> None:
 
 
 def _locate(task: int, regions: Regions, operands: dict[str, Region]) -> dict[str, Region]:
-    """Turns columns of operands into columns of buffers. Absent operands are left out."""
+    """Maps columns of operands to columns of buffers. Absent operands are left out."""
     located = {}
     for name, columns in regions.items():
         if operand := operands.get(name):
