@@ -64,6 +64,13 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.xdist_group(group))
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Workers start with the slow tests, so that none is left with several at the end."""
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
 def shared_fixtures_of(item):
     """Names the fixtures of a module or class that the test shares, so that they start once."""
     fixtures = item._fixtureinfo.name2fixturedefs

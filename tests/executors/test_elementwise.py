@@ -128,6 +128,7 @@ def test_the_rest_is_declined_by_name(change, cause):
         Rig(hooked(make_model("llama"), (LAYER, change))[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_kind_of_formula_compiles_without_spills(dtype):
     """Each hook is on a module of its own, so that each gets a body of its own."""

@@ -40,6 +40,7 @@ def test_the_example_model_needs_the_operator():
         trace_causal_lm(make_model("stablelm", **STABLELM))
 
 
+@pytest.mark.slow
 def test_the_example_matches_pytorch_and_compiles(device, tmp_path):
     """The files go into a copy of the package, which another process imports."""
     shutil.copytree(ROOT / "csrc", tmp_path / "csrc")

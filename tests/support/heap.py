@@ -4,12 +4,14 @@ vLLM collects ten times in an engine's life, and each full scan takes half a sec
 this module takes freezing out of vLLM's hands: imports stay frozen, and engines never are.
 """
 
+import atexit
 import gc
 from contextlib import contextmanager
 
 _freeze = gc.freeze
 _engines = []
 
+atexit.register(gc.unfreeze)  # Triton would report what stays frozen as a leak.
 gc.freeze = gc.unfreeze = lambda: None
 gc.set_threshold(50_000)
 

@@ -4,6 +4,7 @@ Such a process would spend a third of its start in the garbage collector, which 
 leave behind over and over. Here that heap is frozen when an engine first asks for a collection.
 """
 
+import atexit
 import gc
 
 import forking  # noqa: F401
@@ -17,5 +18,6 @@ def _freeze_and_collect(*args):
     return _collect(*args)
 
 
+atexit.register(gc.unfreeze)  # Triton would report what stays frozen as a leak.
 gc.collect, gc.unfreeze = _freeze_and_collect, lambda: None
 gc.set_threshold(50_000)

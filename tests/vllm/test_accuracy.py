@@ -7,7 +7,7 @@ from engines import prompts, running, save
 from models import make_model
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     return save(make_model("llama"), tmp_path_factory.mktemp("model"))
 

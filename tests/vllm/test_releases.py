@@ -12,7 +12,7 @@ from vllm_mpk.engines.vllm import releases
 NIGHTLY = "{}.{}.9.dev1".format(*releases.series())
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     return save(make_model("qwen3"), tmp_path_factory.mktemp("qwen3"))
 

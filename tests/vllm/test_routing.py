@@ -12,7 +12,7 @@ from vllm_mpk.serving import path_timing
 LAST_WIN = 30  # Stock wins for a lone request that is longer than this, and for any two.
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     return save(make_model("qwen3"), tmp_path_factory.mktemp("qwen3"))
 
