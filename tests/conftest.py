@@ -45,10 +45,14 @@ def pytest_collection(session):
     """vLLM, Triton and CUDA read their variables once, so those are set before any test module
     is imported. The process that only hands tests to workers imports none of them."""
     if not session.config.pluginmanager.hasplugin("dsession"):
-        from vllm_mpk.engines.vllm.environment import use_cpu_if_no_gpu
+        import torch
 
-        if find_spec("vllm") and use_cpu_if_no_gpu():
+        from vllm_mpk.engines.vllm.environment import use_cpu
+
+        if not torch.cuda.device_count():
             os.environ[forking.VARIABLE] = "1"
+            if find_spec("vllm"):
+                use_cpu()
         from harness.side_by_side import share_the_gpu
 
         share_the_gpu()

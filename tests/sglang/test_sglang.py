@@ -4,6 +4,7 @@ import sys
 from contextlib import contextmanager
 from importlib.util import find_spec
 
+import forking
 import pytest
 import torch
 from engines import ON_GPU, counting, prompts, save
@@ -13,7 +14,7 @@ from servers import PLAIN, VLLM_MPK, path_with, run, serving, status, switch
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang")]
 
 SGLANG = [sys.executable, "-m", "sglang.launch_server"]
-SMALL = "--max-total-tokens 4096 --max-running-requests 40 --context-length 1024"
+SMALL = "--max-total-tokens 4096 --max-running-requests 40 --context-length 1024 --sleep-on-idle"
 if ON_GPU:
     SMALL += " --dtype bfloat16 --mem-fraction-static 0.95 --disable-prefill-cuda-graph"
 else:
@@ -124,7 +125,7 @@ def model():
 @pytest.fixture(scope="class")
 def server(model, tmp_path_factory):
     flags = f"{MPK} --api-key secret --admin-api-key admin --enable-return-hidden-states"
-    with serve(model, tmp_path_factory.mktemp("sglang"), flags) as client:
+    with serve(model, tmp_path_factory.mktemp("sglang"), flags, **{forking.VARIABLE: ""}) as client:
         yield client
 
 

@@ -1,13 +1,15 @@
-"""A cache of NVRTC's results. Unlike the product's, it keeps the reports, and failed builds."""
+"""Ways to run NVRTC less often, since each megakernel takes about four seconds to build."""
 
 import functools
 import hashlib
 import pickle
+import weakref
 from pathlib import Path
 
+import pytest
 from cuda.bindings import nvrtc
 
-from vllm_mpk.runtime import build
+from vllm_mpk.runtime import build, decoder
 from vllm_mpk.runtime.cache import cache_folder, read_sealed, write_sealed
 from vllm_mpk.targets import SM90
 
@@ -25,6 +27,8 @@ def toolchain():
 
 
 def cached(compile_kernel):
+    """Unlike the product's cache, this one keeps the compiler's reports, and failed builds."""
+
     def compile_once(source, target=SM90):
         key = hashlib.sha256(repr((toolchain(), source, target)).encode()).hexdigest()
         path = cache_folder() / "reports" / key[:32]
@@ -39,3 +43,28 @@ def cached(compile_kernel):
         return outcome
 
     return compile_once
+
+
+class KernelsOnDemand(dict):
+    """Builds and loads an executor's kernel for a row limit when a step first needs it."""
+
+    def __init__(self, executor):
+        self._executor = weakref.proxy(executor)
+
+    def __missing__(self, row_limit):
+        cubin = build.build(self._executor.program, row_limit)
+        return self.setdefault(row_limit, self._executor._load(cubin, build.ENTRY))
+
+
+def decoder_on_demand(graph, *args):
+    """A decoder builds all six of its kernels at once, and most tests launch one or two.
+
+    This is for a lone rank. Loading a kernel waits for the GPU, where a peer may be waiting too.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoder, "build_all", lambda programs: [{} for _ in programs])
+        made = decoder.Decoder(graph, *args)
+    if made.backend == "cuda":
+        for executor in made.executors:
+            executor._kernels = KernelsOnDemand(executor)
+    return made

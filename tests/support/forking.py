@@ -1,7 +1,7 @@
-"""Importing this makes vLLM fork its engines and workers while MPK_TEST_FORK is set.
+"""Importing this makes vLLM and SGLang fork their processes while MPK_TEST_FORK is set.
 
-On a CPU, vLLM spawns them so that it can bind their threads, and each then takes ten seconds to
-import what its parent already has. The tests use one thread. Some still spawn, as users do.
+They spawn them, and each then takes ten or twenty seconds to import what its parent already has.
+Forking is safe without a GPU and with one thread. Some tests still spawn, as users do.
 """
 
 import multiprocessing
@@ -9,7 +9,7 @@ import os
 import sys
 
 VARIABLE = "MPK_TEST_FORK"
-_get_context = multiprocessing.get_context
+_get_context, _set_start_method = multiprocessing.get_context, multiprocessing.set_start_method
 
 
 def get_context(method=None):
@@ -18,4 +18,9 @@ def get_context(method=None):
     return _get_context("fork" if is_vllms and os.getenv(VARIABLE) else method)
 
 
-multiprocessing.get_context = get_context
+def set_start_method(method, force=False):
+    is_sglangs = sys._getframe(1).f_globals["__name__"].startswith("sglang.")
+    _set_start_method("fork" if is_sglangs and os.getenv(VARIABLE) else method, force)
+
+
+multiprocessing.get_context, multiprocessing.set_start_method = get_context, set_start_method

@@ -5,12 +5,13 @@ from inspect import signature
 from typing import NamedTuple
 
 import torch
+from cubins import decoder_on_demand
 from harness.side_by_side import SideBySide
 from models import error_ratio
 from transformers import DynamicCache
 
 from vllm_mpk.frontend.transformers import trace_causal_lm
-from vllm_mpk.runtime.decoder import Decoder, LayerCache
+from vllm_mpk.runtime.decoder import LayerCache
 from vllm_mpk.runtime.executor import StepInputs
 
 
@@ -38,7 +39,7 @@ class Rig:
     def __init__(self, model, sms=None, tuning=None, decoder=None):
         self.model, self.device = model, model.device
         self.exact_model = model if model.dtype == torch.float32 else copy.deepcopy(model).float()
-        self.decoder = decoder or Decoder(trace_causal_lm(model), sms, tuning)
+        self.decoder = decoder or decoder_on_demand(trace_causal_lm(model), sms, tuning)
 
     def start(self, pasts, steps=1, block_size=16, layout="LBHNC", first_block=1, stride=1):
         """Prefill a random prompt for each row into scattered blocks. All other slots are NaN.
