@@ -101,15 +101,14 @@ struct Linear : Body {
   // these to them.
   struct Addends {
     Half bias[2];
-    u32 residual[2][2];  // Each pairs the residual with its remainder, to spare registers.
+    Half residual[2][2];
+    Half remainder[2][2];
   };
 
-  // This loads them once. The residual may still hold sentinels.
+  // This issues the loads and does not wait. The residual may still hold sentinels.
   static __device__ Addends fetch_addends(const Worker& worker, const NBlock& n_block,
                                           u32 first_row) {
     Addends addends{};
-    Half residual[2][2] = {};
-    Half remainder[2][2] = {};
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       if (!n_block.has(worker.lane + 32 * j)) continue;
@@ -123,17 +122,13 @@ struct Linear : Body {
         for (int i = 0; i < kLaneRows; ++i) {
           const u32 row = first_row + worker.warp + kWorkerWarps * i;
           if (row >= worker.rows()) continue;
-          residual[i][j] = ptx::load(worker.operand(Op::residual, row) + output);
+          addends.residual[i][j] = ptx::load(worker.operand(Op::residual, row) + output);
           if (worker.has(Op::residual_remainder))
-            remainder[i][j] = ptx::load(worker.operand(Op::residual_remainder, row) + output);
+            addends.remainder[i][j] =
+                ptx::load(worker.operand(Op::residual_remainder, row) + output);
         }
       }
     }
-
-    // Pairing waits for the loads, so it comes once all of them are in flight.
-#pragma unroll
-    for (int i = 0; i < 2 * kLaneRows; ++i)
-      addends.residual[i / 2][i % 2] = residual[i / 2][i % 2] | u32{remainder[i / 2][i % 2]} << 16;
     return addends;
   }
 
@@ -142,7 +137,10 @@ struct Linear : Body {
     worker.poll([&] {
       Written written;
 #pragma unroll
-      for (int i = 0; i < 2 * kLaneRows; ++i) written.see(addends.residual[i / 2][i % 2]);
+      for (int i = 0; i < 2 * kLaneRows; ++i) {
+        written.see(addends.residual[i / 2][i % 2]);
+        written.see(addends.remainder[i / 2][i % 2]);
+      }
       if (!written.all()) addends = fetch_addends(worker, n_block, first_row);
       return written.all();
     });
@@ -178,8 +176,9 @@ struct Linear : Body {
       for (int j = 0; j < 2; ++j) {
         const u32 n = worker.lane + 32 * j;
         if (n_block.has(n) && !n_block.is_up(n)) {
-          const float2 residual = ptx::widen_pair(addends.residual[i][j]);
-          const float sum = scale_and_cap(worker, y[j]) + (residual.x + residual.y);
+          const float residual =
+              ptx::widen(addends.residual[i][j]) + ptx::widen(addends.remainder[i][j]);
+          const float sum = scale_and_cap(worker, y[j]) + residual;
           store_sum<Op>(worker, first_row + m, n_block.output(n), sum);
         }
       }
@@ -196,7 +195,10 @@ struct Linear : Body {
 
     for (bool is_first_n_block = true; is_first_n_block || n_block.advance();
          is_first_n_block = false) {
-      Addends addends = fetch_addends(worker, n_block, 0);
+      // The addends load during the main loop, unless two m-blocks need all of its registers.
+      Addends addends;
+      if (kMBlocks == 1) addends = fetch_addends(worker, n_block, 0);
+
       // Two m-blocks trade places after each use, so that they share one copy of the code.
       Accumulators acc;
       Accumulators other_acc;
@@ -234,12 +236,17 @@ struct Linear : Body {
         }
       }
 
-      // Epilogue: it takes one m-block at a time.
+      // Epilogue: it takes one m-block at a time, after one trip to L2 for the addends of both.
+      Addends other_addends;
+      if (kMBlocks > 1) {
+        addends = fetch_addends(worker, n_block, 0);
+        other_addends = fetch_addends(worker, n_block, BLOCK_M);
+      }
 #pragma unroll 1
       for (u32 first_row = 0; first_row < kMBlocks * BLOCK_M; first_row += BLOCK_M) {
         if (first_row) {
           acc = other_acc;
-          addends = fetch_addends(worker, n_block, first_row);
+          addends = other_addends;
         }
         if (first_row || !is_first_n_block) worker.sync();  // The old partials have been read.
         store_partials(worker, first_row, worker.rows(), acc);
