@@ -103,6 +103,28 @@ def test_two_stages_match_without_bursts(family, tmp_path):
         assert [each["program"]["sms"] for each in statuses(engine)] == [sms - 2] * 2
 
 
+@pytest.mark.parametrize(("ranks", "stages"), [(2, 1), (1, 2)])
+def test_all_workers_time_both_paths_together_and_route_alike(ranks, stages, tmp_path, monkeypatch):
+    # On a CPU the workers are forked, and so inherit these.
+    monkeypatch.setattr("vllm_mpk.runtime.decoder.Decoder.is_timed", True)
+    monkeypatch.setattr("vllm_mpk.serving.path_timing.CONTEXTS", (16,))
+    monkeypatch.setattr("vllm_mpk.serving.path_timing.BATCH_SIZES", (1, 2))
+    with parallel(save(make_model("qwen3"), tmp_path), ranks, stages, {"force": False}) as engine:
+        assert engine.error(engine.generate(prompts(30, 7), 4)) <= 1
+        first, second = statuses(engine)
+        assert (
+            first["program"]["routing"]["timings"] == second["program"]["routing"]["timings"] != []
+        )
+        assert (first["tokens"], first["fallbacks"]) == (second["tokens"], second["fallbacks"])
+        assert first["tokens"] + sum(first["fallbacks"].values()) == 6
+
+
+@pytest.mark.cpu
+def test_fused_checkpoint_projections_match_on_two_ranks(tmp_path):
+    with parallel(save(make_other("phi3"), tmp_path), ranks=2) as engine:
+        assert_matches_and_all_agree(engine)
+
+
 def test_ranks_that_share_a_kv_head_match_in_two_stages(tmp_path):
     model = make_model("llama", num_key_value_heads=1, attention_bias=True, mlp_bias=True)
     with parallel(save(model, tmp_path), ranks=2, stages=2) as engine:

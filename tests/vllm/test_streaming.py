@@ -9,7 +9,7 @@ import re
 
 import pytest
 from reciter import save_reciter
-from servers import VLLM_MPK, serving, status
+from servers import VLLM_MPK, path_with, serving, status
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind
 
@@ -32,10 +32,10 @@ def server(tmp_path_factory):
     flags = (
         "--served-model-name m --max-model-len 256 --max-num-seqs 4 -cc.mode=0 "
         "--kv-cache-memory-bytes 50000000 --gpu-memory-utilization 0.02 --no-enable-prefix-caching "
-        "--mpk-force --mpk-max-burst 4 "
+        "--mpk-force --mpk-max-burst 4 --worker-extension-cls long_bursts.Extension "
         "--reasoning-parser olmo3 --enable-auto-tool-choice --tool-call-parser xlam"
     )
-    with serving([*VLLM_MPK, "serve", path, *flags.split()]) as client:
+    with serving([*VLLM_MPK, "serve", path, *flags.split()], PYTHONPATH=path_with()) as client:
         for _ in range(8):  # On a GPU, bursts start once one is timed.
             stream(client, "completions", 0)
         yield client
@@ -108,7 +108,12 @@ class TestAServer:
         chunks = in_bursts(server, "completions", 0, n=n, temperature=0.1, top_k=1)
         choices = [choice for chunk in chunks for choice in chunk["choices"]]
         for index in range(n):
-            assert [x["text"] for x in choices if x["index"] == index] == [*ANSWERS[0], ""]
+            texts = [choice["text"] for choice in choices if choice["index"] == index]
+            assert "".join(texts) == "".join(ANSWERS[0])
+            # While later choices are still being added, earlier ones take single steps, which vLLM
+            # may merge as it does on stock.
+            last = len(ANSWERS[0]) if n == 1 else 8
+            assert texts[-last - 1 :] == [*ANSWERS[0][-last:], ""]
 
 
 def queued(tokens, is_bursting):
