@@ -161,9 +161,6 @@ def test_every_family_compiles_for_ranks_and_stages(name, tmp_path, monkeypatch)
     make_other(name, dtype=torch.bfloat16).save_pretrained(tmp_path)
     of, gpu = TestDryRun().of, KNOWN["h100"]._replace(sms=6)
     result = of(str(tmp_path), "-tp 2 -pp 2", gpu)
-    if name.startswith("phi3"):  # vLLM gathers its fused projections whole
-        assert result.causes and not of(str(tmp_path), "-pp 2", gpu).causes
-        return
     assert result.causes == []
     for first in (0, 1, 4, 5):
         check_together(result.programs[first : first + 3 : 2])

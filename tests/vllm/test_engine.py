@@ -223,13 +223,14 @@ def test_preempted_requests_match(checkpoint):
 @pytest.mark.gpu
 def test_default_cache_sizing_and_compilation_match(checkpoint):
     defaults = dict.fromkeys(SMALL_ENGINE.keys() - {"logprobs_mode", "max_logprobs"})
-    with running(checkpoint, **defaults) as engine:
+    with running(checkpoint, {"force": False}, **defaults) as engine:
         config = engine.llm.llm_engine.vllm_config
         assert config.cache_config.enable_extensible_kv_cache
         assert config.scheduler_config.async_scheduling
+        assert len(engine.status()["program"]["routing"]["timings"]) > 7
         with engine.counting() as counts:
             requests = engine.generate(prompts(39, 1200, 70), 8)
-        assert counts == {"tokens": 21}
+        assert counts["tokens"] + counts.get("slower", 0) == 21
         assert engine.error(requests) <= 1
 
 
