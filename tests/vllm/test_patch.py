@@ -15,7 +15,7 @@ from models import make_model
 from servers import VLLM_MPK, path_with, run, serving, status
 
 pytestmark = [pytest.mark.slow, pytest.mark.cpu]
-PATCH = Path(__file__).parents[2] / "patches/vllm-0.35-executor.patch"
+PATCH = Path(__file__).parents[2] / "patches/vllm-0.36-executor.patch"
 THROUGH_THE_REGISTRY = """
 from vllm import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
