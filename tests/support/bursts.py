@@ -16,7 +16,7 @@ K = 7
 @contextlib.contextmanager
 def bursting(checkpoint, overlapped, cap=K, force=True, **options):
     with pytest.MonkeyPatch.context() as patch:
-        for margin in ("OVERLAPPED_MARGIN", "SERIAL_MARGIN"):  # the cap decides, not the clock
+        for margin in ("OVERLAPPED_MARGIN", "SERIAL_MARGIN"):  # The cap decides, not the clock.
             patch.setattr(path_choice, margin, 1e6)
         if overlapped and not ON_GPU:
             keep_async_scheduling(patch)
@@ -48,7 +48,7 @@ def scheduler_of(engine):
 
 def assert_all_blocks_free(engine):
     pool = scheduler_of(engine).kv_cache_manager.block_pool
-    assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1  # all but the null block
+    assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1  # The null block is never free.
 
 
 def generate(engine, token_lists, each=None, **settings):
@@ -91,7 +91,7 @@ def expecting_bursts(engine, length=K):
 
 
 def assert_greedy_for(path, requests, skip=0):
-    """Teacher-forced: each token is transformers' best, or in bf16 within rounding of it."""
+    """Each token must be transformers' best for its prefix, or in bf16 within rounding of it."""
     model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).requires_grad_(False)
     for request in requests:
         start, made = len(request.prompt_token_ids), list(request.outputs[0].token_ids)

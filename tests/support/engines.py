@@ -20,13 +20,13 @@ SMALL_ENGINE = {
     "logprobs_mode": "raw_logits",
     "max_logprobs": -1,
 }
-if ON_GPU:  # graphs as in service, without torch.compile's minute
+if ON_GPU:  # This has CUDA graphs as in service, but skips torch.compile's minute.
     SMALL_ENGINE["gpu_memory_utilization"] = 0.02
     SMALL_ENGINE["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 
 
 def save(model, folder):
-    """A checkpoint whose tokenizer has the words w0, w1, and so on, and a quote for JSON."""
+    """Saves a checkpoint whose tokenizer has the words w0, w1, and so on, and a quote for JSON."""
     model.save_pretrained(folder)
     words = {f"w{token}": token for token in range(model.config.vocab_size)}
     words['"'] = words.pop("w40")
@@ -50,7 +50,7 @@ def running(path, mpk=None, **options):
     settings = {**SMALL_ENGINE, "dtype": "bfloat16" if ON_GPU else "float32", **options}
     settings = {name: value for name, value in settings.items() if value is not None}
     mpk = {"force": True, **(mpk or {})}
-    start = vllm.LLM  # imported before the heap is frozen
+    start = vllm.LLM  # This imports it before the heap is frozen.
     with heap.collected():
         engine = Engine(start(path, **settings, **vllm_mpk.engine_args(**mpk)), path)
         try:
@@ -104,7 +104,7 @@ class Engine:
         return self.llm.generate(inputs, sampling, use_tqdm=False, **options)
 
     def exact_logits(self, requests):
-        """Of each request's steps, from transformers in float32, fed the engine's tokens."""
+        """Yields each request's logits from transformers in float32, fed the engine's tokens."""
         config = AutoConfig.from_pretrained(self.path)
         model = unpatched(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]).from_pretrained(
             self.path, dtype=torch.float32, **attention_for(config)
@@ -116,7 +116,7 @@ class Engine:
             yield logits[len(request.prompt_token_ids) - 1 : -1]
 
     def error(self, requests):
-        """At most 1 if every step's logits match."""
+        """The result is at most 1 if every step's logits match."""
         ours, exact = [*map(logits_of, requests)], [*self.exact_logits(requests)]
         prefixes = [
             [*request.prompt_token_ids, *request.outputs[0].token_ids[:end]]

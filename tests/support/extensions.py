@@ -40,7 +40,7 @@ class IdleConnector(KVConnectorBase_V1):
 
 
 class Saboteur:
-    """A worker extension."""
+    """This worker extension makes a step hang."""
 
     def drop_signal(self):
         executor = self._decoder.executors[0]
@@ -62,7 +62,7 @@ class Saboteur:
 
 
 async def stamp(request, call_next):
-    """Middleware that tells which API server process answered."""
+    """This middleware tells which API server process answered."""
     response = await call_next(request)
     response.headers["x-process"] = str(os.getpid())
     return response

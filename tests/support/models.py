@@ -8,7 +8,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from vllm_mpk.compiler.tuning import Tuning
 
 SPLIT_FROM = Tuning().split_from
-NEAR_TIE = {torch.float32: 1e-4, torch.float16: 1 / 64, torch.bfloat16: 1 / 16}  # router logits
+# Router logits that are closer than this may swap places when they are rounded.
+NEAR_TIE = {torch.float32: 1e-4, torch.float16: 1 / 64, torch.bfloat16: 1 / 16}
 FAMILIES = ["qwen3", "qwen2", "llama"]
 SMALL = {
     "num_hidden_layers": 2,
@@ -21,9 +22,9 @@ SMALL = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": False,
 }
-_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}  # the defaults are past 1,000
+_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}  # The defaults are past 1,000.
 _GEMMA = {"head_dim": 256, "query_pre_attn_scalar": 144, "sliding_window": 24}
-# What is particular to each of the other families, at values that make every detail count.
+# Each of the other families has what is particular to it, at values that make every detail count.
 OTHERS = {
     "mistral": {"sliding_window": 24},
     "phi3": {**_IDS, "hidden_size": 384, "head_dim": 96, "sliding_window": 500},
@@ -89,7 +90,7 @@ def make_model(family="qwen3", device="cpu", dtype=None, **overrides):
             values *= 0.1
             values[:, 5::97] *= 8
         elif "norm" in name:
-            values = (0.2 if "gemma" in family else 1.2) + 0.2 * values  # Gemma adds the 1 itself
+            values = (0.2 if "gemma" in family else 1.2) + 0.2 * values  # Gemma adds 1 itself.
         elif "bias" in name:
             values *= 0.3
         else:
@@ -125,7 +126,7 @@ def recording_routers(model):
 
 
 def is_clear(logits, top_k, dtype):
-    """Whether rounding cannot swap a row's last chosen expert for the next."""
+    """Says whether rounding cannot swap a row's last chosen expert for the next."""
     best = logits.float().topk(top_k + 1).values
     return best[..., -2] - best[..., -1] > NEAR_TIE[dtype]
 
@@ -135,7 +136,7 @@ def rms(x):
 
 
 def error_ratio(ours, exact, stock=None):
-    """The worst row's RMS error over its allowance: at most 1 matches, and NaN never does.
+    """Returns the worst row's RMS error over its allowance. At most 1 matches; NaN never does.
 
     `exact` is from transformers in float32. The allowance is twice the error of `stock` in bf16,
     or without one, 1e-4 of the values' RMS.

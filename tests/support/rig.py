@@ -22,7 +22,7 @@ class Forward(NamedTuple):
 
 
 def forward(model, tokens, positions):
-    cache = DynamicCache()  # the model's own would drop what has left a window
+    cache = DynamicCache()  # The model's own would drop what has left a window.
     name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
     output = model(
         input_ids=tokens[None],
@@ -42,7 +42,7 @@ class Rig:
         self.decoder = decoder or decoder_on_demand(trace_causal_lm(model), sms, tuning)
 
     def start(self, pasts, steps=1, block_size=16, layout="LBHNC", first_block=1, stride=1):
-        """Prefill a random prompt for each row into scattered blocks. All other slots are NaN.
+        """Prefills a random prompt for each row into scattered blocks. All other slots are NaN.
 
         `layout` orders the cache's axes in memory, and positions are `stride` apart.
         """
@@ -107,7 +107,7 @@ class Rig:
         return type(outputs)(*(tensor.clone() for tensor in outputs))
 
     def error(self, outputs, rows=slice(None), fields=("logits", "hidden")):
-        """At most 1 if the outputs match."""
+        """The result is at most 1 if the outputs match."""
 
         def expected(forwards, field):
             at = zip(forwards, self.pasts, strict=True)

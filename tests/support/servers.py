@@ -18,7 +18,7 @@ VLLM_MPK = [sys.executable, "-m", "vllm_mpk"]
 
 
 def path_with(*folders):
-    """A PYTHONPATH on which a new process finds these folders, and the modules of this one."""
+    """Returns a PYTHONPATH that has these folders, and the modules beside this one."""
     return os.pathsep.join(map(str, filter(None, [*folders, SUPPORT, os.getenv("PYTHONPATH")])))
 
 
@@ -44,7 +44,7 @@ def serving(command, log=None, **variables):
         [*command, "--host", "127.0.0.1", "--port", str(port)],
         env=env,
         stdout=log,
-        start_new_session=True,  # SGLang may kill its whole process group
+        start_new_session=True,  # SGLang may kill its whole process group.
     )
     try:
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300) as client:
