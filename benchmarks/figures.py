@@ -30,8 +30,8 @@ def pages(root: Path) -> list[Path]:
 
 
 def small_first(runs: list[Run]) -> list[Run]:
-    """The floor of a run's first case stands for the size of its model."""
-    return sorted(runs, key=lambda run: run.rows[0].get("floor_ms", 0))
+    """Sorts each card's runs. The floor of a run's first case stands for the size of its model."""
+    return sorted(runs, key=lambda run: (run.card, run.rows[0].get("floor_ms", 0)))
 
 
 def filled(page: str, runs: list[Run]) -> str:
@@ -54,8 +54,7 @@ def plotted(runs: list[Run]) -> str:
     rows = [row for row in rows_of(runs) if row.get("sampling", "greedy") == "greedy"]
     return json.dumps(
         {
-            "cards": sorted({run.card for run in runs}),
-            "labels": [f"{row['model']}, {row['case']}" for row in rows],
+            "labels": [f"{row['card']}, {row['model']}, {row['case']}" for row in rows],
             **{field: [row[field] for row in rows] for field in BARS},
         }
     )
@@ -69,7 +68,7 @@ def draw(description: str, path: Path) -> None:
         bars = axes.barh(places + 0.28 * offset, data[field], 0.28, color=color, label=name)
         axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
     axes.set_yticks(places, data["labels"])
-    axes.set(xlabel=f"ms per token, through vLLM on the {' and the '.join(data['cards'])}")
+    axes.set(xlabel="ms per token, through vLLM")
     axes.margins(x=0.08, y=0.02)
     axes.invert_yaxis()
     axes.legend()

@@ -55,8 +55,8 @@ class Run:
             raise ValueError(f"{self} does not show that the megakernel ran: {self.counters}")
 
     @property
-    def key(self) -> tuple[str, str, str]:
-        return self.benchmark, self.model, self.variant
+    def key(self) -> tuple[str, str, str, str]:
+        return self.benchmark, self.model, self.variant, self.card
 
     def __str__(self) -> str:
         return f"the run of {', '.join(filter(None, self.key))} on {self.date}"

@@ -21,6 +21,7 @@ class Layout(NamedTuple):
     details: Columns | None = None  # They make a second table, with one line for each run.
 
 
+_CARD: Columns = {"Card": "{card}"}
 _MODEL: Columns = {"Model": "{model}"}
 _PROMPT: Columns = {**_MODEL, f"Batch {TIMES} prompt": "{case}"}
 _CONTEXT: Columns = {f"Batch {TIMES} context": "{case}"}
@@ -186,9 +187,10 @@ def section(runs: Sequence[Run]) -> str:
         return "No run of this benchmark is recorded."
     layout = LAYOUTS[runs[0].benchmark]
     commands = "\n".join(dict.fromkeys(_wrap_command(run.command) for run in runs))
-    parts = [f"```bash\n{commands}\n```", _table(layout.columns, rows_of(runs))]
+    card = _CARD if len({run.card for run in runs}) > 1 else {}
+    parts = [f"```bash\n{commands}\n```", _table({**card, **layout.columns}, rows_of(runs))]
     if layout.details:
-        parts.append(_table(layout.details, [_fields(run, {}) for run in runs]))
+        parts.append(_table({**card, **layout.details}, [_fields(run, {}) for run in runs]))
     by_origin: dict[str, list[Run]] = {}
     for run in runs:
         by_origin.setdefault(_origin(run, layout.packages), []).append(run)
@@ -213,15 +215,14 @@ def headline(runs: Sequence[Run]) -> str:
     ]
     columns: Columns = {
         "Engine": "{engine}",
+        **_CARD,
         **_PROMPT,
         "Stock": "{stock_ms:.2f}",
         "Megakernel": "**{megakernel_ms:.2f}**",
         "Floor": "{floor_ms:.2f}",
         **_SPEEDUP,
     }
-    cards = " and the ".join(dict.fromkeys(run.card for run, _ in chosen))
-    caption = f"Times are in ms per token, on the {cards}."
-    return f"{_table(columns, [fields for _, fields in chosen])}\n\n{_wrap(caption)}"
+    return f"{_table(columns, [fields for _, fields in chosen])}\n\nTimes are in ms per token."
 
 
 def rows_of(runs: Iterable[Run]) -> list[Row]:
@@ -230,6 +231,7 @@ def rows_of(runs: Iterable[Run]) -> list[Row]:
 
 def _fields(run: Run, row: Row) -> Row:
     fields: dict[str, Any] = {"model": _model(run), "variant": run.variant, **run.details, **row}
+    fields["card"] = run.card.removeprefix("NVIDIA ").split()[0]
     if "stock_ms" in row:
         fields.setdefault("speedup", row["stock_ms"] / row["megakernel_ms"])
     if "case" in row:

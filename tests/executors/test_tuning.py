@@ -27,6 +27,7 @@ from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.build import kernel_source
 from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.runtime.tunings import load_tuning, store_tuning, tuning_path
+from vllm_mpk.targets.gpus import KNOWN
 
 TUNE = [sys.executable, "-m", "vllm_mpk", "tune"]
 CHANGES = [{name: choice} for name, (_, *others) in CHOICES.items() for choice in others]
@@ -87,6 +88,13 @@ def test_choices_combine_and_burst(device, seed):
 def test_the_defaults_follow_what_bounds_a_layer(name, expected):
     folder = Path(__file__).parents[2] / "benchmarks" / "models" / name
     assert untuned(trace_causal_lm(random_model(str(folder), "meta"))) == expected
+
+
+@pytest.mark.parametrize(("gpu", "lookahead"), [("h100", 4), ("h200", 0)])
+def test_only_slower_memory_gets_the_prefetch(gpu, lookahead):
+    folder = Path(__file__).parents[2] / "benchmarks/models/qwen3-8b"
+    graph = trace_causal_lm(random_model(str(folder), "meta", num_hidden_layers=1))
+    assert load_tuning(graph, KNOWN[gpu]) == Tuning(lookahead_stages=lookahead)
 
 
 class TestSearch:

@@ -4,7 +4,6 @@ import json
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from vllm_mpk.ab.page import render
 
@@ -68,6 +67,8 @@ def test_format_1_renders_and_another_is_refused(report):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_a_browser_shows_plots_keeps_text_as_text_and_fetches_nothing(report, tmp_path):
     (path := tmp_path / "report.html").write_text(render(report), encoding="utf-8")
+    from playwright.sync_api import sync_playwright  # The GPU tier collects this file without it.
+
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=OFFLINE.split()

@@ -21,6 +21,7 @@ from vllm_mpk.targets.gpus import KNOWN, Gpu
 
 QWEN3_8B = str(Path(__file__).parents[2] / "benchmarks/models/qwen3-8b")
 H100 = KNOWN["h100"]
+THIS_GPU = Gpu.at(torch.device("cuda", 0)) if ON_GPU else KNOWN["h100"]
 USUAL = ["prefill", "mixed", "batch_size", "slower"]
 SHALLOW = '--hf-overrides {"num_hidden_layers":2,"layer_types":null}'
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
@@ -172,8 +173,9 @@ class TestCheck:
         done = run([*VLLM_MPK, "check", QWEN3_8B, "--json", "--gpu-memory-utilization", "0.9"])
         report = json.loads(done.stdout)
         assert done.returncode == 0 and report["supported"] and report["gpu_assumed"] != ON_GPU
-        assert report["floor_ms"] == pytest.approx(15.14 / 3.23, rel=0.01)
-        assert report["floor_ms_per_1000_positions"] == pytest.approx(0.1475 / 3.23, rel=0.01)
+        rate = 3.23 * THIS_GPU.peak_bytes_per_second / KNOWN["h100"].peak_bytes_per_second
+        assert report["floor_ms"] == pytest.approx(15.14 / rate, rel=0.01)
+        assert report["floor_ms_per_1000_positions"] == pytest.approx(0.1475 / rate, rel=0.01)
 
     @pytest.mark.cpu
     def test_a_declined_one_exits_with_1(self, tmp_path):
@@ -199,10 +201,11 @@ def test_a_built_cache_holds_the_kernels_that_an_engine_needs(family, tmp_path, 
 
     monkeypatch.setenv("MPK_CACHE_DIR", cache := str(tmp_path / "cache"))
     model = make_model(family, dtype=torch.bfloat16)
-    store_tuning(trace_causal_lm(model), Tuning(ring_stages=9), H100)
+    store_tuning(trace_causal_lm(model), Tuning(ring_stages=9), THIS_GPU)
     path = save(model, tmp_path / "model")
     hidden = {**PLAIN, "MPK_CACHE_DIR": cache, "CUDA_VISIBLE_DEVICES": ""}
-    done = run([*VLLM_MPK, "build", path, "--gpu", "h100"], env=hidden)
+    (name,) = (name for name, gpu in KNOWN.items() if gpu.name == THIS_GPU.name)
+    done = run([*VLLM_MPK, "build", path, "--gpu", name], env=hidden)
     assert "6 compiled, 0 already there" in done.stdout, done.stderr
     with running(path, dtype="bfloat16") as engine:
         if ON_GPU:

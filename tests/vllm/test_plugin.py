@@ -25,7 +25,8 @@ def checkpoint(tmp_path_factory):
 
 def parse(*flags):
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
-    return AsyncEngineArgs.from_cli_args(parser.parse_args(list(flags)))
+    # Offline, vLLM would look for its default model in the hub's cache.
+    return AsyncEngineArgs.from_cli_args(parser.parse_args(["--model", ".", *flags]))
 
 
 def test_importing_the_package_imports_no_engine():
@@ -45,7 +46,7 @@ def test_unasked_it_changes_nothing(checkpoint):
 @pytest.mark.parametrize("flags", ["", "--executor mpk"])
 def test_only_the_flag_adds_the_routes(flags):
     parser = add_serve_flags(FlexibleArgumentParser())
-    args = parser.parse_args(["--middleware", "my.Middleware", *flags.split()])
+    args = parser.parse_args(["--model", ".", "--middleware", "my.Middleware", *flags.split()])
     AsyncEngineArgs.from_cli_args(args)
     assert args.middleware == [MIDDLEWARE] * bool(flags) + ["my.Middleware"]
     assert args.worker_cls == (WORKER if flags else "auto")  # other processes get only `args`

@@ -9,6 +9,7 @@ from vllm_mpk.ops.all_reduce import Collective
 from vllm_mpk.ops.linear import Project
 from vllm_mpk.ops.splits import STAGE_POSITIONS
 from vllm_mpk.targets import SM90
+from vllm_mpk.targets.gpus import Gpu
 
 DEEPEST_RING = SM90.max_ring_stages
 
@@ -16,6 +17,8 @@ DEEPEST_RING = SM90.max_ring_stages
 STREAM_BYTES_PER_SECOND = 3.23e12
 DEPENDENCY_SECONDS = 3.6e-6
 DEPENDENCIES_A_LAYER = 5
+# Prefetching into L2 helps on an H100, but costs Qwen3-8B 9% on an H200. This peak rate is between.
+NO_PREFETCH_BYTES_PER_SECOND = 4.5e12
 
 
 def _one_of(default: int, *others: int) -> Any:
@@ -61,9 +64,10 @@ class Tuning:
 CHOICES: dict[str, tuple[Any, ...]] = {f.name: f.metadata["choices"] for f in fields(Tuning)}
 
 
-def untuned(graph: Graph) -> Tuning:
-    """A layer lasts as long as its stream of weights or its chain of dependencies, which overlap.
+def untuned(graph: Graph, gpu: Gpu | None = None) -> Tuning:
+    """Returns the defaults for this GPU, or else for the device that holds the weights.
 
+    A layer lasts as long as its stream of weights or its chain of dependencies, which overlap.
     Where the chain is the longer, the ring is never short of weights, so a prefetch only delays
     the polls, and the SMs are free to finish attention sooner in shorter spans. The same holds
     in a mixture of experts, where no stream can run ahead of the router.
@@ -73,6 +77,8 @@ def untuned(graph: Graph) -> Tuning:
     stream = (graph.weight_bytes - head_bytes) / STREAM_BYTES_PER_SECOND
     collectives = sum(isinstance(node, Collective) for node in graph.nodes)
     chain = (len(graph.attentions) * DEPENDENCIES_A_LAYER + collectives) * DEPENDENCY_SECONDS
-    return (
-        Tuning(lookahead_stages=0, min_span=128) if chain > stream or graph.mixtures else Tuning()
-    )
+    if chain > stream or graph.mixtures:
+        return Tuning(lookahead_stages=0, min_span=128)
+    gpu = gpu or Gpu.at(graph.device)
+    has_fast_memory = gpu and gpu.peak_bytes_per_second > NO_PREFETCH_BYTES_PER_SECOND
+    return Tuning(lookahead_stages=0) if has_fast_memory else Tuning()

@@ -3,11 +3,9 @@
 import hashlib
 import json
 import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from vllm_mpk.compiler.tuning import Tuning, untuned
 from vllm_mpk.ir.graph import Graph
@@ -16,8 +14,6 @@ from vllm_mpk.runtime.cache import cache_folder, write_atomically
 from vllm_mpk.targets.gpus import Gpu
 
 FORMAT = 1
-# On memory this fast, prefetching into L2 only slows the loader down: by 9% for Qwen3-8B on an H200.
-NO_PREFETCH_BYTES_PER_SECOND = 4.5e12
 
 logger = logging.getLogger(__name__)
 
@@ -32,23 +28,16 @@ def store_tuning(graph: Graph, tuning: Tuning, gpu: Gpu | None = None) -> None:
     write_atomically(tuning_path(graph, gpu), json.dumps(record, indent=2).encode())
 
 
-def default_tuning(graph: Graph, gpu: Gpu | None = None) -> Tuning:
-    """Returns the tuning in force if none is stored, for this GPU or else the weights' own."""
-    tuning, gpu = untuned(graph), gpu or _gpu_of(graph)
-    is_fast = gpu and gpu.peak_bytes_per_second > NO_PREFETCH_BYTES_PER_SECOND
-    return replace(tuning, lookahead_stages=0) if is_fast else tuning
-
-
 def load_tuning(graph: Graph, gpu: Gpu | None = None) -> Tuning:
     """Loads the tuning for this GPU, or else for the device that holds the weights."""
     path = tuning_path(graph, gpu)
     try:
         return _read(json.loads(path.read_bytes()), _key(graph, gpu))
     except FileNotFoundError:
-        return default_tuning(graph, gpu)
+        return untuned(graph, gpu)
     except (OSError, ValueError, TypeError) as error:
         logger.warning("Ignoring the tuning in %s: %s", path, error)
-        return default_tuning(graph, gpu)
+        return untuned(graph, gpu)
 
 
 def _read(record: object, key: dict[str, Any]) -> Tuning:
@@ -65,7 +54,7 @@ def _read(record: object, key: dict[str, Any]) -> Tuning:
 def _key(graph: Graph, gpu: Gpu | None = None) -> dict[str, Any]:
     """Engines join projections and pad the vocabulary. None of this depends on how."""
     layers = graph.attentions
-    gpu = gpu or _gpu_of(graph)
+    gpu = gpu or Gpu.at(graph.device)
     key = {
         "device": f"{gpu.name}, {gpu.sms} SMs" if gpu else graph.device.type,
         "layers": len(layers),
@@ -78,8 +67,3 @@ def _key(graph: Graph, gpu: Gpu | None = None) -> dict[str, Any]:
     }
     mixtures = {(x.experts, x.top_k, x.inner) for x in graph.mixtures}
     return {**key, "experts": sorted(map(list, mixtures))} if mixtures else key
-
-
-def _gpu_of(graph: Graph) -> Gpu | None:
-    is_on_gpu = graph.device.type == "cuda"
-    return Gpu.of(torch.cuda.get_device_properties(graph.device)) if is_on_gpu else None

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
+from vllm_mpk.compiler.tuning import untuned
 from vllm_mpk.errors import KernelTimeoutError, UnsupportedError
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.decoder import Decoder, LayerCache, naming_faults
 from vllm_mpk.runtime.executor import StepInputs
 from vllm_mpk.runtime.startup_check import require_same_result, run_check
-from vllm_mpk.runtime.tunings import default_tuning
 from vllm_mpk.serving.path_timing import PathTimings, Timing, load_timings, measure, store_timings
 
 
@@ -81,7 +81,7 @@ class Supervisor:
                 **program.size,
                 "kernels": decoder.kernels,
                 "compile_seconds": round(time.monotonic() - started, 1),
-                "tuning": program.tuning.changes_from(default_tuning(decoder.graph)),
+                "tuning": program.tuning.changes_from(untuned(decoder.graph)),
             }
             self.logger.info(
                 "Compiled the decode step for the %(backend)s executor in %(compile_seconds)s s: "

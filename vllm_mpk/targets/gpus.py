@@ -20,6 +20,13 @@ class Gpu(NamedTuple):
         capability = properties.major, properties.minor
         return Gpu(properties.name, capability, properties.multi_processor_count, peak)
 
+    @staticmethod
+    def at(device: Any) -> "Gpu | None":
+        """Describes one of torch's devices, unless it is no GPU."""
+        import torch
+
+        return Gpu.of(torch.cuda.get_device_properties(device)) if device.type == "cuda" else None
+
     def floor_ms(self, bytes_read: int) -> float:
         return 1e3 * bytes_read / (STREAMED_SHARE * self.peak_bytes_per_second)
 
