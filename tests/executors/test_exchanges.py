@@ -98,7 +98,7 @@ def test_a_piece_that_nothing_awaits_is_a_race(pair):
         edited(pair[0], read_the_own_twice)
 
 
-def test_a_pushed_buffer_that_is_not_re_armed_is_a_race(pair):
+def test_a_pushed_buffer_that_is_not_reset_is_a_race(pair):
     def move_it_out(sections):
         pushed = next(operands_of(pair[0], sections, lambda body: body.pushes))["output"]["buffer"]
         sections.buffers["offset"][pushed] = sections.header["workspace_bytes"][0]

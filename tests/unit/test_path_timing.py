@@ -67,9 +67,26 @@ def test_timing_ends_within_its_budget(step_ms, monkeypatch):
     assert (timed == set(shapes)) == (step_ms == 1)
 
 
+def test_a_slow_first_shape_does_not_end_the_timing(monkeypatch):
+    clock = [0.0]
+
+    def time_shape(rows, context):
+        clock[0] += 0.1 if clock[0] else 6
+        return Timing(rows, context, 1, 2)
+
+    monkeypatch.setattr(path_timing.time, "monotonic", lambda: clock[0])
+    shapes = shapes_to_time(256, 10**5, 10**6)
+    assert len(measure(shapes, time_shape, lambda value: value).timings) == len(shapes)
+
+
+def test_timings_that_were_cut_short_are_used_but_not_kept(caplog):
+    assert store_timings(KEY, WIN, shape_count=28) is WIN
+    assert load_timings(KEY) is None and "too slow to keep" in caplog.text
+
+
 def test_the_first_server_to_store_its_timings_decides_for_all():
     assert load_timings(KEY) is None
-    assert store_timings(KEY, WIN).timings == store_timings(KEY, LOSS).timings == WIN.timings
+    assert store_timings(KEY, WIN, 1).timings == store_timings(KEY, LOSS, 1).timings == WIN.timings
     assert load_timings(KEY).timings == WIN.timings
     assert load_timings({"model": "b"}) is None
 
@@ -79,14 +96,14 @@ def test_the_first_server_to_store_its_timings_decides_for_all():
     [b"", b"\xff", b"[]", b'{"format": 1, "timings": [{"rows": 1}]}', b'{"format": 2}'],
 )
 def test_a_damaged_file_is_timed_again(damage, cache, caplog):
-    store_timings(KEY, WIN)
+    store_timings(KEY, WIN, 1)
     (path,) = cache.glob("timings/*")
     assert json.loads(path.read_text())["format"] == 1
     path.write_bytes(damage)
     assert load_timings(KEY) is None and str(path) in caplog.text
-    assert store_timings(KEY, LOSS).timings == load_timings(KEY).timings == LOSS.timings
+    assert store_timings(KEY, LOSS, 1).timings == load_timings(KEY).timings == LOSS.timings
 
 
 def test_a_cache_that_cannot_be_written_still_serves(cache, caplog):
     (cache / "timings").touch()
-    assert store_timings(KEY, WIN) is WIN and "A restart will time" in caplog.text
+    assert store_timings(KEY, WIN, 1) is WIN and "A restart will time" in caplog.text

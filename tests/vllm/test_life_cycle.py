@@ -95,7 +95,9 @@ def test_no_shape_compiles_after_start_up(tmp_path, monkeypatch, caplog_vllm):
     assert "_post_update_kernel" not in caplog_vllm.text  # the one that bursts specialise
 
 
-def test_an_output_that_carries_iteration_timings_carries_the_report_too(tmp_path, monkeypatch):
+def test_an_output_that_carries_iteration_timings_carries_the_workers_stats_too(
+    tmp_path, monkeypatch
+):
     """Only on a GPU does vLLM time iterations, and wrap an output so."""
     from vllm.v1.worker.iteration_timing import _WithIterationRecords
 

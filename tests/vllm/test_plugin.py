@@ -141,3 +141,15 @@ def test_a_model_stops_start_up_or_serves_on_stock(family, options, cause, tmp_p
         assert engine.error(requests) <= 1
         with pytest.raises(UnsupportedError, match=cause):
             engine.enable(True)
+
+
+@pytest.mark.cpu
+def test_speculation_serves_on_stock_and_is_counted(checkpoint):
+    """The plugin's scheduler is still in place, and must leave such steps alone."""
+    from bursts import assert_greedy_for, generate
+
+    with running(checkpoint, {"fallback": True}, speculative_config=NGRAM) as engine:
+        requests = generate(engine, [[5, 6, 7] * 3], max_tokens=6, temperature=0)
+        status = engine.status()
+    assert "speculative decoding" in status["declined"] and status["fallbacks"]["unsupported"] > 0
+    assert_greedy_for(checkpoint, requests)

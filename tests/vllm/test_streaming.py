@@ -6,12 +6,16 @@ The reference is the model's script, since stock itself merges chunks on a busy 
 import asyncio
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 from reciter import save_reciter
 from servers import VLLM_MPK, path_with, serving, status
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from vllm_mpk.engines.vllm.flags import add_serve_flags
 
 ARGUMENTS = '{"room": "hall", "level": 3}'
 CALL = re.findall(r"\s?\w+|\s?[^\w\s]+", f'[{{"name": "dim", "arguments": {ARGUMENTS}}}')
@@ -32,7 +36,8 @@ def server(tmp_path_factory):
     flags = (
         "--served-model-name m --max-model-len 256 --max-num-seqs 4 -cc.mode=0 "
         "--kv-cache-memory-bytes 50000000 --gpu-memory-utilization 0.02 --no-enable-prefix-caching "
-        "--mpk-force --mpk-max-burst 4 --worker-extension-cls long_bursts.Extension "
+        "--api-server-count 2 --mpk-force --mpk-max-burst 4 "
+        "--worker-extension-cls long_bursts.Extension "
         "--reasoning-parser olmo3 --enable-auto-tool-choice --tool-call-parser xlam"
     )
     with serving([*VLLM_MPK, "serve", path, *flags.split()], PYTHONPATH=path_with()) as client:
@@ -121,7 +126,7 @@ def queued(tokens, is_bursting):
     from vllm_mpk.engines.vllm.api_server.token_queue import TokenQueue
 
     queue = TokenQueue(RequestOutputKind.DELTA, "a")
-    queue.bursting_choices.update(["a"] * is_bursting)
+    queue.has_bursts = is_bursting
     for token in range(tokens):
         choice = CompletionOutput(0, "x", [token], None, None)
         queue.put(RequestOutput("a", None, [], None, [choice], finished=False))
@@ -129,9 +134,28 @@ def queued(tokens, is_bursting):
     return [list(output.outputs[0].token_ids) for output in outputs]
 
 
-def test_a_stalled_client_costs_bounded_memory_and_loses_no_token():
+def test_a_slow_route_still_gets_one_token_a_chunk():
+    assert queued(1000, is_bursting=True) == [[token] for token in range(1000)]
+
+
+@pytest.mark.parametrize("parser", [None, "tool_call_parser", "reasoning_parser"])
+def test_only_a_server_without_parsers_merges_a_long_backlog(parser, monkeypatch):
+    from vllm.config import StructuredOutputsConfig
+
+    from vllm_mpk.engines.vllm.api_server import middleware, token_queue
+
+    args = add_serve_flags(FlexibleArgumentParser()).parse_args([])
+    outputs = StructuredOutputsConfig()
+    if parser:
+        setattr(args if parser == "tool_call_parser" else outputs, parser, "mine")
+    model = SimpleNamespace(hf_config=SimpleNamespace(model_type="qwen3"))
+    config = SimpleNamespace(structured_outputs_config=outputs, model_config=model)
+    monkeypatch.setattr(token_queue.TokenQueue, "may_merge", False)
+    state = SimpleNamespace(args=args, engine_client=SimpleNamespace(vllm_config=config))
+    middleware._allow_merging_without_parsers(state)
     chunks = queued(1000, is_bursting=True)
-    assert chunks[:64] == [[token] for token in range(64)] and chunks[64:] == [[*range(64, 1000)]]
+    assert len(chunks) == (1000 if parser else 65)
+    assert [token for chunk in chunks for token in chunk] == [*range(1000)]
 
 
 def test_a_request_without_bursts_is_merged_as_on_stock():

@@ -18,6 +18,7 @@ BUDGET_SECONDS = 15
 BATCH_SIZES = (1, _C.MAX_ROWS, 8, 16, 4, 24, 2)
 CONTEXTS = (256, 4096, 1024, 16384, 65536)
 _LARGEST_GROWTH = 5  # A shape is assumed to take at most this many times as long as any before it.
+_FEWEST_TO_KEEP = 3  # Fewer shapes in the whole budget mean that something else held the GPU.
 
 logger = logging.getLogger(__name__)
 
@@ -80,13 +81,15 @@ def measure(
     The workers of an engine run each step together. `from_leader` gives them all one worker's
     value, so they stop at the same shape and choose the same paths.
     """
-    timings, slowest = [], 0.0
+    timings: list[Timing] = []
+    slowest = 0.0
     deadline = time.monotonic() + BUDGET_SECONDS
     for shape in shapes:
         started = time.monotonic()
         timings.append(time_shape(*shape))
         now = time.monotonic()
-        slowest = max(slowest, now - started)
+        if len(timings) > 1:  # The first shape may also pay for a compile, which does not recur.
+            slowest = max(slowest, now - started)
         if from_leader(now + _LARGEST_GROWTH * slowest > deadline):
             break
     return PathTimings(from_leader(timings))
@@ -104,8 +107,11 @@ def load_timings(key: Mapping[str, Any]) -> PathTimings | None:
         return None
 
 
-def store_timings(key: Mapping[str, Any], timings: PathTimings) -> PathTimings:
+def store_timings(key: Mapping[str, Any], timings: PathTimings, shape_count: int) -> PathTimings:
     """Returns the timings in force. Of servers that start together, the first to finish wins."""
+    if len(timings.timings) < _FEWEST_TO_KEEP <= shape_count:
+        logger.warning("Timing was too slow to keep, so a restart will time both paths again.")
+        return timings
     path, rows = _path(key), [timing._asdict() for timing in timings.timings]
     content = json.dumps({"format": FORMAT, "key": key, "timings": rows}, indent=2).encode()
     try:

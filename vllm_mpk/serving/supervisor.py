@@ -147,7 +147,7 @@ class Supervisor:
             key = from_leader(key)
             cached = from_leader(load_timings(key))
             self.timings = cached or from_leader(
-                store_timings(key, measure(shapes, time_shape, from_leader))
+                store_timings(key, measure(shapes, time_shape, from_leader), len(shapes))
             )
             decoder.forget()
             seconds = round(time.monotonic() - started, 1)

@@ -10,7 +10,7 @@ from sglang.srt.managers.io_struct import SetInternalStateReq, SetInternalStateR
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from vllm_mpk.engines.sglang import support
-from vllm_mpk.engines.sglang.steps import StepRouter
+from vllm_mpk.engines.sglang.paths import PathSelector
 from vllm_mpk.runtime.decoder import naming_faults
 from vllm_mpk.serving import flags
 from vllm_mpk.serving.http import Flip, Status, make_router
@@ -43,7 +43,7 @@ def _load_and_compile(fallback: bool, load: Callable[[Any], None], scheduler: An
     with supervisor.declining():
         support.require_supported_arguments()
     load(scheduler)
-    scheduler.mpk = StepRouter(scheduler.tp_worker.model_runner, supervisor)
+    scheduler.mpk = PathSelector(scheduler.tp_worker.model_runner, supervisor)
 
 
 def _start_and_take_over(start: Callable[[Any], None], scheduler: Any) -> None:

@@ -1,6 +1,6 @@
 """Every lasting change that the plugin makes to vLLM where vLLM offers no extension point.
 
-Only the first is made in a process that does not use the plugin. `worker/cpu.py` holds the
+Only the first two are made in a process that does not use the plugin. `worker/cpu.py` holds the
 stand-ins for a machine without a GPU, and a trace undoes its own changes.
 """
 
@@ -21,6 +21,17 @@ def wrap_engine_args(
     unbound = EngineArgs.from_cli_args.__func__
     EngineArgs.from_cli_args = classmethod(_around(unbound, from_cli_args))
     EngineArgs.create_engine_config = _around(EngineArgs.create_engine_config, create_engine_config)
+
+
+def after_parsing(parser: Any, edit: Callable[[Any], None]) -> None:
+    """`vllm serve` reads its arguments before it builds `EngineArgs` from them."""
+
+    def parse(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        parsed, unknown = stock(*args, **kwargs)
+        edit(parsed)
+        return parsed, unknown
+
+    parser.parse_known_args = _around(parser.parse_known_args, parse)
 
 
 def stream_bursts_by_token() -> None:

@@ -26,14 +26,7 @@ def register() -> None:
 def _add_cli_args(stock: Callable[..., Any], parser: Any) -> Any:
     parser = stock(parser)
     add_flags(parser, HAS_EXECUTOR_FLAG)
-    parse = parser.parse_known_args
-
-    def parse_known_args(*args: Any, **kwargs: Any) -> tuple[argparse.Namespace, list[str]]:
-        parsed, unknown = parse(*args, **kwargs)
-        apply_flags(parsed, HAS_EXECUTOR_FLAG)
-        return parsed, unknown
-
-    parser.parse_known_args = parse_known_args
+    patches.after_parsing(parser, lambda parsed: apply_flags(parsed, HAS_EXECUTOR_FLAG))
     return parser
 
 
@@ -61,6 +54,6 @@ def _create_engine_config(stock: Callable[..., Any], engine: Any, *args: Any, **
     elif engine.scheduler_cls == SCHEDULER:  # Our scheduler rests on internals that no probe sees.
         engine.scheduler_cls = settings.base_scheduler
     config = stock(engine, *args, **kwargs)
-    if not settings.fallback and (cause := support.first_cause(config)):
+    if not settings.fallback and (cause := support.refusal_cause(config)):
         raise support.refusal(cause)
     return config

@@ -24,7 +24,7 @@ _HOOKS: dict[str, dict[str, tuple[str, ...]]] = {
         "Worker.sample_tokens": ("grammar_output",),
     },
     "vllm.v1.worker.gpu.model_runner": {
-        "GPUModelRunner.load_model": (),
+        "GPUModelRunner.__init__": ("vllm_config", "device"),
         "GPUModelRunner.execute_model": ("scheduler_output", "intermediate_tensors"),
         "GPUModelRunner.sample": ("hidden_states", "input_batch"),
     },
@@ -40,7 +40,9 @@ _HOOKS: dict[str, dict[str, tuple[str, ...]]] = {
     "vllm.v1.core.sched.output": {"SchedulerOutput.make_empty": ()},
     "vllm.sequence": {"IntermediateTensors.__init__": ()},
     "vllm.model_executor.layers.vocab_parallel_embedding": {"VocabParallelEmbedding.forward": ()},
-    "vllm.v1.outputs": {"AsyncModelRunnerOutput.get_output": ()},
+    "vllm.v1.worker.gpu.sample.output": {"SamplerOutput": ()},
+    "vllm.v1.outputs": {"AsyncModelRunnerOutput.get_output": (), "ModelRunnerOutput": ()},
+    "vllm.config": {"CUDAGraphMode": ()},
 }
 _STEP_FIELDS = {  # A step's shape is read from these.
     "SchedulerOutput": {

@@ -23,7 +23,7 @@ def refusal(cause: UnsupportedError | str) -> UnsupportedError:
     return flags.refusal(cause, "vLLM", "--mpk-fallback (in Python, fallback=True)")
 
 
-def first_cause(config: Any) -> str | None:
+def refusal_cause(config: Any) -> str | None:
     """Returns why the megakernel cannot run this on the device that vLLM is using."""
     if cause := next(releases.refusal_causes(), None):
         return cause

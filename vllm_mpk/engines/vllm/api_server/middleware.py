@@ -14,6 +14,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.logger import init_logger
 
+from vllm_mpk.engines.vllm import releases
 from vllm_mpk.serving.http import Flip, Status, make_router
 from vllm_mpk.serving.metrics import Metrics
 
@@ -28,6 +29,7 @@ class MpkMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":  # As the app's own routes, they need its API key.
+            _allow_merging_without_parsers(scope["app"].state)
             scope["app"].include_router(make_router(partial(_statuses, scope["app"]), logger))
         elif scope.get("method") == "GET" and scope["path"].rstrip("/").endswith("/metrics"):
             return await self._scrape(scope, receive, send)
@@ -52,6 +54,19 @@ class MpkMiddleware:
             await send(message)
 
         await self._inner(scope, receive, send_with_ours)
+
+
+def _allow_merging_without_parsers(state: Any) -> None:
+    if not (releases.is_tested() and getattr(state, "engine_client", None)):  # It has no bursts.
+        return
+    from vllm_mpk.engines.vllm.api_server.token_queue import TokenQueue
+
+    config = state.engine_client.vllm_config
+    TokenQueue.may_merge = not (
+        state.args.tool_call_parser
+        or config.structured_outputs_config.reasoning_parser
+        or config.model_config.hf_config.model_type == "gpt_oss"  # It always has a parser.
+    )
 
 
 async def _statuses(app: Any, flip: Flip | None = None) -> list[Status]:

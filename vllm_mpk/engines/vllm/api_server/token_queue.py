@@ -2,37 +2,40 @@
 
 from collections import deque
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
 
 from vllm_mpk import _C
 
-MAX_BACKLOG = 4 * _C.MAX_BURST  # This many tokens may wait for each choice of a request.
+MAX_BACKLOG = 4 * _C.MAX_BURST
 
 
 class TokenQueue(RequestOutputCollector):
     """vLLM merges a request's outputs whenever its route has yet to take the last one.
 
     On stock that takes an overloaded server or a stalled client. A burst's tokens arrive at once,
-    so they wait in a backlog instead. Past its limit they merge too, which bounds the memory and
-    lets the server catch up.
+    so they wait in a backlog instead, which the request's `max_tokens` bounds.
     """
+
+    # A server without parsers may merge what exceeds MAX_BACKLOG, which lets it catch up.
+    may_merge: ClassVar[bool] = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.bursting_choices: set[str] = set()
+        self.has_bursts = False
         self._backlog: deque[Any] = deque()
 
     def put(self, output: Any) -> None:
         if isinstance(output, Exception):
             self._backlog.clear()
-        elif self.output is not None and self.aggregate:
-            if len(self._backlog) < MAX_BACKLOG * len(self.bursting_choices):
-                return self._backlog.append(output)
-            if self._backlog:
-                return self._backlog[-1].add(output, aggregate=True)
-        super().put(output)
+            super().put(output)
+        elif self.output is None or not (self.aggregate and self.has_bursts):
+            super().put(output)
+        elif self.may_merge and len(self._backlog) >= MAX_BACKLOG:
+            self._backlog[-1].add(output, aggregate=True)
+        else:
+            self._backlog.append(output)
 
     async def get(self) -> Any:
         output = await super().get()
@@ -54,8 +57,8 @@ class BurstOutputProcessor(OutputProcessor):
 
     def process_outputs(self, outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
         for earlier, later in pairwise(outputs):
-            if (name := later.request_id) == earlier.request_id and name in self.request_states:
-                queue = self.request_states[name].queue
-                if isinstance(queue, TokenQueue):
-                    queue.bursting_choices.add(name)
+            if later.request_id == earlier.request_id:
+                state = self.request_states.get(later.request_id)
+                if state and isinstance(state.queue, TokenQueue):
+                    state.queue.has_bursts = True
         return super().process_outputs(outputs, *args, **kwargs)

@@ -12,7 +12,6 @@ from collections import deque
 from typing import Any
 
 from vllm.utils.import_utils import resolve_obj_by_qualname
-from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
@@ -23,6 +22,7 @@ from vllm_mpk.engines.vllm.engine_core.samplable import is_samplable
 from vllm_mpk.engines.vllm.messages import BatchReader, BurstPlan, TokenBudget, WorkerStats
 from vllm_mpk.engines.vllm.settings import Settings
 from vllm_mpk.engines.vllm.support import has_layerwise_connector
+from vllm_mpk.ops.body import ceil_div
 from vllm_mpk.serving.path_choice import Batch, burst_on_one_path, stock_reason, wanted_burst
 
 # Later releases count a request's steps in flight. Earlier ones infer them from its tokens.
@@ -127,7 +127,7 @@ class MpkScheduler(Scheduler):
         def new_blocks(request: Any, burst: int) -> int:
             length = request.num_computed_tokens
             slots = length + self._budget(request, burst + self._overlapping_steps) - 1
-            return cdiv(slots, self.block_size) - cdiv(length, self.block_size)
+            return ceil_div(slots, self.block_size) - ceil_div(length, self.block_size)
 
         manager = self.kv_cache_manager
         free = manager.block_pool.get_num_free_blocks() // manager.num_kv_cache_groups

@@ -32,7 +32,7 @@ def own_rank() -> Rank:
     return Rank(get_tp_group().rank_in_group, get_tp_group().world_size)
 
 
-def first_cause(own: str | None) -> str | None:
+def agreed_cause(own: str | None) -> str | None:
     """Gives every worker the same cause to decline, if any has one. All must call it."""
     for group, member in ((get_tp_group(), "rank"), (get_pp_group(), "stage")):
         if group.world_size > 1:

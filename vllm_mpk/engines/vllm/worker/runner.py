@@ -15,8 +15,10 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from vllm_mpk import _C
 from vllm_mpk.engines.vllm import patches, releases
-from vllm_mpk.engines.vllm.messages import TokenBudget
+from vllm_mpk.engines.vllm.messages import TokenBudget, WorkerStats
+from vllm_mpk.engines.vllm.worker.outputs import PendingOutput
 from vllm_mpk.engines.vllm.worker.ranks import as_sent
+from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.runtime.executor import Burst
@@ -57,13 +59,14 @@ class MpkModelRunner(ModelRunner):
 
     pending_burst: Burst | None = None
 
-    def load_model(self, *args: Any, **kwargs: Any) -> None:
-        super().load_model(*args, **kwargs)
+    def use_our_model_state(self) -> None:
+        """Call this right after the model has loaded, while nothing else holds its state."""
         state = vars(self)["model_state"]
-        if type(state) is DefaultModelState:  # The worker declines a model with a state of its own.
-            self.model_state = MpkModelState(
-                self.vllm_config, state.model, self.encoder_cache, self.device
-            )
+        if type(state) is not DefaultModelState:
+            raise UnsupportedError(f"the model keeps a state of its own ({type(state).__name__})")
+        self.model_state = MpkModelState(
+            self.vllm_config, state.model, self.encoder_cache, self.device
+        )
 
     @contextmanager
     def launching(self, launcher: "Launcher") -> Iterator[None]:
@@ -150,6 +153,9 @@ class Launcher:
         self.launch_seconds = 0.0
         with self._runner.launching(self):
             yield
+
+    def wrap_output(self, output: Any, stats: WorkerStats | None) -> PendingOutput:
+        return PendingOutput(output, self._decoder, stats)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._graphs, name)

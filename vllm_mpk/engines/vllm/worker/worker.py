@@ -8,7 +8,7 @@ from vllm.platforms import current_platform
 
 from vllm_mpk.engines.vllm import patches, releases, support
 from vllm_mpk.engines.vllm.settings import Settings
-from vllm_mpk.engines.vllm.worker.steps import StepRouter
+from vllm_mpk.engines.vllm.worker.paths import PathSelector
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.decoder import Decoder, naming_faults
@@ -40,22 +40,22 @@ class MpkWorker(Worker):
         self._supervisor = Supervisor(
             "vLLM", logger, refusal, untested=releases.forward_only_cause()
         )
-        self._router: StepRouter | None = None  # Steps before it exists are warm-ups.
+        self._selector: PathSelector | None = None  # Steps before it exists are warm-ups.
 
     # Start-up, in the order in which vLLM calls it.
 
-    def _make_model_runner(self) -> Any:
+    def _make_model_runner(self, *args: Any, **kwargs: Any) -> Any:
         if self._config_cause:
-            return super()._make_model_runner()
+            return super()._make_model_runner(*args, **kwargs)
         from vllm_mpk.engines.vllm.worker.runner import MpkModelRunner
 
         return MpkModelRunner(self.vllm_config, self.device)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         if self._has_peers and not any(releases.refusal_causes()):  # Otherwise all decline alike.
-            from vllm_mpk.engines.vllm.worker.ranks import first_cause
+            from vllm_mpk.engines.vllm.worker.ranks import agreed_cause
 
-            self._supervisor.agree = first_cause
+            self._supervisor.agree = agreed_cause
         with self._supervisor.declining():
             if self._config_cause:
                 raise UnsupportedError(self._config_cause)
@@ -69,10 +69,10 @@ class MpkWorker(Worker):
                 connect(self._decoder)
                 logger.warning(UNTRIED_ACROSS_GPUS)
 
-    def compile_or_warm_up_model(self) -> Any:
+    def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
         if self._decoder and releases.is_tested() and not self.model_runner.use_pp:
             self.model_runner.warm_up_bursts()
-        times = super().compile_or_warm_up_model()
+        times = super().compile_or_warm_up_model(*args, **kwargs)
         if not getattr(self.cache_config, "enable_extensible_kv_cache", False):
             self._finish_start_up()
         return times
@@ -83,26 +83,27 @@ class MpkWorker(Worker):
 
     # Serving.
 
-    def execute_model(self, scheduler_output: Any) -> Any:
-        if not self._router:
-            return super().execute_model(scheduler_output)
-        with naming_faults(self._decoder):
-            return self._router.execute(scheduler_output, super().execute_model)
+    def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        execute = super().execute_model
+        if not self._selector:
+            return execute(scheduler_output, *args, **kwargs)
+        with naming_faults(self._decoder), self._selector.on_its_path(scheduler_output):
+            return execute(scheduler_output, *args, **kwargs)
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         with naming_faults(self._decoder):
             output = super().sample_tokens(*args, **kwargs)
-        return self._router.wrap_output(output) if self._router else output
+        return self._selector.wrap_output(output) if self._selector else output
 
     def shutdown(self) -> None:
         # vLLM may have met the CUDA error outside a step.
         if self._decoder and (fault := self._decoder.fault()):
             logger.error(fault)
-        self._supervisor.decoder = self._router = None
+        self._supervisor.decoder = self._selector = None
         super().shutdown()
 
     def mpk_status(self) -> dict[str, Any]:
-        launcher = self._router and self._router.launcher
+        launcher = self._selector and self._selector.launcher
         return self._supervisor.status(self.device, **launcher.counts() if launcher else {})
 
     def mpk_enable(self, enabled: bool, if_flips: int | None = None) -> dict[str, Any]:
@@ -120,7 +121,7 @@ class MpkWorker(Worker):
 
     @cached_property
     def _config_cause(self) -> str | None:
-        return support.first_cause(self.vllm_config)
+        return support.refusal_cause(self.vllm_config)
 
     def _require_our_runner(self) -> None:
         from vllm_mpk.engines.vllm.worker.runner import ModelRunner, MpkModelRunner
@@ -131,19 +132,17 @@ class MpkWorker(Worker):
             raise UnsupportedError(f"vLLM chose {type(self.model_runner).__name__} as its runner")
 
     def _trace(self) -> Graph:
-        from vllm_mpk.engines.vllm.worker.runner import MpkModelState
         from vllm_mpk.engines.vllm.worker.trace import trace_model
 
         graph = trace_model(self.model_runner.get_model(), self.vllm_config)
-        if not isinstance(state := self.model_runner.model_state, MpkModelState):
-            raise UnsupportedError(f"the model keeps a state of its own ({type(state).__name__})")
+        self.model_runner.use_our_model_state()
         return graph
 
     def _finish_start_up(self) -> None:
         """The KV cache now has its final size and place."""
-        self._router = None
+        self._selector = None
         launcher = self._checked_launcher() if self._decoder else None
-        self._router = StepRouter(self._supervisor, launcher, self.vllm_config)
+        self._selector = PathSelector(self._supervisor, launcher, self.vllm_config)
 
     def _checked_launcher(self) -> "Launcher | None":
         """Binds, checks and times the megakernel. Each stage may decline, on all workers."""

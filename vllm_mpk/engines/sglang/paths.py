@@ -16,7 +16,7 @@ from vllm_mpk.serving.path_choice import Batch, stock_reason
 from vllm_mpk.serving.supervisor import Supervisor
 
 
-class StepRouter:
+class PathSelector:
     """SGLang still prepares the batch, and samples. Its graphs stay captured for other steps."""
 
     def __init__(self, runner: Any, supervisor: Supervisor) -> None:

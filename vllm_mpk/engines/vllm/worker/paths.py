@@ -2,17 +2,13 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
-
-from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from vllm_mpk.engines.vllm import releases
 from vllm_mpk.engines.vllm.messages import BatchReader, BurstPlan, TokenBudget, WorkerStats
 from vllm_mpk.engines.vllm.support import has_layerwise_connector
 from vllm_mpk.ops.sampling import as_int64
-from vllm_mpk.runtime.decoder import Decoder, naming_faults
 from vllm_mpk.serving.path_choice import stock_reason
 from vllm_mpk.serving.supervisor import Supervisor
 
@@ -20,7 +16,7 @@ if TYPE_CHECKING:  # A server that was declined for its release must not import 
     from vllm_mpk.engines.vllm.worker.runner import Launcher
 
 
-class StepRouter:
+class PathSelector:
     def __init__(self, supervisor: Supervisor, launcher: "Launcher | None", config: Any) -> None:
         """Without a launcher, every step runs on stock and is counted."""
         self._supervisor, self.launcher = supervisor, launcher
@@ -31,18 +27,20 @@ class StepRouter:
         self._unused_budgets: deque[dict[str, TokenBudget]] = deque()  # There is one a step.
         self._launch_started: float | None = None
 
-    def execute(self, step: Any, on_runner: Callable[[Any], Any]) -> Any:
+    def on_its_path(self, step: Any) -> AbstractContextManager[None]:
+        """Chooses the step's path and counts it. The step must run inside the returned context."""
         supervisor, started = self._supervisor, time.perf_counter()
         if not self._can_read_steps:
-            supervisor.count_stock_step(None, decode_rows=0)
-            return on_runner(step)
+            if scheduled := getattr(step, "num_scheduled_tokens", None):
+                supervisor.count_stock_step(None, decode_rows=[*scheduled.values()].count(1))
+            return nullcontext()
         for request in step.scheduled_new_reqs:
             self._fit_to_runner(request.sampling_params)
         if plan := getattr(step, "mpk_plan", None):
             self._correct_lengths(step, plan)
         batch = self._batches.read(step)
         if not batch.rows:
-            return on_runner(step)
+            return nullcontext()
         reason = stock_reason(batch, supervisor.timings)
         launcher = self.launcher if supervisor.enabled and not reason else None
         budgets = plan.budgets if plan else {}
@@ -50,14 +48,13 @@ class StepRouter:
             self._unused_budgets.append({} if launcher else dict(budgets))
         if not launcher:
             supervisor.count_stock_step(reason, batch.decode_rows)
-            return on_runner(step)
+            return nullcontext()
         self._launch_started = started
-        with launcher.step(batch.longest, budgets):
-            return on_runner(step)
+        return launcher.step(batch.longest, budgets)
 
     def wrap_output(self, output: Any) -> Any:
         decoder, launcher = self._supervisor.decoder, self.launcher
-        if not (decoder and launcher and isinstance(output, AsyncModelRunnerOutput)):
+        if not (decoder and launcher and hasattr(output, "get_output")):
             return output
         started, self._launch_started = self._launch_started, None
         stats = WorkerStats(
@@ -67,7 +64,7 @@ class StepRouter:
             host_seconds=time.perf_counter() - started - launcher.launch_seconds if started else 0,
             timings=self._supervisor.timings,
         )
-        return _PendingOutput(output, decoder, stats if self._has_our_scheduler else None)
+        return launcher.wrap_output(output, stats if self._has_our_scheduler else None)
 
     def _fit_to_runner(self, settings: Any) -> None:
         """vLLM accepts values that overflow its runner's arrays, which would kill the engine."""
@@ -90,29 +87,3 @@ class StepRouter:
             for index, name in enumerate(cached.req_ids):
                 if name in budgets:
                     cached.num_computed_tokens[index] -= budgets[name].tokens - 1
-
-
-@dataclass
-class OutputWithStats(ModelRunnerOutput):
-    mpk_stats: WorkerStats | None = None
-
-
-class _PendingOutput(AsyncModelRunnerOutput):
-    """Adds the worker's stats to an output, and names a time-out that vLLM meets as it waits."""
-
-    def __init__(self, output: Any, decoder: Decoder, stats: WorkerStats | None) -> None:
-        self._output, self._decoder, self._stats = output, decoder, stats
-
-    def get_output(self) -> Any:
-        with naming_faults(self._decoder):
-            output = self._output.get_output()
-        if self._stats is None:
-            return output
-        values = {field.name: getattr(output, field.name) for field in fields(output)}
-        return OutputWithStats(**values, mpk_stats=self._stats)
-
-    def get_kv_connector_output(self) -> Any:
-        return self._output.get_kv_connector_output()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._output, name)

@@ -1,0 +1,35 @@
+"""Wraps a step's pending output, on its way from the worker to the scheduler."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+
+from vllm_mpk.engines.vllm.messages import WorkerStats
+from vllm_mpk.runtime.decoder import Decoder, naming_faults
+
+
+@dataclass
+class OutputWithStats(ModelRunnerOutput):
+    mpk_stats: WorkerStats | None = None
+
+
+class PendingOutput(AsyncModelRunnerOutput):
+    """Adds the worker's stats to an output, and names a time-out that vLLM meets as it waits."""
+
+    def __init__(self, output: Any, decoder: Decoder, stats: WorkerStats | None) -> None:
+        self._output, self._decoder, self._stats = output, decoder, stats
+
+    def get_output(self) -> Any:
+        with naming_faults(self._decoder):
+            output = self._output.get_output()
+        if self._stats is None:
+            return output
+        values = {field.name: getattr(output, field.name) for field in fields(output)}
+        return OutputWithStats(**values, mpk_stats=self._stats)
+
+    def get_kv_connector_output(self) -> Any:
+        return self._output.get_kv_connector_output()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._output, name)
