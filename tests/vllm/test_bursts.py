@@ -19,7 +19,7 @@ from bursts import (
 )
 from engines import ON_GPU, logits_of, prompts, save
 from models import make_model
-from vllm import SamplingParams
+from vllm import EngineArgs, SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from vllm_mpk.ops.sample import _kept_tokens
@@ -323,6 +323,8 @@ def test_output_does_not_depend_on_the_cap(checkpoint, overlapped):
     "depth", [*(pytest.param(n, marks=pytest.mark.every_release) for n in (1, 2)), 3]
 )
 def test_a_small_pool_preempts_as_stock_does_and_survivors_match(checkpoint, depth):
+    if depth > 2 and not hasattr(EngineArgs, "async_scheduling_depth"):
+        pytest.skip("this vLLM keeps at most two steps in flight")
     options = {"num_gpu_blocks_override": 9, "disable_log_stats": False}
     options["async_scheduling_depth"] = depth if depth > 2 else None
     with bursting(checkpoint, depth > 1, **options) as engine:

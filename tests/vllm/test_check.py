@@ -23,7 +23,9 @@ QWEN3_8B = str(Path(__file__).parents[2] / "benchmarks/models/qwen3-8b")
 H100 = KNOWN["h100"]
 THIS_GPU = Gpu.at(torch.device("cuda", 0)) if ON_GPU else KNOWN["h100"]
 USUAL = ["prefill", "mixed", "batch_size", "slower"]
-SHALLOW = '--hf-overrides {"num_hidden_layers":2,"layer_types":null}'
+SHALLOW = "--hf-overrides " + json.dumps(
+    {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2}, separators=(",", ":")
+)
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 GLM = {"n_routed_experts": 8, "moe_intermediate_size": 64, "num_experts_per_tok": 2}
 FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}

@@ -99,6 +99,7 @@ def test_an_output_that_carries_iteration_timings_carries_the_workers_stats_too(
     tmp_path, monkeypatch
 ):
     """Only on a GPU does vLLM time iterations, and wrap an output so."""
+    pytest.importorskip("vllm.v1.worker.iteration_timing", reason="this vLLM wraps no output")
     from vllm.v1.worker.iteration_timing import _WithIterationRecords
 
     from vllm_mpk.engines.vllm.worker.worker import Worker

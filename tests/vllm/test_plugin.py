@@ -1,5 +1,6 @@
 """Flags, settings, and what stops start-up."""
 
+import re
 import subprocess
 import sys
 
@@ -126,7 +127,7 @@ def test_other_gpus_are_refused_by_name(capability):
     ("family", "options", "cause"),
     [
         ("qwen3", {"head_dim": 32}, "head size 32"),
-        ("llama", {"hidden_act": "relu"}, "unknown operator: aten.relu"),
+        ("starcoder2", {"bos_token_id": 1, "eos_token_id": 2}, "unknown operator: .*layer_norm"),
     ],
 )
 def test_a_model_stops_start_up_or_serves_on_stock(family, options, cause, tmp_path):
@@ -136,7 +137,7 @@ def test_a_model_stops_start_up_or_serves_on_stock(family, options, cause, tmp_p
     with running(path, {"fallback": True}) as engine:
         requests = engine.generate(prompts(20), 4)
         status = engine.status()
-        assert cause in status["declined"] and not status["enabled"]
+        assert re.search(cause, status["declined"]) and not status["enabled"]
         assert (status["tokens"], status["fallbacks"]) == (0, {"unsupported": 3})
         assert engine.error(requests) <= 1
         with pytest.raises(UnsupportedError, match=cause):

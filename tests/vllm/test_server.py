@@ -227,10 +227,10 @@ def test_one_line_an_engine_says_what_was_compiled(server, folder):
 
 
 def test_a_declined_server_says_why_it_cannot_be_switched_on(tmp_path):
-    path = save(make_model("llama", dtype=torch.bfloat16, hidden_act="relu"), tmp_path)
+    path = save(make_model("qwen3", dtype=torch.bfloat16, head_dim=32), tmp_path)
     flags = f"{SMALL} --gpu-memory-utilization 0.02 --mpk-fallback".split()
     with serving([*VLLM_MPK, "serve", path, *flags]) as client:
         response = switch(client, True)
-        assert response.status_code == 409 and "aten.relu" in response.json()["error"]["message"]
+        assert response.status_code == 409 and "head size 32" in response.json()["error"]["message"]
         assert len(complete(client, [5, 6], 3, 0)) == 3 and not flip(client, False)["enabled"]
         assert value(scrape(client), "vllm:mpk_fallbacks_total", reason="unsupported") == 2
