@@ -1,6 +1,7 @@
 """The commands that users run, each in processes of its own."""
 
 import json
+import re
 
 import forking
 import pytest
@@ -79,6 +80,7 @@ def test_the_demo_shows_text_graph_and_counters(checkpoint):
     assert "> w5 [bold]w6\n" in done.stdout and " tasks, " in done.stdout
     assert "4 tokens in " in done.stdout
     assert ("correctness, not speed" in done.stdout) != ON_GPU
+    assert ON_GPU or not re.search(r"(?m)^W\d|WARNING|Warning|Failed", done.stdout + done.stderr)
 
 
 def test_the_demo_names_what_it_cannot_run(tmp_path):

@@ -1,5 +1,6 @@
 """Variables that point vLLM at the CPU, or quieten it. It reads them when first imported."""
 
+import logging
 import os
 import sys
 from pathlib import Path
@@ -26,6 +27,10 @@ def use_quiet_loopback() -> None:
         "VLLM_NO_USAGE_STATS": "1",
     }.items():
         os.environ.setdefault(name, value)
+    # vLLM logs a missing CPU library before it reads its level, and torch a missing CUDA toolkit.
+    # The plugin needs neither.
+    logging.getLogger("vllm").setLevel(os.environ["VLLM_LOGGING_LEVEL"].upper())
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
 
 
 def use_cpu() -> None:
