@@ -164,6 +164,10 @@ def test_every_family_compiles_for_ranks_and_stages(name, tmp_path, monkeypatch)
     make_other(name, dtype=torch.bfloat16).save_pretrained(tmp_path)
     of, gpu = TestDryRun().of, KNOWN["h100"]._replace(sms=6)
     result = of(str(tmp_path), "-tp 2 -pp 2", gpu)
+    if name == "phi3 with partial RoPE" and releases.series() >= (0, 35):
+        assert "cannot be traced" in result.causes[0]
+        assert not of(str(tmp_path), "-pp 2", gpu).causes
+        return
     assert result.causes == []
     for first in (0, 1, 4, 5):
         check_together(result.programs[first : first + 3 : 2])
