@@ -160,14 +160,14 @@ class TestDryRun:
 @pytest.mark.skipif(ON_GPU, reason="it needs vLLM on its CPU platform, as the command has it")
 @pytest.mark.parametrize("name", [*OTHERS, *MIXTURES])
 def test_every_family_compiles_for_ranks_and_stages(name, tmp_path, monkeypatch):
+    from vllm.model_executor.models.transformers.fuser import get_fusers
+
+    # vLLM caches these by class, so a second Phi-3 would get the first one's QKV split.
+    get_fusers.cache_clear()
     monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
     make_other(name, dtype=torch.bfloat16).save_pretrained(tmp_path)
     of, gpu = TestDryRun().of, KNOWN["h100"]._replace(sms=6)
     result = of(str(tmp_path), "-tp 2 -pp 2", gpu)
-    if name == "phi3 with partial RoPE" and releases.series() >= (0, 35):
-        assert "cannot be traced" in result.causes[0]
-        assert not of(str(tmp_path), "-pp 2", gpu).causes
-        return
     assert result.causes == []
     for first in (0, 1, 4, 5):
         check_together(result.programs[first : first + 3 : 2])
