@@ -1,6 +1,6 @@
 """Every lasting change that the plugin makes to vLLM where vLLM offers no extension point.
 
-Only the first two are made in a process that does not use the plugin. `worker/cpu.py` holds the
+Only the first two are made in a process that does not use the plugin. `worker/cpu/` holds the
 stand-ins for a machine without a GPU, and a trace undoes its own changes.
 """
 

@@ -11,7 +11,7 @@ from vllm_mpk.ops.experts import choose_experts, run_experts
 ORDERS = {  # Each back end leaves `w13_weight` in its own order.
     "TRITON": GateOrder(),
     "BATCHED_TRITON": GateOrder(),
-    "CPU": GateOrder(),  # This is how cpu.py leaves it.
+    "CPU": GateOrder(),  # This is how the CPU stand-in leaves it.
     "FLASHINFER_CUTLASS": GateOrder(up_first=True),
     "FLASHINFER_CUTEDSL": GateOrder(up_first=True, block=32),
 }

@@ -1,6 +1,6 @@
 """Lets vLLM's CUDA wheel serve on a CPU, by standing in for the CPU operators that it lacks.
 
-Importing this module patches vLLM. Only the plugin's own worker does so, and only without a GPU.
+Importing this package patches vLLM. Only the plugin's own worker does so, and only without a GPU.
 """
 
 from vllm.v1.worker.cpu_worker import CPUWorker as Worker  # isort: skip (it must patch torch first)
@@ -15,12 +15,11 @@ from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.triton_utils import tl
-from vllm.v1.attention.backends import cpu_attn
-from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import gumbel, sampler
 
 from vllm_mpk.engines.vllm.worker import experts
+from vllm_mpk.engines.vllm.worker.cpu import attention  # noqa: F401 (it registers itself)
 
 __all__ = ["Worker"]
 
@@ -28,75 +27,6 @@ _ACTIVATIONS = (  # Layers look these operators up, even if they never call them
     *("silu_and_mul", "mul_and_silu", "gelu_and_mul", "gelu_tanh_and_mul"),
     *("gelu_new", "gelu_fast", "gelu_quick", "relu_squared"),
 )
-
-
-class MetadataBuilder(cpu_attn.CPUAttentionMetadataBuilder):
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, **hints: Any) -> Any:
-        return common_attn_metadata
-
-
-class TorchAttention(cpu_attn.CPUAttentionBackendImpl):
-    """Serves stock steps, on the GPU's cache layout: [blocks, heads, block size, K and V]."""
-
-    def do_kv_cache_update(
-        self,
-        layer: Any,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        cache: torch.Tensor,
-        slots: torch.Tensor,
-    ) -> None:
-        live, block_size = slots >= 0, cache.shape[2]
-        entries = torch.cat([key, value], -1)[: len(slots)]
-        cache[slots[live] // block_size, :, slots[live] % block_size] = entries[live]
-
-    def forward(
-        self,
-        layer: Any,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        cache: torch.Tensor,
-        batch: Any,
-        output: torch.Tensor,
-        **scales: Any,
-    ) -> torch.Tensor:
-        if self.alibi_slopes is not None or self.sinks is not None:
-            raise NotImplementedError("ALiBi and attention sinks need a GPU")
-        if batch is None:  # This is a dummy run.
-            return output.zero_()
-        block_size, starts = cache.shape[2], batch.query_start_loc.tolist()
-        for row, length in enumerate(batch.seq_lens[: batch.num_reqs].tolist()):
-            tokens = slice(starts[row], starts[row + 1])
-            window = layer.sliding_window or length
-            # Blocks before the window may have been freed.
-            at = torch.arange(max(0, length - (tokens.stop - tokens.start) + 1 - window), length)
-            entries = cache[batch.block_table_tensor[row, at // block_size], :, at % block_size]
-            age = at[tokens.start - tokens.stop :, None] - at
-            visible = (age >= 0) & (age < window)
-            keys, values = entries.float().chunk(2, -1)
-            queries = query[tokens].float().unflatten(1, (keys.shape[1], -1))
-            scores = torch.einsum("thgd,phd->hgtp", queries, keys) * self.scale
-            if cap := self.logits_soft_cap:
-                scores = cap * (scores / cap).tanh()
-            weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
-            output[tokens] = torch.einsum("hgtp,phd->thgd", weights, values).flatten(1, 2)
-        return output
-
-
-@register_backend(AttentionBackendEnum.CPU_ATTN)
-class Backend(cpu_attn.CPUAttentionBackend):
-    @staticmethod
-    def get_impl_cls() -> type:
-        return TorchAttention
-
-    @staticmethod
-    def get_builder_cls() -> type:
-        return MetadataBuilder
-
-    @staticmethod
-    def get_supported_kernel_block_sizes(*args: Any, **kwargs: Any) -> list[Any]:
-        return [cpu_attn.MultipleOf(16)]
 
 
 def _sample(

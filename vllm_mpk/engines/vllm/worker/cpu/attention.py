@@ -1,0 +1,76 @@
+"""Stands in for the attention back end. Importing this module registers it."""
+
+from typing import Any
+
+import torch
+from vllm.v1.attention.backends import cpu_attn
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+
+class MetadataBuilder(cpu_attn.CPUAttentionMetadataBuilder):
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, **hints: Any) -> Any:
+        return common_attn_metadata
+
+
+class TorchAttention(cpu_attn.CPUAttentionBackendImpl):
+    """Serves stock steps, on the GPU's cache layout: [blocks, heads, block size, K and V]."""
+
+    def do_kv_cache_update(
+        self,
+        layer: Any,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        cache: torch.Tensor,
+        slots: torch.Tensor,
+    ) -> None:
+        live, block_size = slots >= 0, cache.shape[2]
+        entries = torch.cat([key, value], -1)[: len(slots)]
+        cache[slots[live] // block_size, :, slots[live] % block_size] = entries[live]
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        cache: torch.Tensor,
+        batch: Any,
+        output: torch.Tensor,
+        **scales: Any,
+    ) -> torch.Tensor:
+        if self.alibi_slopes is not None or self.sinks is not None:
+            raise NotImplementedError("ALiBi and attention sinks need a GPU")
+        if batch is None:  # This is a dummy run.
+            return output.zero_()
+        block_size, starts = cache.shape[2], batch.query_start_loc.tolist()
+        for row, length in enumerate(batch.seq_lens[: batch.num_reqs].tolist()):
+            tokens = slice(starts[row], starts[row + 1])
+            window = layer.sliding_window or length
+            # Blocks before the window may have been freed.
+            at = torch.arange(max(0, length - (tokens.stop - tokens.start) + 1 - window), length)
+            entries = cache[batch.block_table_tensor[row, at // block_size], :, at % block_size]
+            age = at[tokens.start - tokens.stop :, None] - at
+            visible = (age >= 0) & (age < window)
+            keys, values = entries.float().chunk(2, -1)
+            queries = query[tokens].float().unflatten(1, (keys.shape[1], -1))
+            scores = torch.einsum("thgd,phd->hgtp", queries, keys) * self.scale
+            if cap := self.logits_soft_cap:
+                scores = cap * (scores / cap).tanh()
+            weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+            output[tokens] = torch.einsum("hgtp,phd->thgd", weights, values).flatten(1, 2)
+        return output
+
+
+@register_backend(AttentionBackendEnum.CPU_ATTN)
+class Backend(cpu_attn.CPUAttentionBackend):
+    @staticmethod
+    def get_impl_cls() -> type:
+        return TorchAttention
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return MetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(*args: Any, **kwargs: Any) -> list[Any]:
+        return [cpu_attn.MultipleOf(16)]
