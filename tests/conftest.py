@@ -10,6 +10,7 @@ from pathlib import Path
 import forking
 import heap
 import pytest
+from causes import causes_in
 
 TESTS = Path(__file__).parent
 ENGINE_FOLDERS = {TESTS / "vllm", TESTS / "sglang"}
@@ -56,6 +57,10 @@ def pytest_collection(session):
         from harness.side_by_side import share_the_gpu
 
         share_the_gpu()
+        if torch.cuda.device_count() and hasattr(session.config, "workerinput"):
+            from cubins import take_turns_to_build
+
+            take_turns_to_build()
     collected = yield
     heap.freeze()
     return collected
@@ -70,9 +75,29 @@ def pytest_itemcollected(item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """Workers start with the slow tests, so that none is left with several at the end."""
+    """Workers start with the slow tests, so that none is left with several at the end.
+
+    Kernels that trap come last. While the driver recovers from one, it can hold up every other
+    process on the GPU for most of a minute.
+    """
+    import torch
+
+    def turn(item):
+        traps = torch.cuda.device_count() > 0 and bool(item.get_closest_marker("traps"))
+        return traps, not item.get_closest_marker("slow")
+
     if hasattr(config, "workerinput"):
-        items.sort(key=lambda item: not item.get_closest_marker("slow"))
+        items.sort(key=turn)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A failure shows the errors of other processes too, even if captured output is not shown."""
+    report = yield
+    if report.failed and hasattr(report.longrepr, "addsection"):
+        for cause in causes_in(f"{report.capstdout}\n{report.capstderr}"):
+            report.longrepr.addsection("An error in the test's output", cause)
+    return report
 
 
 def shared_fixtures_of(item):

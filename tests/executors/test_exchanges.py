@@ -225,6 +225,7 @@ LOSSES = {
 
 
 @pytest.mark.slow
+@pytest.mark.traps
 @pytest.mark.parametrize("awaited", LOSSES)
 def test_a_lost_peer_ends_in_a_named_time_out(device, awaited):
     # The trap costs a process its CUDA context, so it gets one of its own.

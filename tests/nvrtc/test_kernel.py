@@ -216,6 +216,7 @@ except RuntimeError:
 
 
 @pytest.mark.gpu
+@pytest.mark.traps
 @pytest.mark.parametrize("drop", DROPS.values(), ids=DROPS)
 def test_a_dropped_dependency_ends_in_a_named_time_out(drop):
     # The trap costs a process its CUDA context, so it gets one of its own.

@@ -1,8 +1,11 @@
 """Ways to run NVRTC less often, since each megakernel takes about four seconds to build."""
 
+import fcntl
 import functools
 import hashlib
+import os
 import pickle
+import tempfile
 import weakref
 from pathlib import Path
 
@@ -14,6 +17,7 @@ from vllm_mpk.runtime.cache import cache_folder, read_sealed, write_sealed
 from vllm_mpk.targets import SM90
 
 ROOT = Path(__file__).parents[2]
+LOCKS = Path(tempfile.gettempdir()) / f"vllm-mpk-builds-{os.getuid()}"
 
 
 @functools.cache
@@ -43,6 +47,20 @@ def cached(compile_kernel):
         return outcome
 
     return compile_once
+
+
+def take_turns_to_build():
+    """Workers often need one kernel at the same time. One then builds it, and the others wait."""
+    build_kernel = build.build
+
+    def build_in_turn(program, row_limit, *args, **options):
+        digest = hashlib.sha256(build.kernel_source(program, row_limit).encode()).hexdigest()
+        LOCKS.mkdir(exist_ok=True)
+        with (LOCKS / digest).open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            return build_kernel(program, row_limit, *args, **options)
+
+    build.build = build_in_turn
 
 
 class KernelsOnDemand(dict):

@@ -32,7 +32,10 @@ PLAIN = {
 
 def run(command, **options):
     options = {"env": PLAIN, **options}
-    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    if done.returncode:  # A failure's report is drawn from the test's output.
+        print(done.stdout, done.stderr, sep="\n")
+    return done
 
 
 @contextmanager
@@ -57,6 +60,10 @@ def serving(command, log=None, **variables):
             else:
                 raise TimeoutError("the server was not healthy after ten minutes")
             yield client
+    except BaseException:
+        if log:  # The failure's report is drawn from the test's output.
+            print(Path(log.name).read_text(errors="replace"))
+        raise
     finally:
         server.terminate()
         server.wait(120)

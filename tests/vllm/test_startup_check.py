@@ -139,6 +139,7 @@ def test_an_untested_attention_back_end_is_declined_by_name(tmp_path, monkeypatc
 
 
 @pytest.mark.slow
+@pytest.mark.traps
 def test_a_dropped_signal_fails_health_by_name_and_sends_no_token(tmp_path):
     path = save(make_model("qwen3", dtype=torch.bfloat16), tmp_path / "model")
     flags = (
