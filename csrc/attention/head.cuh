@@ -37,10 +37,11 @@ struct Head {
     return head;
   }
 
-  __device__ void store(Half* to) const {
+  template <class T, class Narrow>
+  __device__ void store(T* to, Narrow narrow) const {
     to += ptx::lane();
 #pragma unroll
-    for (int j = 0; j < kPerLane; ++j) to[32 * j] = ptx::narrow(at[j]);
+    for (int j = 0; j < kPerLane; ++j) to[32 * j] = narrow(at[j]);
   }
 
   __device__ float dot(const Head& other) const {

@@ -1,12 +1,15 @@
 // This file reads and writes the engine's paged KV cache in place, for the KV head of a task.
 //
 // The loader gathers the cache into ring stages by cp.async, since one key is too small for a TMA
-// copy. The padding puts the eight positions that an ldmatrix reads in different banks.
+// copy. One warp takes in a slice of kPositions positions at a time. A stage holds one slice of a
+// 16-bit cache, or two of an FP8 cache, side by side:
 //
-//                               <--------------- kPitch --------------->
-//     position 0                | key: kHeadSize | value: kHeadSize | 8 |
-//        ...
-//     position kPositions - 1   | key            | value            | 8 |
+//                               <------------------ kPitch ------------------>
+//     16 bits   position i      | key               | value             | 16 |
+//     FP8       position i      | key     | value   | key     | value   | 16 |
+//                               <---- slice 0 ----> <----- slice 1 ---->
+//
+// The 16 bytes of padding put the eight positions that an ldmatrix reads in different banks.
 #pragma once
 
 #include "attention/head.cuh"
@@ -18,10 +21,31 @@ namespace mpk {
 template <class Op>
 struct KvCache {
   static constexpr int kHeadSize = Op::kHeadSize;
-  static constexpr int kPositions = Op::kStagePositions;
-  static constexpr int kPitch = 2 * kHeadSize + 8;
+  static constexpr int kPositions = Op::kSlicePositions;
+  static constexpr bool kIsFp8 = Op::key_scale != kAbsent;
+  static constexpr int kElementBytes = kIsFp8 ? 1 : sizeof(Half);
+  static constexpr int kHeadBytes = kHeadSize * kElementBytes;
+  static constexpr int kSlices = sizeof(Half) / kElementBytes;
+  static constexpr int kStagePositions = kSlices * kPositions;
+  static constexpr int kPitch = kSlices * 2 * kHeadBytes + 16;
   static_assert(kPositions <= 32, "a lane finds the address of each position");
-  static_assert(kPositions * kPitch * sizeof(Half) <= kStageBytes);
+  static_assert(kPositions * kPitch <= kStageBytes);
+
+  static __device__ u32 kv_head(const Role& role) { return role.tile().begin / Op::kGroupSize; }
+
+  // An FP8 cache holds each key and value over its head's scale.
+  struct Scales {
+    float key = 1;
+    float value = 1;
+  };
+
+  static __device__ Scales load_scales(const Role& role) {
+    if constexpr (kIsFp8)
+      return {*role.operand<float>(Op::key_scale, kv_head(role)),
+              *role.operand<float>(Op::value_scale, kv_head(role))};
+    else
+      return {};
+  }
 
   // A layer has a block table of its own if the model's layers have different sliding windows.
   static __device__ const int* block_table(const Role& role, u32 row) {
@@ -41,66 +65,87 @@ struct KvCache {
   }
 
   // The key and value caches have the same strides, for [KV block][KV head][position in block].
+  // The result is in bytes.
   static __device__ i64 offset_of(const Role& role, i64 block_id, u32 position_in_block) {
-    return block_id * role.stride(Op::key_cache, 0) +
-           role.tile().begin / Op::kGroupSize * role.stride(Op::key_cache, 1) +
-           position_in_block * role.stride(Op::key_cache, 2);
+    return kElementBytes * (block_id * role.stride(Op::key_cache, 0) +
+                            kv_head(role) * role.stride(Op::key_cache, 1) +
+                            position_in_block * role.stride(Op::key_cache, 2));
   }
 
-  // This fills a stage for each kPositions positions of the item.
+  // This fills a stage for each kStagePositions positions of the item.
   static __device__ void load_item(Loader& loader, const Item& item) {
-    // Half a warp or a whole one copies a position, in vectors of eight elements.
-    constexpr int kPositionVectors = 2 * kHeadSize / 8;
-    constexpr int kPositionLanes = kPositionVectors > 16 ? 32 : 16;
+    // A quarter of a warp, a half or a whole one copies a position, in vectors of 16 bytes.
+    constexpr int kPositionVectors = 2 * kHeadBytes / 16;
+    constexpr int kPositionLanes = kPositionVectors > 16 ? 32 : kPositionVectors > 8 ? 16 : 8;
     constexpr int kLaneVectors = ceil_div(kPositionVectors, kPositionLanes);
     const u32 lane = loader.lane;
     const u32 block_size = loader.launch.step.block_size;
 
-    // Find the columns of the stage that this lane copies, and the cache that each comes from.
+    // Find the bytes of a slice that this lane copies, and the cache that each comes from.
     u32 columns[kLaneVectors];
-    const Half* caches[kLaneVectors];
+    const char* caches[kLaneVectors];
 #pragma unroll
     for (int j = 0; j < kLaneVectors; ++j) {
-      const u32 column = (lane % kPositionLanes + kPositionLanes * j) * 8;
+      const u32 column = (lane % kPositionLanes + kPositionLanes * j) * 16;
+      const int cache = column < kHeadBytes ? Op::key_cache : Op::value_cache;
       columns[j] = column;
-      caches[j] =
-          loader.operand(column < kHeadSize ? Op::key_cache : Op::value_cache) + column % kHeadSize;
+      caches[j] = loader.operand<char>(cache) + column % kHeadBytes;
     }
 
     // Lane i holds entry first_entry + i of the row's block table.
     u32 first_entry = item.begin / block_size;
     int block_id = loader.current_item().kv_blocks[lane];
-    for (u32 first = item.begin; first < item.end; first += kPositions) {
-      // Lane i finds the offset of the stage's position i. Slots past the end may hold anything,
-      // even NaN, so the last position stands in for them.
+
+    // Lane i finds the offset of the slice's position i. Slots past the end may hold anything, even
+    // NaN, so the last position stands in for them.
+    const auto locate_slice = [&](u32 first) {
       const u32 position = min(first + lane, item.end - 1);
       const u32 entry = position / block_size;
       if (__any_sync(kAllLanes, entry >= first_entry + 32)) {
         first_entry = first / block_size;
         block_id = load_block_id(loader, item, first);
       }
-      const i64 offset = offset_of(loader, __shfl_sync(kAllLanes, block_id, entry - first_entry),
-                                   position % block_size);
+      return offset_of(loader, __shfl_sync(kAllLanes, block_id, entry - first_entry),
+                       position % block_size);
+    };
 
-      // Copy the positions, one or two at a time.
-      loader.cp_async_stage([&](char* stage) {
+    // The warp copies a slice's positions, a few at a time.
+    const auto copy_slice = [&](char* slice, i64 offset) {
 #pragma unroll 16
-        for (int i = 0; i < kPositions * kPositionLanes / 32; ++i) {
-          const int in_stage = i * (32 / kPositionLanes) + lane / kPositionLanes;
-          Half* to = reinterpret_cast<Half*>(stage) + in_stage * kPitch + columns[0];
-          const i64 from = __shfl_sync(kAllLanes, offset, in_stage);
+      for (int i = 0; i < kPositions * kPositionLanes / 32; ++i) {
+        const int in_slice = i * (32 / kPositionLanes) + lane / kPositionLanes;
+        char* to = slice + in_slice * kPitch + columns[0];
+        const i64 from = __shfl_sync(kAllLanes, offset, in_slice);
 #pragma unroll
-          for (int j = 0; j < kLaneVectors; ++j) {
-            if (kPositionVectors % kPositionLanes == 0 || columns[j] < 2 * kHeadSize)
-              ptx::cp_async_16(to + 8 * kPositionLanes * j, caches[j] + from);
-          }
+        for (int j = 0; j < kLaneVectors; ++j) {
+          if (kPositionVectors % kPositionLanes == 0 || columns[j] < 2 * kHeadBytes)
+            ptx::cp_async_16(to + 16 * kPositionLanes * j, caches[j] + from);
         }
+      }
+    };
+
+    for (u32 first = item.begin; first < item.end; first += kStagePositions) {
+      const bool has_second = kSlices > 1 && first + kPositions < item.end;
+      const i64 offset = locate_slice(first);
+      const i64 second_offset = has_second ? locate_slice(first + kPositions) : 0;
+      loader.cp_async_stage([&](char* stage) {
+        copy_slice(stage, offset);
+        if (has_second) copy_slice(stage + 2 * kHeadBytes, second_offset);
       });
     }
   }
 
-  // The row's slot refers to the step's block table. In a layer's own table, the position in the
-  // block is the same, and only the block's id differs.
+  // The result is what a later step will read of this key or value, without its scale.
+  static __device__ Head<Op> as_stored(Head<Op> head, float scale) {
+    if constexpr (kIsFp8) {
+#pragma unroll
+      for (float& x : head.at) x = ptx::widen_fp8(ptx::narrow_to_fp8(__fdividef(x, scale)));
+    }
+    return head;
+  }
+
+  // The key and the value come from as_stored. The row's slot refers to the step's block table. In
+  // a layer's own table, the position in the block is the same, and only the block's id differs.
   static __device__ void append(Worker& worker, u32 row, i64 slot, const Head<Op>& key,
                                 const Head<Op>& value) {
     const u32 block_size = worker.launch.step.block_size;
@@ -108,8 +153,16 @@ struct KvCache {
     if constexpr (Op::block_table != kAbsent)
       block_id = ptx::load(block_table(worker, row) + worker.shared.rows[row].past / block_size);
     const i64 offset = offset_of(worker, block_id, u32(slot) % block_size);
-    key.store(worker.operand(Op::key_cache) + offset);
-    value.store(worker.operand(Op::value_cache) + offset);
+    store(key, worker.operand<char>(Op::key_cache) + offset);
+    store(value, worker.operand<char>(Op::value_cache) + offset);
+  }
+
+ private:
+  static __device__ void store(const Head<Op>& head, char* to) {
+    if constexpr (kIsFp8)
+      head.store(to, ptx::narrow_to_fp8);
+    else
+      head.store(reinterpret_cast<Half*>(to), ptx::narrow);
   }
 };
 

@@ -15,6 +15,12 @@
 //                                     +--------------------+---------------+
 //
 // The eight lanes that have the same heads are four apart.
+//
+// An FP8 cache is multiplied in float16, to which one instruction widens a pair. An ldmatrix then
+// gives a lane four values, and so another order of d:
+//
+//     of K     d = 4 (lane % 4) + 0, 1, 2, 3 of a position. The queries are read in that order too.
+//     of V^T   d = 2 (lane / 4) + 0, 1 of two positions. Those are the lane's two rows of O^T.
 #pragma once
 
 #include "attention/kv_cache.cuh"
@@ -26,7 +32,9 @@ template <class Op>
 struct OnlineSoftmax {
   static constexpr int kHeadSize = Op::kHeadSize;
   static constexpr int kPitch = KvCache<Op>::kPitch;
-  static constexpr int kScoreTiles = Op::kStagePositions / MMA_M;
+  static constexpr bool kIsFp8 = KvCache<Op>::kIsFp8;
+  static constexpr bool kInFloat16 = kFloat16 || kIsFp8;
+  static constexpr int kScoreTiles = Op::kSlicePositions / MMA_M;
   static constexpr int kOutputTiles = kHeadSize / MMA_M;
 
   // Each uint4 holds the B operands of two MMAs, and so covers 32 of d.
@@ -37,24 +45,49 @@ struct OnlineSoftmax {
   float running_sum[2] = {};
   float output[kOutputTiles][4] = {};  // It is not divided by the sum yet.
 
-  static __device__ float to_score(float dot) {
-    if constexpr (Op::kSoftCap != 0)
-      return __fmul_rn(tanhf(dot * (Op::kScale / Op::kSoftCap)), Op::kSoftCap * kLog2E);
-    else
-      return __fmul_rn(dot, Op::kScale * kLog2E);
+  static __device__ u32 narrow_pair(float first, float second) {
+    return kIsFp8 ? ptx::narrow_pair_to_float16(first, second) : ptx::narrow_pair(first, second);
   }
 
-  // This takes in one ring stage, of which only the first `positions` count.
-  __device__ void update(const Half* stage, u32 positions, u32 lane, const Queries& queries) {
+  template <int kWidth>
+  static __device__ void load_queries(Queries& queries, const Half (&heads)[MMA_N][kWidth],
+                                      u32 lane) {
+#pragma unroll
+    for (int j = 0; j < kHeadSize / 32; ++j) {
+      if constexpr (kIsFp8) {
+        const auto* from = reinterpret_cast<const uint2*>(heads[lane / 4] + 32 * j) + lane % 4;
+        queries[j] = {from[0].x, from[0].y, from[4].x, from[4].y};
+      } else {
+        queries[j] = ptx::ldmatrix(heads[lane % 8] + 32 * j + lane / 8 * 8);
+      }
+    }
+  }
+
+  // A lane's i-th output of a head has this d.
+  static __device__ u32 d_of(int i, u32 lane) {
+    return kIsFp8 ? i / 2 * 16 + lane / 4 * 2 + i % 2 : 8 * i + lane / 4;
+  }
+
+  static __device__ float to_score(float dot, float key_scale) {
+    if constexpr (Op::kSoftCap != 0)
+      return __fmul_rn(tanhf(dot * (key_scale * (Op::kScale / Op::kSoftCap))),
+                       Op::kSoftCap * kLog2E);
+    else
+      return __fmul_rn(dot, key_scale * (Op::kScale * kLog2E));
+  }
+
+  // This takes in one slice of a ring stage, of which only the first `positions` count.
+  __device__ void update(const char* slice, u32 positions, u32 lane, const Queries& queries,
+                         float key_scale) {
     // Compute S^T = K * Q^T.
     float scores[kScoreTiles][4] = {};
 #pragma unroll
     for (int j = 0; j < kHeadSize / 32; ++j) {
 #pragma unroll
       for (int t = 0; t < kScoreTiles; ++t) {
-        const Half* keys = stage + (MMA_M * t + lane % 16) * kPitch + 32 * j + lane / 16 * 8;
-        ptx::mma(scores[t], ptx::ldmatrix(keys), queries[j].x, queries[j].y);
-        ptx::mma(scores[t], ptx::ldmatrix(keys + MMA_K), queries[j].z, queries[j].w);
+        const auto [first, second] = load_keys(slice + MMA_M * t * kPitch, j, lane);
+        ptx::mma<kInFloat16>(scores[t], first, queries[j].x, queries[j].y);
+        ptx::mma<kInFloat16>(scores[t], second, queries[j].z, queries[j].w);
       }
     }
 
@@ -68,7 +101,7 @@ struct OnlineSoftmax {
 #pragma unroll
       for (int i = 0; i < 2 * kScoreTiles; ++i) {
         const bool is_visible = 8 * i + lane / 4 < positions;
-        score(i) = is_visible ? to_score(score(i)) : ptx::minus_infinity();
+        score(i) = is_visible ? to_score(score(i), key_scale) : ptx::minus_infinity();
         new_max = fmaxf(new_max, score(i));
       }
       new_max = ptx::warp_max</*kStride=*/4>(new_max);
@@ -95,13 +128,54 @@ struct OnlineSoftmax {
     // Add V^T * P^T to O^T. A transpose turns P's accumulators into B operands.
 #pragma unroll
     for (int t = 0; t < kScoreTiles; ++t) {
-      const u32 b0 = ptx::movmatrix_transpose(ptx::narrow_pair(scores[t][0], scores[t][1]));
-      const u32 b1 = ptx::movmatrix_transpose(ptx::narrow_pair(scores[t][2], scores[t][3]));
-      const Half* values =
-          stage + (MMA_K * t + lane / 16 * 8 + lane % 8) * kPitch + kHeadSize + lane / 8 % 2 * 8;
+      const u32 b0 = ptx::movmatrix_transpose(narrow_pair(scores[t][0], scores[t][1]));
+      const u32 b1 = ptx::movmatrix_transpose(narrow_pair(scores[t][2], scores[t][3]));
 #pragma unroll
-      for (int i = 0; i < kOutputTiles; ++i)
-        ptx::mma(output[i], ptx::ldmatrix_transposed(values + MMA_M * i), b0, b1);
+      for (int j = 0; j < kHeadSize / 32; ++j) {
+        const auto [first, second] = load_values(slice + MMA_K * t * kPitch, j, lane);
+        ptx::mma<kInFloat16>(output[2 * j], first, b0, b1);
+        ptx::mma<kInFloat16>(output[2 * j + 1], second, b0, b1);
+      }
+    }
+  }
+
+ private:
+  // These are the A operands of two MMAs: 16 positions, and 32 of d from 32 j on.
+  struct Operands {
+    uint4 first;
+    uint4 second;
+  };
+
+  static __device__ Operands load_keys(const char* positions, int j, u32 lane) {
+    const char* from = positions + lane % 16 * kPitch + lane / 16 * 16;
+    if constexpr (kIsFp8) {
+      const auto widen = [](u32 low_row, u32 high_row) -> uint4 {
+        return {ptx::fp8_to_float16_pair(low_row), ptx::fp8_to_float16_pair(high_row),
+                ptx::fp8_to_float16_pair(low_row >> 16), ptx::fp8_to_float16_pair(high_row >> 16)};
+      };
+      const uint4 bytes = ptx::ldmatrix(from + 32 * j);
+      return {widen(bytes.x, bytes.y), widen(bytes.z, bytes.w)};
+    } else {
+      return {ptx::ldmatrix(from + 64 * j), ptx::ldmatrix(from + 64 * j + 32)};
+    }
+  }
+
+  static __device__ Operands load_values(const char* positions, int j, u32 lane) {
+    const u32 position = lane / 16 * 8 + lane % 8;
+    const char* from = positions + position * kPitch + KvCache<Op>::kHeadBytes + lane / 8 % 2 * 16;
+    if constexpr (kIsFp8) {
+      const auto widen = [](u32 early, u32 late) -> uint4 {
+        // Sort the bytes by d first, and by position second.
+        early = __byte_perm(early, 0, 0x3120);
+        late = __byte_perm(late, 0, 0x3120);
+        return {ptx::fp8_to_float16_pair(early), ptx::fp8_to_float16_pair(early >> 16),
+                ptx::fp8_to_float16_pair(late), ptx::fp8_to_float16_pair(late >> 16)};
+      };
+      const uint4 bytes = ptx::ldmatrix_transposed(from + 32 * j);
+      return {widen(bytes.x, bytes.z), widen(bytes.y, bytes.w)};
+    } else {
+      return {ptx::ldmatrix_transposed(from + 64 * j),
+              ptx::ldmatrix_transposed(from + 64 * j + 32)};
     }
   }
 };

@@ -28,8 +28,8 @@ struct Splits {
   __device__ explicit Splits(u32 past) : length(past - window_start<Op>(past)), count(1) {
     const u32 visible = length;
     if (Op::kMaxSplits == 1 || visible < Op::kSplitFrom) return;
-    const u32 stages = ceil_div(visible, Op::kMaxSplits * Op::kStagePositions);
-    length = max(stages * Op::kStagePositions, Op::kMinSpan);
+    const u32 slices = ceil_div(visible, Op::kMaxSplits * Op::kSlicePositions);
+    length = max(slices * Op::kSlicePositions, Op::kMinSpan);
     count = ceil_div(visible, length);
   }
 };

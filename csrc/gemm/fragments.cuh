@@ -27,6 +27,11 @@ namespace mpk {
 // Each vector makes the A operands of two MMAs.
 using MmaOperands = uint4[kVectors][2];
 
+// A lane's vector 0 starts at this k of a k-block, in A and in B.
+__device__ inline u32 first_k_of(const Worker& worker) {
+  return worker.warp * WARP_K + worker.lane % 4 * 8;
+}
+
 // The arguments of the worker's task must be K and the norm's epsilon.
 template <class Op>
 struct Fragments {
@@ -34,8 +39,8 @@ struct Fragments {
   const u32 k = worker.arguments().size;
   const u32 num_k_blocks = ceil_div(k, BLOCK_K);
   const bool is_normed = worker.has(Op::norm);
-  const u32 lane_k = worker.warp * WARP_K + worker.lane % 4 * 8;  // Vector 0 starts at this k.
-  uint4 values[2][kVectors] = {};                                 // The lane has two MMA rows.
+  const u32 lane_k = first_k_of(worker);
+  uint4 values[2][kVectors] = {};  // The lane has two MMA rows.
   uint4 norm[kVectors] = {};
 
   // Only this many of the lane's vectors lie within K. Beyond K a stage holds stale bytes, which
@@ -83,8 +88,16 @@ struct Fragments {
       a[v][0] = {low.x, high.x, low.y, high.y};
       a[v][1] = {low.z, high.z, low.w, high.w};
     }
-    if (!is_normed) return {};
+    const float2 squares = is_normed ? apply_norm(a) : float2{};
+    if constexpr (Op::Format::kGain != 1) apply_gain(a);
+    return squares;
+  }
 
+  // This lane holds element [m][m] of an 8 x 8 accumulator.
+  static __device__ u32 diagonal_lane(u32 m) { return 4 * m + m / 2; }
+
+ private:
+  __device__ float2 apply_norm(MmaOperands& a) const {
     // Sum the squares on the tensor cores, then multiply by the norm's weight.
     float squares[2][4] = {};
     const auto normalize = [&](uint4& x, u32 norm0, u32 norm1) {
@@ -103,10 +116,19 @@ struct Fragments {
                                : float2{squares[0][0], squares[1][2]};
   }
 
-  // This lane holds element [m][m] of an 8 x 8 accumulator.
-  static __device__ u32 diagonal_lane(u32 m) { return 4 * m + m / 2; }
+  static __device__ void apply_gain(MmaOperands& a) {
+    const u32 gain = ptx::narrow_pair(Op::Format::kGain, Op::Format::kGain);
+#pragma unroll
+    for (int i = 0; i < 2 * kVectors; ++i) {
+      uint4& x = a[i / 2][i % 2];
+      x.x = ptx::multiply_pairs(x.x, gain);
+      x.z = ptx::multiply_pairs(x.z, gain);
+      if constexpr (kLaneRows == 1) continue;
+      x.y = ptx::multiply_pairs(x.y, gain);
+      x.w = ptx::multiply_pairs(x.w, gain);
+    }
+  }
 
- private:
   // Gemma's norm multiplies by 1 + weight. An FMA does not round that sum, which would lose the
   // weight's low bits.
   __device__ u32 weigh(u32 x, u32 weight) const {

@@ -3,29 +3,46 @@
 #pragma once
 
 #include "gemm/fragments.cuh"
+#include "gemm/stage.cuh"
 
 namespace mpk {
 
+using MmaTile = float[4];  // It has the layout of ptx::mma's `acc`.
+
 // These are one warp's partial sums over its part of K, for one m-block and one n-block.
 struct Accumulators {
-  float c[kMmaTiles][4] = {};  // Each MMA tile has the layout of ptx::mma's `acc`.
-  float squares[2] = {};       // A fused norm needs these, for the lane's two MMA rows.
+  MmaTile c[kMmaTiles] = {};
+  float squares[2] = {};  // A fused norm needs these, for the lane's two MMA rows.
 };
 
-// The lane reads `vectors` vectors of weight row lane / 4, from byte `offset` of the stage on. The
-// stage is released only by the last m-block that uses it.
+// This adds the stage's products to `acc`, which has an element for each of its MMA tiles. Only the
+// lane's first `vectors` lie within K. The stage is released only by the last m-block that uses it.
 template <class Op>
-__device__ void multiply_stage(Worker& worker, u32 offset, u32 vectors, const MmaOperands& a,
-                               bool is_last_m_block, float (&acc)[4]) {
-  // Wait at the full barrier, and read the B fragments.
-  const uint4* weights = reinterpret_cast<const uint4*>(worker.await_stage() + offset);
-  uint4 b[kVectors] = {};
+__device__ void multiply_stage(Worker& worker, u32 vectors, const MmaOperands& a,
+                               bool is_last_m_block, MmaTile* acc) {
+  using Format = typename Op::Format;
+  using Stage = WeightStage<Format>;
+  using Vector = typename Format::Vector;
+
+  // Wait at the full barrier, and read the B fragments and their scales.
+  const char* stage = worker.await_stage();
+  const char* own = stage + worker.lane / 4 * Stage::kPitch + Stage::bytes_of(first_k_of(worker));
+  Vector stored[Stage::kTiles][kVectors] = {};
+  [[maybe_unused]] float2 scales[Stage::kTiles];
   u32 read_bits = 0;
 #pragma unroll
-  for (int v = 0; v < kVectors; ++v) {
-    if (Op::kWholeKBlocks || v < vectors) {
-      b[v] = weights[4 * v];
-      read_bits |= b[v].w;
+  for (int t = 0; t < Stage::kTiles; ++t) {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      if (Op::kWholeKBlocks || v < vectors) {
+        stored[t][v] = reinterpret_cast<const Vector*>(own + t * MMA_N * Stage::kPitch)[4 * v];
+        read_bits |= stored[t][v].y;
+      }
+    }
+    if constexpr (Format::kScales > 0) {
+      const float* all = reinterpret_cast<const float*>(stage + Stage::kScalesOffset);
+      scales[t] = Format::read(all, t, worker.warp, worker.lane);
+      read_bits |= __float_as_uint(scales[t].x);
     }
   }
 
@@ -34,14 +51,37 @@ __device__ void multiply_stage(Worker& worker, u32 offset, u32 vectors, const Mm
   worker.ring.advance();
 
   // Issue the MMAs in two chains, since those on one accumulator run one after another.
-  float second_acc[4] = {};
+  if constexpr (Format::kScales == 0) {
+    MmaTile second = {};
 #pragma unroll
-  for (int v = 0; v < kVectors; ++v) {
-    ptx::mma(acc, a[v][0], b[v].x, b[v].y);
-    ptx::mma(second_acc, a[v][1], b[v].z, b[v].w);
+    for (int v = 0; v < kVectors; ++v) {
+      const uint4 b = Format::widen(stored[0][v]);
+      ptx::mma(acc[0], a[v][0], b.x, b.y);
+      ptx::mma(second, a[v][1], b.z, b.w);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) acc[0][i] += second[i];
+  } else {
+    // Each MMA tile is a chain, and its sums are scaled as they are added.
+    MmaTile sums[Stage::kTiles] = {};
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+#pragma unroll
+      for (int t = 0; t < Stage::kTiles; ++t) {
+        const uint4 b = Format::widen(stored[t][v]);
+        ptx::mma(sums[t], a[v][0], b.x, b.y);
+        ptx::mma(sums[t], a[v][1], b.z, b.w);
+      }
+    }
+#pragma unroll
+    for (int t = 0; t < Stage::kTiles; ++t) {
+#pragma unroll
+      for (int i = 0; i < 2 * kLaneRows; ++i) {
+        const float scale = (i % 2 ? scales[t].y : scales[t].x) * Format::kScaleGain;
+        acc[t][i] = fmaf(sums[t][i], scale, acc[t][i]);
+      }
+    }
   }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) acc[i] += second_acc[i];
 }
 
 }  // namespace mpk

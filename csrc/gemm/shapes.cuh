@@ -6,12 +6,12 @@
 // registers, where it takes no shared memory whatever K is.
 //
 // A task's tile is a range of N. It is cut into n-blocks, and K is cut into k-blocks. A ring stage
-// holds the weights of one MMA tile of an n-block, for one k-block:
+// holds one k-block of one MMA tile of an n-block, or of two tiles in FP8 (see stage.cuh):
 //
 //                  <-------------- BLOCK_K = 1024 -------------->
 //                   warp 0   warp 1                      warp 7
 //               ^  +--------+--------+------ ... -------+--------+
-//               |  |        :        :  MMA tile 0      :        |  MMA_N = 8 weight rows, a stage
+//               |  |        :        :  MMA tile 0      :        |  MMA_N = 8 weight rows
 //               |  +--------+--------+------ ... -------+--------+
 //     BLOCK_N = 64 |        :        :     ...          :        |
 //               |  +--------+--------+------ ... -------+--------+
@@ -40,12 +40,11 @@ constexpr int kVectors = WARP_K / 32;
 // A lane holds MMA rows lane / 4 and lane / 4 + 8. The kernel for 8 rows needs only the first.
 constexpr int kLaneRows = kRowLimit > 8 ? 2 : 1;
 
-// Eight lanes read 64 bytes from each of two weight rows at once. The padding puts those two in
-// different banks.
-constexpr int kWeightPadding = 64;
-constexpr int kWeightPitch = BLOCK_K * sizeof(Half) + kWeightPadding;
-static_assert(MMA_N * kWeightPitch <= kStageBytes);
-static_assert(kMmaTiles <= kStages, "a second m-block reads a k-block's stages again");
+// A rectangle of a matrix is given by two of these.
+struct Corner {
+  u32 output;
+  u32 k;
+};
 
 // An n-block has BLOCK_N weight rows, which `n` counts from 0. A gated GEMM, such as SwiGLU's,
 // gives half of them to the gate and half to the up projection of the same outputs:

@@ -74,7 +74,7 @@ struct ExpertPrefetch {
   u32 end = 0;
 
   static __device__ u32 weight_row_bytes(const Role& role) {
-    return role.arguments().size * sizeof(Half);
+    return ceil_div(ExpertWeights<Op>::Stage::bytes_of(role.arguments().size), 16) * 16;
   }
 
   // The prefetch starts where enqueue_gate_up would, if the prediction were right.
@@ -93,10 +93,9 @@ struct ExpertPrefetch {
     const u32 index = next + dispatcher.lane;
     const u32 bytes = weight_row_bytes(dispatcher);
     const bool issues = index < end && dispatcher.lane * bytes < kBytesPerPoll;
-    const int weight = index % 2 ? Op::up_weight : Op::weight;
     if (issues) {
       const u32 weight_row = index / 2 % Op::kInner;
-      ptx::tma_prefetch_l2(ExpertWeights<Op>::address(dispatcher, weight, expert, weight_row),
+      ptx::tma_prefetch_l2(ExpertWeights<Op>::address(dispatcher, index % 2, expert, weight_row),
                            bytes);
     }
     next += __popc(__ballot_sync(kAllLanes, issues));

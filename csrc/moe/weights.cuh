@@ -1,46 +1,39 @@
-// This file says where an expert's weight rows lie, in global memory and in a ring stage.
-//
-// The loader can issue only about 15 TMA copies a microsecond, which is too few if K is small. So
-// if a stage's eight weight rows are contiguous in memory, it is packed: two copies of four weight
-// rows fill it. The MMA's columns alternate between the two, whose padding avoids bank conflicts.
-//
-//     weight row    | 0 | 1 | 2 | 3 | padding | 4 | 5 | 6 | 7 |
-//     MMA column      0   2   4   6             1   3   5   7
-//
-// Otherwise each weight row has its own copy, kWeightPitch after the last, as in Linear.
+// This file says where an expert's weights and scales lie in global memory.
 #pragma once
 
-#include "gemm/shapes.cuh"
+#include "gemm/stage.cuh"
 #include "runtime/role.cuh"
 
 namespace mpk {
 
 template <class Op>
 struct ExpertWeights {
+  using Stage = WeightStage<typename Op::Format>;
+
   // The operand is viewed as [expert][run][weight row in the run][K]. An engine may interleave its
   // gate and up weights by runs, and any such order is then only a matter of strides.
-  static __device__ const Half* address(const Role& role, int id, u32 expert, u32 weight_row) {
+  static __device__ const char* address(const Role& role, bool is_up, u32 expert, u32 weight_row) {
+    const int id = is_up ? Op::up_weight : Op::weight;
     const u32 run_bits = Op::run_bits(role.body());
-    return role.operand(id, expert) + (weight_row >> run_bits) * role.stride(id, 1) +
-           (weight_row & ((1 << run_bits) - 1)) * role.stride(id, 2);
+    const u64 offset = expert * role.stride(id, 0) + (weight_row >> run_bits) * role.stride(id, 1) +
+                       (weight_row & ((1 << run_bits) - 1)) * role.stride(id, 2);
+    return role.operand<char>(id) + Stage::bytes_of(offset);
   }
 
-  static __device__ bool is_packed(const Role& role) {
-    const u32 k = role.arguments().size;
-    return k <= BLOCK_K && role.stride(Op::weight, 2) == k;
-  }
-
-  // The weight row of this MMA column starts at this byte of a stage.
-  static __device__ u32 offset_in_stage(const Role& role, u32 mma_column) {
-    const u32 bytes = role.arguments().size * sizeof(Half);
-    return is_packed(role) ? mma_column % 2 * (4 * bytes + kWeightPadding) + mma_column / 2 * bytes
-                           : mma_column * kWeightPitch;
-  }
-
-  // The sums of the n-block's weight row `lane` are at this n of the accumulators.
-  static __device__ u32 n_of_lane(const Role& role) {
-    const u32 lane = role.lane;
-    return is_packed(role) ? lane / 8 * 8 + lane % 4 * 2 + lane % 8 / 4 : lane;
+  // A stage's weight rows are evenly spaced. One MMA tile lies within a run, and a format with more
+  // tiles to a stage has scales, which rule interleaving out.
+  static __device__ StageSource source(const Role& role, bool is_up, u32 expert, Corner first,
+                                       Corner end) {
+    StageSource source{address(role, is_up, expert, first.output),
+                       static_cast<u32>(role.stride(Op::weight, 2))};
+    if constexpr (Op::scales != kAbsent) {
+      source.scales = role.operand<float>(is_up ? Op::up_scales : Op::scales, expert);
+      source.scale_strides[0] = role.stride(Op::scales, 1);
+      source.scale_strides[1] = role.stride(Op::scales, 2);
+    }
+    source.first = first;
+    source.last = Stage::last_from(first, end);
+    return source;
   }
 };
 

@@ -4,7 +4,7 @@
 // It follows flash-decoding (see attention/splits.cuh). Each split of each row is an item, and the
 // tile's parts share the items. An item's result does not depend on which of them takes it.
 //
-// An item's past streams through the ring. The warps take its stages round-robin, each with an
+// An item's past streams through the ring. The warps take its slices round-robin, each with an
 // online softmax of its own, and then combine those. The new token comes from the activations and
 // not from the cache, so the loader needs nothing from this iteration and can run ahead.
 #pragma once
@@ -19,7 +19,10 @@ namespace mpk {
 template <class Op>
 struct Attention {
   static constexpr int kHeadSize = Op::kHeadSize;
-  static constexpr int kPositions = Op::kStagePositions;
+  using Cache = KvCache<Op>;
+  using Softmax = OnlineSoftmax<Op>;
+  using Scales = typename Cache::Scales;
+  static constexpr int kPositions = Op::kSlicePositions;
   static constexpr int kPerLane = Head<Op>::kPerLane;
 
   // The dispatcher cuts the rows into items. Lane i cuts row i.
@@ -41,7 +44,7 @@ struct Attention {
       if (length > splits.length || (length == splits.length && other < row)) first_item += count;
     }
 
-    // Share them out. They are ragged if their lengths differ by more than one stage.
+    // Share them out. They are ragged if their lengths differ by more than one slice.
     const u32 longest = __reduce_max_sync(kAllLanes, splits.length);
     const u32 shortest = __reduce_min_sync(kAllLanes, splits.length);
     const bool is_ragged = longest > shortest + kPositions;
@@ -53,7 +56,7 @@ struct Attention {
       const u32 end = __shfl_sync(kAllLanes, past, owner);
       const u32 begin = window_start<Op>(end) + offset;
       const Item item{owner, split, begin, min(end, begin + length)};
-      kv_block = KvCache<Op>::load_block_id(dispatcher, item, item.begin);
+      kv_block = Cache::load_block_id(dispatcher, item, item.begin);
       return item;
     });
   }
@@ -61,12 +64,13 @@ struct Attention {
   // The loader streams each item's KV. The prefetcher only counts those stages.
 
   static __device__ void load(Loader& loader) {
-    loader.for_each_item([&](const Item& item) { KvCache<Op>::load_item(loader, item); });
+    loader.for_each_item([&](const Item& item) { Cache::load_item(loader, item); });
   }
 
   static __device__ void load(Prefetcher& prefetcher) {
     prefetcher.for_each_item([&](const Item& item) {
-      for (u32 first = item.begin; first < item.end; first += kPositions) prefetcher.skip_stage();
+      for (u32 first = item.begin; first < item.end; first += Cache::kStagePositions)
+        prefetcher.skip_stage();
     });
   }
 
@@ -88,9 +92,9 @@ struct Attention {
   };
 
   // This leaves the row's query for this warp's head in the scratch space.
-  static __device__ NewToken begin_row(Worker& worker, const Item& item, u32 head) {
+  static __device__ NewToken begin_row(Worker& worker, const Item& item, u32 head, Scales scales) {
     const u32 first_head = worker.tile().begin;
-    const u32 kv_head = first_head / Op::kGroupSize;
+    const u32 kv_head = Cache::kv_head(worker);
     Head<Op> query;
     Head<Op> key;
     Head<Op> value;
@@ -124,41 +128,44 @@ struct Attention {
 
     query = query.with_norm_and_rope(query_norm, cos_sin);
     key = key.with_norm_and_rope(key_norm, cos_sin);
-    query.store(worker.scratch<Scratch>().queries[worker.warp]);
+    query.store(worker.scratch<Scratch>().queries[worker.warp],
+                [](float x) { return Softmax::narrow_pair(x, 0); });
     if (item.split) return {};
+    key = Cache::as_stored(key, scales.key);
+    value = Cache::as_stored(value, scales.value);
 
     // One warp of the KV head's first tile writes the cache, unless the row is idle.
     const i64 slot = worker.shared.rows[item.row].slot;
     if (worker.warp == kWorkerWarps - 1 && first_head % Op::kGroupSize == 0 && slot >= 0)
-      KvCache<Op>::append(worker, item.row, slot, key, value);
-    return {OnlineSoftmax<Op>::to_score(query.dot(key)), value};
+      Cache::append(worker, item.row, slot, key, value);
+    return {Softmax::to_score(query.dot(key), scales.key), value};
   }
 
-  // This leaves the warp's softmax over its own stages in the scratch space.
-  static __device__ void attend_past(Worker& worker, const Item& item) {
+  // This leaves the warp's softmax over its own slices in the scratch space.
+  static __device__ void attend_past(Worker& worker, const Item& item, float key_scale) {
     // Load the queries of all heads as B operands.
     Scratch& scratch = worker.scratch<Scratch>();
     const u32 lane = worker.lane;
-    typename OnlineSoftmax<Op>::Queries queries;
-#pragma unroll
-    for (int j = 0; j < kPerLane; ++j)
-      queries[j] = ptx::ldmatrix(scratch.queries[lane % 8] + 32 * j + lane / 8 * 8);
+    typename Softmax::Queries queries;
+    Softmax::load_queries(queries, scratch.queries, lane);
 
-    // Main loop: every warp awaits and releases each stage, and one of them reads it.
-    OnlineSoftmax<Op> softmax;
-    u32 stage_count = 0;
+    // Main loop: every warp awaits and releases each stage, and one of them reads each slice.
+    Softmax softmax;
+    const u32 slice = worker.warp % Cache::kSlices;
+    u32 own = item.begin + worker.warp * kPositions;  // This warp's next slice starts here.
 #pragma unroll 1
-    for (u32 first = item.begin; first < item.end; first += kPositions) {
-      const Half* stage = reinterpret_cast<const Half*>(worker.await_stage());
+    for (u32 first = item.begin; first < item.end; first += Cache::kStagePositions) {
+      const char* stage = worker.await_stage();
       u32 read_bits = 0;
-      if (stage_count % kWorkerWarps == worker.warp) {
-        softmax.update(stage, item.end - first, lane, queries);
+      if (own == first + slice * kPositions && own < item.end) {
+        const char* from = stage + slice * 2 * Cache::kHeadBytes;
+        softmax.update(from, item.end - own, lane, queries, key_scale);
 #pragma unroll
         for (const auto& acc : softmax.output) read_bits |= __float_as_uint(acc[0]);
+        own += kWorkerWarps * kPositions;
       }
       worker.release_stage_after(read_bits);
       worker.ring.advance();
-      ++stage_count;
     }
 
     // Store the lane's two heads (see attention/softmax.cuh), if the tile can have that many.
@@ -168,7 +175,7 @@ struct Attention {
       float* to = scratch.softmaxes[worker.warp][exists ? lane % 4 * 2 + h : 0];
 #pragma unroll
       for (int i = 0; i < kHeadSize / 8; ++i) {
-        if (exists) to[8 * i + lane / 4] = softmax.output[i / 2][i % 2 * 2 + h];
+        if (exists) to[Softmax::d_of(i, lane)] = softmax.output[i / 2][i % 2 * 2 + h];
       }
       if (exists) to[Scratch::kMax] = softmax.running_max[h];
       const float sum = ptx::warp_sum</*kStride=*/4>(softmax.running_sum[h]);
@@ -179,7 +186,7 @@ struct Attention {
   // This epilogue combines the new token with every warp's softmax for this warp's head. `result`
   // starts as the new token's value.
   static __device__ void finish_head(Worker& worker, const Item& item, u32 head, float new_score,
-                                     Head<Op> result) {
+                                     Head<Op> result, float value_scale) {
     // Find the max over all of them.
     const auto& softmaxes = worker.scratch<Scratch>().softmaxes;
     float max_score = new_score;
@@ -201,7 +208,7 @@ struct Attention {
         result.at[j] = fmaf(rescale, softmax[worker.lane + 32 * j], result.at[j]);
     }
 #pragma unroll
-    for (int j = 0; j < kPerLane; ++j) result.at[j] = __fdividef(result.at[j], sum);
+    for (int j = 0; j < kPerLane; ++j) result.at[j] = __fdividef(result.at[j], sum) * value_scale;
 
     // Store the output, or a partial result with its log-sum-exp for Merge.
     if constexpr (Op::kMaxSplits == 1) {
@@ -223,15 +230,16 @@ struct Attention {
     const u32 head = min(tile.begin + worker.warp, tile.end - 1);
     // An SM gets a row's splits in ascending order, so split 0 always begins its row.
     u32 row = kNone;
+    const Scales scales = Cache::load_scales(worker);
     worker.await_inputs();
     worker.for_each_item([&](const Item& item) {
-      const NewToken token = item.row == row ? NewToken{} : begin_row(worker, item, head);
+      const NewToken token = item.row == row ? NewToken{} : begin_row(worker, item, head, scales);
       row = item.row;
       worker.sync();  // The queries are stored, and the previous item's softmaxes have been read.
-      attend_past(worker, item);
+      attend_past(worker, item, scales.key);
       worker.sync();  // The softmaxes are stored, and the queries have been read.
       if (tile.begin + worker.warp < tile.end)
-        finish_head(worker, item, head, token.score, token.value);
+        finish_head(worker, item, head, token.score, token.value, scales.value);
     });
   }
 };

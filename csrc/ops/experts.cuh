@@ -23,6 +23,7 @@ namespace mpk {
 template <class Op>
 struct Experts {
   using Weights = ExpertWeights<Op>;
+  using Stage = typename Weights::Stage;
 
   static __device__ bool is_gate_up(const Role& role) { return role.has(Op::up_weight); }
 
@@ -56,25 +57,19 @@ struct Experts {
   static __device__ void load(Producer& producer) {
     const u32 k = producer.arguments().size;
     const u32 matrices = 1 + is_gate_up(producer);
-    const u32 weight_rows_per_copy = Weights::is_packed(producer) ? MMA_N / 2 : 1;
-    const u32 copies = Weights::is_packed(producer) ? 2 : MMA_N;
     producer.for_each_item([&](const Item& item) {
 #pragma unroll 1
       for (u32 first_k = 0; first_k < k; first_k += BLOCK_K) {
-        const u32 bytes = weight_rows_per_copy * min(BLOCK_K, k - first_k) * sizeof(Half);
-        const u32 pitch = weight_rows_per_copy > 1 ? bytes + kWeightPadding : kWeightPitch;
 #pragma unroll 1
         for (u32 starts = item.expert_starts; starts; starts &= starts - 1) {
           const u32 expert = producer.choices()[__ffs(starts) - 1].expert;
 #pragma unroll 1
           for (u32 matrix = 0; matrix < matrices; ++matrix) {
 #pragma unroll 1
-            for (u32 first_output = item.begin; first_output < item.end; first_output += MMA_N) {
-              // Fill one stage. Lane i issues its TMA copy i.
-              const int weight = matrix ? Op::up_weight : Op::weight;
-              const u32 weight_row = first_output + weight_rows_per_copy * producer.lane;
-              const Half* from = Weights::address(producer, weight, expert, weight_row);
-              producer.tma_load_stage(from + first_k, copies, bytes, pitch);
+            for (u32 output = item.begin; output < item.end; output += Stage::kRows) {
+              const Corner first{output, first_k};
+              Stage::load(producer,
+                          Weights::source(producer, matrix, expert, first, {item.end, k}));
             }
           }
         }
@@ -127,8 +122,6 @@ struct Experts {
     acc.squares[0] += __shfl_sync(kAllLanes, squares.x, holder);
     acc.squares[1] += __shfl_sync(kAllLanes, squares.y, holder);
 
-    const u32 offset =
-        Weights::offset_in_stage(worker, worker.lane / 4) + input.lane_k * sizeof(Half);
 #pragma unroll 1
     for (u32 starts = item.expert_starts; starts;) {
       // The next expert has choices [first, first + count).
@@ -136,18 +129,20 @@ struct Experts {
       starts &= starts - 1;
       const u32 count = (starts ? __ffs(starts) - 1 : kMaxRows) - first;
 #pragma unroll
-      for (int t = 0; t < kMmaTiles; ++t) {
+      for (int t = 0; t < kMmaTiles; t += Stage::kTiles) {
         if (!n_block.has(t * MMA_N)) continue;
         // Multiply all choices by this expert's stage.
-        float c[4] = {};
-        multiply_stage<Op>(worker, offset, input.vectors_in(k_block), a, is_last_m_block, c);
+        MmaTile c[Stage::kTiles] = {};
+        multiply_stage<Op>(worker, input.vectors_in(k_block), a, is_last_m_block, c);
 
         // Keep the sums of its own choices. Multiplying the others by zero would not do, since
         // another row's expert may hold NaN.
 #pragma unroll
         for (int i = 0; i < 2 * kLaneRows; ++i) {
           const u32 m = worker.lane / 4 + i / 2 * 8;
-          if (m - first < count) acc.c[t][i] += c[i];
+          if (m - first >= count) continue;
+#pragma unroll
+          for (int j = 0; j < Stage::kTiles; ++j) acc.c[t + j][i] += c[j][i];
         }
       }
     }
@@ -162,9 +157,8 @@ struct Experts {
       if (first_m + m >= item.num_choices || output >= item.end) continue;
       const Choice choice = worker.choices()[first_m + m];
       const float scale = norm_scale(Fragments<Op>{worker}, m);
-      const float gate =
-          silu_or_gelu<Op>(worker, reduce_split_k(worker, m, Weights::n_of_lane(worker)) * scale);
-      const float up = reduce_split_k(worker, m, Weights::n_of_lane(worker) + 32) * scale;
+      const float gate = silu_or_gelu<Op>(worker, reduce_split_k(worker, m, worker.lane) * scale);
+      const float up = reduce_split_k(worker, m, worker.lane + 32) * scale;
       const float y = gate * up;
       Half* to = worker.operand(Op::output, choice.row) + choice.top_k_index * Op::kInner + output;
       worker.write(to, ptx::narrow(y));
@@ -177,7 +171,6 @@ struct Experts {
     // Lane m holds the m-block's choice m.
     const bool has_choice = worker.lane < min(item.num_choices - first_m, BLOCK_M);
     const Choice choice = worker.choices()[has_choice ? first_m + worker.lane : 0];
-    const u32 n = Weights::n_of_lane(worker);
     const float scaled_weight = choice.weight * Op::scale(worker.body());
 #pragma unroll
     for (int i = 0; i < kWarpRows; ++i) {
@@ -189,7 +182,8 @@ struct Experts {
         const float weight = __shfl_sync(kAllLanes, scaled_weight, m);
 #pragma unroll
         for (int j = 0; j < 2; ++j)
-          outputs[i][j] = fmaf(weight, reduce_split_k(worker, m, n + 32 * j), outputs[i][j]);
+          outputs[i][j] =
+              fmaf(weight, reduce_split_k(worker, m, worker.lane + 32 * j), outputs[i][j]);
       }
     }
   }

@@ -4,7 +4,7 @@
 //     y      = silu_or_gelu(y) * (norm(input) * up_weight^T + up_bias)
 //     output = residual + soft_cap(scale * y)
 //
-// All of a model's projections share this one copy of the code, which keeps it in the instruction
+// All projections of one weight format share a copy of the code, which keeps it in the instruction
 // cache. A task's arguments are K and the norm's epsilon. gemm/shapes.cuh shows the tiling.
 //
 // More than BLOCK_M rows make a second m-block, which reads the same stages again. So the weights
@@ -26,6 +26,7 @@ constexpr bool kDoubleBuffered = true;
 
 template <class Op>
 struct Linear : Body {
+  using Stage = WeightStage<typename Op::Format>;
   static constexpr u32 kMBlocks = ceil_div(kRowLimit, BLOCK_M);
   static_assert(kMaxRows <= 2 * BLOCK_M, "the main loop has accumulators for two m-blocks");
 
@@ -34,6 +35,22 @@ struct Linear : Body {
   }
 
   // The loader and the prefetcher run this producer loop.
+
+  static __device__ StageSource source(const Role& role, bool is_up, Corner first, Corner end) {
+    const int weight = is_up ? Op::up_weight : Op::weight;
+    const u32 stride = role.stride(weight, 0);
+    StageSource source{role.operand<char>(weight) + u64{first.output} * Stage::bytes_of(stride),
+                       stride};
+    if constexpr (Op::scales != kAbsent) {
+      const int scales = is_up ? Op::up_scales : Op::scales;
+      source.scales = role.operand<float>(scales);
+      source.scale_strides[0] = role.stride(scales, 0);
+      source.scale_strides[1] = role.stride(scales, 1);
+    }
+    source.first = first;
+    source.last = Stage::last_from(first, end);
+    return source;
+  }
 
   template <class Producer>
   static __device__ void load(Producer& producer) {
@@ -45,15 +62,10 @@ struct Linear : Body {
 #pragma unroll 1
       for (u32 first_k = 0; first_k < k; first_k += BLOCK_K) {
 #pragma unroll 1
-        for (u32 n = 0; n < BLOCK_N; n += MMA_N) {
+        for (u32 n = 0; n < BLOCK_N; n += Stage::kRows) {
           if (!n_block.has(n)) continue;
-          // Fill one stage. Lane i issues the TMA copy of its weight row i.
-          const u32 first_output = n_block.output(n);
-          const int weight = n_block.is_up(n) ? Op::up_weight : Op::weight;
-          const Half* from = producer.operand(weight, first_output + producer.lane) + first_k;
-          const u32 copies = min(MMA_N, n_block.tile_end - first_output);
-          const u32 bytes = min(BLOCK_K, k - first_k) * sizeof(Half);
-          producer.tma_load_stage(from, copies, bytes, kWeightPitch);
+          const Corner first{n_block.output(n), first_k};
+          Stage::load(producer, source(producer, n_block.is_up(n), first, {n_block.tile_end, k}));
         }
       }
     } while (n_block.advance());
@@ -66,7 +78,6 @@ struct Linear : Body {
                                            const BatchFragments<Op>& input, u32 first,
                                            const MmaOperands& a, float2 squares,
                                            bool is_last_m_block, Accumulators& acc) {
-    const u32 offset = worker.lane / 4 * kWeightPitch + input.lane_k * sizeof(Half);
 #pragma unroll 1
     for (u32 k_block = first; k_block < min(first + input.k_blocks_at_once(), input.num_k_blocks);
          ++k_block) {
@@ -77,10 +88,9 @@ struct Linear : Body {
 
       // Multiply by each of its stages. Only the MMA rows that hold this k-block get a true sum.
 #pragma unroll
-      for (int t = 0; t < kMmaTiles; ++t) {
+      for (int t = 0; t < kMmaTiles; t += Stage::kTiles) {
         if (n_block.has(t * MMA_N))
-          multiply_stage<Op>(worker, offset, input.vectors_in(k_block), a, is_last_m_block,
-                             acc.c[t]);
+          multiply_stage<Op>(worker, input.vectors_in(k_block), a, is_last_m_block, acc.c + t);
       }
 
       // Move those sums to the MMA rows of the next k-block, or back to MMA row 0 after the last.

@@ -1,4 +1,5 @@
-// These copies from global memory are asynchronous. Addresses and sizes are multiples of 16 bytes.
+// These copies from global memory are asynchronous. Addresses and sizes are multiples of 16 bytes,
+// unless a name says otherwise.
 //
 // The TMA copies are one-dimensional (cp.async.bulk). They need no tensor map, so any tensor can
 // be read in place.
@@ -42,6 +43,20 @@ __device__ inline void cp_async_16(void* to, const void* from) {
       "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
       "l"(from), "l"(evict_first())
       : "memory");
+}
+
+__device__ inline void cp_async_4(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
+}
+
+// The result is true in one lane. The compiler knows that, so the TMA copies that this lane issues
+// need no loop over the lanes, and follow each other several times as fast.
+__device__ inline bool elect_one() {
+  u32 is_elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}"
+               : "=r"(is_elected));
+  return is_elected;
 }
 
 }  // namespace mpk::ptx

@@ -78,6 +78,39 @@ __device__ inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   return c;
 }
 
+// The low 16 bits are two e4m3 values.
+__device__ inline u32 fp8_to_float16_pair(u32 bytes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<u16>(bytes)));
+  return pair;
+}
+
+// The conversion saturates at the largest finite value.
+__device__ inline unsigned char narrow_to_fp8(float value) {
+  u16 bytes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(bytes) : "f"(value));
+  return bytes;
+}
+
+__device__ inline float widen_fp8(unsigned char value) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(static_cast<u16>(fp8_to_float16_pair(value))));
+  return result;
+}
+
+__device__ inline u32 narrow_pair_to_float16(float first, float second) {
+  u32 pair;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+// Bytes kFirst and kFirst + 1 become two signed 16-bit integers.
+template <int kFirst>
+__device__ u32 sign_extend_bytes(u32 bytes) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(bytes) : "n"(0x9180 + 0x1111 * kFirst));
+  return bytes;
+}
+
 // These two compare each 16-bit value of a pair on its own, as an unsigned integer.
 __device__ inline u32 max_halves(u32 a, u32 b) {
   asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));

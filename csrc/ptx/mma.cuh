@@ -32,12 +32,18 @@ namespace ptx {
 //           +------+------+    +------+------+    +-----------+
 //    m 8-15 | a.y  | a.w  |                       | acc[2, 3] |
 //           +------+------+                       +-----------+
-__device__ inline void mma(float (&acc)[4], uint4 a, u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." MPK_HALF "." MPK_HALF
-      ".f32"
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+template <bool kInFloat16 = kFloat16>
+__device__ void mma(float (&acc)[4], uint4 a, u32 b0, u32 b1) {
+#define MPK_MMA(type)                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])               \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+  if constexpr (kInFloat16)
+    MPK_MMA("f16");
+  else
+    MPK_MMA("bf16");
+#undef MPK_MMA
 }
 
 __device__ inline u32 movmatrix_transpose(u32 pair) {

@@ -7,11 +7,38 @@
 
 namespace mpk {
 
+// These are evenly spaced ranges of global memory. All sizes are in bytes.
+struct Rows {
+  const char* first;
+  u32 stride;
+  u32 count;
+  u32 bytes;
+
+  template <int kMost, class Visit>
+  __device__ void for_each(Visit visit) const {
+#ifdef X_LANES
+    if (ptx::lane() < count) visit(ptx::lane(), first + u64{ptx::lane()} * stride);
+#else
+    if (!ptx::elect_one()) return;
+    const char* row = first;
+#pragma unroll
+    for (int i = 0; i < kMost; ++i) {
+      if (i == count) break;
+      visit(i, row);
+      row += stride;
+    }
+#endif
+  }
+};
+
+#ifndef X_FLIGHT
+#define X_FLIGHT 3
+#endif
 // The loader runs as far ahead as the ring allows, across tasks and iterations. It never waits for
 // a task's dependencies, so it may read only what no task of this iteration writes.
 struct Loader : Role {
   // Three stages in flight keep memory busy. More would only queue up ahead of the workers' reads.
-  static constexpr int kStagesInFlight = 3;
+  static constexpr int kStagesInFlight = X_FLIGHT;
 
   // This state trails `ring` by kStagesInFlight. The stages before the first count as landed.
   PipelineState<kStages> oldest_in_flight{kStages - kStagesInFlight, 1};
@@ -22,16 +49,23 @@ struct Loader : Role {
     Role::for_each_item(visit, /*is_loader=*/true);
   }
 
-  // The warp fills the next stage by TMA. Each lane below `copies` gives its own `from`, and its
-  // `bytes` land at lane * pitch in the stage.
-  __device__ void tma_load_stage(const void* from, u32 copies, u32 bytes, u32 pitch) {
+  // The warp fills the next stage by TMA, with up to kMost rows that land kPitch apart. It first
+  // calls `copy_extras(stage, full)`, whose cp.async copies the full barrier must track.
+  template <int kMost, int kPitch, class CopyExtras>
+  __device__ void tma_load_stage(const Rows& rows, CopyExtras copy_extras) {
     char* stage = acquire_stage();
     ptx::Barrier& full = shared.full_barriers[ring.index];
     // The workers' reads of this stage, and any cp.async into it, used the generic proxy.
+#ifndef X_NO_FENCE
     ptx::fence_async_proxy();
-    if (lane == 0) full.arrive_expect_tx(copies * bytes);
+#endif
+    copy_extras(stage, full);
     __syncwarp();
-    if (lane < copies) ptx::tma_load_evict_first(stage + lane * pitch, from, bytes, full);
+    if (lane == 0) full.arrive_expect_tx(rows.count * rows.bytes);
+    __syncwarp();
+    rows.for_each<kMost>([&](int i, const char* from) {
+      ptx::tma_load_evict_first(stage + i * kPitch, from, rows.bytes, full);
+    });
     ring.advance();
   }
 
@@ -71,7 +105,8 @@ struct Prefetcher : Role {
     ring = {kStages - kLookaheadStages, 1};
   }
 
-  __device__ void tma_load_stage(const void* from, u32 copies, u32 bytes, u32 /*pitch*/) {
+  template <int kMost, int kPitch, class CopyExtras>
+  __device__ void tma_load_stage(const Rows& rows, CopyExtras) {
     // Wait until the loader has started on the trailing stage.
     await_locally<kRingWait>(launch, [&] {
       const bool is_near = static_cast<int>(stage - shared.issued_stages) < kLookaheadStages;
@@ -84,7 +119,8 @@ struct Prefetcher : Role {
       return is_issued() || shared.full_barriers[ring.index].try_wait(ring.phase);
     });
 
-    if (!is_issued() && lane < copies) ptx::tma_prefetch_l2(from, bytes);
+    if (__any_sync(kAllLanes, !is_issued()))
+      rows.for_each<kMost>([&](int, const char* from) { ptx::tma_prefetch_l2(from, rows.bytes); });
     skip_stage();
   }
 

@@ -21,8 +21,29 @@ class Forward(NamedTuple):
     kv: torch.Tensor  # [layers, heads, positions, key and value]
 
 
-def forward(model, tokens, positions):
-    cache = DynamicCache()  # The model's own would drop what has left a window.
+def stored(x, scales):
+    """Returns what an FP8 cache holds for [..., heads, positions, columns]."""
+    return (x.float() / scales[:, None, None]).clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+class RoundingCache(DynamicCache):
+    """With scales, as [layers, key and value, heads], it rounds as an FP8 cache does."""
+
+    def __init__(self, scales):
+        super().__init__()
+        self.scales = scales
+
+    def update(self, keys, values, layer, *args, **kwargs):
+        if self.scales is not None:
+            keys, values = (
+                (stored(x, scales).float() * scales[:, None, None]).to(x.dtype)
+                for x, scales in zip((keys, values), self.scales[layer], strict=True)
+            )
+        return super().update(keys, values, layer, *args, **kwargs)
+
+
+def forward(model, tokens, positions, kv_scales=None):
+    cache = RoundingCache(kv_scales)  # The model's own would drop what has left a window.
     name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
     output = model(
         input_ids=tokens[None],
@@ -36,10 +57,26 @@ def forward(model, tokens, positions):
 
 
 class Rig:
-    def __init__(self, model, sms=None, tuning=None, decoder=None):
-        self.model, self.device = model, model.device
+    def __init__(self, model, sms=None, tuning=None, decoder=None, kv_scales=None):
+        """With `kv_scales`, as [layers, key and value, heads], the KV cache is FP8."""
+        self.model, self.device, self.kv_scales = model, model.device, kv_scales
         self.exact_model = model if model.dtype == torch.float32 else copy.deepcopy(model).float()
-        self.decoder = decoder or decoder_on_demand(trace_causal_lm(model), sms, tuning)
+        self.decoder = decoder or decoder_on_demand(self._trace(), sms, tuning)
+
+    def _trace(self):
+        graph = trace_causal_lm(self.model)
+        if self.kv_scales is None:
+            return graph
+        return graph.with_fp8_kv({str(i): tuple(pair) for i, pair in enumerate(self.kv_scales)})
+
+    def entries(self, row):
+        """Returns what the cache holds for all of the row's tokens."""
+        kv = self.stock[row].kv
+        if self.kv_scales is None:
+            return kv
+        halves = kv.unflatten(-1, (2, -1)).movedim(-2, 1)
+        rounded = stored(halves.flatten(0, 2), self.kv_scales.flatten())
+        return rounded.view(halves.shape).movedim(1, -2).flatten(-2)
 
     def start(self, pasts, steps=1, block_size=16, layout="LBHNC", first_block=1, stride=1):
         """Prefills a random prompt for each row into scattered blocks. All other slots are NaN.
@@ -66,9 +103,8 @@ class Rig:
             "N": block_size,
             "C": width,
         }
-        memory = torch.empty(
-            [sizes[axis] for axis in layout], dtype=self.model.dtype, device=self.device
-        )
+        dtype = self.entries(0).dtype
+        memory = torch.empty([sizes[axis] for axis in layout], dtype=dtype, device=self.device)
         self.cache = memory.permute([layout.index(axis) for axis in "LBHNC"])
         self.cache[:, 0] = self.cache[:, first_block:] = torch.nan
         self.inputs = StepInputs(
@@ -78,14 +114,15 @@ class Rig:
         for row, past in enumerate(pasts):
             at = torch.arange(past, device=self.device)
             block = self.inputs.block_table[row, at // block_size].long()
-            self.cache[:, block, :, at % block_size] = self.stock[row].kv[:, :, :past].movedim(2, 0)
+            self.cache[:, block, :, at % block_size] = self.entries(row)[:, :, :past].movedim(2, 0)
         caches = {str(i): LayerCache(*layer.chunk(2, -1)) for i, layer in enumerate(self.cache)}
         self.decoder.bind(caches, self.inputs)
         self._fill_inputs()
         return self
 
     def run_references(self):
-        runs = [(x, torch.arange(len(x), device=self.device) * self.stride) for x in self.tokens]
+        positions = [torch.arange(len(x), device=self.device) * self.stride for x in self.tokens]
+        runs = [(*run, self.kv_scales) for run in zip(self.tokens, positions, strict=True)]
         self.exact = [forward(self.exact_model, *run) for run in runs]
         self.is_exact = self.exact_model is self.model
         self.stock = self.exact if self.is_exact else [forward(self.model, *run) for run in runs]

@@ -49,7 +49,15 @@ def test_the_operators_import_each_other_in_no_circle():
 def test_every_cuda_operator_has_a_python_file_of_its_stem():
     stems = {path.stem for path in (PACKAGE / "csrc/ops").glob("*.cuh")}
     python = {path.stem for path in (PACKAGE / "ops").glob("*.py")}
-    assert stems == python - {"__init__", "body", "registry", "sampling", "splits"}
+    assert stems == python - {
+        "__init__",
+        "body",
+        "dequantize",
+        "gemm",
+        "registry",
+        "sampling",
+        "splits",
+    }
 
 
 def test_two_lowerings_that_take_one_node_are_an_error(monkeypatch):

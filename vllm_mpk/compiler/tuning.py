@@ -7,7 +7,7 @@ from vllm_mpk import _C
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.ops.all_reduce import Collective
 from vllm_mpk.ops.linear import Project
-from vllm_mpk.ops.splits import STAGE_POSITIONS
+from vllm_mpk.ops.splits import SLICE_POSITIONS
 from vllm_mpk.targets import SM90
 from vllm_mpk.targets.gpus import Gpu
 
@@ -35,12 +35,12 @@ class Tuning:
 
     poll_pause_ns: int = _one_of(0, 100, 50, 200)  # A worker sleeps this long after a failed poll.
     lookahead_stages: int = _one_of(4, 0, 8)  # These go into L2 while the ring is full.
-    # A split of attention has at least this many positions. Each warp takes a stage, so fewer
+    # A split of attention has at least this many positions. Each warp takes a slice, so fewer
     # save no time.
-    min_span: int = _one_of(_C.WORKER_WARPS * STAGE_POSITIONS, 128, 512)
+    min_span: int = _one_of(_C.WORKER_WARPS * SLICE_POSITIONS, 128, 512)
     tile_rows: int = _one_of(8, 16, 32)  # A projection's tiles have a multiple of these rows.
     # Splitting costs a dependency. That pays once a head's past no longer fits the ring.
-    split_from: int = _one_of((DEEPEST_RING + 1) * STAGE_POSITIONS, 256, 640)
+    split_from: int = _one_of((DEEPEST_RING + 1) * SLICE_POSITIONS, 256, 640)
     max_splits: int = _one_of(32, 8)
     ring_stages: int = _one_of(DEEPEST_RING, 9)
     fused_norms: bool = _one_of(True, False)
@@ -73,7 +73,7 @@ def untuned(graph: Graph, gpu: Gpu | None = None) -> Tuning:
     in a mixture of experts, where no stream can run ahead of the router.
     """
     *_, last = (node for node in graph.nodes if isinstance(node, Project))
-    head_bytes = last.dense_elements * graph.dtype.itemsize if graph.logits.size else 0
+    head_bytes = last.dense_bytes(graph.dtype) if graph.logits.size else 0
     stream = (graph.weight_bytes - head_bytes) / STREAM_BYTES_PER_SECOND
     collectives = sum(isinstance(node, Collective) for node in graph.nodes)
     chain = (len(graph.attentions) * DEPENDENCIES_A_LAYER + collectives) * DEPENDENCY_SECONDS

@@ -1,10 +1,14 @@
 """The operator graph of one decode step. Every node makes `width` values for each token."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple, dataclass_transform
 
 import torch
+
+from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.ir.formats import FP8, PLAIN, WeightFormat
 
 
 @dataclass(frozen=True)
@@ -14,9 +18,15 @@ class Weight:
     name: str
     start: int
     size: int
+    format: WeightFormat = PLAIN
 
     def rows(self, start: int, size: int) -> "Weight":
-        return Weight(self.name, self.start + start, size)
+        return replace(self, start=self.start + start, size=size)
+
+    @property
+    def scales_name(self) -> str:
+        """A format's scales are the graph's weight of this name."""
+        return f"{self.name}:scales"
 
 
 class AttentionShape(NamedTuple):
@@ -28,6 +38,9 @@ class AttentionShape(NamedTuple):
     head_size: int
     window: int  # A token sees this many positions, its own among them. It sees all if this is 0.
 
+    def kv_elements(self, context: int) -> int:
+        return 2 * self.kv_heads * self.head_size * min(context, self.window or context)
+
 
 class MixtureShape(NamedTuple):
     """The sizes of a mixture of experts."""
@@ -36,11 +49,13 @@ class MixtureShape(NamedTuple):
     top_k: int
     width: int
     inner: int
+    gate_up_format: WeightFormat
+    down_format: WeightFormat
 
-    @property
-    def elements_each(self) -> int:
-        """An expert has this many weight elements, in its gate, up and down projections."""
-        return 3 * self.width * self.inner
+    def bytes_each(self, dtype: torch.dtype) -> int:
+        """An expert has this many bytes, in its gate, up and down projections."""
+        gate_up = self.gate_up_format.bytes(2 * self.inner, self.width, dtype)
+        return gate_up + self.down_format.bytes(self.width, self.inner, dtype)
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -65,9 +80,8 @@ class Node(_Record):
     def whole(self) -> "Columns":
         return Columns(self, 0, self.width)
 
-    @property
-    def dense_elements(self) -> int:
-        """Every step streams this many of the node's weight elements, whatever its tokens are."""
+    def dense_bytes(self, dtype: torch.dtype) -> int:
+        """Every step streams this many bytes of the node's weights, whatever its tokens are."""
         return 0
 
     @property
@@ -119,6 +133,31 @@ class Graph:
     dtype: torch.dtype
     device: torch.device
     rank: Rank
+    # A layer whose KV cache is FP8 has a scale for its keys and one for its values, by KV head.
+    kv_scales: Mapping[str, tuple[Weight, Weight]] = field(default_factory=dict)
+
+    def with_fp8_kv(self, scales: Mapping[str, tuple[torch.Tensor, torch.Tensor]]) -> "Graph":
+        """Gives these layers an FP8 KV cache, which holds keys and values over their scales.
+
+        A scale is read in place. It has one element, or one for each KV head.
+        """
+        kv_heads = {x.layer: x.kv_heads for x in self.attentions}
+        weights = dict(self.weights)
+
+        def add(layer: str, kind: str, scale: torch.Tensor) -> Weight:
+            if scale.numel() not in (1, heads := kv_heads[layer]):
+                raise UnsupportedError(
+                    f"{layer} has {scale.numel()} scales for the {kind}s of {heads} KV heads"
+                )
+            name = f"{layer}:{kind}_scale"
+            weights[name] = scale.detach().as_subclass(torch.Tensor).view(-1).expand(heads)
+            return Weight(name, 0, heads)
+
+        added = {x: (add(x, "key", k), add(x, "value", v)) for x, (k, v) in scales.items()}
+        return replace(self, weights=weights, kv_scales=added)
+
+    def kv_dtype(self, layer: str) -> torch.dtype:
+        return FP8 if layer in self.kv_scales else self.dtype
 
     @property
     def results(self) -> tuple[Columns, Columns, Columns]:
@@ -143,13 +182,12 @@ class Graph:
 
     def weight_bytes_with(self, experts: float) -> float:
         """Returns the bytes of weights in a step that reads this many experts, over all layers."""
-        dense = sum(node.dense_elements for node in self.nodes)
-        routed = sum(x.elements_each * experts / len(self.mixtures) for x in self.mixtures)
-        return (dense + routed) * self.dtype.itemsize
+        dense = sum(node.dense_bytes(self.dtype) for node in self.nodes)
+        each = [x.bytes_each(self.dtype) for x in self.mixtures]
+        return dense + sum(size * experts / len(each) for size in each)
 
     def kv_bytes(self, context: int) -> int:
         """Returns the bytes of KV that a step reads for a request with this many positions."""
-        return self.dtype.itemsize * sum(
-            2 * x.kv_heads * x.head_size * min(context, x.window or context)
-            for x in self.attentions
+        return sum(
+            x.kv_elements(context) * self.kv_dtype(x.layer).itemsize for x in self.attentions
         )

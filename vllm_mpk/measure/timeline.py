@@ -64,7 +64,7 @@ class Timeline:
         read: dict[str, float] = {}
         for name, body in zip(operator_names(self.program), bodies, strict=True):
             times = experts_read / for_one_row if isinstance(body, Experts) else 1
-            weights = times * body.cost() * self.program.dtype.itemsize
+            weights = times * body.cost()
             own = kv_bytes / attentions if isinstance(body, Attention) else weights
             read[name] = read.get(name, 0) + own
         streaming = self.end - self.begin - self.dependency - self.data

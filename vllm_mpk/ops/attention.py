@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from vllm_mpk import _C
 from vllm_mpk.errors import UnsupportedError, refuse_used
 from vllm_mpk.ir.builder import Builder
+from vllm_mpk.ir.formats import to_fp8
 from vllm_mpk.ir.graph import AttentionShape, Columns, Node
 from vllm_mpk.ir.specs import AttentionSpec
 from vllm_mpk.ir.values import Elements, shape_of
@@ -107,6 +109,7 @@ def _lower(node: Attend, context: Context) -> Operator:
         query, key = raw_query, raw_key
     else:
         query_norm = key_norm = None
+    key_scale, value_scale = context.graph.kv_scales.get(spec.layer, (None, None))
     body = Attention(
         heads=node.width // size,
         group_size=node.query.size // node.key.size,
@@ -128,6 +131,8 @@ def _lower(node: Attend, context: Context) -> Operator:
         rotary=angles.whole if angles else None,
         key_cache=EngineTensor(spec.layer, "keys"),
         value_cache=EngineTensor(spec.layer, "values"),
+        key_scale=key_scale,
+        value_scale=value_scale,
         block_table=EngineTensor(spec.layer, "block_table") if has_own_blocks else None,
     )
 
@@ -137,6 +142,7 @@ class Attention(SplitBody):
     """Attends over the paged KV cache. A tile is a range of query heads.
 
     With more than one split (flash-decoding), the output holds partial results, for `Merge`.
+    With scales, the cache is FP8. The new token then sees its own key and value as later ones will.
     """
 
     scale: float
@@ -147,9 +153,11 @@ class Attention(SplitBody):
 
     operands = (
         *("query", "key", "value", "query_norm", "key_norm", "rotary"),
-        *("key_cache", "value_cache", "output", "block_table"),
+        *("key_cache", "value_cache", "key_scale", "value_scale", "output", "block_table"),
     )
     polls = pooled = True
+    strided = ("key_scale", "value_scale", "block_table")
+    weight_dtypes = MappingProxyType({"key_scale": torch.float32, "value_scale": torch.float32})
 
     def __post_init__(self) -> None:
         if self.head_size not in HEAD_SIZES:
@@ -164,6 +172,10 @@ class Attention(SplitBody):
         query = head_columns(tile, self.head_size)
         return {"query": query, "key": kv, "value": kv, "rotary": range(self.rotary_width)}
 
+    def weight_rows(self, tile: Tile) -> dict[str, range]:
+        kv_head = tile.begin // self.group_size
+        return dict.fromkeys(("key_scale", "value_scale"), range(kv_head, kv_head + 1))
+
     def writes(self, tile: Tile) -> Regions:
         per_head = self.head_size if self.max_splits == 1 else self.partials_per_head
         return {"output": head_columns(tile, per_head)}
@@ -171,7 +183,7 @@ class Attention(SplitBody):
     def ragged_items(self, rows: list[Row]) -> int:
         splits = [self.splits(row.past) for row in rows]
         spans = [len(first) for first, *_ in splits]
-        return sum(map(len, splits)) if max(spans) > min(spans) + self.stage_positions else 0
+        return sum(map(len, splits)) if max(spans) > min(spans) + self.slice_positions else 0
 
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
         splits = dict(enumerate(self.splits(row.past) for row in rows))
@@ -195,20 +207,27 @@ class Attention(SplitBody):
         past = torch.arange(positions.start, positions.stop)
         blocks = tensors["block_table"][index].long() if "block_table" in tensors else row.blocks
         at = (blocks[past // block_size], kv_head, past % block_size)
-        keys, values = key_cache[at], value_cache[at]
+        keys, values = key_cache[at].float(), value_cache[at].float()
+        key_scale, value_scale = (
+            tensors[name][kv_head] if name in tensors else 1
+            for name in ("key_scale", "value_scale")
+        )
         if split == 0:  # The new token belongs to the first split.
             key = self._heads("key", index, tensors)[kv_head]
             value = tensors["value"][index].view(-1, self.head_size)[kv_head]
-            keys, values = torch.cat([keys, key[None]]), torch.cat([values, value[None]])
+            if "key_scale" in tensors:
+                key, value = to_fp8(key.float() / key_scale), to_fp8(value.float() / value_scale)
+            keys = torch.cat([keys, key[None].float()])
+            values = torch.cat([values, value[None].float()])
             if row.slot >= 0 and tile.begin % self.group_size == 0:
                 has_own = "block_table" in tensors
                 block = int(blocks[row.past // block_size]) if has_own else row.slot // block_size
                 slot = (block, kv_head, row.slot % block_size)
                 key_cache[slot], value_cache[slot] = key, value
-        scores = query.float() @ keys.float().T * self.scale
+        scores = query.float() @ keys.T * (key_scale * self.scale)
         if self.soft_cap:
             scores = self.soft_cap * (scores / self.soft_cap).tanh()
-        return scores.softmax(-1) @ values.float(), scores.logsumexp(-1)
+        return scores.softmax(-1) @ values * value_scale, scores.logsumexp(-1)
 
     def _heads(self, name: str, index: int, tensors: Tensors) -> torch.Tensor:
         """Returns a row's queries or keys, after their norm and RoPE."""

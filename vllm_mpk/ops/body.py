@@ -99,6 +99,9 @@ class Body(ABC):
     pooled: ClassVar[bool] = False
     # The twin stores its output with `Worker::write`, which obeys `pushes`.
     can_push: ClassVar[bool] = False
+    # The twin reads these tensors an element at a time, by any strides. Every other tensor must
+    # have contiguous rows that start on 16 bytes.
+    strided: ClassVar[tuple[str, ...]] = ()
 
     # The flags below only steer the compiler.
 
@@ -115,9 +118,9 @@ class Body(ABC):
         """Names every operand that the body may have. It writes only those in `OUTPUTS`."""
 
     @property
-    def float32_weights(self) -> tuple[str, ...]:
-        """Names the weights that the twin reads as float32. The others have the model's dtype."""
-        return ()
+    def weight_dtypes(self) -> Mapping[str, torch.dtype]:
+        """Gives the dtype that the twin reads each weight as, where it is not the model's."""
+        return {}
 
     @classmethod
     def stem(cls) -> str:
@@ -138,6 +141,10 @@ class Body(ABC):
     def reads(self, tile: Tile) -> Regions:
         """Returns the columns that the tile reads of each activation. The twin reads no others."""
 
+    def weight_rows(self, tile: Tile) -> dict[str, range]:
+        """Returns the rows that the tile reads of each matrix, and of its format's scales."""
+        return {}
+
     def writes(self, tile: Tile) -> Regions:
         """Returns the columns that the tile writes. The twin writes each element of them once."""
         return dict.fromkeys(OUTPUTS, range(tile.begin, tile.end))
@@ -147,7 +154,7 @@ class Body(ABC):
         """Computes the tile in PyTorch. Activations have one row for each of `rows`."""
 
     def cost(self) -> int:
-        """Returns the weight elements that it streams. Neighbours share the SMs by this."""
+        """Returns the bytes of weights that it streams. Neighbours share the SMs by this."""
         return 0
 
     def constants(self) -> dict[str, float]:

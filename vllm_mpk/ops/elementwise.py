@@ -323,8 +323,8 @@ class Elementwise(Body):
         return *(x.name for x in self.inputs), "output"
 
     @property
-    def float32_weights(self) -> tuple[str, ...]:
-        return tuple(x.name for x in self.inputs if x.is_float32)
+    def weight_dtypes(self) -> dict[str, torch.dtype]:
+        return {x.name: torch.float32 for x in self.inputs if x.is_float32}
 
     def constants(self) -> dict[str, float]:
         return {"pushes": self.pushes}

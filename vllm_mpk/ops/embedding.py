@@ -84,7 +84,7 @@ class Embedding(Body):
         return self.first, 0.0
 
     def cost(self) -> int:
-        return self.width
+        return 2 * self.width
 
     def tiles(self, sms: int) -> list[Tile]:
         return cut(self.width, 256, sms)

@@ -1,7 +1,7 @@
 """Mixtures of experts. The router is traced as PyTorch spells it, and the experts are opaque."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ from vllm_mpk.ir.specs import GateOrder, MoESpec
 from vllm_mpk.ir.values import TOKENS, Apply, Elements, Intermediate, describe, matrix
 from vllm_mpk.ops.body import (
     RESIDUAL_OPERANDS,
-    Body,
     Operator,
     Regions,
     Row,
@@ -27,6 +26,7 @@ from vllm_mpk.ops.body import (
     store_with_residual,
 )
 from vllm_mpk.ops.elementwise import SigmoidGate, peel_scale
+from vllm_mpk.ops.gemm import MATRIX_OPERANDS, SCALES_OF, Gemm
 from vllm_mpk.ops.norm import norm_fields, peel_norm, rms_norm
 from vllm_mpk.ops.registry import Context, Stage, lowering, residual_lowering, rule
 from vllm_mpk.targets.target import BLOCK_K, Target
@@ -66,8 +66,8 @@ class Mixture(Node):
 
     @property
     def mixture(self) -> MixtureShape:
-        router = self.gated.router
-        return MixtureShape(router.experts, router.top_k, self.width, self.gated.inner)
+        router, formats = self.gated.router, (self.gated.gate.format, self.weight.format)
+        return MixtureShape(router.experts, router.top_k, self.width, self.gated.inner, *formats)
 
 
 def run_length(rows: int) -> int:
@@ -227,36 +227,56 @@ def _experts(
     logits, router = routed.logits, routed.router
     if (choices.logits, choices.router) != (logits, replace(router, renormalized=False)):
         raise UnsupportedError("unknown operator: experts chosen and weighed by different routers")
-    both, last = (matrix(weight, transposed=False).name for weight in (gate_up, down))
-    inner = builder.weights[last].shape[-1]
+    both, last = (matrix(weight, transposed=False) for weight in (gate_up, down))
+    inner = builder.weights[last.name].shape[-1]
     shapes = [(router.experts, 2 * inner, source.size), (router.experts, source.size, inner)]
-    for name, shape in zip((both, last), shapes, strict=True):
-        if (found := builder.weights[name].shape) != shape:
-            raise UnsupportedError(f"{name} has shape {list(found)}, not {list(shape)}")
+    for weight, shape in zip((both, last), shapes, strict=True):
+        if (found := builder.weights[weight.name].shape) != shape:
+            raise UnsupportedError(f"{weight.name} has shape {list(found)}, not {list(shape)}")
 
-    def in_runs(name: str, blocks: torch.Tensor) -> Weight:
-        run = run_length(blocks.shape[1] * blocks.shape[2])
-        builder.weights[name] = blocks.view(router.experts, -1, run, blocks.shape[-1])
-        return Weight(name, 0, router.experts)
-
-    gates, ups = GateOrder(*order).split(builder.weights[both])
-    halves = in_runs(f"{both}:gate", gates), in_runs(f"{both}:up", ups)
-    gated = builder.add(GatedExperts(router.top_k * inner, source, logits, router, *halves))
-    weight = in_runs(f"{last}:runs", builder.weights[last][:, None])
+    gate_order = GateOrder(*order)
+    if _scales(both) and (gate_order.block or not both.format.can_start_at(inner)):
+        raise UnsupportedError(f"{both.name} has scales for gates and ups that are interleaved")
+    gate = _in_runs(builder, both, "gate", lambda x: gate_order.split(x)[0])
+    up = _in_runs(builder, both, "up", lambda x: gate_order.split(x)[1])
+    gated = builder.add(GatedExperts(router.top_k * inner, source, logits, router, gate, up))
+    weight = _in_runs(builder, last, "runs", lambda x: x[:, None])
     return Elements.of(builder.add(Mixture(source.size, gated, weight)), (TOKENS, source.size))
+
+
+def _in_runs(
+    builder: Builder, whole: Weight, part: str, select: Callable[[torch.Tensor], torch.Tensor]
+) -> Weight:
+    """`select` gives a part of the experts' rows, as [experts, blocks, block rows, columns]."""
+    weight = replace(whole, name=f"{whole.name}:{part}")
+    blocks = select(builder.weights[whole.name])
+    run = run_length(blocks.shape[1] * blocks.shape[2])
+    builder.weights[weight.name] = blocks.view(whole.size, -1, run, blocks.shape[-1])
+    if _scales(whole):
+        builder.weights[weight.scales_name] = select(builder.weights[whole.scales_name])[:, 0]
+    return weight
+
+
+def _scales(weight: Weight) -> Weight | None:
+    """The scales of experts are [experts, rows, columns], with no runs."""
+    has_scales = bool(weight.format.scale_rows(range(1)))
+    return Weight(weight.scales_name, 0, weight.size) if has_scales else None
 
 
 @lowering(GatedExperts)
 def _lower_gated(node: GatedExperts, context: Context) -> Operator:
     x = node.input
     source, norm = peel_norm(x, x.size) if context.fused_norms else (x, None)
-    body = Experts(context.target, node.router, x.size, node.inner, gated=True, **norm_fields(norm))
+    fields = {"gated": True, "format": node.gate.format, **norm_fields(norm)}
+    body = Experts(context.target, node.router, x.size, node.inner, **fields)
     return body.on(
         input=source,
         norm=norm.weight if norm else None,
         logits=node.logits,
         weight=node.gate,
         up_weight=node.up,
+        scales=_scales(node.gate),
+        up_scales=_scales(node.up),
     )
 
 
@@ -270,13 +290,13 @@ def lower_mixture(x: Columns, residual: Columns | None, context: Context) -> Ope
         gated, shared_gate = node.gated, None
         if shared and shared.is_whole and isinstance(product := shared.node, SigmoidGate):
             shared, shared_gate = product.input, product.gate
-        body = Experts(
-            context.target, gated.router, node.width, gated.inner, gated=False, scale=scale
-        )
+        sizes, format = (node.width, gated.inner), node.weight.format
+        body = Experts(context.target, gated.router, *sizes, False, scale=scale, format=format)
         return body.on(
             input=gated.whole,
             logits=gated.logits,
             weight=node.weight,
+            scales=_scales(node.weight),
             shared=shared,
             shared_gate=shared_gate,
             residual=residual,
@@ -291,7 +311,7 @@ class Choice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Experts(Body):
+class Experts(Gemm):
     """Runs half of a mixture, over the experts that the rows choose by the router's logits.
 
     The gated half may start with a norm, and writes `inner` columns for each of a row's choices.
@@ -309,10 +329,10 @@ class Experts(Body):
     scale: float = 1.0
 
     operands = (
-        *("input", "norm", "logits", "weight", "up_weight"),
+        *("input", "norm", "logits", *MATRIX_OPERANDS),
         *("shared", "shared_gate", "output", "guess", *RESIDUAL_OPERANDS),
     )
-    polls = generic = has_parts = takes_all_sms = can_push = True
+    has_parts = takes_all_sms = True
     awaits_all_rows, reads_early = ("logits",), ("logits", "guess")
     # An idle row's input is never read, and neither is the guess in a large batch.
     reads_late = ("input", "guess")
@@ -334,7 +354,7 @@ class Experts(Body):
         return self.width if self.gated else self.inner
 
     def code_key(self) -> Hashable:
-        return self.router, self.inner
+        return self.format, self.router, self.inner
 
     def constants(self) -> dict[str, float]:
         whole_k_blocks = self.k % BLOCK_K == 0
@@ -354,7 +374,8 @@ class Experts(Body):
 
     def cost(self) -> int:
         """This is the cost of one row."""
-        return self.router.top_k * self.width * self.inner * (1 + self.gated)
+        outputs = 2 * self.inner if self.gated else self.width
+        return self.router.top_k * self.format.bytes(outputs, self.k)
 
     def tiles(self, sms: int) -> list[Tile]:
         if self.gated:
@@ -373,6 +394,9 @@ class Experts(Body):
             "shared_gate": range(1),
             **residual_regions(tile),
         }
+
+    def weight_rows(self, tile: Tile) -> dict[str, range]:
+        return dict.fromkeys(MATRIX_OPERANDS, range(self.router.experts))
 
     def experts_counted(self, tile: Tile, rows: list[Row], tensors: Tensors) -> int:
         return len(self._route(rows, tensors["logits"])) if self.gated and not tile.part else 0
@@ -412,7 +436,7 @@ class Experts(Body):
         # Other rows' choices move the spans, and in float32 a span's length changes the last bits.
         x = x.double()
         for expert, span in self._share(tile, list(chosen)):
-            gate, up = (_rows(tensors[n][expert], span).double() for n in ("weight", "up_weight"))
+            gate, up = (self._rows(x, expert, span, tensors).double() for x in SCALES_OF)
             for row, place, _ in chosen[expert]:
                 output[row, place, span] = silu(gate @ x[row]) * (up @ x[row])
 
@@ -423,12 +447,13 @@ class Experts(Body):
             share = tensors["shared_gate"].float().sigmoid() if "shared_gate" in tensors else 1
             total += share * tensors["shared"][:, span]
         for expert, choices in chosen.items():
-            matrix = _rows(tensors["weight"][expert], span)
+            matrix = self._rows("weight", expert, span, tensors)
             for row, place, weight in choices:
                 total[row] += self.scale * weight * (matrix @ x[row, place].float())
         store_with_residual(tensors, span, total)
 
-
-def _rows(runs: torch.Tensor, span: slice) -> torch.Tensor:
-    rows = torch.arange(span.start, span.stop)
-    return runs[rows // runs.shape[1], rows % runs.shape[1]].float()
+    def _rows(self, matrix: str, expert: int, span: slice, tensors: Tensors) -> torch.Tensor:
+        runs, scales = tensors[matrix][expert], tensors.get(SCALES_OF[matrix])
+        rows = torch.arange(span.start, span.stop)
+        values = runs[rows // runs.shape[1], rows % runs.shape[1]]
+        return self.format.widen(values, None if scales is None else scales[expert], span.start)

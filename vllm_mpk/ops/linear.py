@@ -12,7 +12,6 @@ from vllm_mpk.ir.graph import Columns, Node, Weight
 from vllm_mpk.ir.values import Elements, matrix, vector
 from vllm_mpk.ops.body import (
     RESIDUAL_OPERANDS,
-    Body,
     Operator,
     Regions,
     Row,
@@ -23,6 +22,7 @@ from vllm_mpk.ops.body import (
     store_with_residual,
 )
 from vllm_mpk.ops.elementwise import Gated, peel_scale, scale_and_cap
+from vllm_mpk.ops.gemm import MATRIX_OPERANDS, SCALES_OF, Gemm
 from vllm_mpk.ops.norm import norm_fields, peel_norm, rms_norm
 from vllm_mpk.ops.registry import Context, lowering, residual_lowering, rule
 from vllm_mpk.targets.target import BLOCK_K
@@ -33,9 +33,8 @@ class Project(Node):
     weight: Weight
     bias: Weight | None
 
-    @property
-    def dense_elements(self) -> int:
-        return self.width * self.input.size
+    def dense_bytes(self, dtype: torch.dtype) -> int:
+        return self.weight.format.bytes(self.width, self.input.size, dtype)
 
 
 @rule("aten.mm")
@@ -56,7 +55,7 @@ def _project_with_bias(builder: Builder, bias: Any, x: Any, transposed_weight: A
 @residual_lowering()
 def lower_projection(x: Columns, residual: Columns | None, context: Context) -> Operator | None:
     outputs, scale, soft_cap = peel_scale(x)
-    if not isinstance(outputs.node, Project):
+    if not _is_cut_between_scales(outputs):
         return None
     return _linear(context, outputs, residual=residual, scale=scale, soft_cap=soft_cap)
 
@@ -66,9 +65,16 @@ def _lower_gated(node: Gated, context: Context) -> Operator | None:
     gate, up = node.gate.node, node.up.node
     if not (isinstance(gate, Project) and isinstance(up, Project)):
         return None
-    if gate.input != up.input or (gate.bias is None) != (up.bias is None):
+    forms = {(x.input, x.bias is None, x.weight.format) for x in (gate, up)}
+    if len(forms) > 1 or not all(map(_is_cut_between_scales, (node.gate, node.up))):
         return None
     return _linear(context, node.gate, up=node.up, gelu=node.gelu)
+
+
+def _is_cut_between_scales(outputs: Columns) -> bool:
+    """Says whether these are a projection's outputs, which can be computed without the others."""
+    node = outputs.node
+    return isinstance(node, Project) and node.weight.format.can_start_at(outputs.start)
 
 
 def _linear(
@@ -81,29 +87,33 @@ def _linear(
     assert isinstance(outputs.node, Project)
     x = outputs.node.input
     source, norm = peel_norm(x, x.size) if context.fused_norms else (x, None)
-    weight, bias = _parameters(outputs)
-    up_weight, up_bias = _parameters(up) if up else (None, None)
-    fields = {"gated": up is not None, **norm_fields(norm), **epilogue}
-    return Linear(source.size, outputs.size, context.tile_rows, **fields).on(
+    fields = {"gated": up is not None, "format": outputs.node.weight.format, **norm_fields(norm)}
+    return Linear(source.size, outputs.size, context.tile_rows, **fields, **epilogue).on(
         input=source,
         norm=norm.weight if norm else None,
         residual=residual,
-        weight=weight,
-        bias=bias,
-        up_weight=up_weight,
-        up_bias=up_bias,
+        **_parameters(outputs),
+        **(_parameters(up, prefix="up_") if up else {}),
     )
 
 
-def _parameters(outputs: Columns) -> tuple[Weight, Weight | None]:
-    """Returns the rows of a projection's weight and bias that make these of its outputs."""
+def _parameters(outputs: Columns, prefix: str = "") -> dict[str, Weight | None]:
+    """Returns the rows of a projection's weight, scales and bias that make these of its outputs."""
     node, rows = outputs.node, (outputs.start, outputs.size)
     assert isinstance(node, Project)
-    return node.weight.rows(*rows), node.bias and node.bias.rows(*rows)
+    weight = node.weight.rows(*rows)
+    scales = weight.format.scale_rows(range(weight.start, weight.start + weight.size))
+    return {
+        f"{prefix}weight": weight,
+        f"{prefix}scales": Weight(weight.scales_name, scales.start, len(scales))
+        if scales
+        else None,
+        f"{prefix}bias": node.bias and node.bias.rows(*rows),
+    }
 
 
 @dataclass(frozen=True)
-class Linear(Body):
+class Linear(Gemm):
     """A projection, whose input may pass through a norm first.
 
     Its epilogue applies, in this order, a bias, a gate, a scale, `soft_cap * tanh` and a residual.
@@ -119,11 +129,7 @@ class Linear(Body):
     scale: float = 1.0
     soft_cap: float = 0.0
 
-    operands = (
-        *("input", "norm", "weight", "bias", "up_weight", "up_bias", "output"),
-        *RESIDUAL_OPERANDS,
-    )
-    polls = generic = can_push = True
+    operands = ("input", "norm", *MATRIX_OPERANDS, "bias", "up_bias", "output", *RESIDUAL_OPERANDS)
     awaits_all_rows, reads_late = ("input",), ("residual", "residual_remainder")
 
     def __post_init__(self) -> None:
@@ -148,13 +154,18 @@ class Linear(Body):
         return self.k, self.epsilon
 
     def cost(self) -> int:
-        return self.k * self.outputs * (1 + self.gated)
+        return self.format.bytes(self.outputs, self.k) * (1 + self.gated)
 
     def tiles(self, sms: int) -> list[Tile]:
         return cut(self.outputs, self.tile_rows, sms)
 
     def reads(self, tile: Tile) -> Regions:
         return {"input": range(self.k), **residual_regions(tile)}
+
+    def weight_rows(self, tile: Tile) -> dict[str, range]:
+        outputs = range(tile.begin, tile.end)
+        scales = self.format.scale_rows(outputs)
+        return dict.fromkeys(SCALES_OF, outputs) | dict.fromkeys(SCALES_OF.values(), scales)
 
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
         span = slice(tile.begin, tile.end)
@@ -163,7 +174,8 @@ class Linear(Body):
             x = rms_norm(x, tensors["norm"], self.norm_offset, self.epsilon)
 
         def multiply(weight: str, bias: str) -> torch.Tensor:
-            product = x @ tensors[weight][span].float().T
+            scales = tensors.get(SCALES_OF[weight])
+            product = x @ self.format.widen(tensors[weight][span], scales, tile.begin).T
             return product + tensors[bias][span] if bias in tensors else product
 
         y = multiply("weight", "bias")

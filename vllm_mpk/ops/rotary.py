@@ -6,6 +6,7 @@ Models spell it as x * cos + rotate_half(x) * sin, on whole heads or on their fi
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -188,7 +189,7 @@ class Rotary(Body):
     scale: float
 
     operands = ("table", "frequencies", "output")
-    float32_weights = ("frequencies",)
+    weight_dtypes = MappingProxyType({"frequencies": torch.float32})
 
     def tiles(self, sms: int) -> list[Tile]:
         return [Tile(0, self.width)]

@@ -6,8 +6,9 @@ from vllm_mpk import _C
 from vllm_mpk.ops.body import Body, Tile, ceil_div
 from vllm_mpk.targets.target import STAGE_DATA_BYTES
 
-# A ring stage holds this many positions' 16-bit keys and values, for a head of up to 128 columns.
-STAGE_POSITIONS = STAGE_DATA_BYTES // (2 * 2 * 128)
+# A warp takes in a slice of this many positions at a time, for a head of up to 128 columns. Their
+# keys and values fill a ring stage in 16 bits.
+SLICE_POSITIONS = STAGE_DATA_BYTES // (2 * 2 * 128)
 # A partial result is a head's output, its log-sum, and padding to a whole 32-byte sector.
 PARTIAL_EXTRA = 8
 
@@ -25,12 +26,12 @@ class SplitBody(Body):
     has_parts = True
 
     def constants(self) -> dict[str, float]:
-        derived = {"stage_positions": self.stage_positions, "task_heads": self.task_heads}
+        derived = {"slice_positions": self.slice_positions, "task_heads": self.task_heads}
         return {**super().constants(), **derived, "partial_extra": PARTIAL_EXTRA}
 
     @property
-    def stage_positions(self) -> int:
-        return STAGE_POSITIONS // ceil_div(self.head_size, 128)
+    def slice_positions(self) -> int:
+        return SLICE_POSITIONS // ceil_div(self.head_size, 128)
 
     @property
     def task_heads(self) -> int:
@@ -60,8 +61,8 @@ class SplitBody(Body):
         seen = range(past)[max(0, past + 1 - self.window) if self.window else 0 :]
         if self.max_splits == 1 or len(seen) < self.split_from:
             return [seen]
-        stages = ceil_div(len(seen), self.max_splits * self.stage_positions)
-        span = max(stages * self.stage_positions, self.min_span)
+        slices = ceil_div(len(seen), self.max_splits * self.slice_positions)
+        span = max(slices * self.slice_positions, self.min_span)
         return [seen[begin : begin + span] for begin in range(0, len(seen), span)]
 
 

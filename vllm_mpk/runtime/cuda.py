@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from vllm_mpk import _C
+from vllm_mpk.compiler.inspection import operator_bodies
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.sampling import Sampling
@@ -74,11 +75,11 @@ class CudaExecutor(Executor):
     def bind(
         self, externals: Mapping[str, torch.Tensor], inputs: StepInputs, block_size: int
     ) -> None:
-        for index, operands in enumerate(self.resolve(externals)):
-            for binding, tensor in zip(self._bindings[index], operands, strict=True):
+        operators = zip(operator_bodies(self.program), self.resolve(externals), strict=True)
+        for bindings, (body, operands) in zip(self._bindings, operators, strict=True):
+            for name, binding, tensor in zip(body.operands, bindings, operands, strict=False):
                 if tensor is not None:
-                    if tensor.is_floating_point():  # A block table is read an entry at a time.
-                        self._require_streamable(tensor)
+                    self._require_readable(tensor, is_strided=name in body.strided)
                     binding["address"] = tensor.data_ptr()
                     binding["strides"] = (*tensor.stride(), 0, 0)[:3]
         self.memory["bindings"].copy_(self._upload(self._bindings))
@@ -175,10 +176,11 @@ class CudaExecutor(Executor):
     def _upload(self, array: NDArray[Any]) -> torch.Tensor:
         return torch.frombuffer(bytearray(array.tobytes()), dtype=torch.uint8).to(self._device)
 
-    def _require_streamable(self, tensor: torch.Tensor) -> None:
+    def _require_readable(self, tensor: torch.Tensor, is_strided: bool) -> None:
         *outer, inner = tensor.stride()
         offsets = [tensor.data_ptr(), *(stride * tensor.itemsize for stride in outer)]
-        if tensor.device != self.workspace.device or inner != 1 or any(x % 16 for x in offsets):
+        has_rows = inner == 1 and not any(x % 16 for x in offsets)
+        if tensor.device != self.workspace.device or not (has_rows or is_strided):
             raise UnsupportedError(
                 f"a tensor of shape {list(tensor.shape)} and strides {list(tensor.stride())} on "
                 f"{tensor.device} does not have contiguous, 16-byte aligned rows on {self._device}"

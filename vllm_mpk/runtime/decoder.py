@@ -194,11 +194,12 @@ class Decoder:
 
     def _check_cache(self, attention: AttentionShape, cache: LayerCache, block_size: int) -> None:
         shape = (attention.kv_heads, block_size, attention.head_size)
-        expected = (shape, self.graph.dtype, cache.keys.stride())
+        dtype = self.graph.kv_dtype(attention.layer)
+        expected = (shape, dtype, cache.keys.stride())
         if any((x.shape[1:], x.dtype, x.stride()) != expected for x in (cache.keys, cache.values)):
             raise UnsupportedError(
                 f"the KV cache of {attention.layer} has blocks of {cache.keys.dtype} "
-                f"{list(cache.keys.shape[1:])}, not {self.graph.dtype} {list(shape)}"
+                f"{list(cache.keys.shape[1:])}, not {dtype} {list(shape)}"
             )
 
 

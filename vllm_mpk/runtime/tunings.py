@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from vllm_mpk.compiler.tuning import Tuning, untuned
+from vllm_mpk.ir.formats import PLAIN
 from vllm_mpk.ir.graph import Graph
+from vllm_mpk.ops.experts import Mixture
 from vllm_mpk.ops.linear import Project
 from vllm_mpk.runtime.cache import cache_folder, write_atomically
 from vllm_mpk.targets.gpus import Gpu
@@ -66,4 +68,11 @@ def _key(graph: Graph, gpu: Gpu | None = None) -> dict[str, Any]:
         "vocabulary": graph.logits.size,
     }
     mixtures = {(x.experts, x.top_k, x.inner) for x in graph.mixtures}
-    return {**key, "experts": sorted(map(list, mixtures))} if mixtures else key
+    formats = {node.weight.format for node in graph.nodes if isinstance(node, Project | Mixture)}
+    # A model without these has none of them in its key.
+    extras = {
+        "experts": sorted(map(list, mixtures)),
+        "formats": sorted(x.name for x in formats - {PLAIN}),
+        "fp8_kv": bool(graph.kv_scales),
+    }
+    return key | {name: value for name, value in extras.items() if value}

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 STAGE_DATA_BYTES = 16384  # A stage holds this much of a weight or of the KV cache.
-STAGE_BYTES = STAGE_DATA_BYTES + 512  # The rest is padding against bank conflicts.
+STAGE_BYTES = STAGE_DATA_BYTES + 576  # The rest is padding against bank conflicts, and scales.
 SCRATCH_BYTES = 37 * 1024  # The running task's workers share this.
-QUEUE_BYTES = 8 * 1024  # The queues and barriers take at most this, with 16 operands a task.
+QUEUE_BYTES = 7936  # The queues and barriers take at most this, with 16 operands a task.
 
 BLOCK_K = 1024  # A stage holds this many columns of each of a GEMM's weight rows.
 

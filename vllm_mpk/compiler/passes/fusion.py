@@ -34,6 +34,6 @@ def fuse(graph: Graph, tuning: Tuning, target: Target) -> list[Operator]:
 def _check_dtypes(operator: Operator, graph: Graph) -> None:
     for name, operand in operator.operands.items():
         if isinstance(operand, Weight):
-            expected = torch.float32 if name in operator.body.float32_weights else graph.dtype
+            expected = operator.body.weight_dtypes.get(name, graph.dtype)
             if (dtype := graph.weights[operand.name].dtype) != expected:
                 raise UnsupportedError(f"{operand.name} has dtype {dtype}, not {expected}")

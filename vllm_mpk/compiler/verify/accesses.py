@@ -91,6 +91,13 @@ def decode(sections: Sections, variants: Sequence[Variant]) -> list[Access]:
         body, tile = variants[variant].body, Tile(*bounds)
         return body, tile, body.reads(tile), body.writes(tile)
 
+    @cache
+    def last_rows(variant: int, bounds: tuple[int, ...]) -> list[tuple[int, int]]:
+        """Lists the slots of weights, each with the number of rows that it must have."""
+        body, present = variants[variant]
+        needed = body.weight_rows(Tile(*bounds)).items()
+        return [(body.operands.index(name), x.stop) for name, x in needed if x and name in present]
+
     def queue(sm: int, start: int, stop: int) -> Iterator[Access]:
         for task, row in enumerate(tasks[start:stop].tolist(), start):
             op, variant, bounds, pool, given, wait, first, count = row
@@ -99,6 +106,8 @@ def decode(sections: Sections, variants: Sequence[Variant]) -> list[Access]:
             reads, writes = _locate(task, read, operands), _locate(task, written, operands)
             if given != arguments[variant] or len(reads) + len(writes) != len(operands):
                 raise invalid(f"task {task} would read what its body does not declare")
+            if any(slots[op][slot][3] < rows for slot, rows in last_rows(variant, bounds)):
+                raise invalid(f"task {task} reaches outside its weights or their scales")
             sent = signals[first : first + count]
             yield Access(task, sm, op, body, tile, pool, wait, sent, reads, writes)
 

@@ -1,0 +1,71 @@
+// This is a GEMM's ring stage: its layout, and how the loader fills it.
+//
+// A stage holds one k-block of as many weight rows as its format lets fit, and their scales:
+//
+//                        <--------------- kPitch --------------->
+//     weight row 0       | BLOCK_K weights             | padding |
+//        ...
+//     weight row kRows-1 | BLOCK_K weights             | padding |
+//                        | kScales floats |
+//
+// Four lanes read neighbouring vectors of a weight row at once. The padding is as long as those, so
+// the next weight row's lanes find other banks.
+#pragma once
+
+#include "gemm/formats.cuh"
+#include "runtime/loader.cuh"
+
+namespace mpk {
+
+// The loader sees a stage's part of a matrix as this. Strides are in elements.
+struct StageSource {
+  const char* first_row;  // The weight row of `first.output` starts here.
+  u32 row_stride;
+  const float* scales;  // This is the whole matrix's first scale.
+  u32 scale_strides[2];
+  Corner first;
+  Corner last;
+};
+
+template <class Format>
+struct WeightStage {
+  using Vector = typename Format::Vector;
+
+  static constexpr int kTiles = sizeof(uint4) / sizeof(Vector);  // It has so many MMA tiles.
+  static constexpr int kRows = kTiles * MMA_N;
+  static constexpr int kPitch = (BLOCK_K / 8 + 4) * sizeof(Vector);
+  static constexpr int kScalesOffset = kRows * kPitch;
+  static_assert(kScalesOffset + Format::kScales * sizeof(float) <= kStageBytes);
+  static_assert(kMmaTiles / kTiles <= kStages, "a second m-block reads a k-block's stages again");
+
+  // The count must be a multiple of 8.
+  template <class T>
+  static __device__ T bytes_of(T weights) {
+    return weights / 8 * sizeof(Vector);
+  }
+
+  // The stage that starts at `first` ends with the matrix's part before `end`, if that is nearer.
+  static __device__ Corner last_from(Corner first, Corner end) {
+    return {min(first.output + kRows, end.output) - 1, min(first.k + BLOCK_K, end.k) - 1};
+  }
+
+  // Weight rows start on 16 bytes, so a copy that is rounded up to those stays within its row.
+  template <class Producer>
+  static __device__ void load(Producer& producer, const StageSource& source) {
+    const Rows rows{source.first_row + bytes_of(source.first.k), bytes_of(source.row_stride),
+                    source.last.output + 1 - source.first.output,
+                    ceil_div(bytes_of(source.last.k + 1 - source.first.k), 16) * 16};
+    producer.template tma_load_stage<kRows, kPitch>(rows, [&](char* stage, ptx::Barrier& full) {
+      if constexpr (Format::kScales > 0) {
+        if (producer.lane >= Format::kScales) return;
+        const auto [row, column] = Format::place_of(producer.lane, source.first, source.last);
+        ptx::cp_async_4(
+            reinterpret_cast<float*>(stage + kScalesOffset) + producer.lane,
+            source.scales + row * source.scale_strides[0] + column * source.scale_strides[1]);
+        full.track_cp_async();
+      }
+    });
+  }
+};
+
+}  // namespace mpk

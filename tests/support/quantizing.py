@@ -1,0 +1,36 @@
+"""Gives a transformers model quantised weights, which only its engines would have otherwise."""
+
+import torch
+from torch import nn
+
+from vllm_mpk.ops.dequantize import Quantized
+
+EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
+
+
+def hold(module, name, quantized):
+    """Replaces a parameter by a property that dequantises it, to the dtype that the module has."""
+    weight = module._parameters.pop(name, None)
+    if weight is not None:
+        module.register_buffer("dtype_marker", weight.new_empty(0), persistent=False)
+        read = property(lambda self: self.quantized[name].dequantized(self.dtype_marker.dtype))
+        module.__class__ = type(type(module).__name__, (type(module),), {name: read})
+    module.quantized = {**getattr(module, "quantized", {}), name: quantized}
+
+
+def matrices(model):
+    """Yields the path, the module and the name of each weight of a projection or of experts."""
+    for path, module in model.named_modules():
+        names = ("weight",) if isinstance(module, nn.Linear) else EXPERT_WEIGHTS
+        for name in names:
+            if name in module._parameters:
+                yield f"{path}.{name}", module, name
+
+
+@torch.no_grad()
+def quantize(model, format_of):
+    """`format_of` takes a weight's path, and returns None to leave it as it is."""
+    for path, module, name in list(matrices(model)):
+        if format := format_of(path):
+            hold(module, name, Quantized.of(path, module._parameters[name], format))
+    return model
