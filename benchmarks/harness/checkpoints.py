@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad, silu
 
 FP8_MAX, BLOCK = 448.0, 128
+HEAD_AND_ROUTERS = "lm_head|gate$"  # Published checkpoints leave these in 16 bits.
 
 Tensors = dict[str, torch.Tensor]
 
@@ -52,13 +53,13 @@ def write_fp8(
     target: Path | str,
     form: str,
     kv_scales: Sequence[tuple[Any, Any]] = (),
-    keep: str = "lm_head",
+    keep: str = HEAD_AND_ROUTERS,
 ) -> dict[str, Any]:
     """Returns the options that an engine needs for `target`, which only the online forms have.
 
     `kv_scales` has each layer's scales of keys and of values: numbers, or for compressed-tensors
     a tensor with one for each KV head. Modules that match the pattern `keep` stay in 16 bits, and
-    so do routers and whatever vLLM cannot run in this form.
+    so does whatever vLLM cannot run in this form.
     """
     tensors, kind = _read(source), FORMS[form]
     modules = [x for group in _fused_groups(tensors, kind, keep) for x in group]
@@ -67,7 +68,7 @@ def write_fp8(
         if kv_scales:
             raise ValueError(f"the form {form} has no FP8 checkpoint to hold KV scales")
         _write(source, target, tensors)
-        if kind.scales == "tensor" and keep == "lm_head":
+        if kind.scales == "tensor" and ignored == ["lm_head"]:
             return {"quantization": "fp8"}
         return {
             "quantization": f"fp8_per_{kind.scales}",
@@ -92,7 +93,9 @@ def write_fp8(
     return {}
 
 
-def write_truth(source: Path | str, target: Path | str, form: str, keep: str = "lm_head") -> None:
+def write_truth(
+    source: Path | str, target: Path | str, form: str, keep: str = HEAD_AND_ROUTERS
+) -> None:
     """Writes a plain checkpoint, in which float32 weights are what vLLM holds after loading."""
     tensors, kind = _read(source), FORMS[form]
     for group in _fused_groups(tensors, kind, keep):
@@ -101,7 +104,7 @@ def write_truth(source: Path | str, target: Path | str, form: str, keep: str = "
     _write(source, target, tensors)
 
 
-def load_truth(source: Path | str, form: str, keep: str = "lm_head") -> torch.nn.Module:
+def load_truth(source: Path | str, form: str, keep: str = HEAD_AND_ROUTERS) -> torch.nn.Module:
     """Returns the transformers model of `write_truth`, in float32 on the CPU."""
     with tempfile.TemporaryDirectory() as folder:
         write_truth(source, folder, form, keep)
@@ -116,7 +119,7 @@ def _fused_groups(tensors: Tensors, kind: Form, keep: str) -> Iterator[list[str]
         groups[parent, _FUSED.get(name, name)].append(module)
     for group in groups.values():
         shapes = [tensors[f"{module}.weight"].shape for module in group]
-        is_kept = any(re.search(f"{keep}|gate$", module) for module in group)
+        is_kept = any(re.search(keep, module) for module in group)
         if not is_kept and _can_run(group[0], shapes, kind):
             yield group
 
@@ -133,6 +136,8 @@ def _can_run(module: str, shapes: Sequence[torch.Size], kind: Form) -> bool:
     outputs, inputs = shapes[0][0], shapes[0][1]
     if is_expert:
         return outputs % BLOCK == inputs % BLOCK == 0
+    if outputs % 16:
+        return False
     return inputs % BLOCK == 0 and all(shape[0] % BLOCK == 0 for shape in shapes[:-1])
 
 

@@ -28,7 +28,6 @@ SHALLOW = "--hf-overrides " + json.dumps(
 )
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 GLM = {"n_routed_experts": 8, "moe_intermediate_size": 64, "num_experts_per_tok": 2}
-FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
 LAYERWISE = {
     "kv_connector": "IdleConnector",
     "kv_connector_module_path": "extensions",
@@ -81,8 +80,6 @@ class TestDryRun:
             ("qwen3_moe", MOE, "--enable-expert-parallel", ["expert parallelism"]),
             ("qwen3_moe", MOE, "-dp 2 --enable-lora", ["shards the experts", "LoRA with experts"]),
             ("glm4_moe", GLM, "", ["uses a bias on its scores"]),
-            ("qwen3_moe", MOE | FP8, "", ["quantization (fp8)"]),
-            ("qwen3", FP8, "", ["quantization (fp8)"]),
             ("qwen3", {}, "--dtype float32 --mpk-fallback", ["torch.float32"]),
             ("qwen3", {}, "--attention-backend FLASHINFER", ["back end FLASHINFER"]),
             (

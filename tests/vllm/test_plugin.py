@@ -15,7 +15,7 @@ from vllm_mpk.engines.vllm.flags import MIDDLEWARE, add_serve_flags
 from vllm_mpk.engines.vllm.settings import SCHEDULER, WORKER, Settings
 from vllm_mpk.targets import target_for
 
-FP8 = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
 
 
@@ -102,7 +102,7 @@ def test_engine_args_checks_its_input_and_copies_it():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"hf_overrides": FP8, "dtype": "bfloat16"}, r"quantization \(fp8\)"),
+        ({"hf_overrides": {"quantization_config": GPTQ}, "dtype": "bfloat16"}, r"\(\w*gptq\)"),
         ({"kv_cache_dtype": "fp8"}, "KV cache has its own dtype"),
         ({"speculative_config": NGRAM}, "speculative decoding"),
         ({"tensor_parallel_size": 2, "nnodes": 2}, "tensor parallelism across nodes"),

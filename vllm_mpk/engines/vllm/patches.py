@@ -4,6 +4,7 @@ Only the first two are made in a process that does not use the plugin. `worker/c
 stand-ins for a machine without a GPU, and a trace undoes its own changes.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -57,6 +58,22 @@ def count_bursts_in_iteration_details() -> None:
 
     if hasattr(core, "compute_iteration_details"):
         core.compute_iteration_details = _around(core.compute_iteration_details, count)
+
+
+@functools.cache
+def allow_quantized_float32() -> None:
+    """vLLM's FP8 kernels need a 16-bit model, but their stand-ins on a CPU do not."""
+    import torch
+    from vllm.config import VllmConfig
+
+    def read(stock: Callable[..., Any], model: Any, load: Any) -> Any:
+        if model.quantization and model.dtype == torch.float32:
+            model = copy.copy(model)
+            model.dtype = torch.bfloat16
+        return stock(model, load)
+
+    stock = VllmConfig._get_quantization_config
+    VllmConfig._get_quantization_config = staticmethod(_around(stock, read))
 
 
 def adopt_runner(runner: Any, subclass: type) -> None:

@@ -9,7 +9,7 @@ import vllm
 from vllm.platforms import current_platform
 
 from vllm_mpk import _C
-from vllm_mpk.engines.vllm import releases
+from vllm_mpk.engines.vllm import patches, quantization, releases
 from vllm_mpk.engines.vllm.settings import SCHEDULER
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.decoder import require_dtype
@@ -78,8 +78,7 @@ def _config_causes(config: Any) -> Iterator[str]:
         yield "its scheduler was replaced; pass yours as engine_args(scheduler_cls=...)"
     if parallel.world_size > 1:
         yield from _rank_causes(parallel)
-    if model.quantization or config.quant_config:
-        yield f"the model uses quantization ({model.quantization})"
+    yield from quantization.causes(config)
     if config.cache_config.cache_dtype not in ("auto", str(model.dtype).removeprefix("torch.")):
         yield f"the KV cache has its own dtype or quantization ({config.cache_config.cache_dtype})"
     if model.runner_type != "generate":
@@ -163,6 +162,7 @@ def use_cpu_defaults(engine: Any) -> None:
     engine.compilation_config.custom_ops = ["none"]
     if engine.dtype == "auto":
         engine.dtype = "float32"
+    patches.allow_quantized_float32()
     if engine.kv_cache_memory_bytes is None:
         engine.kv_cache_memory_bytes = 1 << 30
     if engine.max_model_len is None:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from vllm.config import ParallelConfig, set_current_vllm_config
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -77,6 +78,29 @@ def _posing(group: Any, rank: int, size: int) -> TracePatches:
     return patches
 
 
+class _WithoutValues(TorchFunctionMode):
+    """Answers what vLLM asks about the scales that it loads. No answer changes a layout."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.__bool__, torch.allclose) and args[0].is_meta:
+            return True
+        if func is torch.unique:
+            return args[0][:1]
+        if func is torch.distributed.all_reduce:
+            return None
+        return func(*args, **kwargs or {})
+
+
+def _finish_loading(model: torch.nn.Module) -> None:
+    """Has vLLM quantise, transpose and pad its FP8 weights, as it does once they have loaded."""
+    with _WithoutValues():
+        for module in model.modules():
+            method = getattr(module, "quant_method", None)
+            has_weights = hasattr(module, "weight") or hasattr(module, "w13_weight")
+            if method and has_weights and not type(method).__name__.startswith("Unquantized"):
+                method.process_weights_after_loading(module)
+
+
 def _build_and_trace(config: Any) -> Graph:
     from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
     from vllm.model_executor.model_loader.utils import initialize_model
@@ -89,6 +113,7 @@ def _build_and_trace(config: Any) -> Graph:
             model = initialize_model(vllm_config=config)
         for module in model.modules():  # Loading the weights would have chosen this.
             module.cpu_linear = torch.nn.functional.linear
+        _finish_loading(model)
         return trace_model(model, config)
     finally:  # A later model would be given these meta tables, and would repeat these names.
         _ROPE_DICT.clear()

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 
 from vllm_mpk.engines.vllm.support import has_wider_head
-from vllm_mpk.engines.vllm.worker import experts, ranks
+from vllm_mpk.engines.vllm.worker import experts, quantized, ranks
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.trace import trace
 from vllm_mpk.frontend.trace_patches import TracePatches
@@ -66,10 +66,14 @@ def trace_model(model: Any, config: Any) -> Graph:
 
 @contextmanager
 def _plain_forms(model: nn.Module) -> Iterator[None]:
-    """Takes LoRA's wrappers off, and has custom operators use their PyTorch form."""
+    """Takes LoRA's wrappers off, and has FP8 layers and custom operators use a PyTorch form."""
     with TracePatches() as patches:
         for owner, name, method in ranks.plain_collectives():
             patches.replace_attribute(owner, name, method)
+        for layer, weight in quantized.projections(model):
+            patches.replace_attribute(layer, "quant_method", quantized.PlainProjection(weight))
+            # By this, the model would fuse the rounding of the layer's input into its producer.
+            patches.replace_attribute(layer, "_input_quant_key", None)
         for module in list(model.modules()):
             for name, child in module._modules.items():
                 if hasattr(child, "base_layer"):
@@ -78,8 +82,7 @@ def _plain_forms(model: nn.Module) -> Iterator[None]:
             if isinstance(module, GateLinear):
                 patches.replace_attribute(module, "forward", super(GateLinear, module).forward)
             if experts.is_experts(module):
-                forward = functools.partial(experts.forward, module)
-                patches.replace_attribute(module, "_forward_entry", forward)
+                patches.replace_attribute(module, "_forward_entry", experts.plain_forward(module))
         yield
 
 

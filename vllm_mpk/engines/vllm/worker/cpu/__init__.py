@@ -6,6 +6,7 @@ Importing this package patches vLLM. Only the plugin's own worker does so, and o
 from vllm.v1.worker.cpu_worker import CPUWorker as Worker  # isort: skip (it must patch torch first)
 
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,7 +20,7 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import gumbel, sampler
 
 from vllm_mpk.engines.vllm.worker import experts
-from vllm_mpk.engines.vllm.worker.cpu import attention  # noqa: F401 (it registers itself)
+from vllm_mpk.engines.vllm.worker.cpu import attention, fp8  # noqa: F401 (both patch vLLM)
 
 __all__ = ["Worker"]
 
@@ -36,6 +37,11 @@ def _sample(
     if temperature[rows].any():
         return _gumbel_sample(logits, rows, temperature, *args, **kwargs)
     return logits.argmax(-1)
+
+
+def _run_experts(layer: Any, *args: Any) -> Any:
+    run_fp8 = partial(fp8.run_experts, layer.routed_experts.quant_method.moe_quant_config)
+    return experts.plain_forward(layer, run_fp8)(*args)
 
 
 def _speed_up_interpreter() -> None:
@@ -65,7 +71,7 @@ topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_py
 layer_utils.check_cpu_sgl_kernel = lambda n, k, dtype: False
 moe.select_unquantized_moe_backend = lambda moe_config: (moe.UnquantizedMoeBackend.CPU, None)
 moe.UnquantizedFusedMoEMethod.process_weights_after_loading = lambda method, layer: None
-MoERunner._forward_impl = experts.forward
+MoERunner._forward_impl = _run_experts
 
 _operators = torch.library.Library("_C", "FRAGMENT")
 if not hasattr(torch.ops._C, "init_cpu_memory_env"):  # It only binds memory to a NUMA node.

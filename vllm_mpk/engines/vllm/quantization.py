@@ -1,0 +1,88 @@
+"""Declines the quantisation that a configuration already shows to be unreadable.
+
+This saves loading the weights, and `check` has no kernels to load them for. Whatever passes here is
+judged again by its tensors, in worker/quantized.py.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_ONLINE = ("online", "fp8_per_tensor", "fp8_per_channel", "fp8_per_block")
+_MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "FP8_BLOCK_SCALES")
+_REPACKING = ("marlin", "humming")
+_WEIGHT_ONLY = "weight-only FP8, which vLLM repacks for Marlin or Humming"
+
+
+def causes(config: Any) -> Iterator[str]:
+    method, settings = config.model_config.quantization, config.quant_config
+    if not (method or settings):
+        return
+    if forms := sorted(set(_unreadable_forms(method, settings))):
+        yield f"the model uses quantization ({method}) with {' and '.join(forms)}"
+    else:
+        yield from _backend_causes(config)
+
+
+def _unreadable_forms(method: str, settings: Any) -> Iterator[str]:
+    # A checkpoint's method may have online quantisation on top of it.
+    online = getattr(settings, "online_quantization_config", None) or settings
+    if method in ("fp8", *_ONLINE):
+        if (stored := getattr(settings, "store_dtype", None)) not in (None, "fp8"):
+            yield f"experts in {stored}"
+        yield from _block_forms(getattr(settings, "weight_block_size", None))
+    elif method == "compressed-tensors":
+        for scheme in settings.target_scheme_map.values():
+            yield from _compressed_tensors_forms(scheme["weights"], scheme["input_activations"])
+    elif method in ("modelopt", "modelopt_mixed"):
+        by_layer = getattr(settings, "quantized_layers", {}).values()
+        for algorithm in [x["quant_algo"].upper() for x in by_layer] or [settings.quant_method]:
+            if algorithm not in _MODELOPT_FP8:
+                yield _WEIGHT_ONLY if algorithm == "W8A16_FP8" else f"weights in {algorithm}"
+    else:
+        yield "a method that is not fp8, compressed-tensors or ModelOpt's FP8"
+        return
+    if arguments := getattr(online, "args", None):
+        targets = getattr(arguments, "targets", None) or {}
+        for spec in filter(None, [arguments.linear, arguments.moe, *targets.values()]):
+            yield from _online_forms(spec)
+
+
+def _block_forms(block: list[int] | None) -> Iterator[str]:
+    if block and list(block) != [128, 128]:
+        yield f"scales for blocks of {' x '.join(map(str, block))}, not of 128 x 128"
+
+
+def _compressed_tensors_forms(weights: Any, activations: Any) -> Iterator[str]:
+    if (weights.type, weights.num_bits) != ("float", 8):
+        yield f"{weights.num_bits}-bit {weights.type} weights"
+    elif weights.strategy not in ("tensor", "channel", "block"):
+        yield f"scales for groups of {weights.group_size} weights"
+    elif activations is None:
+        yield _WEIGHT_ONLY
+    else:
+        yield from _block_forms(weights.block_structure)
+
+
+def _online_forms(spec: Any) -> Iterator[str]:
+    if isinstance(spec, str):
+        if spec not in _ONLINE:
+            yield f"weights in {spec}"
+    elif (key := spec.weight) is None:
+        return
+    elif (key.dtype, key.scale.dtype) != (torch.float8_e4m3fn, torch.float32):
+        yield f"weights in {spec}"
+    elif spec.activation is None and "activation" in getattr(spec, "fields_set", ()):
+        yield _WEIGHT_ONLY
+
+
+def _backend_causes(config: Any) -> Iterator[str]:
+    kernels = config.kernel_config
+    overrides = getattr(kernels, "linear_backend_per_quant", None) or {}
+    linear = {x for kind, x in overrides.items() if kind.startswith("fp8")}
+    for backend in sorted(linear or {kernels.linear_backend}):
+        if backend in _REPACKING:
+            yield f"the {backend} back end repacks FP8 weights (use --linear-backend cutlass)"
+    if config.model_config.is_moe and kernels.moe_backend in _REPACKING:
+        yield f"the {kernels.moe_backend} back end repacks FP8 experts (use --moe-backend triton)"
