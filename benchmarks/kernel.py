@@ -7,14 +7,14 @@ import time
 from functools import partial
 
 import torch
-from harness.cases import parser
+from harness.cases import parser, variant_of
 from harness.tables import show
 from results import Row, record
 
-from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.case import Case
+from vllm_mpk.measure.precision import Precision
 from vllm_mpk.measure.timing import bandwidth_bytes_per_ms, median_ms
-from vllm_mpk.measure.workload import random_context, random_model
+from vllm_mpk.measure.workload import random_context, random_model, traced
 from vllm_mpk.runtime.decoder import Decoder
 
 
@@ -29,11 +29,11 @@ def time_case(decoder: Decoder, case: Case, bandwidth: float) -> Row:
     return {"case": str(case), "megakernel_ms": median_ms(step), "floor_ms": step_bytes / bandwidth}
 
 
-def measure(name: str, cases: list[Case], bandwidth: float) -> None:
-    model = random_model(name, "cuda")
+def measure(name: str, precision: Precision, cases: list[Case], bandwidth: float) -> None:
+    model = random_model(name, "cuda", precision.quantization)
     allocated, started = torch.cuda.memory_allocated(), time.monotonic()
     with tempfile.TemporaryDirectory() as os.environ["MPK_CACHE_DIR"]:
-        decoder = Decoder(trace_causal_lm(model))
+        decoder = Decoder(traced(model, precision.kv_cache_dtype))
     details: Row = {
         "bandwidth_tb_s": bandwidth / 1e9,
         "compile_seconds": time.monotonic() - started,
@@ -44,16 +44,20 @@ def measure(name: str, cases: list[Case], bandwidth: float) -> None:
     for case in cases:
         rows.append(time_case(decoder, case, bandwidth))
         print(rows[-1], flush=True)
-    show(record("kernel", name, rows, {"tasks": sum(decoder.tasks_run().values())}, **details))
+    counters = {"tasks": sum(decoder.tasks_run().values())}
+    variant = variant_of(decoder.graph, precision.quantization)
+    show(record("kernel", name, rows, counters, variant, **details))
 
 
 def main() -> None:
-    args = parser(__doc__, "1x295 8x295 16x295 32x295 1x8192 8x4096").parse_args()
+    options = parser(__doc__, "1x295 8x295 16x295 32x295 1x8192 8x4096")
+    Precision.add_flags(options)
+    args = options.parse_args()
     bandwidth = bandwidth_bytes_per_ms()
     for name in args.models:
         gc.collect()  # The last model's weights and this one's may not fit together.
         torch.cuda.empty_cache()
-        measure(name, args.cases, bandwidth)
+        measure(name, Precision.of(args), args.cases, bandwidth)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,11 @@ def mean_kv_bytes(graph: Graph, case: Case) -> int:
     return sum(map(graph.kv_bytes, halfway(case).contexts))
 
 
+def variant_of(graph: Graph, quantization: str | None = None) -> str:
+    """Name what tells a run apart from others of the same checkpoint."""
+    return ", ".join(filter(None, [quantization, "FP8 KV" if graph.kv_scales else None]))
+
+
 def model(name: str) -> str:
     return str(MODELS / name) if (MODELS / name).is_dir() else name
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.frontend.transformers import require_unquantized, trace_causal_lm
 from vllm_mpk.ir.graph import Graph, Rank
 from vllm_mpk.ops.all_reduce import all_gather, all_reduce
 from vllm_mpk.ops.embedding import embed_shard
@@ -35,6 +35,7 @@ def caches_of(rank: Rank, caches: Mapping[str, LayerCache]) -> dict[str, LayerCa
 @torch.no_grad()
 def trace_shard(model: Any, rank: Rank, alone: bool = False) -> Graph:
     """The model must have Llama's module names. A shard that runs `alone` sends only to itself."""
+    require_unquantized(model.config)
     shard = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
     for name, module in shard.named_modules():
         kind = name.rpartition(".")[2]

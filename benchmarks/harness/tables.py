@@ -10,6 +10,8 @@ from results import Row, Run
 TIMES = "\N{MULTIPLICATION SIGN}"
 PACKAGES = {"vllm": "vLLM", "sglang": "SGLang", "flashinfer-python": "FlashInfer"}
 HEADLINE_CASES = ("1 x 39", "8 x 39", "8 x 4096")
+# In these benchmarks a variant is a precision, which is shown as part of the model's name.
+WITH_PRECISION = ("engine", "experts", "first_token", "kernel")
 
 # A column's title maps to a format string over a row's fields, or to a function of them.
 Columns = dict[str, str | Callable[[Row], str]]
@@ -242,7 +244,8 @@ def _fields(run: Run, row: Row) -> Row:
 
 def _model(run: Run) -> str:
     """The folders in benchmarks/models have the published names in lower case."""
-    return run.model.title() if run.model.islower() else run.model
+    name = run.model.title().replace("Fp8", "FP8") if run.model.islower() else run.model
+    return f"{name} ({run.variant})" if run.variant and run.benchmark in WITH_PRECISION else name
 
 
 def _table(columns: Columns, rows: Sequence[Row]) -> str:
@@ -275,7 +278,8 @@ def _origin(run: Run, packages: tuple[str, ...]) -> str:
 
 def _counts(run: Run, is_named: bool) -> str:
     counts = _join([f"{count:,} {name}" for name, count in run.counters.items()])
-    return f"{counts} for {run.variant or _model(run)}" if is_named else counts
+    name = _model(run) if run.benchmark in WITH_PRECISION else run.variant or _model(run)
+    return f"{counts} for {name}" if is_named else counts
 
 
 def _join(items: list[str]) -> str:

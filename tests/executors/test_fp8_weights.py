@@ -5,12 +5,12 @@ import itertools
 import pytest
 import torch
 from models import SPLIT_FROM, make_model, make_other
-from quantizing import hold, matrices, quantize
 from rig import Rig
 
 from vllm_mpk import UnsupportedError
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.formats import FP8, FP8_BLOCKS, FP8_ROWS
+from vllm_mpk.measure.quantizing import hold, matrices, quantize
 from vllm_mpk.ops.dequantize import Quantized
 from vllm_mpk.ops.sampling import Sampling
 

@@ -11,6 +11,7 @@ from vllm_mpk import _C
 from vllm_mpk.cli import ab
 from vllm_mpk.engines.vllm.environment import CPU_NOTICE, use_cpu_if_no_gpu
 from vllm_mpk.measure.case import Case
+from vllm_mpk.measure.precision import Precision
 from vllm_mpk.targets.gpus import KNOWN
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -45,11 +46,11 @@ def main() -> None:
     elif args.command == "profile":
         from vllm_mpk.cli.profile import profile
 
-        profile(args.model, args.case, args.output)
+        profile(args.model, Precision.of(args), args.case, args.output)
     elif args.command == "tune":
         from vllm_mpk.cli.tune import tune
 
-        tune(args.model, args.cases, args.budget)
+        tune(args.model, Precision.of(args), args.cases, args.budget)
     else:
         from vllm_mpk.cli.demo import demo
 
@@ -87,6 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     tune = commands.add_parser("tune", help="find and store the fastest program for this GPU")
     for command in (profile, tune):
         command.add_argument("model", help="a folder or a hub name; only its configuration is read")
+        Precision.add_flags(command)
     profile.add_argument(
         "--case", type=_case, default="1x256", metavar="ROWSxTOKENS", help="default: %(default)s"
     )

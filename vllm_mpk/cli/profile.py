@@ -8,22 +8,22 @@ from rich.table import Table
 from rich.text import Text
 
 from vllm_mpk.cli.common import plain_console, require_gpu
-from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.case import Case
+from vllm_mpk.measure.precision import Precision
 from vllm_mpk.measure.timeline import Share, Timeline, write_picture, write_trace
 from vllm_mpk.measure.timing import bandwidth_bytes_per_ms, median_ms
-from vllm_mpk.measure.workload import random_context, random_model
+from vllm_mpk.measure.workload import random_context, random_graph
 from vllm_mpk.runtime.cuda import CudaExecutor
 from vllm_mpk.runtime.decoder import Decoder
 
 
-def profile(model: str, case: Case, folder: Path) -> None:
+def profile(model: str, precision: Precision, case: Case, folder: Path) -> None:
     require_gpu("profile")
     console = plain_console()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with console.status(Text(f"Compiling {model}")):
-            decoder = Decoder(trace_causal_lm(random_model(model, "cuda")))
+            decoder = Decoder(random_graph(model, "cuda", precision))
         bandwidth = bandwidth_bytes_per_ms()
         caches, inputs, kv_bytes = random_context(decoder.graph, case)
         decoder.bind(caches, inputs)

@@ -11,20 +11,20 @@ from rich.table import Table
 
 from vllm_mpk.cli.common import plain_console, require_gpu
 from vllm_mpk.compiler.tuning import Tuning, untuned
-from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.measure.autotune import RejectedError, Trials, search
 from vllm_mpk.measure.case import Case
-from vllm_mpk.measure.workload import random_model
+from vllm_mpk.measure.precision import Precision
+from vllm_mpk.measure.workload import random_graph
 from vllm_mpk.runtime.tunings import load_tuning, store_tuning, tuning_path
 
 
-def tune(model: str, cases: Sequence[Case], seconds: float) -> None:
+def tune(model: str, precision: Precision, cases: Sequence[Case], seconds: float) -> None:
     require_gpu("tune")
     console = plain_console()
     console.print(f"Compiling {model} for the {torch.cuda.get_device_name()}")
     try:
-        graph = trace_causal_lm(random_model(model, "cuda"))
+        graph = random_graph(model, "cuda", precision)
         tune_graph(graph, Trials(graph, cases), seconds, console)
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
         sys.exit(f"vllm-mpk: {error}")

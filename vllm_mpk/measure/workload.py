@@ -1,19 +1,28 @@
 """A workload has a real model's shapes, with random weights and a random KV cache."""
 
+import json
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils import cached_file
 
-from vllm_mpk.frontend.transformers import require_unquantized
+from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.measure.case import Case
+from vllm_mpk.measure.precision import ONLINE, Precision
+from vllm_mpk.measure.quantizing import hold, matrices
+from vllm_mpk.measure.scheme import Scheme
 from vllm_mpk.ops.body import ceil_div
+from vllm_mpk.ops.dequantize import Quantized
 from vllm_mpk.runtime.decoder import LayerCache
 from vllm_mpk.runtime.executor import StepInputs
 
 BLOCK_SIZE = 64
+WEIGHT_STD = 0.02  # transformers initialises most models' other weights so.
 
 
 class Context(NamedTuple):
@@ -22,12 +31,59 @@ class Context(NamedTuple):
     kv_bytes: int  # One decode step reads this much of the caches.
 
 
-def random_model(name: str, device: str, **overrides: Any) -> Any:
-    """Only the configuration is read, so the checkpoint's weights need not be there."""
+def random_graph(name: str, device: str, precision: Precision) -> Graph:
+    """The graph has the formats that an engine's would, and so shares its stored tuning."""
+    model = random_model(name, device, precision.quantization)
+    return traced(model, precision.kv_cache_dtype)
+
+
+def traced(model: Any, kv_cache_dtype: str) -> Graph:
+    graph, scheme = trace_causal_lm(model), _scheme_of(model.config)
+    if kv_cache_dtype == "auto" and not scheme.has_fp8_kv:
+        return graph
+    scale = torch.ones(1, device=graph.device)
+    return graph.with_fp8_kv({layer.layer: (scale, scale) for layer in graph.attentions})
+
+
+@torch.no_grad()
+def random_model(name: str, device: str, quantization: str | None = None, **overrides: Any) -> Any:
+    """Only the configuration is read, so the checkpoint's weights need not be there.
+
+    Quantised weights are made one at a time, so the model need not fit the device in 16 bits.
+    """
     config = AutoConfig.from_pretrained(name, **overrides)
-    require_unquantized(config)
-    with torch.device(device):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    settings = getattr(config, "quantization_config", None) or _modelopt_settings(name)
+    if settings or quantization:
+        config.quantization_config = settings or ONLINE[str(quantization)]
+    scheme = _scheme_of(config)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+    quantized = []
+    for path, module, attribute in matrices(model):
+        if format := scheme.format_of(path):
+            weight = getattr(module, attribute)
+            quantized.append((path, module, attribute, weight, format))
+            setattr(module, attribute, nn.Parameter(weight[:0]))
+    if device != "meta":
+        model.to_empty(device=device).init_weights()
+    for path, module, attribute, like, format in quantized:
+        weight = torch.empty_like(like, device=device).normal_(std=WEIGHT_STD)
+        hold(module, attribute, Quantized.of(path, weight, format))
+    return model
+
+
+def _scheme_of(config: Any) -> Scheme:
+    return Scheme.of(getattr(config, "quantization_config", None))
+
+
+def _modelopt_settings(name: str) -> dict[str, Any] | None:
+    """ModelOpt's older checkpoints keep their settings in a file of their own."""
+    try:
+        file = cached_file(name, "hf_quant_config.json")
+    except OSError:
+        return None
+    return file and {**json.loads(Path(file).read_bytes()), "quant_method": "modelopt"}
 
 
 def random_context(graph: Graph, case: Case) -> Context:
@@ -39,8 +95,8 @@ def random_context(graph: Graph, case: Case) -> Context:
         rows, last = torch.arange(case.rows), torch.tensor(case.contexts) - 1
         for layer in graph.attentions:
             shape = (sum(counts), BLOCK_SIZE, layer.kv_heads, 2 * layer.head_size)
-            cache = torch.randn(shape, dtype=graph.dtype).transpose(1, 2)
-            caches[layer.layer] = LayerCache(*cache.chunk(2, -1))
+            cache = torch.randn(shape, dtype=graph.dtype).to(graph.kv_dtype(layer.layer))
+            caches[layer.layer] = LayerCache(*cache.transpose(1, 2).chunk(2, -1))
     slots = table[rows, last // BLOCK_SIZE] * BLOCK_SIZE + last % BLOCK_SIZE
     inputs = StepInputs(rows.int(), last, last.int() + 1, slots, table.int())
     return Context(caches, inputs, sum(map(graph.kv_bytes, case.contexts)))

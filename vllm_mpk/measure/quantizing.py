@@ -1,14 +1,18 @@
-"""Gives a transformers model quantised weights, which only its engines would have otherwise."""
+"""Gives a transformers model quantised weights, which only an engine's would have otherwise."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
 
+from vllm_mpk.ir.formats import Fp8
 from vllm_mpk.ops.dequantize import Quantized
 
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 
 
-def hold(module, name, quantized):
+def hold(module: Any, name: str, quantized: Quantized) -> None:
     """Replaces a parameter by a property that dequantises it, to the dtype that the module has."""
     weight = module._parameters.pop(name, None)
     if weight is not None:
@@ -18,7 +22,7 @@ def hold(module, name, quantized):
     module.quantized = {**getattr(module, "quantized", {}), name: quantized}
 
 
-def matrices(model):
+def matrices(model: nn.Module) -> Iterator[tuple[str, Any, str]]:
     """Yields the path, the module and the name of each weight of a projection or of experts."""
     for path, module in model.named_modules():
         names = ("weight",) if isinstance(module, nn.Linear) else EXPERT_WEIGHTS
@@ -28,7 +32,7 @@ def matrices(model):
 
 
 @torch.no_grad()
-def quantize(model, format_of):
+def quantize(model: Any, format_of: Callable[[str], Fp8 | None]) -> Any:
     """`format_of` takes a weight's path, and returns None to leave it as it is."""
     for path, module, name in list(matrices(model)):
         if format := format_of(path):

@@ -1,0 +1,131 @@
+"""The random models that `tune`, `profile` and the benchmarks time."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from harness.checkpoints import FORMS, write_fp8
+from models import make_model, make_other
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from vllm_mpk import UnsupportedError
+from vllm_mpk.ir.formats import FP8, FP8_BLOCKS, FP8_ROWS
+from vllm_mpk.measure.case import Case
+from vllm_mpk.measure.precision import Precision
+from vllm_mpk.measure.scheme import Scheme
+from vllm_mpk.measure.workload import random_context, random_graph, random_model
+from vllm_mpk.runtime.decoder import Decoder
+
+MODELS = Path(__file__).parents[2] / "benchmarks/models"
+BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+INT4 = {"weights": {"type": "int", "num_bits": 4}}
+
+
+def formats_in(model):
+    modules = [x for x in model.modules() if hasattr(x, "quantized")]
+    return {x.name: x.format for module in modules for x in module.quantized.values()}
+
+
+def saved(config, folder, **settings):
+    config.update(settings)
+    config.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def mixture(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixture")
+    sizes = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    make_other("qwen2_moe", dtype=torch.bfloat16, num_experts=2, **sizes).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("form", [name for name, x in FORMS.items() if x.method != "online"])
+def test_the_weights_that_a_checkpoint_has_in_fp8_are_held_in_its_format(form, mixture, tmp_path):
+    write_fp8(mixture, tmp_path, form, keep=r"lm_head|0\.self_attn\.o_proj|1\.mlp\.experts")
+    stored = {x for x, y in load_file(tmp_path / "model.safetensors").items() if y.dtype == FP8}
+    expected = {x for x in stored if ".experts." not in x}
+    if experts := "model.layers.0.mlp.experts" * any(".experts." in x for x in stored):
+        expected |= {f"{experts}.gate_up_proj", f"{experts}.down_proj"}
+    format = FP8_BLOCKS if FORMS[form].scales == "block" else FP8_ROWS
+    assert formats_in(random_model(str(tmp_path), "meta")) == dict.fromkeys(expected, format)
+
+
+def test_modelopts_own_file_gives_wildcards_and_the_kv_dtype(tmp_path):
+    name = saved(make_model("llama").config, tmp_path)
+    settings = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["*.mlp*"]}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    paths = formats_in(random_model(name, "meta"))
+    assert len(paths) == 2 * 4 and all("self_attn" in path for path in paths)
+    assert random_graph(name, "meta", Precision()).kv_dtype("1") == FP8
+
+
+def test_a_group_that_names_a_module_wins_over_one_for_its_class():
+    def group(targets, **more):
+        return {"targets": targets, "weights": {"type": "float", "num_bits": 8, **more}}
+
+    groups = {
+        "a": group(["Linear"], strategy="channel"),
+        "b": group(["re:.*mlp"], strategy="block", block_structure=[128, 128]),
+    }
+    settings = {"config_groups": groups, "ignore": [r"re:.*\.experts\.\d+\.w\d$"]}
+    scheme = Scheme.of({"quant_method": "compressed-tensors", **settings})
+    paths = ["self_attn.q_proj.weight", "mlp.up_proj.weight", "mlp.experts.down_proj"]
+    assert [scheme.format_of(f"model.layers.0.{x}") for x in paths] == [FP8_ROWS, FP8_BLOCKS, None]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"quant_method": "awq"}, "the method awq"),
+        ({**BLOCKS, "weight_block_size": [1, 32]}, "blocks of 1 x 32"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "weights in NVFP4"),
+        ({"quant_method": "compressed-tensors", "config_groups": {"a": INT4}}, "4-bit int"),
+    ],
+)
+def test_other_quantization_is_declined_by_name(settings, cause):
+    with pytest.raises(UnsupportedError, match=cause):
+        Scheme.of(settings)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "phi3 with partial RoPE", "mixtral"])
+def test_the_rest_is_initialised_as_transformers_would(family, tmp_path):
+    config = make_other(family).config
+    ours = random_model(saved(config, tmp_path), "cpu")
+    theirs = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    torch.testing.assert_close(dict(ours.named_buffers()), dict(theirs.named_buffers()))
+    ours, theirs = (
+        {name: x.float().square().mean().sqrt() for name, x in model.named_parameters()}
+        for model in (ours, theirs)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0.15, atol=0)
+
+
+def test_fp8_weights_and_kv_decode_and_their_bytes_are_counted(tmp_path):
+    name = saved(make_other("mixtral").config, tmp_path)
+    graph = random_graph(name, "cpu", Precision("fp8", "fp8"))
+    attention, expert = 256 * (512 + 256) + 4 * (512 + 256), 3 * 256 * 512 + 4 * (2 * 512 + 256)
+    assert graph.weight_bytes == 2 * (attention + 2 * expert + 2 * 256 * 4) + 2 * 256 * 1000
+    caches, inputs, kv_bytes = random_context(graph, Case.parse("2x70"))
+    assert kv_bytes == 140 * 2 * 2 * 64 * 2
+    (decoder := Decoder(graph)).bind(caches, inputs)
+    assert 0.1 < decoder.step(2, 70).logits.float().std() < 1
+
+
+@pytest.mark.parametrize("name", ["qwen3-8b-fp8-channel", "qwen3-30b-a3b-fp8-block"])
+def test_only_embeddings_and_routers_are_ever_held_in_16_bits(name):
+    model = random_model(str(MODELS / name), "meta", num_hidden_layers=1)
+    plain = {path.split(".")[-2] for path, x in model.named_parameters() if x.dim() > 1}
+    assert plain - {"gate"} == {"embed_tokens", "lm_head"}
+
+
+@pytest.mark.gpu
+def test_profile_takes_an_fp8_mixture_with_fp8_kv(tmp_path):
+    name = saved(make_other("mixtral").config, tmp_path, quantization_config=BLOCKS)
+    command = [sys.executable, "-m", "vllm_mpk", "profile", name, "--kv-cache-dtype", "fp8"]
+    output = subprocess.check_output([*command, "--output", tmp_path], text=True)
+    assert "experts' down" in output and "chose 2.0 distinct experts a layer" in output
