@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness.checkpoints import FORMS, write_fp8
+from harness.checkpoints import FORMS, HEAD_AND_ROUTERS, write_fp8
 from models import make_model, make_other
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
@@ -46,7 +46,8 @@ def mixture(tmp_path_factory):
 
 @pytest.mark.parametrize("form", [name for name, x in FORMS.items() if x.method != "online"])
 def test_the_weights_that_a_checkpoint_has_in_fp8_are_held_in_its_format(form, mixture, tmp_path):
-    write_fp8(mixture, tmp_path, form, keep=r"lm_head|0\.self_attn\.o_proj|1\.mlp\.experts")
+    keep = rf"{HEAD_AND_ROUTERS}|0\.self_attn\.o_proj|1\.mlp\.experts"
+    write_fp8(mixture, tmp_path, form, keep=keep)
     stored = {x for x, y in load_file(tmp_path / "model.safetensors").items() if y.dtype == FP8}
     expected = {x for x in stored if ".experts." not in x}
     if experts := "model.layers.0.mlp.experts" * any(".experts." in x for x in stored):
