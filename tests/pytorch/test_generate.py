@@ -1,16 +1,12 @@
-"""`vllm_mpk.compile`, against transformers' own `generate`. It needs no engine."""
+"""A compiled model's `generate`, against transformers' own. It needs no engine."""
 
-import re
-import subprocess
-import sys
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from generation import EXAMPLES, SMOLLM2, padded, regret
 from models import MIXTURES, OTHERS, make_model, make_other
 from tokenizers import Tokenizer, decoders
 from tokenizers.models import WordLevel
@@ -21,28 +17,6 @@ import vllm_mpk
 from vllm_mpk import UnsupportedError
 from vllm_mpk.engines.pytorch import runner
 from vllm_mpk.engines.pytorch.cache import BLOCK_SIZE
-
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PAGE = Path(__file__).parents[2] / "docs/pytorch.md"
-EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
-
-
-def padded(*lengths, device="cpu"):
-    generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(3, 1000, (len(lengths), max(lengths)), generator=generator)
-    mask = torch.arange(max(lengths)) >= max(lengths) - torch.tensor(lengths)[:, None]
-    return {"input_ids": (ids * mask).to(device), "attention_mask": mask.long().to(device)}
-
-
-def regret(logits_of, ids, mask):
-    """How far the worst new token's logit is below the best, in deviations of the logits."""
-    worst = 0
-    for row, keeps in zip(ids, mask, strict=True):
-        tokens, prompt = row[int((keeps == 0).sum()) :], int(keeps.sum())
-        logits = logits_of(tokens[None])[0, prompt - 1 : -1].float()
-        chosen = logits.gather(1, tokens[prompt:, None])[:, 0]
-        worst = max(worst, ((logits.amax(1) - chosen) / logits.std(1)).max().item())
-    return worst
 
 
 class Recorder:
@@ -103,23 +77,6 @@ class TestRealWeights:
         exec(EXAMPLES[0] + EXAMPLES[1], names := {})
         assert "Paris" in AutoTokenizer.from_pretrained(SMOLLM2).decode(names["ids"][0])
         assert (tmp_path / "layer.png").read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.slow
-def test_it_imports_no_engine():
-    script = (
-        "import sys, vllm_mpk, models; "
-        "decoder = vllm_mpk.compile(models.make_model()); decoder.explain(); "
-        "decoder.generate(models.torch.ones(1, 2).long(), max_new_tokens=2); "
-        "print({'vllm', 'sglang', 'vllm_mpk.measure'} & {*sys.modules})"
-    )
-    done = subprocess.run(
-        [sys.executable, "-c", script],
-        cwd=PAGE.parents[1] / "tests/support",
-        capture_output=True,
-        text=True,
-    )
-    assert done.stdout == "set()\n", done.stderr
 
 
 @pytest.mark.parametrize("name", [*OTHERS, *MIXTURES])
@@ -188,19 +145,6 @@ def test_a_call_that_runs_out_of_memory_harms_no_other(model, monkeypatch):
         decoder.generate(**long)
     for options in (short, long):
         assert torch.equal(decoder.generate(**options), model.generate(**options))
-
-
-def test_compile_checks_the_kernels_against_the_models_own_forward_pass(device):
-    model, state = make_model(device=device), torch.get_rng_state()
-    errors = vllm_mpk.compile(model).explain().self_check
-    assert errors.keys() == {"logits", "kv"} and torch.equal(torch.get_rng_state(), state)
-    assert max(errors.values()) <= (0.1 if device == "cuda" else 1e-4)
-
-    # Only the model's own pass is longer than a trace, so the program lacks this factor.
-    attention = model.model.layers[0].self_attn
-    attention.register_forward_hook(lambda _, x, y: (y[0] * -3, y[1]) if y[0].shape[1] > 99 else y)
-    with pytest.raises(UnsupportedError, match="the start-up check failed"):
-        vllm_mpk.compile(model)
 
 
 def test_rows_end_at_eos_and_sampling_repeats(device):
@@ -347,29 +291,6 @@ def test_bad_input_is_named(decoder, ids, cause):
         decoder.generate(ids, max_new_tokens=2)
 
 
-def test_weights_are_shared():
-    model, options = make_model(), {**padded(5), "max_new_tokens": 4}
-    decoder = vllm_mpk.compile(model)
-    with torch.inference_mode():
-        before = decoder.generate(**options)
-    model.lm_head.weight.neg_()
-    assert (
-        decoder.generate(**options).tolist()
-        == model.generate(**options).tolist()
-        != before.tolist()
-    )
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_a_model_that_was_cast_compiles_in_inference_mode(dtype):
-    model, inputs = make_model().to(dtype), padded(9, 4)
-    with torch.inference_mode():
-        decoder = vllm_mpk.compile(model)
-    ids = decoder.generate(**inputs, max_new_tokens=6)
-    model.float()
-    assert regret(lambda x: model(x).logits, ids, inputs["attention_mask"]) <= 0.15
-
-
 def test_threads_do_not_mix_their_calls(model, decoder):
     calls = [{**padded(length), "max_new_tokens": 20} for length in (3, 7)]
     with ThreadPoolExecutor(2) as threads:
@@ -409,86 +330,3 @@ def test_calls_on_different_streams_do_not_overlap():
 
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(on_its_own_stream, calls)) == expected
-
-
-def test_what_is_no_causal_lm_is_refused(model):
-    with pytest.raises(UnsupportedError, match="Qwen3Model is not a causal LM"):
-        vllm_mpk.compile(model.model)
-    with pytest.raises(TypeError, match="not str"):
-        vllm_mpk.compile(SMOLLM2)
-
-
-def test_a_quantized_model_is_refused():
-    model = make_model()
-    model.config.quantization_config = {"quant_method": "fp8"}
-    with pytest.raises(UnsupportedError, match="quantization"):
-        vllm_mpk.compile(model)
-
-
-def test_the_explanation_counts_the_program_and_draws_each_layer(decoder):
-    explanation = decoder.explain()
-    assert sum(operator.tasks for operator in explanation.operators) == explanation.tasks
-    assert Counter(x.name for x in explanation.operators)["attention"] == explanation.layers == 2
-    assert f"{explanation.tasks} tasks and {explanation.events} events" in str(explanation)
-    (axes,) = explanation.draw(layer=1).axes
-    names = [label.get_text().split()[0] for label in axes.get_xticklabels()]
-    assert names == ["q_proj", "k_proj", "v_proj", "attention", "o_proj", "gate_proj", "down_proj"]
-    edges, tasks, _ = axes.collections
-    drawn = {tuple(task) for _, task in edges.get_segments()}
-    assert drawn == {tuple(task) for task in tasks.get_offsets()}
-    with pytest.raises(ValueError, match="not one of 0 to 1"):
-        explanation.draw(layer=2)
-
-
-class TestOwnDecoder:
-    def build(self, *change):
-        torch.manual_seed(0)
-        exec(EXAMPLES[2].replace(*change or ("", "")), names := {"__name__": "example"})
-        return names["model"], names["ids"]
-
-    def test_the_one_in_the_docs_chooses_the_best_tokens(self, device):
-        model, ids = self.build()
-        assert ids.shape == (1, 11)
-        model.to(device, torch.bfloat16 if device == "cuda" else torch.float32)
-        inputs = padded(7, 2, device=device)
-        ids = vllm_mpk.compile(model).generate(**inputs, max_new_tokens=18)
-        model.float()
-
-        def logits_of(x):
-            return model(x, torch.arange(x.shape[1], device=device)[None])
-
-        assert regret(logits_of, ids, inputs["attention_mask"]) <= (0.15 if device == "cuda" else 0)
-
-    def test_a_rope_table_bounds_the_tokens_that_come_and_not_the_limit(self):
-        model, _ = self.build()
-        angles = torch.arange(12)[:, None] * model.frequencies
-        model.register_buffer("table", torch.cat([angles.cos(), angles.sin()], 1))
-
-        def forward(ids, positions):
-            x = model.embed(ids)
-            rows = model.table.index_select(0, positions.flatten()).view(*ids.shape, -1)
-            cos, sin = (half[:, None].repeat(1, 1, 1, 2) for half in rows.chunk(2, -1))
-            for layer in model.layers:
-                x = layer(x, cos, sin)
-            return model.head(model.norm(x))
-
-        model.forward = forward
-        decoder, ids = vllm_mpk.compile(model), torch.tensor([[1, 2, 3]])
-        longest = decoder.generate(ids, max_new_tokens=10)
-        early = decoder.generate(ids, max_new_tokens=999, eos_token_id=longest[0, 3].item())
-        assert torch.equal(early, longest[:, :4])
-        with pytest.raises(UnsupportedError, match="needs 13 positions, and table has 12"):
-            decoder.generate(ids, max_new_tokens=11)
-
-    @pytest.mark.parametrize(
-        ("old", "new", "cause"),
-        [
-            ("is_causal=True", "is_causal=False", "not causal"),
-            ("F.silu", "F.relu", "unknown operator: aten.relu"),
-            (", eps=1e-6", "", "default eps"),
-            ("self.head(self.norm(x))", "(self.head(x),)", "return logits"),
-        ],
-    )
-    def test_another_is_refused_by_name(self, old, new, cause):
-        with pytest.raises(UnsupportedError, match=cause):
-            self.build(old, new)
