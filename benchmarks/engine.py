@@ -1,55 +1,94 @@
 """Time decoding through vLLM, on stock and with the megakernel, beside the floor.
 
-The engines start side by side and are timed alternately, so all of them must fit the GPU together.
+As many engines as fit the GPU start side by side. They are timed in turn, and then the next ones
+start. A model may have options of its own, in quotes with it: "qwen3-8b --kv-cache-dtype fp8".
 """
 
+import copy
+import shlex
+import sys
 import tempfile
-from argparse import Namespace
+import time
+import traceback
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from harness.cases import SAMPLINGS, mean_kv_bytes, parser
-from harness.remote import Remote, median_ms_per_token
-from harness.tables import show
-from results import counters_of, record
+from harness.cases import SAMPLINGS, parser
+from harness.comparison import ARMS, MEGAKERNEL, Comparison
+from harness.remote import Remote
 
-import vllm_mpk
-from vllm_mpk.frontend.transformers import trace_causal_lm
-from vllm_mpk.ir.graph import Graph
+from vllm_mpk.measure.precision import Precision
 from vllm_mpk.measure.timing import bandwidth_bytes_per_ms
-from vllm_mpk.measure.workload import random_model
 
-Arms = tuple[Remote, Remote]  # Stock comes first.
-
-
-def time_decode(model: str, graph: Graph, arms: Arms, bandwidth: float, args: Namespace) -> None:
-    rows = []
-    for case in args.cases:
-        floor = (graph.weight_bytes + mean_kv_bytes(graph, case)) / bandwidth
-        for sampling in args.samplings:
-            stock, megakernel = median_ms_per_token(arms, case, sampling, args.repeats)
-            times = {"stock_ms": stock, "megakernel_ms": megakernel, "floor_ms": floor}
-            rows.append({"case": str(case), "sampling": sampling, **times})
-            print(rows[-1], flush=True)
-    status = arms[1]("status")
-    print(f"mpk_status: {status}", flush=True)
-    details = {
-        "bandwidth_tb_s": bandwidth / 1e9,
-        "usual_burst": max(status["bursts"], key=status["bursts"].get, default=None),
-        "tokens_on_stock": sum(status["fallbacks"].values()),
-        "startup_error": max(status["program"]["self_check"].values()),
-    }
-    counters = counters_of(status)
-    if dynamic_tasks := status["tasks"]["dynamic"]:
-        counters["dynamic tasks"] = dynamic_tasks
-    show(record("engine", model, rows, counters, **details))
+Arms = dict[str, Remote]
 
 
-def time_first_token(model: str, arms: Arms) -> None:
-    stock, megakernel = (arm("median_first_token_ms") for arm in arms)
-    rows = [{"stock_ms": stock, "megakernel_ms": megakernel}]
-    show(record("first_token", model, rows, counters_of(arms[1]("status"))))
+class Turn(NamedTuple):
+    """These arms of a comparison are timed together."""
+
+    comparison: Comparison
+    arms: Arms
+
+    @property
+    def bytes(self) -> float:
+        return len(self.arms) * self.comparison.engine_bytes
+
+
+def waves(pairs: Sequence[Turn], free_bytes: float) -> list[list[Turn]]:
+    """Put each pair in the first wave that has room. A pair that fits none is split."""
+    result: list[list[Turn]] = []
+    for pair in pairs:
+        alone = [Turn(pair.comparison, {name: arm}) for name, arm in pair.arms.items()]
+        for turn in [pair] if pair.bytes <= free_bytes else alone:
+            fitting = (x for x in result if sum(y.bytes for y in (*x, turn)) <= free_bytes)
+            if (wave := next(fitting, None)) is None:
+                result.append(wave := [])
+            wave.append(turn)
+    return result
+
+
+def run_wave(wave: list[Turn], bandwidth: float, start_seconds: float) -> Iterator[str]:
+    """Yield the models that failed. The others are still timed and recorded."""
+    started = time.monotonic()
+    engines = [
+        arm.start(comparison.model, comparison.options(name))
+        for comparison, arms in wave
+        for name, arm in arms.items()
+    ]
+    # An engine that is still starting would disturb a timing.
+    _, late = wait([arm.started for arm in engines], start_seconds)
+    close([arm for arm in engines if arm.started in late])
+    print(f"{len(engines)} engines took {time.monotonic() - started:.0f} s to start", flush=True)
+    for comparison, arms in wave:
+        try:
+            if any(arm.started in late for arm in arms.values()):
+                raise TimeoutError(f"an engine did not start in {start_seconds} s")
+            comparison.time(arms, bandwidth)
+        except Exception:
+            traceback.print_exc()
+            yield comparison.model
+    close(engines)
+
+
+def close(engines: list[Remote]) -> None:
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(Remote.close, engines))
+
+
+def measure_gpu() -> tuple[float, int]:
+    """Return the bandwidth in bytes per ms, and the bytes that are free."""
+    bandwidth = bandwidth_bytes_per_ms()
+    torch.cuda.empty_cache()
+    return bandwidth, torch.cuda.mem_get_info()[0]
+
+
+def own_arguments(options: ArgumentParser, shared: Namespace, model: str) -> Namespace:
+    name, dashes, flags = model.partition(" --")
+    return options.parse_args([name, *shlex.split(dashes + flags)], copy.copy(shared))
 
 
 def main() -> None:
@@ -58,28 +97,31 @@ def main() -> None:
     options.add_argument("--force", action="store_true", help="as with --mpk-force")
     options.add_argument("--first-token", action="store_true", help="also time the first token")
     options.add_argument("--max-model-len", type=int, help="a low one lets more engines fit")
+    options.add_argument(
+        "--lean", action="store_true", help="size engines for the cases, so that more fit"
+    )
+    options.add_argument(
+        "--start-timeout", type=float, default=600, metavar="SECONDS", help="default: %(default)s"
+    )
+    Precision.add_kv_flag(options)
     args = options.parse_args()
+    settings = [own_arguments(options, args, model) for model in args.models]
     with ExitStack() as stack:
-        scratch = stack.enter_context(tempfile.TemporaryDirectory())
-        # The compile is cold, and two engines of one model do not write the same cache files.
-        own_caches = {"MPK_CACHE_DIR": scratch, "VLLM_CACHE_ROOT": scratch}
-        bandwidth = bandwidth_bytes_per_ms()
-        torch.cuda.empty_cache()
 
-        def start(environment: dict[str, str], model: str, options: dict[str, Any]) -> Remote:
-            options = {**options, "max_model_len": args.max_model_len}
-            return stack.enter_context(closing(Remote(environment, model, options, args.cases)))
+        def remote(arm: str) -> Remote:
+            # The compile is cold, and two engines of one model do not write the same cache files.
+            scratch = stack.enter_context(tempfile.TemporaryDirectory())
+            own_caches = {"MPK_CACHE_DIR": scratch, "VLLM_CACHE_ROOT": scratch}
+            return stack.enter_context(closing(Remote(own_caches if arm == MEGAKERNEL else {})))
 
-        plugin = vllm_mpk.engine_args(force=args.force)
-        pairs = {x: (start({}, x, {}), start(own_caches, x, plugin)) for x in args.models}
-        graphs = {model: trace_causal_lm(random_model(model, "meta")) for model in args.models}
-        for pair in pairs.values():  # An engine that is still starting would disturb a timing.
-            for arm in pair:
-                arm.started.result()
-        for model, pair in pairs.items():
-            time_decode(model, graphs[model], pair, bandwidth, args)
-            if args.first_token:
-                time_first_token(model, pair)
+        remotes = [{arm: remote(arm) for arm in ARMS} for _ in settings]
+        comparisons = [Comparison(own.models[0], own) for own in settings]
+        bandwidth, free_bytes = measure_gpu()
+        failed = []
+        for wave in waves([*map(Turn, comparisons, remotes)], free_bytes):
+            failed += run_wave(wave, bandwidth, args.start_timeout)
+    if failed:
+        sys.exit(f"These failed, as shown above: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

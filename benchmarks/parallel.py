@@ -9,7 +9,6 @@ from typing import Any
 
 from harness.cases import parser
 from harness.remote import Remote, median_ms_per_token
-from harness.routers import EVEN_ROUTING
 from harness.tables import show
 from results import Row, counters_of, record
 from transformers import AutoConfig
@@ -28,13 +27,12 @@ ARMS: dict[str, tuple[dict[str, str], dict[str, Any]]] = {
 
 def measure(model: str, args: Namespace) -> None:
     shared = {"tensor_parallel_size": args.ranks, "max_model_len": args.max_model_len}
-    if has_experts := hasattr(AutoConfig.from_pretrained(model), "num_experts_per_tok"):
-        shared |= EVEN_ROUTING
+    has_experts = hasattr(AutoConfig.from_pretrained(model), "num_experts_per_tok")
     rows: list[Row] = [{"ranks": args.ranks, "case": str(case)} for case in args.cases]
     for column, (environment, options) in ARMS.items():
-        with closing(Remote(environment, model, options | shared, None)) as arm:
+        with closing(Remote(environment).start(model, options | shared)) as arm:
             if has_experts:
-                arm("call_worker", "spread_routing")
+                arm("call_worker", "sharpen_attention")
             for case, row in zip(args.cases, rows, strict=True):
                 (row[column],) = median_ms_per_token([arm], case, "greedy", args.repeats)
                 print(row, flush=True)

@@ -31,7 +31,7 @@ class Timing(NamedTuple):
 
 def time_engine(model: str, has_plugin: bool, cases: list[Case], tokens: int) -> dict[Case, Timing]:
     timings, options = {}, HEADROOM | (vllm_mpk.engine_args() if has_plugin else {})
-    with closing(Remote({}, model, options, None)) as arm:
+    with closing(Remote({}).start(model, options)) as arm:
 
         def counters() -> Counter[str]:
             return Counter(counters_of(arm("status")) if has_plugin else {})

@@ -20,23 +20,15 @@ ARRIVAL_GAP_SECONDS = (0.03, 0.09)
 ARRIVAL_PROMPT, ARRIVAL_TOKENS = 39, 128
 
 
-def kv_cache_bytes(arguments: Any, cases: list[Case]) -> int:
-    """The cache must hold each case, and the model's longest context."""
-    model, ranks = arguments.create_model_config(), vllm.config.ParallelConfig()
-    heads = model.get_num_layers(ranks) * model.get_num_kv_heads(ranks)
-    positions = max(model.max_model_len, *map(positions_needed, cases))
-    return (positions + 1024) * 2 * heads * model.get_head_size() * model.dtype.itemsize
-
-
 class Arm:
-    def __init__(self, model: str, options: dict[str, Any], only_for: list[Case] | None) -> None:
-        """With `only_for`, its KV cache just holds those cases, so engines can share the GPU."""
+    def __init__(self, model: str, options: dict[str, Any]) -> None:
         arguments = vllm.AsyncEngineArgs(
-            model, load_format="dummy", skip_tokenizer_init=True, **options
+            model,
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            worker_extension_cls="harness.worker.Extension",
+            **options,
         )
-        if only_for:
-            arguments.kv_cache_memory_bytes = kv_cache_bytes(arguments, only_for)
-            arguments.gpu_memory_utilization = 0.01  # It would only check that this much is free.
         self._engine = AsyncLLM.from_engine_args(
             arguments, usage_context=UsageContext.OPENAI_API_SERVER
         )

@@ -32,17 +32,20 @@ _FLOOR: Columns = {"Floor": "{floor_ms:.3f}"}
 _SPEEDUP: Columns = {"Speed-up": "{speedup:.2f}"}
 _SHARE: Columns = {"Tokens from the megakernel": "{megakernel_share:.1%}"}
 _VLLM = ("vllm", "flashinfer-python")
+_ENGINES: Columns = {
+    **_MODEL,
+    "Usual burst": "{usual_burst}",
+    "Tokens on stock": "{tokens_on_stock:,}",
+    "Start-up check's worst error": "{startup_error:.1%}",
+    "Plugin's GPU memory, MB": "{plugin_mb:.0f}",
+    "Stock's FP8 GEMM": "`{linear_backend}`",
+    "Stock's MoE back end": "`{moe_backend}`",
+    "Stock's attention": "`{attention_backend}`",
+}
 
 LAYOUTS = {
     "engine": Layout(
-        {**_PROMPT, "Sampling": "{sampling}", **_ARMS, **_FLOOR, **_SPEEDUP},
-        _VLLM,
-        {
-            **_MODEL,
-            "Usual burst": "{usual_burst}",
-            "Tokens on stock": "{tokens_on_stock:,}",
-            "Start-up check's worst error": "{startup_error:.1%}",
-        },
+        {**_PROMPT, "Sampling": "{sampling}", **_ARMS, **_FLOOR, **_SPEEDUP}, _VLLM, _ENGINES
     ),
     "first_token": Layout(
         {**_MODEL, "Stock": "{stock_ms:.1f}", "Megakernel": "{megakernel_ms:.1f}"}, _VLLM
@@ -50,13 +53,14 @@ LAYOUTS = {
     "experts": Layout(
         {
             **_PROMPT,
+            "Sampling": "{sampling}",
             "Distinct experts a layer": "{experts_per_layer:.1f}",
-            "Stock's MoE back end": "`{moe_backend}`",
             **_ARMS,
             **_FLOOR,
             **_SPEEDUP,
         },
         _VLLM,
+        _ENGINES,
     ),
     "live_server": Layout(
         {
@@ -291,5 +295,7 @@ def _wrap(text: str, width: int = 100, **options: Any) -> str:
 
 
 def _wrap_command(command: str) -> str:
+    """A line must not break inside quotes, where the shell would keep the backslash."""
+    command = re.sub("'.*?'", lambda quoted: quoted[0].replace(" ", "\0"), command)
     lines = (_wrap(line, 98, subsequent_indent=" " * 4) for line in command.splitlines())
-    return "\n".join(line.replace("\n", " \\\n") for line in lines)
+    return "\n".join(line.replace("\n", " \\\n") for line in lines).replace("\0", " ")

@@ -78,11 +78,13 @@ def test_time_is_shared_out_by_operator_beside_its_floor(timeline):
 
 
 def test_the_floor_of_experts_is_for_those_that_were_read():
-    program = Decoder(trace_causal_lm(make_other("mixtral"))).executors[0].program
+    program = (
+        Decoder(trace_causal_lm(make_other("mixtral", dtype=torch.bfloat16))).executors[0].program
+    )
     spans = np.zeros((program.count("tasks"), _C.WORKER_WARPS), _C.SPAN)
     shares = Timeline.of(program, spans).shares(0, bytes_per_us=1, experts_read=7)
     assert shares["experts' gate + up"].floor == 2 * shares["experts' down"].floor
-    assert shares["experts' down"].floor == 7 * 256 * 512 * 4
+    assert shares["experts' down"].floor == 7 * 256 * 512 * 2
 
 
 def test_the_trace_has_a_track_for_each_sm_and_every_task_once(timeline, tmp_path):

@@ -1,0 +1,123 @@
+"""A comparison is one model's stock engine and its engine with the plugin, and their figures."""
+
+from argparse import Namespace
+from collections import defaultdict
+from typing import Any
+
+from results import Row, counters_of, record
+from transformers import AutoConfig
+
+import vllm_mpk
+from harness.cases import mean_kv_bytes, positions_needed, variant_of
+from harness.remote import Remote, median_ms_per_token
+from harness.tables import show
+from vllm_mpk.measure.case import Case
+from vllm_mpk.measure.precision import Precision
+from vllm_mpk.measure.workload import random_graph
+
+STOCK, MEGAKERNEL = ARMS = "stock", "megakernel"
+LEAN = {"max_num_seqs": 32, "max_num_batched_tokens": 2048}
+LEAN_CONTEXT = 4096
+SPARE_KV_POSITIONS = 1024
+# An engine takes about this much beside its weights and KV cache, for its CUDA context, graphs,
+# activations and logits.
+OVERHEAD_BYTES, LEAN_OVERHEAD_BYTES = 5.5e9, 2.8e9
+
+
+class Comparison:
+    def __init__(self, model: str, args: Namespace) -> None:
+        self.model, self.args = model, args
+        self.graph = random_graph(model, "meta", Precision(kv_cache_dtype=args.kv_cache_dtype))
+        self._rows: dict[tuple[Case, str], Row] = defaultdict(dict)
+        self._first_token: Row = {}
+        self._tensor_bytes: dict[str, list[int]] = {}  # An arm's are from before and after timing.
+        self._stock_kernels: dict[str, str] = {}
+        self._status: dict[str, Any] = {}
+
+        context = AutoConfig.from_pretrained(model).max_position_embeddings
+        if args.lean:
+            needed = (positions_needed(Case(((1, case.longest),))) for case in args.cases)
+            context = min(context, max(LEAN_CONTEXT, *needed))
+        self._max_model_len = args.max_model_len or context
+        positions = max(self._max_model_len, *map(positions_needed, args.cases))
+        self._kv_bytes = (positions + SPARE_KV_POSITIONS) * self.graph.kv_bytes(1)
+
+    @property
+    def engine_bytes(self) -> float:
+        """Estimate the GPU memory of one engine."""
+        graph = self.graph
+        weights = graph.weight_bytes_with(sum(layer.experts for layer in graph.mixtures))
+        embedding = graph.logits.size * graph.hidden.size * graph.dtype.itemsize
+        overhead = LEAN_OVERHEAD_BYTES if self.args.lean else OVERHEAD_BYTES
+        return weights + embedding + self._kv_bytes + overhead
+
+    def options(self, arm: str) -> dict[str, Any]:
+        """The KV cache just holds the cases, so that engines can share the GPU."""
+        options = {
+            "kv_cache_dtype": self.args.kv_cache_dtype,
+            "max_model_len": self._max_model_len,
+            "kv_cache_memory_bytes": self._kv_bytes,
+            "gpu_memory_utilization": 0.01,  # vLLM would only check that this much is free.
+        }
+        if self.args.lean:
+            rows = max(LEAN["max_num_seqs"], *(case.rows for case in self.args.cases))
+            options |= {**LEAN, "max_num_seqs": rows}
+        return options | (vllm_mpk.engine_args(force=self.args.force) if arm == MEGAKERNEL else {})
+
+    def time(self, arms: dict[str, Remote], bandwidth: float) -> None:
+        """Time one arm, or both alternately. Once both have been timed, the run is recorded."""
+        before = {name: arm("call_worker", "tensor_bytes") for name, arm in arms.items()}
+        for arm in arms.values() if self.graph.mixtures else ():
+            arm("call_worker", "sharpen_attention")
+        for case in self.args.cases:
+            for sampling in self.args.samplings:
+                row = self._rows[case, sampling]
+                row |= {"case": str(case), "sampling": sampling}
+                row |= self._time_case(arms, case, sampling, bandwidth)
+                print(row, flush=True)
+        if STOCK in arms:
+            self._stock_kernels = arms[STOCK]("call_worker", "stock_kernels")
+        if MEGAKERNEL in arms:
+            self._status = arms[MEGAKERNEL]("status")
+            print(f"mpk_status: {self._status}", flush=True)
+        for name, arm in arms.items():
+            self._tensor_bytes[name] = [before[name], arm("call_worker", "tensor_bytes")]
+            if self.args.first_token:
+                self._first_token[f"{name}_ms"] = arm("median_first_token_ms")
+        if len(self._tensor_bytes) == len(ARMS):
+            self._record(bandwidth)
+
+    def _time_case(
+        self, arms: dict[str, Remote], case: Case, sampling: str, bandwidth: float
+    ) -> Row:
+        graph, plugin = self.graph, arms.get(MEGAKERNEL)
+        before = plugin("status") if plugin else {}
+        times = median_ms_per_token([*arms.values()], case, sampling, self.args.repeats)
+        row = {f"{name}_ms": ms for name, ms in zip(arms, times, strict=True)}
+        if not plugin:
+            return row
+        after, weight_bytes = plugin("status"), graph.weight_bytes
+        if graph.mixtures and (tokens := after["tokens"] - before["tokens"]):
+            experts = (after["experts"] - before["experts"]) / (tokens / case.rows)
+            row["experts_per_layer"] = experts / len(graph.mixtures)
+            weight_bytes = graph.weight_bytes_with(experts)
+        return row | {"floor_ms": (weight_bytes + mean_kv_bytes(graph, case)) / bandwidth}
+
+    def _record(self, bandwidth: float) -> None:
+        status, variant = self._status, variant_of(self.graph)
+        pairs = zip(self._tensor_bytes[STOCK], self._tensor_bytes[MEGAKERNEL], strict=True)
+        details = {
+            "bandwidth_tb_s": bandwidth / 1e9,
+            "usual_burst": max(status["bursts"], key=status["bursts"].get, default=None),
+            "tokens_on_stock": sum(status["fallbacks"].values()),
+            "startup_error": max(status["program"]["self_check"].values()),
+            "plugin_mb": max(ours - stock for stock, ours in pairs) / 1e6,
+            **{f"{kind}_backend": names for kind, names in self._stock_kernels.items()},
+        }
+        counters = counters_of(status)
+        if dynamic_tasks := status["tasks"]["dynamic"]:
+            counters["dynamic tasks"] = dynamic_tasks
+        benchmark = "experts" if self.graph.mixtures else "engine"
+        show(record(benchmark, self.model, [*self._rows.values()], counters, variant, **details))
+        if self._first_token:
+            show(record("first_token", self.model, [self._first_token], counters, variant))

@@ -1,0 +1,113 @@
+"""benchmarks/engine.py, with tiny models on the CPU. Only its times need a GPU."""
+
+import re
+import sys
+from types import SimpleNamespace
+
+import engine
+import pytest
+import results
+import torch
+from engines import running, save
+from harness import comparison, remote
+from harness.checkpoints import write_fp8
+from models import make_model, make_other
+from servers import path_with
+
+import vllm_mpk
+from vllm_mpk.ir.formats import FP8
+from vllm_mpk.measure.precision import Precision
+from vllm_mpk.measure.workload import random_graph
+from vllm_mpk.runtime.tunings import tuning_path
+
+pytestmark = pytest.mark.cpu
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("benchmark")
+    sizes = {"dtype": torch.bfloat16, "vocab_size": 1024}  # vLLM would pad 1,000.
+    mixture = make_other("qwen3_moe", moe_intermediate_size=128, **sizes)
+    write_fp8(save(mixture, folder / "source"), folder / "mixture", "fp8-block")
+    dense = save(make_model(**sizes), folder / "plain")
+    write_fp8(dense, folder / "dense", "compressed-channel")
+    return folder
+
+
+def test_pairs_share_a_wave_while_they_fit_and_one_that_cannot_is_split():
+    pairs = [
+        engine.Turn(SimpleNamespace(engine_bytes=size), {"stock": None, "megakernel": None})
+        for size in (12, 33, 14, 60, 20)
+    ]
+    sizes = [[turn.bytes for turn in wave] for wave in engine.waves(pairs, 78)]
+    assert sizes == [[24, 28], [66], [60], [60], [40]]
+
+
+@pytest.fixture(scope="module", params=["dense", "mixture"])
+def seeded(request, folder):
+    """Gives a checkpoint, and the graph of an engine that has its seeded weights."""
+    from vllm.model_executor import model_loader
+
+    path, loaders = str(folder / request.param), dict(model_loader._LOAD_FORMAT_TO_MODEL_LOADER)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model_loader, "_LOAD_FORMAT_TO_MODEL_LOADER", loaders)
+        from harness.worker import SeededLoader
+
+        loaders["dummy"] = SeededLoader
+        with running(path, load_format="dummy", dtype="bfloat16") as served:
+            return path, served.llm.collective_rpc(lambda worker: worker._decoder.graph)[0]
+
+
+def test_the_random_model_has_the_engines_floor_and_stored_tuning(seeded):
+    path, graph = seeded
+    random = random_graph(path, "cpu", Precision())
+    assert (random.weight_bytes, tuning_path(random)) == (graph.weight_bytes, tuning_path(graph))
+
+
+def test_seeded_weights_fill_fp8_and_keep_the_size_of_their_inputs(seeded):
+    _, graph = seeded
+    quantized = [x for x, weight in graph.weights.items() if f"{x}:scales" in graph.weights]
+    assert len(quantized) >= 8
+    for key in quantized:
+        values, scales = graph.weights[key], graph.weights[f"{key}:scales"]
+        assert values.dtype == FP8 and 100 < values.float().std() < 120
+        gain = values.float().std() * scales.mean() * values.shape[-1] ** 0.5
+        assert scales.min() > 0 and 0.03 < gain < 1.3
+
+
+@pytest.mark.slow
+def test_each_model_gets_its_own_options_and_outlives_anothers_failure(
+    folder, tmp_path, monkeypatch, capfd
+):
+    options = comparison.Comparison.options
+    # On a CPU only the plugin's worker runs, so it stands in for stock.
+    monkeypatch.setattr(
+        comparison.Comparison,
+        "options",
+        lambda self, arm: options(self, arm) | vllm_mpk.engine_args() | {"dtype": "bfloat16"},
+    )
+    monkeypatch.setattr(engine, "measure_gpu", lambda: (1e6, 20 << 30))
+    monkeypatch.setattr(remote, "OUTPUT_TOKENS", 4)
+    monkeypatch.setattr(remote, "WARM_UP_TOKENS", 2)
+    monkeypatch.setenv("PYTHONPATH", path_with())
+    monkeypatch.setenv("MPK_RESULTS", str(tmp_path / "results.json"))
+    models = [
+        f"{folder}/dense --max-model-len 100000",
+        f"{folder}/mixture --kv-cache-dtype fp8 --cases 2x9",
+    ]
+    flags = "--lean --repeats 1 --samplings greedy --cases 1x5"
+    monkeypatch.setattr(sys, "argv", ["engine.py", *models, *flags.split()])
+    with pytest.raises(SystemExit, match=r"above: \S+/dense$"):
+        engine.main()
+
+    assert re.search(r"(?s)the engine failed: .*100000", capfd.readouterr().err)
+
+    (run,) = results.load(tmp_path / "results.json")
+    assert run.key[:3] == ("experts", "mixture", "FP8 KV") and run.details["moe_backend"]
+    (row,) = run.rows
+    experts = row["experts_per_layer"]
+    assert row["case"] == "2 x 9" and 4 <= experts <= 8
+    attention, expert, mlp = 256 * (512 + 256), 3 * 256 * 128, 3 * 256 * 512
+    fp8 = (3 * attention + 2 * experts * expert + mlp) * (1 + 4 / 128**2)
+    plain, kv = 2 * 256 * (1024 + 2 * 16), 2 * (9 + 256) * 3 * 2 * 2 * 64
+    assert row["floor_ms"] == pytest.approx((fp8 + plain + kv) / 1e6)
