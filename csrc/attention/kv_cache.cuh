@@ -78,6 +78,7 @@ struct KvCache {
     constexpr int kPositionVectors = 2 * kHeadBytes / 16;
     constexpr int kPositionLanes = kPositionVectors > 16 ? 32 : kPositionVectors > 8 ? 16 : 8;
     constexpr int kLaneVectors = ceil_div(kPositionVectors, kPositionLanes);
+    static_assert(kPositions == 32 || kPositionLanes == 32);
     const u32 lane = loader.lane;
     const u32 block_size = loader.launch.step.block_size;
 
@@ -109,13 +110,13 @@ struct KvCache {
                        position % block_size);
     };
 
-    // The warp copies a slice's positions, a few at a time.
+    // Each group of lanes copies the positions whose offsets it holds, one after another.
     const auto copy_slice = [&](char* slice, i64 offset) {
+      char* first = slice + lane / kPositionLanes * kPositionLanes * kPitch + columns[0];
 #pragma unroll 16
-      for (int i = 0; i < kPositions * kPositionLanes / 32; ++i) {
-        const int in_slice = i * (32 / kPositionLanes) + lane / kPositionLanes;
-        char* to = slice + in_slice * kPitch + columns[0];
-        const i64 from = __shfl_sync(kAllLanes, offset, in_slice);
+      for (int i = 0; i < min(kPositions, kPositionLanes); ++i) {
+        char* to = first + i * kPitch;
+        const i64 from = __shfl_sync(kAllLanes, offset, i, kPositionLanes);
 #pragma unroll
         for (int j = 0; j < kLaneVectors; ++j) {
           if (kPositionVectors % kPositionLanes == 0 || columns[j] < 2 * kHeadBytes)

@@ -99,6 +99,7 @@ struct AllReduce : Body {
         if constexpr (Op::remainder != kAbsent)
           worker.write(at(worker, Op::remainder, row, column), remainder);
       }
+      __syncwarp();
     }
   }
 };

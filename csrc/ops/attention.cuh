@@ -240,6 +240,7 @@ struct Attention {
       worker.sync();  // The softmaxes are stored, and the queries have been read.
       if (tile.begin + worker.warp < tile.end)
         finish_head(worker, item, head, token.score, token.value, scales.value);
+      __syncwarp();
     });
   }
 };

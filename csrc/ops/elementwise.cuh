@@ -64,20 +64,18 @@ struct Elementwise : Body {
       // see them all before it writes any. The unused arithmetic is compiled away.
       worker.poll([&] {
         Written written;
-#pragma unroll 2
-        for (u32 column = tile.begin + worker.lane; column < tile.end; column += 32)
-          evaluate(worker, row, column, written);
+        worker.for_each_index(tile.begin, tile.end,
+                              [&](u32 column) { evaluate(worker, row, column, written); });
         return written.all();
       });
 
       // Compute the outputs. A lane reads again only what it has itself polled.
       Half* output = worker.operand(Op::output, row);
-#pragma unroll 1
-      for (u32 column = tile.begin + worker.lane; column < tile.end; column += 32) {
+      worker.for_each_index(tile.begin, tile.end, [&](u32 column) {
         Written unused;
         const float value = evaluate(worker, row, column, unused);
         worker.write(output + column, ptx::narrow(value), Op::kPushes);
-      }
+      });
     }
   }
 };

@@ -34,13 +34,13 @@ struct Embedding : Body {
       const bool is_held = !Op::kShard || static_cast<u32>(entry) < Op::kShard;
       const Half* table = worker.operand(Op::table, entry);
       Half* output = worker.operand(Op::output, row);
-      for (u32 column = tile.begin + 8 * worker.lane; column < tile.end; column += 8 * 32) {
+      worker.for_each_index<8>(tile.begin, tile.end, [&](u32 column) {
         uint4* to = reinterpret_cast<uint4*>(output + column);
         uint4 pairs{};
         if (is_held)
           pairs = scaled(worker, ptx::load(reinterpret_cast<const uint4*>(table + column)));
         worker.write(to, pairs, Op::kPushes);
-      }
+      });
     }
   }
 };

@@ -222,6 +222,7 @@ struct Experts {
         write_gated(worker, item, first_m);
       else
         add_weighted(worker, item, first_m, outputs);
+      __syncwarp();
     }
   }
 

@@ -263,6 +263,7 @@ struct Linear : Body {
         await_addends(worker, n_block, first_row, addends);
         worker.sync();  // Every warp's partials are stored.
         write_outputs(worker, n_block, input, first_row, addends);
+        __syncwarp();  // The lanes must leave the loop together (see Worker::for_each_index).
       }
     }
   }

@@ -38,15 +38,16 @@ struct Norm : Body {
       worker.poll([&] {
         Written written;
         if constexpr (Op::residual != kAbsent) {
-          for (u32 pair = begin + worker.lane; pair < end; pair += 32) {
+          worker.for_each_index(begin, end, [&](u32 pair) {
             written.see(load_addend<Op::residual>(worker, row, pair));
             written.see(load_addend<Op::residual_remainder>(worker, row, pair));
-          }
+          });
         }
         squares = 0;
 #pragma unroll kPairsAtOnce
-        for (u32 pair = worker.lane; pair < Op::kWidth / 2; pair += 32) {
-          const u32 bits = ptx::load(input + pair);
+        for (u32 first = 0; first < Op::kWidth / 2; first += 32) {
+          const bool exists = Op::kWidth % 64 == 0 || first + worker.lane < Op::kWidth / 2;
+          const u32 bits = exists ? ptx::load(input + first + worker.lane) : 0;
           const float2 x = ptx::widen_pair(bits);
           written.see(bits);
           squares += x.x * x.x + x.y * x.y;
@@ -56,8 +57,7 @@ struct Norm : Body {
       const float scale = rsqrtf(ptx::warp_sum(squares) * (1.f / Op::kWidth) + Op::kEpsilon);
 
       // Normalise the tile's columns, and add the residual with its remainder.
-#pragma unroll 1
-      for (u32 pair = begin + worker.lane; pair < end; pair += 32) {
+      worker.for_each_index(begin, end, [&](u32 pair) {
         const float2 x = ptx::widen_pair(ptx::load(input + pair));
         float2 gain = ptx::widen_pair(ptx::load(weight + pair));
         if constexpr (Op::kOffset != 0) gain = {gain.x + Op::kOffset, gain.y + Op::kOffset};
@@ -73,7 +73,7 @@ struct Norm : Body {
         if constexpr (Op::remainder != kAbsent)
           worker.write(pairs(worker, Op::remainder, row) + pair,
                        ptx::narrow_remainder_pair(y.x, y.y));
-      }
+      });
     }
   }
 };

@@ -17,12 +17,12 @@ struct Receive : Body {
     const Tile tile = worker.tile();
     worker.await_inputs();
     for (u32 row = worker.warp; row < worker.rows(); row += kWorkerWarps) {
-      for (u32 pair = tile.begin / 2 + worker.lane; pair < tile.end / 2; pair += 32) {
+      worker.for_each_index(tile.begin / 2, tile.end / 2, [&](u32 pair) {
         const float2 a = load_or_zero(worker, Op::input, row, pair);
         const float2 b = load_or_zero(worker, Op::residual, row, pair);
         worker.write(reinterpret_cast<u32*>(worker.operand(Op::output, row)) + pair,
                      ptx::narrow_pair(a.x + b.x, a.y + b.y));
-      }
+      });
     }
   }
 };

@@ -31,15 +31,14 @@ struct Rotary : Body {
   // A thread takes one angle of one row at a time.
   static __device__ void run(Worker& worker) {
     worker.await_inputs();
-    for (u32 i = 32 * worker.warp + worker.lane; i < worker.rows() * kAngles;
-         i += kWorkerWarps * 32) {
+    worker.for_each_index<1, kWorkerWarps>(0, worker.rows() * kAngles, [&](u32 i) {
       const u32 row = i / kAngles;
       const u32 index = i % kAngles;
       const float2 result = cos_sin(worker, worker.shared.rows[row].position, index);
       float* output = worker.operand<float>(Op::output, row);
       worker.write(output + index, result.x);
       worker.write(output + kAngles + index, result.y);
-    }
+    });
   }
 };
 

@@ -34,6 +34,21 @@ struct Worker : Role {
     Role::poll(attempt);
   }
 
+  // The lanes visit indices [begin, end), kStep apart. Several warps can share a range by `kWarps`.
+  //
+  // All lanes leave this loop together. The compiler takes a loop that they leave one by one for a
+  // spin wait, if it has a ptx::load. It then trusts no worker to be converged, in any body, so
+  // warp-uniform values take every lane's registers, and each shuffle gets a guard.
+  template <u32 kStep = 1, u32 kWarps = 1, class Visit>
+  __device__ void for_each_index(u32 begin, u32 end, Visit visit) const {
+#pragma unroll 1
+    for (u32 first = begin + warp % kWarps * 32 * kStep; first < end;
+         first += kWarps * 32 * kStep) {
+      if (first + lane * kStep < end) visit(first + lane * kStep);
+      __syncwarp();
+    }
+  }
+
   // Every worker awaits and releases every stage, even one that it does not read. So no worker can
   // be a whole lap away from a barrier, where the phase would be ambiguous.
   __device__ const char* await_stage() {

@@ -90,8 +90,10 @@ __device__ void for_each_key(const Half* logits, u32 slice, u32 lane, Visit visi
   constexpr u32 kStride = 32 * 8;
   constexpr u32 kLoads = Op::kSpan > 5 * kStride ? 5 : ceil_div(Op::kSpan, kStride);
   const u32 end = min((slice + 1) * Op::kSpan, Op::kVocabulary);
+  // The lanes leave the outer loop together, for the reason that Worker::for_each_index gives.
 #pragma unroll 1
-  for (u32 first = slice * Op::kSpan + 8 * lane; first < end; first += kLoads * kStride) {
+  for (u32 warp_first = slice * Op::kSpan; warp_first < end; warp_first += kLoads * kStride) {
+    const u32 first = warp_first + 8 * lane;
     // Load several vectors in one trip to L2.
     uint4 vectors[kLoads] = {};
 #pragma unroll
@@ -112,6 +114,7 @@ __device__ void for_each_key(const Half* logits, u32 slice, u32 lane, Visit visi
           visit(make_key(ordered_half(pairs[i / 2] >> i % 2 * 16), token + i));
       }
     }
+    __syncwarp();
   }
 }
 
