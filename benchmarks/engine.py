@@ -117,7 +117,7 @@ def main() -> None:
         remotes = [{arm: remote(arm) for arm in ARMS} for _ in settings]
         comparisons = [Comparison(own.models[0], own) for own in settings]
         bandwidth, free_bytes = measure_gpu()
-        failed = []
+        failed: list[str] = []
         for wave in waves([*map(Turn, comparisons, remotes)], free_bytes):
             failed += run_wave(wave, bandwidth, args.start_timeout)
     if failed:

@@ -96,7 +96,7 @@ class Comparison:
         row = {f"{name}_ms": ms for name, ms in zip(arms, times, strict=True)}
         if not plugin:
             return row
-        after, weight_bytes = plugin("status"), graph.weight_bytes
+        after, weight_bytes = plugin("status"), float(graph.weight_bytes)
         if graph.mixtures and (tokens := after["tokens"] - before["tokens"]):
             experts = (after["experts"] - before["experts"]) / (tokens / case.rows)
             row["experts_per_layer"] = experts / len(graph.mixtures)

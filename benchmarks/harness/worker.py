@@ -75,9 +75,10 @@ class Extension:
 
     def stock_kernels(self) -> dict[str, str]:
         """Name what stock runs for "attention", "linear" and "moe". vLLM tells since 0.35."""
-        collect = getattr(model_inspection, "collect_layer_backends", lambda model: [])
+        if not hasattr(model_inspection, "collect_layer_backends"):
+            return {}
         names = defaultdict(set)
-        for layers in collect(self.model_runner.get_model()):
+        for layers in model_inspection.collect_layer_backends(self.model_runner.get_model()):
             if layers.backend != "unquantized":
                 names[layers.kind].add(layers.backend)
         return {kind: ", ".join(sorted(own)) for kind, own in names.items()}

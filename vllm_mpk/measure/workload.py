@@ -46,7 +46,9 @@ def traced(model: Any, kv_cache_dtype: str) -> Graph:
 
 
 @torch.no_grad()
-def random_model(name: str, device: str, quantization: str | None = None, **overrides: Any) -> Any:
+def random_model(
+    name: str, device: str, quantization: str | None = None, /, **overrides: Any
+) -> Any:
     """Only the configuration is read, so the checkpoint's weights need not be there.
 
     Quantised weights are made one at a time, so the model need not fit the device in 16 bits.
