@@ -1,12 +1,15 @@
 """Real engines over FP8 checkpoints, and their logits against the dequantised model."""
 
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 import pytest
 import torch
 from engines import ON_GPU, logits_of, prompts, save
 from harness import checkpoints
 from models import error_ratio, make_other, rms
+
+FUSED_ROUNDING = "vllm.model_executor.layers.fusion.fused_act_quant"
 
 
 def dense_and_experts(**overrides):
@@ -45,7 +48,8 @@ def unrounded_activations():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(QuantFP8, "forward", lambda self, x, *_, **__: (x, torch.ones(1)))
-        patch.setattr("vllm.model_executor.layers.fusion.fused_act_quant._FUSED_ACT_QUANT", {})
+        if find_spec(FUSED_ROUNDING):  # vLLM 0.26 has none.
+            patch.setattr(f"{FUSED_ROUNDING}._FUSED_ACT_QUANT", {})
         patch.setattr(fp8, "_rounded", lambda x, *_: x)
         yield
 

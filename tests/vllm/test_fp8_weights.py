@@ -5,12 +5,17 @@ import torch
 from bursts import bursting, expecting_bursts, generate, seen, single_stepped
 from engines import ON_GPU, prompts, running
 from fp8_engines import assert_beats_stock, assert_matches, dense_and_experts, write
+from harness import checkpoints
 from harness.checkpoints import FORMS
 from models import make_model, make_other
 
+from vllm_mpk import UnsupportedError
+from vllm_mpk.engines.vllm import releases
+
 on_cpu = pytest.mark.skipif(ON_GPU, reason="stock's own kernels would need FlashInfer or DeepGEMM")
 # Between them, these reach each of stock's kernels. The others differ only in how they load.
-MAIN_FORMS = ["online", "fp8-block", "compressed-channel", "modelopt-tensor"]
+MAIN_FORMS = dict.fromkeys(["online", "compressed-channel", "modelopt-tensor"], ())
+MAIN_FORMS["fp8-block"] = (pytest.mark.smoke, pytest.mark.every_release)
 LESSER = [pytest.mark.slow, pytest.mark.cpu]
 
 
@@ -22,6 +27,12 @@ def environment(monkeypatch):
 
 def reload(engine, path):
     engine.llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
+
+
+def stock_can_reload(form):
+    """vLLM's own loader raises an error at the scales of these experts."""
+    is_old = releases.series() < (0, 36)
+    return form != "compressed-tensor" and not (form == "modelopt-tensor" and is_old)
 
 
 def graph_of(engine):
@@ -45,9 +56,7 @@ def assert_read_in_place(engine):
     assert in_fp8 and in_fp8 <= bound <= storages([*model.parameters(), *model.buffers()])
 
 
-@pytest.mark.parametrize(
-    "form", [pytest.param(x, marks=pytest.mark.smoke if x in MAIN_FORMS else LESSER) for x in FORMS]
-)
+@pytest.mark.parametrize("form", [pytest.param(x, marks=MAIN_FORMS.get(x, LESSER)) for x in FORMS])
 def test_each_form_matches_bursts_and_reloads(form, tmp_path):
     """`--quantization fp8` takes the router too. The others take the head if they can."""
     keep = "lm_head" if form == "online" else r"0\.self_attn\.o_proj|\.gate$"
@@ -58,7 +67,7 @@ def test_each_form_matches_bursts_and_reloads(form, tmp_path):
             burst = generate(engine, prompts(9), max_tokens=9, temperature=0)
         assert seen(burst) == seen(single_stepped(engine, prompts(9), max_tokens=9, temperature=0))
 
-        if form != "compressed-tensor":  # vLLM cannot reload those experts' input scales.
+        if stock_can_reload(form):
             path, _, truth = write(dense_and_experts(), tmp_path / "second", form, 1, keep=keep)
             reload(engine, path)
             assert_matches(engine, truth)
@@ -132,3 +141,100 @@ def test_an_engine_that_slept_reads_the_weights_and_scales_that_came_back(tmp_pa
         engine.llm.wake_up()
         reload(engine, second[0])
         assert_matches(engine, second[2])
+
+
+def load_experts_for(backend, monkeypatch):
+    """vLLM's own code lays the weights out for that back end. Its kernel is never built."""
+    from vllm_mpk.engines.vllm.worker.cpu import fp8  # noqa: I001 (it must patch vLLM first)
+    from vllm.model_executor.layers.fused_moe.oracle import fp8 as oracle
+
+    choice = oracle.Fp8MoeBackend[backend]
+    kernel = oracle.backend_to_kernel_cls(choice)[0]
+    build = oracle.make_fp8_moe_kernel
+    triton = {"fp8_backend": oracle.Fp8MoeBackend.TRITON, "experts_cls": fp8.TritonExperts}
+    monkeypatch.setattr(fp8.fp8, "select_fp8_moe_backend", lambda **_: (choice, kernel))
+    monkeypatch.setattr(fp8.fp8, "make_fp8_moe_kernel", lambda **x: build(**x | triton))
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("form", "inner"), [("fp8-block", 256), pytest.param("fp8-static", 72, marks=LESSER)]
+)
+def test_flashinfers_swapped_and_padded_experts_match(form, inner, tmp_path, monkeypatch):
+    load_experts_for("FLASHINFER_CUTLASS", monkeypatch)
+    path, _, truth = write(dense_and_experts(moe_intermediate_size=inner), tmp_path, form)
+    with running(path) as engine:
+        down = model_of(engine).model.layers[0].mlp.experts.routed_experts.w2_weight
+        assert down.shape[-1] == inner + -inner % 16
+        assert_matches(engine, truth)
+
+
+@on_cpu
+@pytest.mark.slow
+def test_deepgemms_requantised_blocks_match_whatever_their_scales_strides(tmp_path, monkeypatch):
+    """The checkpoint's scales are powers of two already, so requantising changes no weight."""
+    from vllm.model_executor.layers.quantization.utils import fp8_utils
+
+    def by_columns(sf, **_):
+        return sf.mT.contiguous().mT
+
+    def powers_of_two(*args, scales=checkpoints._scales):
+        return scales(*args).log2().ceil().exp2()
+
+    load_experts_for("DEEPGEMM", monkeypatch)
+    monkeypatch.setattr(checkpoints, "_scales", powers_of_two)
+    monkeypatch.setattr(fp8_utils, "transform_sf_into_required_layout", by_columns)
+    monkeypatch.setattr(fp8_utils, "is_deep_gemm_e8m0_used", lambda: True)
+    path, _, truth = write(dense_and_experts(), tmp_path, "fp8-block")
+    with torch.compiler.set_stance("force_eager"), running(path) as engine:
+        experts = model_of(engine).model.layers[0].mlp.experts.routed_experts
+        assert experts.w13_weight_scale_inv.stride() == (8, 1, 4)
+        assert_matches(engine, truth)
+
+
+@pytest.fixture(scope="class")
+def engine(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
+        folder = tmp_path_factory.mktemp("fp8")
+        with running(write(dense_and_experts(), folder, "compressed-channel")[0]) as engine:
+            yield engine
+
+
+@on_cpu
+class TestUnreadableTensors:
+    @staticmethod
+    def assert_declined(engine, cause):
+        from vllm_mpk.engines.vllm.worker.trace import trace_model
+
+        with pytest.raises(UnsupportedError, match=cause):
+            trace_model(model_of(engine), engine.llm.llm_engine.vllm_config)
+
+    @pytest.mark.parametrize(
+        ("name", "change", "cause"),
+        [
+            ("weight", lambda x: x.t().view(torch.int32), "repacked.*--linear-backend cutlass"),
+            ("weight", lambda x: x.view(torch.float8_e5m2), "float8_e5m2"),
+            ("weight", lambda x: x.view(torch.float8_e4m3fnuz), "float8_e4m3fnuz"),
+            ("weight", lambda x: x.view(torch.int8), "torch.int8"),
+            ("weight", torch.Tensor.contiguous, "not contiguous rows"),
+            ("weight", lambda x: x[:128], r"shape \[128, 256\], for 256 inputs"),
+            ("weight_scale", lambda x: x.view(torch.int32), "scales of torch.int32"),
+            ("weight_scale", lambda x: x.repeat(1, 8), r"scales of shape \[256, 8\]"),
+            ("weight_scale", torch.t, r"scales of shape \[1, 256\]"),
+            ("weight_scale", lambda x: None, "not to scaled FP8 values"),
+            ("weight_zero_point", lambda x: torch.ones(1), "weight_zero_point beside"),
+        ],
+    )
+    def test_a_square_projection_is_declined_by_name(
+        self, engine, name, change, cause, monkeypatch
+    ):
+        parameters = model_of(engine).model.layers[1].self_attn.o_proj._parameters
+        monkeypatch.setitem(parameters, name, change(parameters.get(name, torch.ones(0)).data))
+        self.assert_declined(engine, rf"layers\.1\.self_attn\.o_proj .*{cause}")
+
+    @pytest.mark.parametrize("backend", ["MARLIN", "HUMMING", "FLASHINFER_TRTLLM"])
+    def test_experts_of_another_back_end_are_declined_by_name(self, engine, backend, monkeypatch):
+        method = model_of(engine).model.layers[0].mlp.experts.routed_experts.quant_method
+        monkeypatch.setattr(method, "fp8_backend", type(method.fp8_backend)[backend])
+        self.assert_declined(engine, f"{backend} .*--moe-backend triton")

@@ -1,13 +1,14 @@
 """Real engines with several workers: on the CPU, on a node with enough GPUs, or two on one GPU."""
 
 import re
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import forking
 import pytest
 import torch
 import zmq
 from engines import ON_GPU, prompts, running, save
+from fp8_engines import assert_matches, dense_and_experts, unrounded_activations, write
 from models import make_model, make_other
 from servers import VLLM_MPK, path_with, serving, status
 
@@ -135,6 +136,17 @@ def test_ranks_that_share_a_kv_head_match_in_two_stages(tmp_path):
 def test_a_mixture_matches_on_two_ranks(tmp_path):
     with parallel(save(make_other("qwen2_moe"), tmp_path), ranks=2) as engine:
         assert_matches_and_all_agree(engine)
+
+
+@pytest.mark.parametrize("form", ["fp8-block", pytest.param("online", marks=pytest.mark.cpu)])
+def test_sharded_fp8_weights_and_scales_match_on_two_ranks(form, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_DEEP_GEMM_E8M0", "0")
+    model = dense_and_experts(num_key_value_heads=4)
+    path, options, truth = write(model, tmp_path, form)
+    # On a CPU the workers are forked, and so inherit this.
+    unrounded = nullcontext() if ON_GPU else unrounded_activations()
+    with unrounded, parallel(path, ranks=2, **options) as engine:
+        assert_matches(engine, truth)
 
 
 @pytest.mark.gpu

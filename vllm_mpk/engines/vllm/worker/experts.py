@@ -8,6 +8,7 @@ import torch
 from vllm_mpk.engines.vllm.worker import quantized
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.specs import GateOrder, MoESpec
+from vllm_mpk.ops.dequantize import Quantized
 from vllm_mpk.ops.experts import choose_experts, run_experts
 
 ORDERS = {  # Each back end leaves `w13_weight` in its own order.
@@ -39,7 +40,7 @@ def plain_forward(layer: Any, run_fp8: Callable[..., torch.Tensor] | None = None
     """
     spec, experts = _describe(layer), layer.routed_experts
     fp8 = quantized.expert_weights(layer)
-    run = (run_fp8 or _run_dequantized) if fp8 else run_experts
+    run: Callable[..., torch.Tensor] = (run_fp8 or _run_dequantized) if fp8 else run_experts
     gate_up, down = fp8 or (experts.w13_weight, experts.w2_weight)
 
     def forward(x: torch.Tensor, logits: torch.Tensor, shared_input: Any, *_: Any) -> Any:
@@ -56,8 +57,8 @@ def _run_dequantized(
     x: torch.Tensor,
     ids: torch.Tensor,
     weights: torch.Tensor,
-    gate_up: Any,
-    down: Any,
+    gate_up: Quantized,
+    down: Quantized,
     spec: MoESpec,
 ) -> torch.Tensor:
     matrices = gate_up.dequantized(x.dtype), down.dequantized(x.dtype)

@@ -55,7 +55,7 @@ def expert_weights(layer: Any) -> tuple[Quantized, Quantized] | None:
     # A rank's part of an expert may end inside a block. vLLM then cuts the blocks smaller.
     declared = getattr(experts, "weight_block_size", None)
     block = getattr(experts.quant_method, "moe_block_shape", declared)
-    if block != declared:
+    if block and block != declared:
         raise UnsupportedError(
             f"{layer.layer_name} has scales for blocks of {block[0]} x {block[1]}, because a rank "
             "holds part of a block (use fewer ranks, or --moe-backend deep_gemm, which pads it)"

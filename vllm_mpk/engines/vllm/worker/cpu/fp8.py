@@ -65,12 +65,13 @@ def _rounded(x: torch.Tensor, static_scale: torch.Tensor | None, settings: Any) 
 def _scaled_fp8_quant(
     x: torch.Tensor, scale: torch.Tensor | None = None, use_per_token_if_dynamic: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The GPU's operators round ties as these do: one multiplies, and the other divides."""
-    if scale is not None:
-        return to_fp8(x.float() * (1 / scale)), scale
-    largest = x.abs().amax(1 if use_per_token_if_dynamic else (0, 1), keepdim=True)
-    scale = (largest.float() / FP8_MAX).clamp(min=_SMALLEST_SCALE)
-    return to_fp8(x.float() / scale), scale
+    """The GPU divides by a token's scale, but multiplies by a tensor's inverse. Ties show that."""
+    if scale is None and use_per_token_if_dynamic:
+        scale = (x.abs().amax(1, keepdim=True).float() / FP8_MAX).clamp(min=_SMALLEST_SCALE)
+        return to_fp8(x.float() / scale), scale
+    if scale is None:
+        scale = x.abs().max().float().view(1) / FP8_MAX
+    return to_fp8(x.float() * (1 / scale)), scale
 
 
 def _silu_and_mul_quant(result: torch.Tensor, x: torch.Tensor, scale: torch.Tensor) -> None:
