@@ -111,6 +111,17 @@ def load_truth(source: Path | str, form: str, keep: str = HEAD_AND_ROUTERS) -> t
         return _load_model(folder)
 
 
+def calibrate_kv(model: Any, tokens: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Returns each layer's scales for each KV head. They leave room for other tokens."""
+    layers = model(tokens, use_cache=True).past_key_values.layers
+    halves = ((layer.keys, layer.values) for layer in layers)
+    return [(_head_scales(keys), _head_scales(values)) for keys, values in halves]
+
+
+def _head_scales(half: torch.Tensor) -> torch.Tensor:
+    return 2 * half.abs().amax((0, 2, 3)).float().cpu() / FP8_MAX
+
+
 def _fused_groups(tensors: Tensors, kind: Form, keep: str) -> Iterator[list[str]]:
     """Yields the modules to quantise, in the groups that vLLM joins into one matrix."""
     groups = defaultdict(list)

@@ -85,7 +85,7 @@ class TestDryRun:
             (
                 "qwen3",
                 {"num_attention_heads": 16},
-                "-tp 16 --kv-cache-dtype fp8",
+                "-tp 16 --kv-cache-dtype fp8_e5m2",
                 ["ranks are more than 8", "KV cache"],
             ),
             ("qwen3", {}, "-tp 2 --disable-custom-all-reduce", ["--disable-custom-all-reduce"]),

@@ -103,7 +103,7 @@ def test_engine_args_checks_its_input_and_copies_it():
     ("options", "cause"),
     [
         ({"hf_overrides": {"quantization_config": GPTQ}, "dtype": "bfloat16"}, r"\(\w*gptq\)"),
-        ({"kv_cache_dtype": "fp8"}, "KV cache has its own dtype"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "KV cache's dtype is fp8_e5m2"),
         ({"speculative_config": NGRAM}, "speculative decoding"),
         ({"tensor_parallel_size": 2, "nnodes": 2}, "tensor parallelism across nodes"),
         ({"tensor_parallel_size": 2, "enable_batch_sharded_sampling": True}, "batch-sharded"),

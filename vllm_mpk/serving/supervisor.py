@@ -16,7 +16,7 @@ from vllm_mpk.errors import KernelTimeoutError, UnsupportedError
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.decoder import Decoder, LayerCache, naming_faults
 from vllm_mpk.runtime.executor import StepInputs
-from vllm_mpk.runtime.startup_check import require_same_result, run_check
+from vllm_mpk.runtime.startup_check import measure_noise, require_same_result, run_check
 from vllm_mpk.serving.path_timing import PathTimings, Timing, load_timings, measure, store_timings
 
 
@@ -92,26 +92,45 @@ class Supervisor:
             if decoder.backend == "reference":
                 self.logger.warning("No GPU: the reference executor shows correctness, not speed.")
 
+    def probe(self, probe_layers: Callable[[Graph], float]) -> None:
+        """Runs the start-up check's probes of the layers that are in FP8."""
+        assert self.decoder is not None
+        with self.declining():
+            started, error = time.monotonic(), probe_layers(self.decoder.graph)
+            self._program["fp8_check"] = {"probes": round(error, 4)}
+            self.logger.info(
+                "The probes of FP8 layers passed in %.1f s. Worst error against stock: %.4f",
+                time.monotonic() - started,
+                error,
+            )
+
     def check(
         self,
         caches: Mapping[str, LayerCache],
         inputs: StepInputs,
         decode_on_stock: Callable[[Decoder], torch.Tensor],
         decode_on_megakernel: Callable[[], torch.Tensor | None] | None = None,
+        repeat_on_stock: Callable[[], torch.Tensor] | None = None,
     ) -> None:
         """Runs the start-up check.
 
         `decode_on_stock` runs a step that suits the decoder, and leaves its inputs and KV in place.
         `decode_on_megakernel` repeats that step through the engine's hooks, which checks those too.
+        `repeat_on_stock` repeats it on stock, which shows the noise of an engine that has FP8.
         """
         decoder = self.decoder
         assert decoder is not None
         with self.declining(), naming_faults(decoder):
-            stock = decode_on_stock(decoder)
-            errors = self._program["self_check"] = run_check(decoder, caches, inputs, stock)
+            stock, noise = decode_on_stock(decoder), None
+            if repeat_on_stock:
+                stock, noise = measure_noise(caches, inputs, stock, repeat_on_stock)
+                worst = round(max(x.worst.max().item() for x in noise), 4)
+                self._program.setdefault("fp8_check", {})["stock_noise"] = worst
+            errors = run_check(decoder, caches, inputs, stock, noise=noise)
+            self._program["self_check"] = errors
         if self.decoder and decode_on_megakernel:
             with self.declining(), naming_faults(decoder):
-                require_same_result(decoder, decode_on_megakernel(), stock)
+                require_same_result(decoder, decode_on_megakernel(), stock, noise)
                 decoder.forget()
         if not self.decoder:
             return

@@ -17,6 +17,7 @@ from vllm_mpk.serving import flags
 from vllm_mpk.targets import target_for
 
 ATTENTION_BACKENDS = ("FLASH_ATTN", "TRITON_ATTN", "CPU_ATTN")
+FP8_KV_DTYPES = ("fp8", "fp8_e4m3")
 
 
 def refusal(cause: UnsupportedError | str) -> UnsupportedError:
@@ -61,6 +62,11 @@ def has_wider_head(config: Any) -> bool:
     return config.model_config.head_dtype != config.model_config.dtype
 
 
+def is_quantized(config: Any) -> bool:
+    """Stock then rounds activations or queries to FP8."""
+    return bool(config.quant_config) or config.cache_config.cache_dtype in FP8_KV_DTYPES
+
+
 def has_layerwise_connector(config: Any) -> bool:
     """Such a connector runs Python between layers. vLLM's full graphs rule it out too."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -79,8 +85,7 @@ def _config_causes(config: Any) -> Iterator[str]:
     if parallel.world_size > 1:
         yield from _rank_causes(parallel)
     yield from quantization.causes(config)
-    if config.cache_config.cache_dtype not in ("auto", str(model.dtype).removeprefix("torch.")):
-        yield f"the KV cache has its own dtype or quantization ({config.cache_config.cache_dtype})"
+    yield from kv_dtype_causes(config.cache_config.cache_dtype, model.dtype)
     if model.runner_type != "generate":
         yield f"the model is a {model.runner_type} model, which does not decode"
     features = {
@@ -90,6 +95,8 @@ def _config_causes(config: Any) -> Iterator[str]:
         "data parallelism, which shards the experts,": model.is_moe
         and parallel.data_parallel_size > 1,
         "LoRA with experts": model.is_moe and config.lora_config,
+        # The start-up check's made-up tokens would be the ones that it calibrates on.
+        "--calculate-kv-scales": getattr(config.cache_config, "calculate_kv_scales", False),
         "multimodal input": model.is_multimodal_model,
         "prompt embedding input": model.enable_prompt_embeds,
         "diffusion decoding": config.diffusion_config,
@@ -149,6 +156,11 @@ def backend_causes(name: str) -> Iterator[str]:
     """Another back end may give a cache of the same shape another meaning."""
     if name not in ATTENTION_BACKENDS:
         yield f"the attention back end {name} is untested (use --attention-backend FLASH_ATTN)"
+
+
+def kv_dtype_causes(name: str, model_dtype: Any) -> Iterator[str]:
+    if name not in ("auto", str(model_dtype).removeprefix("torch."), *FP8_KV_DTYPES):
+        yield f"the KV cache's dtype is {name}, not the model's or fp8_e4m3"
 
 
 def use_cpu_defaults(engine: Any) -> None:

@@ -38,7 +38,7 @@ def plain_forward(layer: Any, run_fp8: Callable[..., torch.Tensor] | None = None
 
     `run_fp8` takes the arguments of `run_experts`, with quantised weights.
     """
-    spec, experts = _describe(layer), layer.routed_experts
+    spec, experts = describe(layer), layer.routed_experts
     fp8 = quantized.expert_weights(layer)
     run: Callable[..., torch.Tensor] = (run_fp8 or _run_dequantized) if fp8 else run_experts
     gate_up, down = fp8 or (experts.w13_weight, experts.w2_weight)
@@ -80,7 +80,7 @@ def _gate_order(name: str, method: Any) -> GateOrder:
     return orders[backend]
 
 
-def _describe(layer: Any) -> MoESpec:
+def describe(layer: Any) -> MoESpec:
     name, experts = layer.layer_name, layer.routed_experts
     for (role, known), part in zip(_PLAIN.items(), (layer, experts), strict=True):
         if type(part).__name__ not in known:

@@ -4,6 +4,7 @@ from typing import Any
 
 from vllm_mpk.engines.vllm.support import backend_causes
 from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.decoder import LayerCache
 from vllm_mpk.runtime.executor import StepInputs
 
@@ -26,13 +27,15 @@ def received(runner: Any) -> dict[str, Any]:
     return {} if runner.is_first_pp_rank else runner.intermediate_tensors.tensors
 
 
-def layer_caches(runner: Any) -> dict[str, LayerCache]:
+def layer_caches(runner: Any, graph: Graph) -> dict[str, LayerCache]:
     _require_tested(runner)
     tables, caches = runner.block_tables, _kv_caches(runner)
     if len(sizes := set(tables.block_sizes)) > 1:
         raise UnsupportedError(f"the KV cache has blocks of several sizes: {sorted(sizes)}")
     if any(x.dim() != 4 or x.shape[2] not in sizes for x in caches.values()):
         raise UnsupportedError("the attention back end cuts the KV cache into smaller blocks")
+    # vLLM keeps FP8 values as bytes.
+    caches = caches | {x: caches[x].view(graph.kv_dtype(x)) for x in graph.kv_scales}
     groups = zip(runner.kv_cache_config.kv_cache_groups, tables.input_block_tables, strict=True)
     return {
         name: LayerCache._make([*caches[name].chunk(2, -1), table])

@@ -62,6 +62,11 @@ class SyntheticSteps:
             prompt = [*tokens[: whole * size], tokens[shared * size + row]]
             blocks = [*range(whole), shared + row]
             self._checked.append(self._request(str(row), prompt, whole * size, blocks))
+        return self.repeat_on_stock()
+
+    def repeat_on_stock(self) -> torch.Tensor:
+        """Runs only the checked step, on whatever the cache now holds of its past."""
+        rows = len(self._checked)
         with self._keeping_received(rows), self._recording() as recorded:
             self._run_once(self._checked)
         return recorded[0][:rows]
@@ -120,17 +125,25 @@ class SyntheticSteps:
     def timing_key(self) -> dict[str, Any]:
         """Names what either path's speed depends on, but for what varies between restarts."""
         config = self._runner.vllm_config
-        model, compilation = config.model_config, config.compilation_config
+        model, compilation, cache = (
+            config.model_config,
+            config.compilation_config,
+            config.cache_config,
+        )
         parallel, groups = config.parallel_config, chain(*self._runner.attn_groups)
         return {
             "model": model.model,
             "vllm": str(releases.installed()),
             "dtypes": [str(model.dtype), str(model.head_dtype)],
+            "quantization": str(model.quantization),
+            "kv_dtypes": [cache.cache_dtype, *getattr(cache, "kv_cache_dtype_skip_layers", ())],
             "ranks": [parallel.tensor_parallel_size, parallel.pipeline_parallel_size],
             "custom_all_reduce": not parallel.disable_custom_all_reduce,
             "compilation": [str(compilation.mode), str(compilation.cudagraph_mode)],
             "graph_sizes": list(compilation.cudagraph_capture_sizes or ()),
             "attention": sorted({group.backend.get_name() for group in groups}),
+            "flash_attention": config.attention_config.flash_attn_version,
+            "linear_backend": str(config.kernel_config.linear_backend),
             "moe_backend": str(config.kernel_config.moe_backend),
             "lora": config.lora_config is not None,
             "async_scheduling": bool(config.scheduler_config.async_scheduling),

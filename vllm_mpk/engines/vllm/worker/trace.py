@@ -15,6 +15,7 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 
 from vllm_mpk.engines.vllm.support import has_wider_head
 from vllm_mpk.engines.vllm.worker import experts, quantized, ranks
+from vllm_mpk.engines.vllm.worker.kv_scales import fp8_kv_scales
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.trace import trace
 from vllm_mpk.frontend.trace_patches import TracePatches
@@ -32,10 +33,11 @@ from vllm_mpk.ops.rotary import position_angles, rotate
 
 def trace_model(model: Any, config: Any) -> Graph:
     """The graph names its attention layers as vLLM does."""
-    layers = config.compilation_config.static_forward_context
+    context = config.compilation_config.static_forward_context
+    layers = {name: layer for name, layer in context.items() if not experts.is_experts(layer)}
     for name, layer in layers.items():
-        if not experts.is_experts(layer):
-            require_supported(_describe_attention(name, layer))
+        require_supported(_describe_attention(name, layer))
+    kv_scales = fp8_kv_scales(layers, config.model_config.dtype)
 
     receive = ranks.receiver(model, config.model_config.dtype)
 
@@ -61,7 +63,7 @@ def trace_model(model: Any, config: Any) -> Graph:
         vllm.ir.enable_torch_wrap(True),
         _plain_forms(model),
     ):
-        return trace(model, forward, rules, ranks.own_rank())
+        return trace(model, forward, rules, ranks.own_rank()).with_fp8_kv(kv_scales)
 
 
 @contextmanager
@@ -79,6 +81,8 @@ def _plain_forms(model: nn.Module) -> Iterator[None]:
                 if hasattr(child, "base_layer"):
                     patches.replace(module._modules, name, getattr(child, "base_layer"))  # noqa: B009
             patches.use_native(module)
+            if isinstance(module, Attention):  # Only stock rounds its queries to FP8.
+                patches.replace_attribute(module, "query_quant", None)
             if isinstance(module, GateLinear):
                 patches.replace_attribute(module, "forward", super(GateLinear, module).forward)
             if experts.is_experts(module):

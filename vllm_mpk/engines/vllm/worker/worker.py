@@ -1,6 +1,7 @@
 """vLLM's worker, which also compiles the model, checks and times the kernel, and uses it."""
 
-from functools import cached_property
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from vllm.logger import init_logger
@@ -60,7 +61,8 @@ class MpkWorker(Worker):
             if self._config_cause:
                 raise UnsupportedError(self._config_cause)
             self._require_our_runner()
-        super().load_model(*args, **kwargs)
+        with self._loading():
+            super().load_model(*args, **kwargs)
         self._supervisor.compile(self._trace, support.spare_sms(self.vllm_config))
         if self._decoder and self._has_peers:
             from vllm_mpk.engines.vllm.worker.ranks import connect
@@ -131,6 +133,13 @@ class MpkWorker(Worker):
         if not isinstance(self.model_runner, MpkModelRunner):
             raise UnsupportedError(f"vLLM chose {type(self.model_runner).__name__} as its runner")
 
+    def _loading(self) -> AbstractContextManager[Any]:
+        if self._supervisor.declined or self.load_config.load_format != "dummy":
+            return nullcontext()
+        from vllm_mpk.engines.vllm.worker.fp8_kernels import sane_dummy_scales
+
+        return sane_dummy_scales()
+
     def _trace(self) -> Graph:
         from vllm_mpk.engines.vllm.worker.trace import trace_model
 
@@ -150,16 +159,24 @@ class MpkWorker(Worker):
         assert decoder is not None
         with supervisor.declining():
             from vllm_mpk.engines.vllm.worker import memory
+            from vllm_mpk.engines.vllm.worker.fp8_kernels import probe_layers
             from vllm_mpk.engines.vllm.worker.ranks import from_leader
             from vllm_mpk.engines.vllm.worker.runner import Launcher
             from vllm_mpk.engines.vllm.worker.synthetic_steps import SyntheticSteps
 
-            caches, inputs = memory.layer_caches(runner), memory.step_inputs(runner)
+            caches, inputs = memory.layer_caches(runner, decoder.graph), memory.step_inputs(runner)
             decoder.bind(caches, inputs, memory.received(runner))
             launcher = Launcher(runner, decoder)
             steps = SyntheticSteps(self, launcher)
+        # A pipeline stage may have no FP8 layer, but it takes the same steps as the others.
+        is_quantized = support.is_quantized(self.vllm_config)
+        if self._decoder and is_quantized:
+            supervisor.probe(partial(probe_layers, runner))
         if self._decoder:
-            supervisor.check(caches, inputs, steps.decode_on_stock, steps.decode_on_megakernel)
+            repeat = steps.repeat_on_stock if is_quantized else None
+            supervisor.check(
+                caches, inputs, steps.decode_on_stock, steps.decode_on_megakernel, repeat
+            )
         if self._decoder and not self._settings.force:
             supervisor.time_paths(
                 steps.timing_key, steps.shapes_to_time(), steps.time_shape, from_leader

@@ -12,14 +12,16 @@ from typing import Any
 
 import torch
 from triton.runtime import interpreter
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.triton_utils import tl
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import gumbel, sampler
 
-from vllm_mpk.engines.vllm.worker import experts
+from vllm_mpk.engines.vllm.worker import experts, quantized
 from vllm_mpk.engines.vllm.worker.cpu import attention, fp8  # noqa: F401 (both patch vLLM)
 
 __all__ = ["Worker"]
@@ -42,6 +44,15 @@ def _sample(
 def _run_experts(layer: Any, *args: Any) -> Any:
     run_fp8 = partial(fp8.run_experts, layer.routed_experts.quant_method.moe_quant_config)
     return experts.plain_forward(layer, run_fp8)(*args)
+
+
+def _run_routed(routed: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> Any:
+    """The start-up check's probes choose the FP8 experts themselves."""
+    layer = get_forward_context().no_compile_layers[routed.layer_name]
+    matrices = quantized.expert_weights(layer)
+    assert matrices is not None
+    settings = routed.quant_method.moe_quant_config
+    return fp8.run_experts(settings, x, ids, weights, *matrices, experts.describe(layer))
 
 
 def _speed_up_interpreter() -> None:
@@ -72,6 +83,7 @@ layer_utils.check_cpu_sgl_kernel = lambda n, k, dtype: False
 moe.select_unquantized_moe_backend = lambda moe_config: (moe.UnquantizedMoeBackend.CPU, None)
 moe.UnquantizedFusedMoEMethod.process_weights_after_loading = lambda method, layer: None
 MoERunner._forward_impl = _run_experts
+RoutedExperts.forward_modular = _run_routed
 
 _operators = torch.library.Library("_C", "FRAGMENT")
 if not hasattr(torch.ops._C, "init_cpu_memory_env"):  # It only binds memory to a NUMA node.

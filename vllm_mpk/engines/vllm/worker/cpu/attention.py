@@ -6,6 +6,9 @@ import torch
 from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
+from vllm_mpk.engines.vllm.support import FP8_KV_DTYPES
+from vllm_mpk.ir.formats import FP8, to_fp8
+
 
 class MetadataBuilder(cpu_attn.CPUAttentionMetadataBuilder):
     def build(self, common_prefix_len: int, common_attn_metadata: Any, **hints: Any) -> Any:
@@ -13,7 +16,12 @@ class MetadataBuilder(cpu_attn.CPUAttentionMetadataBuilder):
 
 
 class TorchAttention(cpu_attn.CPUAttentionBackendImpl):
-    """Serves stock steps, on the GPU's cache layout: [blocks, heads, block size, K and V]."""
+    """Serves stock steps, on the GPU's cache layout: [blocks, heads, block size, K and V].
+
+    With an FP8 cache it rounds the queries and the softmax's terms too, as FlashAttention 3 does.
+    """
+
+    supports_quant_query_input = True
 
     def do_kv_cache_update(
         self,
@@ -24,6 +32,9 @@ class TorchAttention(cpu_attn.CPUAttentionBackendImpl):
         slots: torch.Tensor,
     ) -> None:
         live, block_size = slots >= 0, cache.shape[2]
+        if self.kv_cache_dtype in FP8_KV_DTYPES:
+            key = to_fp8(key.float() / layer._k_scale.view(-1, 1)).view(cache.dtype)
+            value = to_fp8(value.float() / layer._v_scale.view(-1, 1)).view(cache.dtype)
         entries = torch.cat([key, value], -1)[: len(slots)]
         cache[slots[live] // block_size, :, slots[live] % block_size] = entries[live]
 
@@ -51,14 +62,35 @@ class TorchAttention(cpu_attn.CPUAttentionBackendImpl):
             entries = cache[batch.block_table_tensor[row, at // block_size], :, at % block_size]
             age = at[tokens.start - tokens.stop :, None] - at
             visible = (age >= 0) & (age < window)
-            keys, values = entries.float().chunk(2, -1)
-            queries = query[tokens].float().unflatten(1, (keys.shape[1], -1))
+            queries = query[tokens].float().unflatten(1, (entries.shape[1], -1))
+            if is_fp8 := self.kv_cache_dtype in FP8_KV_DTYPES:
+                keys, values = entries.view(FP8).float().chunk(2, -1)
+                keys, values = (
+                    keys * layer._k_scale.view(-1, 1),
+                    values * layer._v_scale.view(-1, 1),
+                )
+                queries = _unscaled_queries(queries, layer)
+            else:
+                keys, values = entries.float().chunk(2, -1)
             scores = torch.einsum("thgd,phd->hgtp", queries, keys) * self.scale
             if cap := self.logits_soft_cap:
                 scores = cap * (scores / cap).tanh()
             weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+            if is_fp8:
+                weights = _rounded_weights(weights)
             output[tokens] = torch.einsum("hgtp,phd->thgd", weights, values).flatten(1, 2)
         return output
+
+
+def _unscaled_queries(queries: torch.Tensor, layer: Any) -> torch.Tensor:
+    """The layer has divided them by their scale, and rounded them."""
+    return queries * layer._q_scale.view(-1, 1, 1)
+
+
+def _rounded_weights(weights: torch.Tensor) -> torch.Tensor:
+    """FlashAttention 3 scales the softmax's largest term to 256."""
+    unit = weights.amax(-1, keepdim=True) / 256
+    return to_fp8(weights / unit).float() * unit
 
 
 @register_backend(AttentionBackendEnum.CPU_ATTN)
@@ -74,3 +106,15 @@ class Backend(cpu_attn.CPUAttentionBackend):
     @staticmethod
     def get_supported_kernel_block_sizes(*args: Any, **kwargs: Any) -> list[Any]:
         return [cpu_attn.MultipleOf(16)]
+
+    @classmethod
+    def supports_kv_cache_dtype(cls, kv_cache_dtype: str | None) -> bool:
+        return kv_cache_dtype in (None, "auto", "bfloat16", "float16", *FP8_KV_DTYPES)
+
+    @classmethod
+    def supports_per_head_quant_scales(cls) -> bool:
+        return True
+
+
+# The builder would refuse FP8 on most CPUs, for kernels that never run here.
+cpu_attn._get_attn_isa = lambda *_, **__: "vec"

@@ -1,0 +1,86 @@
+"""Runs the start-up check's probes through vLLM's own kernel for each FP8 layer."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+from vllm_mpk import _C
+from vllm_mpk.frontend.trace_patches import TracePatches
+from vllm_mpk.ir.formats import FP8, PLAIN
+from vllm_mpk.ir.graph import Graph
+from vllm_mpk.ops.experts import Mixture
+from vllm_mpk.ops.linear import Project
+from vllm_mpk.runtime.probes import module_of, probe_experts, probe_kv, probe_projection
+
+_ACTIVATION_SCALES = ("input_scale", "q_scale", "k_scale", "v_scale", "prob_scale")
+
+
+@torch.inference_mode()
+def probe_layers(runner: Any, graph: Graph) -> float:
+    """Returns the worst error. No rank needs another for this."""
+    config = runner.vllm_config
+    # vLLM's workspace for experts is fixed by now, and holds no more tokens than a step has.
+    max_rows = min(_C.MAX_ROWS, runner.max_num_tokens)
+    with (
+        set_current_vllm_config(config),
+        set_forward_context(None, config, num_tokens=max_rows),
+        torch.compiler.set_stance("force_eager"),  # Or vLLM would compile its rounding anew.
+    ):
+        return max(_errors(runner, graph, max_rows), default=0.0)
+
+
+def sane_dummy_scales() -> AbstractContextManager[Any]:
+    """Inside this, `--load-format dummy` sets the scales of activations and of KV to 1.
+
+    vLLM would draw them from -0.001 to 0.001. Stock then saturates everything that it rounds, and
+    FlashAttention cannot take a negative scale, so the start-up check would have no reference.
+    """
+    load = DummyModelLoader.load_weights
+
+    def load_and_set(loader: Any, model: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        load(loader, model, *args, **kwargs)
+        for name, tensor in model.named_parameters():
+            if name.endswith(_ACTIVATION_SCALES):
+                tensor.data.fill_(1)
+
+    patches = TracePatches()
+    patches.replace_attribute(DummyModelLoader, "load_weights", load_and_set)
+    return patches
+
+
+def _errors(runner: Any, graph: Graph, max_rows: int) -> Iterator[float]:
+    modules = dict(runner.get_model().named_modules())
+    layers = runner.compilation_config.static_forward_context
+    weights = {module_of(x.weight): x.weight for x in graph.nodes if isinstance(x, Project)}
+    for name, weight in weights.items():
+        if weight.format != PLAIN:
+            project = partial(modules[name].quant_method.apply, modules[name], bias=None)
+            scale = getattr(modules[name], "input_scale", None)
+            yield probe_projection(graph, weight, project, scale)
+    for node in graph.nodes:
+        if isinstance(node, Mixture) and node.weight.format != PLAIN:
+            experts = layers[module_of(node.weight).removesuffix(".w2_weight")].routed_experts
+            first, second = (getattr(experts, f"{x}_input_scale", None) for x in ("w13", "w2"))
+            yield probe_experts(graph, node, partial(_mix, experts), (first, second), max_rows)
+    for attention in graph.attentions:
+        if attention.layer in graph.kv_scales:
+            yield probe_kv(graph, attention, partial(_store, layers[attention.layer]))
+
+
+def _mix(experts: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    dtype = experts.quant_method.topk_indices_dtype or torch.int32
+    return experts.forward_modular(x, weights, ids.to(dtype))
+
+
+def _store(layer: Any, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """It writes to the first slot of block 1, which no request holds yet."""
+    cache = layer.kv_cache
+    slots = torch.full((1,), cache.shape[2], dtype=torch.int64, device=cache.device)
+    layer.impl.do_kv_cache_update(layer, keys[None], values[None], cache, slots)
+    return torch.stack(cache[1, :, 0].view(FP8).float().chunk(2, -1))

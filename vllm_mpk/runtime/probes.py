@@ -1,0 +1,140 @@
+"""Shows, one layer at a time, that the graph means by its FP8 tensors what stock's kernels do.
+
+Stock rounds activations to FP8, and over a whole model that noise could hide a wrong scale. So each
+of its kernels is given a probe: an input that FP8 holds exactly, because every element is zero or
+has one magnitude. Each function here returns the error, or raises UnsupportedError with it.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import product
+
+import torch
+from torch.nn.functional import pad, silu
+
+from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.ir.formats import FP8_BLOCKS, FP8_MAX
+from vllm_mpk.ir.graph import AttentionShape, Graph, Weight
+from vllm_mpk.ops.body import ceil_div
+from vllm_mpk.ops.experts import Mixture
+
+# Rounding to 16 bits moves a probe and its result by at most 0.4% each.
+EXACT_LIMIT = 0.03
+# Experts round once more, between their GEMMs. That moves a value by 2.6%, and at most by 6.25%.
+EXPERTS_LIMIT = 0.1
+
+_BLOCK = FP8_BLOCKS.block_outputs
+_SLAB_ELEMENTS = 1 << 23  # At most this many weights are dequantised at once.
+_FP8_TINY = 2**-6  # Smaller values are subnormal.
+_SMALLEST_SCALE = 1 / (FP8_MAX * 512)  # Stock's dynamic scales stop here.
+
+Scale = torch.Tensor | None  # It is stock's static scale for some activations, if it has one.
+
+
+def probe_projection(
+    graph: Graph, weight: Weight, stock: Callable[[torch.Tensor], torch.Tensor], scale: Scale
+) -> float:
+    """Each row of the probe covers one block of inputs, so each result shows a single scale.
+
+    Short sums also keep the narrow accumulators of FP8 tensor cores out of the comparison.
+    """
+    values, scales = graph.weights[weight.name], graph.weights[weight.scales_name]
+    inputs = values.shape[1]
+    blocks = ceil_div(inputs, _BLOCK)
+    x = _probe(graph, (blocks, _BLOCK), scale)
+    rows = torch.block_diag(*x[:, None])[:, :inputs].to(graph.dtype).contiguous()
+    results, errors = stock(rows).T, []
+    for outputs in _slabs(values):
+        slab = weight.format.widen(values[outputs], scales, outputs.start)
+        terms = pad(slab, (0, -inputs % _BLOCK)).view(-1, blocks, _BLOCK).mul_(x)
+        ours = terms.sum(-1)
+        # A sum may cancel, so its usual size counts too.
+        size = ours.abs() + terms.norm(dim=-1) + torch.finfo(graph.dtype).tiny
+        errors.append(((results[outputs] - ours).abs() / size).max())
+    return _require(module_of(weight), torch.stack(errors), EXACT_LIMIT)
+
+
+def probe_experts(
+    graph: Graph,
+    mixture: Mixture,
+    stock: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor],
+    scales: tuple[Scale, Scale],
+    max_rows: int,
+) -> float:
+    """Each row of the probe weighs one expert. `stock` takes the rows, their weights and ids."""
+    gated, (input_scale, inner_scale) = mixture.gated, scales
+    count, top_k = gated.router.experts, gated.router.top_k
+    x = _probe(graph, (count, mixture.width), input_scale)
+    ids = (torch.arange(count)[:, None] + torch.arange(top_k)).remainder(count).to(graph.device)
+    weights = torch.eye(1, top_k, dtype=torch.float32, device=graph.device).repeat(count, 1)
+    batches = zip(*(y.split(max_rows) for y in (x.to(graph.dtype), weights, ids)), strict=True)
+    results = torch.cat([stock(*(y.clone() for y in batch)).float() for batch in batches])
+
+    gate, up = (_by_expert(graph, weight, x)[0] for weight in (gated.gate, gated.up))
+    inner = silu(gate) * up
+    if inner_scale is None:
+        unit = (inner.abs().max() / FP8_MAX).clamp(min=_SMALLEST_SCALE)
+    else:
+        unit = inner_scale.abs().max()
+        inner = inner.clamp(-FP8_MAX * unit, FP8_MAX * unit)
+    ours, norms = _by_expert(graph, mixture.weight, inner)
+    # Stock keeps fewer bits of the intermediates that it makes subnormal.
+    size = _rms(ours) + _rms(norms) * unit * _FP8_TINY + torch.finfo(graph.dtype).tiny
+    name = module_of(mixture.weight).rpartition(".")[0]
+    return _require(name, _rms(results - ours) / size, EXPERTS_LIMIT)
+
+
+def probe_kv(
+    graph: Graph, layer: AttentionShape, stock: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+) -> float:
+    """`stock` stores a token's keys and values, and returns them as its cache has them."""
+    scales = torch.stack([graph.weights[x.name] for x in graph.kv_scales[layer.layer]])[..., None]
+    # FP8's values are densest just below a power of two, so another scale soon rounds to another.
+    stored = 30 * _signs(graph, (2, layer.kv_heads, layer.head_size))
+    found = stock(*(stored * scales).to(graph.dtype)).float()
+    return _require(f"the KV cache of {layer.layer}", (found / stored - 1).abs(), EXACT_LIMIT)
+
+
+def module_of(weight: Weight) -> str:
+    """Returns the name that the engine's adapter gave to a quantised weight."""
+    return weight.name.partition(":")[0]
+
+
+def _signs(graph: Graph, shape: tuple[int, ...]) -> torch.Tensor:
+    bits = torch.randint(2, shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    return (2 * bits - 1).to(graph.device, torch.float32)
+
+
+def _probe(graph: Graph, shape: tuple[int, ...], scale: Scale) -> torch.Tensor:
+    """The magnitude is FP8's largest over a power of two, so a scale that is one too is exact."""
+    unit = 1 / 32 if scale is None else scale.abs().max()
+    return (_signs(graph, shape) * (unit * FP8_MAX / 16)).to(graph.dtype).float()
+
+
+def _slabs(values: torch.Tensor) -> Iterator[slice]:
+    """Cuts a matrix's outputs, or a stack of matrices, into parts that take little memory."""
+    step = max(1, _SLAB_ELEMENTS // values[0].numel())
+    return (slice(first, first + step) for first in range(0, len(values), step))
+
+
+def _by_expert(graph: Graph, weight: Weight, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns each expert's projection of its own row, and the norms of its outputs' weights."""
+    values, scales = graph.weights[weight.name].flatten(1, 2), graph.weights[weight.scales_name]
+    products, norms = x.new_empty(2, *values.shape[:2])
+    for experts, outputs in product(_slabs(values), _slabs(values[0])):
+        slab = weight.format.widen(values[experts, outputs], scales[experts], outputs.start)
+        norms[experts, outputs] = slab.norm(dim=-1)
+        products[experts, outputs] = slab.mul_(x[experts, None]).sum(-1)
+    return products, norms
+
+
+def _rms(x: torch.Tensor) -> torch.Tensor:
+    return x.square().mean(-1).sqrt()
+
+
+def _require(name: str, errors: torch.Tensor, limit: float) -> float:
+    if not (error := errors.max().item()) <= limit:  # NaN fails too.
+        raise UnsupportedError(
+            f"the start-up check failed: on a probe, {name} differs from stock by {error:.1%}, "
+            f"and the limit is {limit:.0%}"
+        )
+    return error
