@@ -112,10 +112,12 @@ struct KvCache {
 
     // Each group of lanes copies the positions whose offsets it holds, one after another.
     const auto copy_slice = [&](char* slice, i64 offset) {
-      char* first = slice + lane / kPositionLanes * kPositionLanes * kPitch + columns[0];
+      const u32 group = lane / kPositionLanes;
+      const u32 first =
+          ptx::cp_async_destination(slice + group * kPositionLanes * kPitch + columns[0], lane);
 #pragma unroll 16
       for (int i = 0; i < min(kPositions, kPositionLanes); ++i) {
-        char* to = first + i * kPitch;
+        const u32 to = first + i * kPitch;
         const i64 from = __shfl_sync(kAllLanes, offset, i, kPositionLanes);
 #pragma unroll
         for (int j = 0; j < kLaneVectors; ++j) {

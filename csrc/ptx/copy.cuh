@@ -37,12 +37,18 @@ __device__ inline void tma_prefetch_l2(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-// One thread copies 16 bytes. Barrier::track_cp_async makes a barrier wait for them.
-__device__ inline void cp_async_16(void* to, const void* from) {
-  asm volatile(
-      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-      "l"(from), "l"(evict_first())
-      : "memory");
+// This is a place in shared memory for cp_async_16. ptxas 13.0 encodes an illegal instruction if it
+// finds a warp-uniform term in the address of a copy with an L2 policy, so a shuffle hides those.
+__device__ inline u32 cp_async_destination(void* to, u32 lane) {
+  return __shfl_sync(0xffffffff, shared_address(to), lane);
+}
+
+// One thread copies 16 bytes, to a constant distance from a cp_async_destination.
+// Barrier::track_cp_async makes a barrier wait for them.
+__device__ inline void cp_async_16(u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "l"(evict_first())
+               : "memory");
 }
 
 __device__ inline void cp_async_4(void* to, const void* from) {
