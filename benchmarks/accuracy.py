@@ -2,6 +2,9 @@
 
 The float32 model samples the texts. One engine then decodes them twice, with the switch off and on.
 A logits processor scores each step's logits on the device, and forces the text's next token.
+
+With --form the engine gets the weights in FP8, and the float32 model gets them dequantised. Each
+form is a run of its own, and several can run side by side.
 """
 
 import argparse
@@ -9,15 +12,20 @@ import math
 import os
 import statistics
 import sys
+import tempfile
 import time
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from harness.checkpoints import FORMS, calibrate_kv, write_fp8, write_truth
+from harness.fp8_attention import fp8_attention_options
 from harness.tables import show
+from huggingface_hub import snapshot_download
 from results import Row, counters_of, record
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import vllm_mpk
 from vllm_mpk.engines.vllm.environment import use_cpu_if_no_gpu, use_quiet_loopback
@@ -32,7 +40,8 @@ PROMPTS = (
     "Écris une lettre à un ami pour décrire ta ville.",
     "List ten planets and moons as JSON, with a few facts about each.",
 )
-KV_CACHE_BYTES = 2 << 30
+UNCOMPILED = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+CALIBRATION_TOKENS = 128
 STANDARD_ERRORS = 2  # The megakernel counts as further off if it is so by more than this many.
 
 
@@ -183,9 +192,55 @@ def tokenized_prompts(path: str, count: int) -> list[list[int]]:
     return [prompts[index % len(prompts)] for index in range(count)]
 
 
-def main() -> None:
+def kv_scales_for(source: str, form: str, texts: Texts) -> list[tuple[Any, Any]]:
+    """Only compressed-tensors can store a scale for each KV head."""
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
+    tokens = [*texts.prompts[0], *texts.continuations[0].tolist()][:CALIBRATION_TOKENS]
+    scales = calibrate_kv(model, torch.tensor([tokens]))
+    if FORMS[form].method == "compressed-tensors":
+        return scales
+    return [(keys.max(), values.max()) for keys, values in scales]
+
+
+def prepare(args: argparse.Namespace, folder: str) -> tuple[Texts, dict[str, Any]]:
+    """Returns the texts, and the engine's model with the options that it needs."""
+    prompts = tokenized_prompts(args.model, args.sequences)
+    if not args.form:
+        return sample_texts(args.model, prompts, args.steps), {"model": args.model}
+    source = args.model
+    if not Path(source).is_dir():
+        source = snapshot_download(source, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    with tempfile.TemporaryDirectory() as truth:
+        write_truth(source, truth, args.form)
+        texts = sample_texts(truth, prompts, args.steps)
+    kv_scales = kv_scales_for(source, args.form, texts) if args.fp8_kv else ()
+    options = {"model": folder, **write_fp8(source, folder, args.form, kv_scales)}
+    if args.fp8_kv:
+        options |= {"kv_cache_dtype": "fp8", **fp8_attention_options()}
+    return texts, options
+
+
+def kv_cache_bytes(path: str, batch: int, length: int) -> int:
+    """A cache that just holds a batch leaves the card to other runs. Blocks round a text up."""
+    config = AutoConfig.from_pretrained(path)
+    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    position = 2 * config.num_hidden_layers * config.num_key_value_heads * head * 2
+    return position * (batch + 1) * (length + 128)
+
+
+def fp8_share(worker: Any) -> float:
+    """Returns the share of the engine's weights that are in FP8."""
+    weights = [*worker.model_runner.get_model().parameters()]
+    in_fp8 = sum(x.numel() for x in weights if x.dtype == torch.float8_e4m3fn)
+    return in_fp8 / sum(x.numel() for x in weights)
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--form", choices=FORMS, help="quantise the weights to this form of FP8")
+    parser.add_argument("--fp8-kv", action="store_true", help="and the KV cache, with scales")
+    parser.add_argument("--no-compile", action="store_true", help="skip stock's torch.compile")
     parser.add_argument("--sequences", type=int, default=48, help="default: %(default)s")
     # With the prompt, the default passes the context at which attention is split over SMs.
     parser.add_argument("--steps", type=int, default=448, help="of each; default: %(default)s")
@@ -193,9 +248,17 @@ def main() -> None:
     args = parser.parse_args()
     if args.sequences < 2 or args.steps < 1 or args.batch < 1:
         parser.error("it takes at least two sequences, one step and a batch of one")
+    if args.fp8_kv and (not args.form or FORMS[args.form].method == "online"):
+        parser.error("--fp8-kv needs a --form that has a checkpoint to hold the scales")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
     use_quiet_loopback()
     use_cpu_if_no_gpu()
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The logits must stay in this process.
+    os.environ["VLLM_USE_DEEP_GEMM_E8M0"] = "0"  # It would give blocks other weights than ours.
     import vllm
 
     started = time.monotonic()
@@ -203,27 +266,37 @@ def main() -> None:
     def progress(what: str) -> None:
         print(f"{time.monotonic() - started:4.0f} s: {what}", flush=True)
 
-    prompts = tokenized_prompts(args.model, args.sequences)
-    teacher = Teacher(sample_texts(args.model, prompts, args.steps))
-    progress("sampled the texts")
-    llm = vllm.LLM(
-        args.model,
-        dtype="bfloat16",
-        skip_tokenizer_init=True,
-        max_model_len=max(map(len, prompts)) + 1 + args.steps,
-        max_num_seqs=args.batch,
-        kv_cache_memory_bytes=KV_CACHE_BYTES,
-        gpu_memory_utilization=0.01,  # It would only check that this much is free.
-        enable_prefix_caching=False,
-        logits_processors=[teacher.logits_processor()],
-        **vllm_mpk.engine_args(force=True),
-    )
-    progress("started the engine")
+    with tempfile.TemporaryDirectory() as folder:
+        texts, options = prepare(args, folder)
+        torch.cuda.empty_cache()
+        progress("sampled the texts")
+        if args.no_compile:
+            options["compilation_config"] = UNCOMPILED
+        teacher, length = Teacher(texts), max(map(len, texts.prompts)) + 1 + args.steps
+        llm = vllm.LLM(
+            dtype="bfloat16",
+            skip_tokenizer_init=True,
+            max_model_len=length,
+            max_num_seqs=args.batch,
+            kv_cache_memory_bytes=kv_cache_bytes(args.model, args.batch, length),
+            gpu_memory_utilization=0.01,  # It would only check that this much is free.
+            enable_prefix_caching=False,
+            logits_processors=[teacher.logits_processor()],
+            **options,
+            **vllm_mpk.engine_args(force=True),
+        )
+    program = llm.collective_rpc("mpk_status")[0]["program"]
+    checks = program["self_check"] | program.get("fp8_check", {})
+    progress(f"started the engine, whose check found {checks}")
     stock, megakernel = (teacher.decode(llm, args.batch, switch) for switch in (False, True))
     row = {"batch": args.batch, **compare(stock, megakernel)}
     progress(f"decoded them twice: {row}")
     counters = counters_of(llm.collective_rpc("mpk_status")[0])
-    show(record("accuracy", args.model, [row], counters))
+    variant = (args.form or "") + args.fp8_kv * " with FP8 KV"
+    details = {"compiled": not args.no_compile, "startup_check": checks}
+    if args.form:
+        details["fp8_share"] = llm.collective_rpc(fp8_share)[0]
+    show(record("accuracy", args.model, [row], counters, variant, **details))
     llm.llm_engine.engine_core.shutdown()
     if is_further_off(row):
         sys.exit("The megakernel is further from float32 than stock is.")

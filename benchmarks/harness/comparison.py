@@ -9,6 +9,7 @@ from transformers import AutoConfig
 
 import vllm_mpk
 from harness.cases import mean_kv_bytes, positions_needed, variant_of
+from harness.fp8_attention import fp8_attention_options
 from harness.remote import Remote, median_ms_per_token
 from harness.tables import show
 from vllm_mpk.measure.case import Case
@@ -59,6 +60,8 @@ class Comparison:
             "kv_cache_memory_bytes": self._kv_bytes,
             "gpu_memory_utilization": 0.01,  # vLLM would only check that this much is free.
         }
+        if self.graph.kv_scales:
+            options |= fp8_attention_options()
         if self.args.lean:
             rows = max(LEAN["max_num_seqs"], *(case.rows for case in self.args.cases))
             options |= {**LEAN, "max_num_seqs": rows}

@@ -86,6 +86,9 @@ LAYOUTS = {
     "accuracy": Layout(
         {
             **_MODEL,
+            "Form": lambda x: x["variant"] or "bf16",
+            "Weights in FP8": "{fp8_share:.0%}",
+            "Stock compiled": lambda x: "yes" if x.get("compiled", True) else "no",
             "Tokens": "{tokens:,}",
             "Stock's KL": "{stock_kl:.3e}",
             "Megakernel's KL": "{megakernel_kl:.3e}",

@@ -5,16 +5,17 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import torch
 from bursts import bursting, expecting_bursts, generate, seen, single_stepped
-from engines import ON_GPU, logits_of, prompts, running, save
+from engines import ON_GPU, inspect_models_in_this_process, logits_of, prompts, running, save
 from fp8_engines import unrounded_activations, write
 from harness.checkpoints import write_fp8
+from harness.fp8_attention import fp8_attention_options
 from models import SPLIT_FROM, make_model, make_other, rms
 from transformers import AttentionInterface
 
 from vllm_mpk.engines.vllm import releases
+from vllm_mpk.runtime.build import kernel_source
+from vllm_mpk.targets.gpus import KNOWN
 
-# vLLM would take FlashAttention 4 for an FP8 cache, which needs the CuTe DSL.
-FLASH_3 = {"attention_config": {"flash_attn_version": 3}} if ON_GPU else {}
 TRITON = {"attention_backend": "TRITON_ATTN"}
 ONES = [(1.0, 1.0)] * 2
 SCALARS = [(0.031, 0.013), (0.017, 0.043)]
@@ -107,7 +108,7 @@ def cache_dtypes(engine):
 def test_a_checkpoints_scales_for_each_head_are_used_and_reloaded(tmp_path):
     """The checkpoint itself asks for the FP8 cache."""
     path, truth = with_scales(tmp_path / "first", "compressed-channel", PER_HEAD)
-    with bursting(path, False, max_model_len=512, **FLASH_3) as engine:
+    with bursting(path, False, max_model_len=512, **fp8_attention_options()) as engine:
         engine.path = truth
         assert cache_dtypes(engine) == [True, True]
         assert_shares_kv_with_stock(engine, PER_HEAD)
@@ -141,7 +142,11 @@ def test_a_checkpoints_scalar_scales_are_used_and_reloaded(form, options, tmp_pa
 
 
 def test_a_skipped_layer_keeps_its_dtype_beside_16_bit_weights(tmp_path):
-    options = {"kv_cache_dtype": "fp8_e4m3", "kv_cache_dtype_skip_layers": ["0"], **FLASH_3}
+    options = {
+        "kv_cache_dtype": "fp8_e4m3",
+        "kv_cache_dtype_skip_layers": ["0"],
+        **fp8_attention_options(),
+    }
     with bursting(
         save(make_model("llama"), tmp_path), True, max_model_len=512, **options
     ) as engine:
@@ -162,7 +167,7 @@ def test_windows_in_several_groups_match(tmp_path):
 @pytest.mark.gpu
 def test_an_engine_that_slept_has_its_scales(tmp_path):
     path, truth = with_scales(tmp_path, "compressed-channel", PER_HEAD)
-    with running(path, enable_sleep_mode=True, **FLASH_3) as engine:
+    with running(path, enable_sleep_mode=True, **fp8_attention_options()) as engine:
         engine.path = truth
         engine.llm.sleep(2)
         engine.llm.wake_up()
@@ -180,3 +185,39 @@ def test_each_rank_has_the_scales_of_its_own_heads(tmp_path):
         with engine.counting() as counts:
             requests = engine.generate(prompts(2), 9)
         assert counts == {"tokens": 8} and median_error(engine, requests, PER_HEAD) < 0.1
+
+
+@pytest.mark.skipif(ON_GPU, reason="it needs vLLM on its CPU platform, as the command has it")
+class TestDryRun:
+    @staticmethod
+    def of(path, flags=""):
+        from vllm_mpk.engines.vllm.offline.dry_run import dry_run
+
+        inspect_models_in_this_process()
+        return dry_run([path, *flags.split()], KNOWN["h100"])
+
+    def test_the_floor_and_the_kernels_follow_each_layers_dtype(self, tmp_path):
+        path = save(make_model(dtype=torch.bfloat16), tmp_path)
+        fp8 = "--kv-cache-dtype fp8"
+        runs = [self.of(path, x) for x in ("", fp8, f"{fp8} --kv-cache-dtype-skip-layers 1")]
+        assert [x.position_bytes for x in runs] == [256 * size for size in (4, 2, 3)]
+        assert len({kernel_source(x.programs[0], 8) for x in runs}) == 3
+
+    @pytest.mark.parametrize("form", ["compressed-channel", "modelopt-tensor"])
+    def test_a_checkpoint_can_ask_for_it_and_a_flag_overrides_that(self, form, tmp_path):
+        source, path = save(make_model(dtype=torch.bfloat16), tmp_path / "source"), str(tmp_path)
+        write_fp8(source, path, form, PER_HEAD if form == "compressed-channel" else SCALARS)
+        runs = [self.of(path, flags) for flags in ("", "--kv-cache-dtype bfloat16")]
+        assert [x.position_bytes for x in runs] == [512, 1024]
+
+    @pytest.mark.parametrize(
+        ("flags", "cause"),
+        [
+            *((x, f"dtype is {x}") for x in ("fp8_e5m2", "fp8_per_token_head", "nvfp4")),
+            ("fp8 --kv-cache-dtype-skip-layers sliding_window", "blocks of several sizes"),
+        ],
+    )
+    def test_other_caches_are_declined_by_name(self, flags, cause, tmp_path):
+        path = save(make_other("gemma3_text", dtype=torch.bfloat16, head_dim=64), tmp_path)
+        (found,) = self.of(path, f"--kv-cache-dtype {flags}").causes
+        assert cause in found
