@@ -12,7 +12,6 @@ from harness.fp8_attention import fp8_attention_options
 from models import SPLIT_FROM, make_model, make_other, rms
 from transformers import AttentionInterface
 
-from vllm_mpk.engines.vllm import releases
 from vllm_mpk.runtime.build import kernel_source
 from vllm_mpk.targets.gpus import KNOWN
 
@@ -113,8 +112,6 @@ def test_a_checkpoints_scales_for_each_head_are_used_and_reloaded(tmp_path):
         assert cache_dtypes(engine) == [True, True]
         assert_shares_kv_with_stock(engine, PER_HEAD)
         assert_bursts_match(engine)
-        if releases.series() < (0, 36):  # Earlier releases' own CUDA graphs keep the old scales.
-            return
         path, engine.path = with_scales(
             tmp_path / "second", "compressed-channel", PER_HEAD[::-1], 1
         )

@@ -1,6 +1,5 @@
 """The start-up check passes stock's rounding to FP8, and refuses a wrong scale in any one layer."""
 
-import json
 from dataclasses import replace
 
 import pytest
@@ -13,7 +12,8 @@ from models import make_model
 from vllm.distributed import cleanup_dist_env_and_memory
 
 from vllm_mpk import UnsupportedError
-from vllm_mpk.runtime import probes, startup_check
+from vllm_mpk.runtime import probes
+from vllm_mpk.runtime.startup_check import TYPICAL_LIMIT, run_check
 
 KV_SCALES = [(0.031, 0.013), (0.017, 0.043)]
 SHORT = {"max_model_len": 128, "max_num_seqs": 8, "block_size": 16}
@@ -108,17 +108,39 @@ def test_an_engine_refuses_one_layers_wrong_scales(
     cleanup_dist_env_and_memory()  # A later mixture would find this dense model's groups.
 
 
+@pytest.mark.cpu
+def test_stocks_rounding_passes_where_the_fixed_limits_would_refuse_it(tmp_path, monkeypatch):
+    """Sharp attention amplifies the rounding of activations and queries."""
+    model, refusals = make_model(num_hidden_layers=4), []
+    for layer in model.model.layers:
+        layer.self_attn.q_norm.weight *= 2
+
+    def check_twice(*args, noise):
+        with pytest.raises(UnsupportedError, match="differs from stock") as refusal:
+            run_check(*args)
+        refusals.append(refusal)
+        return run_check(*args, noise=noise)
+
+    monkeypatch.setattr("vllm_mpk.serving.supervisor.run_check", check_twice)
+    path, _, _ = write(model, tmp_path, "fp8-static")
+    with running(path, kv_cache_dtype="fp8", **SHORT) as engine:
+        program = engine.status()["program"]
+    assert refusals and program["self_check"]["logits"] > TYPICAL_LIMIT
+    assert program["fp8_check"]["probes"] < 0.01 < program["fp8_check"]["stock_noise"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["compressed-tensor", "compressed-block"])
-def test_dummy_weights_pass_though_stocks_rounding_is_past_the_fixed_limit(form, tmp_path):
+@pytest.mark.parametrize(
+    "form", ["compressed-block", pytest.param("compressed-tensor", marks=pytest.mark.cpu)]
+)
+def test_dummy_weights_pass(form, tmp_path):
     """vLLM's dummy FP8 weights amplify errors, and their scales have either sign."""
-    model = dense_and_experts(num_hidden_layers=8, mlp_only_layers=[0], num_experts=16)
+    model = dense_and_experts(num_hidden_layers=4, mlp_only_layers=[0], num_experts=16)
     path, _, _ = write(model, tmp_path, form)
     options = {"load_format": "dummy", "kv_cache_dtype": "fp8", **fp8_attention_options()}
     with running(path, **SHORT, **options) as engine:
-        program = engine.status()["program"]
-        print(json.dumps(program))
-        assert program["fp8_check"]["stock_noise"] > startup_check.TYPICAL_LIMIT
+        (graph,) = engine.llm.collective_rpc(lambda worker: worker._decoder.graph)
+        assert (graph.weights[f"{ATTENTION}:key_scale"] == 1).all()
         with engine.counting() as counts:
             engine.generate(prompts(5), 3)
         assert counts == {"tokens": 2}

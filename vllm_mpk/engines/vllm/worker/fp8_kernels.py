@@ -1,24 +1,19 @@
 """Runs the start-up check's probes through vLLM's own kernel for each FP8 layer."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from vllm_mpk import _C
-from vllm_mpk.frontend.trace_patches import TracePatches
 from vllm_mpk.ir.formats import FP8, PLAIN
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.ops.experts import Mixture
 from vllm_mpk.ops.linear import Project
 from vllm_mpk.runtime.probes import module_of, probe_experts, probe_kv, probe_projection
-
-_ACTIVATION_SCALES = ("input_scale", "q_scale", "k_scale", "v_scale", "prob_scale")
 
 
 @torch.inference_mode()
@@ -33,25 +28,6 @@ def probe_layers(runner: Any, graph: Graph) -> float:
         torch.compiler.set_stance("force_eager"),  # Or vLLM would compile its rounding anew.
     ):
         return max(_errors(runner, graph, max_rows), default=0.0)
-
-
-def sane_dummy_scales() -> AbstractContextManager[Any]:
-    """Inside this, `--load-format dummy` sets the scales of activations and of KV to 1.
-
-    vLLM would draw them from -0.001 to 0.001. Stock then saturates everything that it rounds, and
-    FlashAttention cannot take a negative scale, so the start-up check would have no reference.
-    """
-    load = DummyModelLoader.load_weights
-
-    def load_and_set(loader: Any, model: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-        load(loader, model, *args, **kwargs)
-        for name, tensor in model.named_parameters():
-            if name.endswith(_ACTIVATION_SCALES):
-                tensor.data.fill_(1)
-
-    patches = TracePatches()
-    patches.replace_attribute(DummyModelLoader, "load_weights", load_and_set)
-    return patches
 
 
 def _errors(runner: Any, graph: Graph, max_rows: int) -> Iterator[float]:

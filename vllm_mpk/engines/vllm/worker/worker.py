@@ -134,11 +134,12 @@ class MpkWorker(Worker):
             raise UnsupportedError(f"vLLM chose {type(self.model_runner).__name__} as its runner")
 
     def _loading(self) -> AbstractContextManager[Any]:
-        if self._supervisor.declined or self.load_config.load_format != "dummy":
+        is_dummy = self.load_config.load_format == "dummy"
+        if not (is_dummy and self.vllm_config.quant_config) or self._supervisor.declined:
             return nullcontext()
-        from vllm_mpk.engines.vllm.worker.fp8_kernels import sane_dummy_scales
+        from vllm_mpk.engines.vllm.worker.dummy_scales import unit_dummy_scales
 
-        return sane_dummy_scales()
+        return unit_dummy_scales()
 
     def _trace(self) -> Graph:
         from vllm_mpk.engines.vllm.worker.trace import trace_model
