@@ -1,10 +1,14 @@
 """The megakernel's divergence from float32, and the benchmark that measures it."""
 
+from argparse import Namespace
+
 import pytest
 import torch
-from accuracy import Scores, Teacher, compare, is_further_off, sample_texts
+from accuracy import Scores, Teacher, compare, is_further_off, prepare, sample_texts
 from engines import prompts, running, save
+from harness.checkpoints import load_truth
 from models import make_model
+from safetensors.torch import load_file
 
 
 @pytest.fixture(scope="session")
@@ -37,6 +41,22 @@ def test_each_step_is_scored_against_its_own_float32_logits(checkpoint):
         assert teacher.scores().divergence[1, 1].item() == pytest.approx(expected, 1e-4, 1e-8)
         assert teacher.scores().is_top1_wrong[1, 1] == (logits is not exact)
         assert forced.argmax() == texts.continuations[1, 2]
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(("form", "heads"), [("compressed-channel", 2), ("fp8-dynamic", 1)])
+def test_a_form_is_scored_against_its_dequantised_weights(form, heads, checkpoint, tmp_path):
+    args = Namespace(model=checkpoint, form=form, fp8_kv=True, sequences=2, steps=3)
+    texts, options = prepare(args, str(tmp_path))
+    prompt, given = torch.tensor(texts.prompts[:1]), texts.logits[0, 0].cpu()
+    truth, plain = (x(prompt) for x in (load_truth(checkpoint, form), make_model("llama")))
+    assert (truth.logits[0, -1] - given).abs().max() < 1e-3
+    assert (plain.logits[0, -1] - given).abs().max() > 1e-2
+
+    scales = load_file(tmp_path / "model.safetensors")["model.layers.1.self_attn.k_scale"]
+    stored = plain.past_key_values.layers[1].keys / scales.view(-1, 1, 1)
+    assert options["kv_cache_dtype"] == "fp8" and scales.numel() == heads
+    assert 100 < stored.abs().max() < 448
 
 
 def test_the_verdict_pairs_the_sequences():

@@ -12,6 +12,7 @@ from harness.fp8_attention import fp8_attention_options
 from models import SPLIT_FROM, make_model, make_other, rms
 from transformers import AttentionInterface
 
+from vllm_mpk.engines.vllm import releases
 from vllm_mpk.runtime.build import kernel_source
 from vllm_mpk.targets.gpus import KNOWN
 
@@ -75,7 +76,8 @@ def median_error(engine, requests, scales):
 
 def assert_shares_kv_with_stock(engine, scales):
     """Stock prefills and the megakernel decodes. Stock then goes on from all of that KV."""
-    limit = 0.25 if ON_GPU else 2e-3
+    # On a GPU, stock's own rounding gives about 6% in the median row, and 12% in a row of its own.
+    limit, stock_limit = (0.15, 0.35) if ON_GPU else (2e-3, 0.02)
     engine.llm.reset_prefix_cache()
     with nullcontext() if ON_GPU else stock_rounding_only_kv():
         for lengths, tokens in (((2, 14), 5), ((SPLIT_FROM + 14,), 4)):
@@ -88,7 +90,7 @@ def assert_shares_kv_with_stock(engine, scales):
             (again,) = engine.generate([whole], 1)
             if engine.llm.llm_engine.vllm_config.cache_config.block_size == 16:
                 assert again.num_cached_tokens > len(last.prompt_token_ids)
-            assert median_error(engine, [again], scales) < (limit if ON_GPU else 0.02)
+            assert median_error(engine, [again], scales) < stock_limit
 
 
 def assert_bursts_match(engine):
@@ -112,6 +114,8 @@ def test_a_checkpoints_scales_for_each_head_are_used_and_reloaded(tmp_path):
         assert cache_dtypes(engine) == [True, True]
         assert_shares_kv_with_stock(engine, PER_HEAD)
         assert_bursts_match(engine)
+        if releases.series() < (0, 36):  # vLLM's own reload raises an error at these scales.
+            return
         path, engine.path = with_scales(
             tmp_path / "second", "compressed-channel", PER_HEAD[::-1], 1
         )
