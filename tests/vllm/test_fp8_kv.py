@@ -178,10 +178,11 @@ def test_an_engine_that_slept_has_its_scales(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="vLLM itself refuses more ranks than there are GPUs")
-def test_each_rank_has_the_scales_of_its_own_heads(tmp_path):
+@pytest.mark.parametrize("cut", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_each_worker_has_the_scales_of_its_own_heads_and_layers(cut, tmp_path):
     """Other processes run stock, whose rounding of a short prompt is all that is left."""
     path, truth = with_scales(tmp_path, "compressed-channel", PER_HEAD)
-    with running(path, tensor_parallel_size=2, max_model_len=64, max_num_seqs=8) as engine:
+    with running(path, max_model_len=64, max_num_seqs=8, **{cut: 2}) as engine:
         engine.path = truth
         with engine.counting() as counts:
             requests = engine.generate(prompts(2), 9)

@@ -109,6 +109,13 @@ def test_an_engine_refuses_one_layers_wrong_scales(
 
 
 @pytest.mark.cpu
+def test_stocks_noise_shows_even_if_no_block_fills(tmp_path):
+    path, _, _ = write(make_model(), tmp_path, "compressed-channel")
+    with running(path, **{**SHORT, "block_size": 128}) as engine:
+        assert engine.status()["program"]["fp8_check"]["stock_noise"] > 0.03
+
+
+@pytest.mark.cpu
 def test_stocks_rounding_passes_where_the_fixed_limits_would_refuse_it(tmp_path, monkeypatch):
     """Sharp attention amplifies the rounding of activations and queries."""
     model, refusals = make_model(num_hidden_layers=4), []

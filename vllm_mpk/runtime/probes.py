@@ -23,7 +23,7 @@ EXACT_LIMIT = 0.03
 EXPERTS_LIMIT = 0.1
 
 _BLOCK = FP8_BLOCKS.block_outputs
-_SLAB_ELEMENTS = 1 << 23  # At most this many weights are dequantised at once.
+_SLAB_ELEMENTS = 1 << 22  # At most this many weights are dequantised at once.
 _FP8_TINY = 2**-6  # Smaller values are subnormal.
 _SMALLEST_SCALE = 1 / (FP8_MAX * 512)  # Stock's dynamic scales stop here.
 

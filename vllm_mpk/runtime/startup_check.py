@@ -78,7 +78,7 @@ def measure_noise(
     kv, result_errors, kv_errors = written.read(), [], []
     for _ in range(min(ceil_div(NOISE_ROWS, len(stock)), MAX_REPEATS)):
         for cache in caches.values():
-            _jitter(cache, inputs, generator)
+            _jitter(cache, inputs, len(stock), generator)
         earlier, earlier_kv, stock = stock, kv, repeat()
         kv = written.read()
         result_errors.append(_result_errors(earlier, stock))
@@ -175,14 +175,15 @@ class _NewEntries:
             yield from ((half, block, offset) for half in (cache.keys, cache.values))
 
 
-def _jitter(cache: LayerCache, inputs: StepInputs, generator: torch.Generator) -> None:
-    """Scales each channel of the rows' shared past a little. The first row has all of it.
+def _jitter(cache: LayerCache, inputs: StepInputs, rows: int, generator: torch.Generator) -> None:
+    """Scales each channel of the rows' past a little. The first row has all the shared blocks.
 
     In the values, that acts as rounding attention's output does. In the keys it acts as rounding
     the queries, which stock does only for an FP8 cache.
     """
     _, heads, block_size, head_size = cache.keys.shape
-    blocks = cache.blocks_in(inputs)[0, : (int(inputs.lengths[0]) - 1) // block_size].long()
+    table, shared = cache.blocks_in(inputs), (int(inputs.lengths[0]) - 1) // block_size
+    blocks = (table[0, :shared] if shared else table[:rows, 0]).long()
     is_fp8 = cache.keys.dtype == FP8
     for half in (cache.keys, cache.values) if is_fp8 else (cache.values,):
         factors = 1 + JITTER * torch.randn(heads, 1, head_size, generator=generator, device="cpu")

@@ -27,7 +27,9 @@ def probe_layers(runner: Any, graph: Graph) -> float:
         set_forward_context(None, config, num_tokens=max_rows),
         torch.compiler.set_stance("force_eager"),  # Or vLLM would compile its rounding anew.
     ):
-        return max(_errors(runner, graph, max_rows), default=0.0)
+        worst = max(_errors(runner, graph, max_rows), default=0.0)
+    torch.cuda.empty_cache()  # vLLM did not count on the dequantised weights' memory.
+    return worst
 
 
 def _errors(runner: Any, graph: Graph, max_rows: int) -> Iterator[float]:

@@ -58,10 +58,14 @@ class SyntheticSteps:
         for start in range(0, shared * size, most_tokens):
             prompt = tokens[: min(start + most_tokens, shared * size)]
             self._run_once([self._request("prompt", prompt, start, [*range(shared)])])
-        for row, whole in enumerate(batch.past_blocks):
-            prompt = [*tokens[: whole * size], tokens[shared * size + row]]
-            blocks = [*range(whole), shared + row]
-            self._checked.append(self._request(str(row), prompt, whole * size, blocks))
+        pasts = [tokens[: whole * size] for whole in batch.past_blocks]
+        if not shared and max_past > 0:  # No whole block fits, so a row's past is in its own block.
+            pasts = [[token] for token in reversed(tokens)]
+            self._run_once([self._request(str(row), x, 0, [row]) for row, x in enumerate(pasts)])
+        for row, past in enumerate(pasts):
+            prompt = [*past, tokens[shared * size + row]]
+            blocks = [*range(len(past) // size), shared + row]
+            self._checked.append(self._request(str(row), prompt, len(past), blocks))
         return self.repeat_on_stock()
 
     def repeat_on_stock(self) -> torch.Tensor:
