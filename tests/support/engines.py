@@ -52,7 +52,12 @@ def running(path, mpk=None, **options):
     mpk = {"force": True, **(mpk or {})}
     start = vllm.LLM  # This imports it before the heap is frozen.
     with heap.collected():
-        engine = Engine(start(path, **settings, **vllm_mpk.engine_args(**mpk)), path)
+        try:
+            engine = Engine(start(path, **settings, **vllm_mpk.engine_args(**mpk)), path)
+        except vllm_mpk.UnsupportedError:  # The next engine would find this one's groups of ranks.
+            vllm.distributed.destroy_model_parallel()
+            vllm.distributed.destroy_distributed_environment()
+            raise
         try:
             yield engine
         finally:

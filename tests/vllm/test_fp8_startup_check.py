@@ -9,7 +9,6 @@ from fp8_engines import dense_and_experts, write
 from harness.checkpoints import write_fp8
 from harness.fp8_attention import fp8_attention_options
 from models import make_model
-from vllm.distributed import cleanup_dist_env_and_memory
 
 from vllm_mpk import UnsupportedError
 from vllm_mpk.runtime import probes
@@ -105,7 +104,6 @@ def test_an_engine_refuses_one_layers_wrong_scales(
     path, _, _ = write(make_model(), tmp_path, "fp8-block")
     with pytest.raises(UnsupportedError, match=figures), running(path, **SHORT):
         pass
-    cleanup_dist_env_and_memory()  # A later mixture would find this dense model's groups.
 
 
 @pytest.mark.cpu
