@@ -93,6 +93,8 @@ struct KvCache {
       caches[j] = loader.operand<char>(cache) + column % kHeadBytes;
     }
 
+    const i64 stride = kElementBytes * loader.stride(Op::key_cache, 2);
+
     // Lane i holds entry first_entry + i of the row's block table.
     u32 first_entry = item.begin / block_size;
     int block_id = loader.current_item().kv_blocks[lane];
@@ -112,18 +114,36 @@ struct KvCache {
 
     // Each group of lanes copies the positions whose offsets it holds, one after another.
     const auto copy_slice = [&](char* slice, i64 offset) {
+      constexpr int kGroupPositions = kPositions < kPositionLanes ? kPositions : kPositionLanes;
+      constexpr int kRun = kGroupPositions < 16 ? kGroupPositions : 16;
       const u32 group = lane / kPositionLanes;
       const u32 first =
           ptx::cp_async_destination(slice + group * kPositionLanes * kPitch + columns[0], lane);
-#pragma unroll 16
-      for (int i = 0; i < min(kPositions, kPositionLanes); ++i) {
-        const u32 to = first + i * kPitch;
-        const i64 from = __shfl_sync(kAllLanes, offset, i, kPositionLanes);
+      const auto copy = [&](int i, i64 from) {
 #pragma unroll
         for (int j = 0; j < kLaneVectors; ++j) {
           if (kPositionVectors % kPositionLanes == 0 || columns[j] < 2 * kHeadBytes)
-            ptx::cp_async_16(to + 16 * kPositionLanes * j, caches[j] + from);
+            ptx::cp_async_16(first + i * kPitch + 16 * kPositionLanes * j, caches[j] + from);
         }
+      };
+      const auto offset_at = [&](int i) {
+        return __shfl_sync(kAllLanes, offset, i, kPositionLanes);
+      };
+
+      // Mostly each run of positions lies in one KV block. The loader cannot afford a shuffle for
+      // each position then, if it is to keep memory busy.
+      const i64 run_start = __shfl_sync(kAllLanes, offset, 0, kRun);
+      const bool is_in_run = lane >= kPositions || offset == run_start + lane % kRun * stride;
+      if (__all_sync(kAllLanes, is_in_run)) {
+#pragma unroll
+        for (int run = 0; run < kGroupPositions; run += kRun) {
+          const i64 start = kRun == kPositionLanes ? run_start : offset_at(run);
+#pragma unroll
+          for (int i = 0; i < kRun; ++i) copy(run + i, start + i * stride);
+        }
+      } else {
+#pragma unroll 8
+        for (int i = 0; i < kGroupPositions; ++i) copy(i, offset_at(i));
       }
     };
 

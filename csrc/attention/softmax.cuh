@@ -150,8 +150,9 @@ struct OnlineSoftmax {
     const char* from = positions + lane % 16 * kPitch + lane / 16 * 16;
     if constexpr (kIsFp8) {
       const auto widen = [](u32 low_row, u32 high_row) -> uint4 {
-        return {ptx::fp8_to_float16_pair(low_row), ptx::fp8_to_float16_pair(high_row),
-                ptx::fp8_to_float16_pair(low_row >> 16), ptx::fp8_to_float16_pair(high_row >> 16)};
+        const uint2 low = ptx::fp8_to_float16_pairs(low_row);
+        const uint2 high = ptx::fp8_to_float16_pairs(high_row);
+        return {low.x, high.x, low.y, high.y};
       };
       const uint4 bytes = ptx::ldmatrix(from + 32 * j);
       return {widen(bytes.x, bytes.y), widen(bytes.z, bytes.w)};
@@ -166,10 +167,9 @@ struct OnlineSoftmax {
     if constexpr (kIsFp8) {
       const auto widen = [](u32 early, u32 late) -> uint4 {
         // Sort the bytes by d first, and by position second.
-        early = __byte_perm(early, 0, 0x3120);
-        late = __byte_perm(late, 0, 0x3120);
-        return {ptx::fp8_to_float16_pair(early), ptx::fp8_to_float16_pair(early >> 16),
-                ptx::fp8_to_float16_pair(late), ptx::fp8_to_float16_pair(late >> 16)};
+        const uint2 first = ptx::fp8_to_float16_pairs(__byte_perm(early, 0, 0x3120));
+        const uint2 second = ptx::fp8_to_float16_pairs(__byte_perm(late, 0, 0x3120));
+        return {first.x, first.y, second.x, second.y};
       };
       const uint4 bytes = ptx::ldmatrix_transposed(from + 32 * j);
       return {widen(bytes.x, bytes.z), widen(bytes.y, bytes.w)};

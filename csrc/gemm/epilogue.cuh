@@ -20,7 +20,7 @@ struct SplitKPartials {
 // The m-block starts at `first_m`, and the GEMM's M is `num_m`. The workers must sync before this
 // if any of them may still be reading the previous partials, and again after it.
 __device__ inline void store_partials(Worker& worker, u32 first_m, u32 num_m,
-                                      const Accumulators& acc) {
+                                      const Accumulators& acc, bool has_squares = true) {
   const u32 m = worker.lane / 4;
   const u32 n = worker.lane % 4 * 2;
 #pragma unroll
@@ -30,7 +30,7 @@ __device__ inline void store_partials(Worker& worker, u32 first_m, u32 num_m,
 #pragma unroll
     for (int t = 0; t < kMmaTiles; ++t)
       *reinterpret_cast<float2*>(partials + t * MMA_N + n) = {acc.c[t][2 * i], acc.c[t][2 * i + 1]};
-    if (n == 0) partials[SplitKPartials::kSquares] = acc.squares[i];
+    if (n == 0 && has_squares) partials[SplitKPartials::kSquares] = acc.squares[i];
   }
 }
 

@@ -1,10 +1,9 @@
-// A weight format says how many bytes a weight has, how it is widened to the model's dtype, and
+// A weight format says how many bytes a weight has, how it is widened to 16 bits, and
 // which scales multiply it. Each has a twin of the same name in vllm_mpk/ir/formats.py.
 //
 //     Vector              eight neighbouring weights of a weight row, as they are stored
-//     widen(vector)       those weights in the model's dtype, over kGain * kScaleGain
-//     kGain               a power of two that multiplies the activations
-//     kScaleGain          a power of two that multiplies the scales
+//     widen(vector)       those weights in 16 bits, without their scales
+//     kNeedsFloat16       whether they are then float16, whatever the model's dtype is
 //     kScales             the number of scales that a ring stage holds beside its weights
 //     place_of(i)         where a stage's scale i is in the tensor of scales
 //     read(scales, ...)   the scales of a lane's two columns of an MMA tile
@@ -18,37 +17,21 @@ namespace mpk {
 struct Plain {
   using Vector = uint4;
   static constexpr int kScales = 0;
-  static constexpr float kGain = 1;
+  static constexpr bool kNeedsFloat16 = false;
 
   static __device__ uint4 widen(Vector weights) { return weights; }
 };
 
-// The weights are e4m3, which either 16-bit dtype holds exactly.
-//
-// Hopper converts e4m3 only to float16. For bfloat16 the fields are moved instead:
-//
-//     the byte, with its sign extended    s s s s s s s s s e e e e m m m
-//     shifted left by 4, and masked       s 0 0 0 0 e e e e m m m 0 0 0 0
-//
-// That leaves the exponent's bias at 7 in place of 127, for subnormals too. The gains make up the
-// 2^120, and cost nothing for each weight. They share it, so that activations from 2^-60 to 2^60
-// neither overflow nor vanish from the fp32 sums.
+// The weights are e4m3. One instruction widens two of them to float16, where bfloat16 takes three.
 struct Fp8 {
   using Vector = uint2;
   static constexpr int kScales = 2 * MMA_N;
-  static constexpr float kGain = kFloat16 ? 1 : 0x1p64f;
-  static constexpr float kScaleGain = kFloat16 ? 1 : 0x1p56f;
+  static constexpr bool kNeedsFloat16 = true;
 
   static __device__ uint4 widen(Vector weights) {
-    return {widen_pair<0>(weights.x), widen_pair<2>(weights.x), widen_pair<0>(weights.y),
-            widen_pair<2>(weights.y)};
-  }
-
- private:
-  template <int kFirstByte>
-  static __device__ u32 widen_pair(u32 bytes) {
-    if constexpr (kFloat16) return ptx::fp8_to_float16_pair(bytes >> 8 * kFirstByte);
-    return (ptx::sign_extend_bytes<kFirstByte>(bytes) << 4) & 0x87f087f0;
+    const uint2 first = ptx::fp8_to_float16_pairs(weights.x);
+    const uint2 second = ptx::fp8_to_float16_pairs(weights.y);
+    return {first.x, first.y, second.x, second.y};
   }
 };
 

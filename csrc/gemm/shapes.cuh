@@ -63,6 +63,12 @@ struct NBlock {
   __device__ bool has(u32 n) const { return output(n) < tile_end; }
   __device__ bool is_last() const { return begin + num_outputs() >= tile_end; }
 
+  // Bit t is set if the n-block has MMA tile t.
+  __device__ u32 tile_mask() const {
+    const u32 mask = (1 << ceil_div(min(tile_end - begin, num_outputs()), MMA_N)) - 1;
+    return is_gated ? mask | mask << kMmaTiles / 2 : mask;
+  }
+
   // The result says whether the tile has another n-block.
   __device__ bool advance() {
     begin += num_outputs();

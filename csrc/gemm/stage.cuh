@@ -44,27 +44,42 @@ struct WeightStage {
     return weights / 8 * sizeof(Vector);
   }
 
+  static __device__ const float* scales_in(const char* stage) {
+    return reinterpret_cast<const float*>(stage + kScalesOffset);
+  }
+
   // The stage that starts at `first` ends with the matrix's part before `end`, if that is nearer.
   static __device__ Corner last_from(Corner first, Corner end) {
     return {min(first.output + kRows, end.output) - 1, min(first.k + BLOCK_K, end.k) - 1};
   }
 
   // Weight rows start on 16 bytes, so a copy that is rounded up to those stays within its row.
-  template <class Producer>
-  static __device__ void load(Producer& producer, const StageSource& source) {
-    const Rows rows{source.first_row + bytes_of(source.first.k), bytes_of(source.row_stride),
-                    source.last.output + 1 - source.first.output,
-                    ceil_div(bytes_of(source.last.k + 1 - source.first.k), 16) * 16};
-    producer.template tma_load_stage<kRows, kPitch>(rows, [&](char* stage, ptx::Barrier& full) {
+  static __device__ Rows rows_of(const StageSource& source) {
+    const u32 bytes = bytes_of(source.last.k + 1 - source.first.k);
+    return {source.first_row + bytes_of(source.first.k), bytes_of(source.row_stride),
+            source.last.output + 1 - source.first.output, ceil_div(bytes, 16) * 16};
+  }
+
+  // The weights come by TMA. The scales may have any strides, so lane i copies scale i by cp.async.
+  static __device__ void load(Loader& loader, const StageSource& source) {
+    loader.tma_load_stage<kRows, kPitch>(rows_of(source), [&](char* stage, ptx::Barrier& full) {
       if constexpr (Format::kScales > 0) {
-        if (producer.lane >= Format::kScales) return;
-        const auto [row, column] = Format::place_of(producer.lane, source.first, source.last);
-        ptx::cp_async_4(
-            reinterpret_cast<float*>(stage + kScalesOffset) + producer.lane,
-            source.scales + row * source.scale_strides[0] + column * source.scale_strides[1]);
+        if (loader.lane >= Format::kScales) return;
+        const auto [row, column] = Format::place_of(loader.lane, source.first, source.last);
+        const u32 offset = row * source.scale_strides[0] + column * source.scale_strides[1];
+        ptx::cp_async_4(scales_in(stage) + loader.lane, source.scales + offset);
         full.track_cp_async();
       }
     });
+  }
+
+  // With narrow weights and more than two rows, the workers cannot catch up with a stream that ran
+  // ahead into L2. The prefetch would only delay their activations.
+  static __device__ void load(Prefetcher& prefetcher, const StageSource& source) {
+    if (kTiles > 1 && prefetcher.rows() > 2)
+      prefetcher.skip_stage();
+    else
+      prefetcher.prefetch_stage<kRows>(rows_of(source));
   }
 };
 

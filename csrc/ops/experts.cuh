@@ -116,24 +116,25 @@ struct Experts {
                                           const Fragments<Op>& input, u32 k_block,
                                           bool is_last_m_block, Accumulators& acc) {
     // Make the A operands, and add their squares from the lane that holds them.
-    MmaOperands a;
-    const float2 squares = input.make_operands(a);
-    const u32 holder = input.diagonal_lane(worker.lane / 4);
-    acc.squares[0] += __shfl_sync(kAllLanes, squares.x, holder);
-    acc.squares[1] += __shfl_sync(kAllLanes, squares.y, holder);
+    const MmaOperands<Op> operands(input, /*needs_squares=*/true);
+    const u32 holder = operands.diagonal_lane(worker.lane / 4);
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i)
+      acc.squares[i] += __shfl_sync(kAllLanes, operands.squares[i], holder);
 
+    const u32 tiles = n_block.tile_mask();
+    u32 starts = item.expert_starts;
 #pragma unroll 1
-    for (u32 starts = item.expert_starts; starts;) {
+    do {
       // The next expert has choices [first, first + count).
       const u32 first = __ffs(starts) - 1;
       starts &= starts - 1;
       const u32 count = (starts ? __ffs(starts) - 1 : kMaxRows) - first;
-#pragma unroll
-      for (int t = 0; t < kMmaTiles; t += Stage::kTiles) {
-        if (!n_block.has(t * MMA_N)) continue;
+      for_each_stage<Op>(tiles, [&](int t) {
         // Multiply all choices by this expert's stage.
-        MmaTile c[Stage::kTiles] = {};
-        multiply_stage<Op>(worker, input.vectors_in(k_block), a, is_last_m_block, c);
+        MmaTile c[Stage::kTiles];
+        memcpy(c, acc.c + t, sizeof(c));
+        multiply_stage(worker, input.vectors_in(k_block), operands, is_last_m_block, c);
 
         // Keep the sums of its own choices. Multiplying the others by zero would not do, since
         // another row's expert may hold NaN.
@@ -142,10 +143,10 @@ struct Experts {
           const u32 m = worker.lane / 4 + i / 2 * 8;
           if (m - first >= count) continue;
 #pragma unroll
-          for (int j = 0; j < Stage::kTiles; ++j) acc.c[t + j][i] += c[j][i];
+          for (int j = 0; j < Stage::kTiles; ++j) acc.c[t + j][i] = c[j][i];
         }
-      }
-    }
+      });
+    } while (starts);
   }
 
   // The gate-up GEMM's epilogue applies the norm's scale and the gate, and stores the result.
@@ -182,8 +183,9 @@ struct Experts {
         const float weight = __shfl_sync(kAllLanes, scaled_weight, m);
 #pragma unroll
         for (int j = 0; j < 2; ++j)
-          outputs[i][j] =
-              fmaf(weight, reduce_split_k(worker, m, worker.lane + 32 * j), outputs[i][j]);
+          if (32 * j < item.end - item.begin)
+            outputs[i][j] =
+                fmaf(weight, reduce_split_k(worker, m, worker.lane + 32 * j), outputs[i][j]);
       }
     }
   }

@@ -6,29 +6,17 @@
 //
 // All projections of one weight format share a copy of the code, which keeps it in the instruction
 // cache. A task's arguments are K and the norm's epsilon. gemm/shapes.cuh shows the tiling.
-//
-// More than BLOCK_M rows make a second m-block, which reads the same stages again. So the weights
-// stream once, and a row's bits do not depend on the size of the batch.
 #pragma once
 
+#include "gemm/batch.cuh"
 #include "gemm/epilogue.cuh"
 #include "runtime/body.cuh"
 
 namespace mpk {
 
-// The main loop fetches the next activations while it multiplies the current ones. A kernel that
-// would spill is built again with MPK_LEAN, which saves those registers.
-#ifdef MPK_LEAN
-constexpr bool kDoubleBuffered = false;
-#else
-constexpr bool kDoubleBuffered = true;
-#endif
-
 template <class Op>
 struct Linear : Body {
   using Stage = WeightStage<typename Op::Format>;
-  static constexpr u32 kMBlocks = ceil_div(kRowLimit, BLOCK_M);
-  static_assert(kMaxRows <= 2 * BLOCK_M, "the main loop has accumulators for two m-blocks");
 
   static __device__ NBlock first_n_block(const Role& role) {
     return {role.tile().begin, role.tile().end, role.has(Op::up_weight)};
@@ -72,40 +60,6 @@ struct Linear : Body {
   }
 
   // The workers run the rest.
-
-  // This multiplies the k-blocks that were fetched together, from `first` on.
-  static __device__ void multiply_k_blocks(Worker& worker, const NBlock& n_block,
-                                           const BatchFragments<Op>& input, u32 first,
-                                           const MmaOperands& a, float2 squares,
-                                           bool is_last_m_block, Accumulators& acc) {
-#pragma unroll 1
-    for (u32 k_block = first; k_block < min(first + input.k_blocks_at_once(), input.num_k_blocks);
-         ++k_block) {
-      // Add the k-block's squares, from the lane that holds them.
-      const u32 holder = input.diagonal_lane(input.first_mma_row(k_block) + input.row);
-      acc.squares[0] += __shfl_sync(kAllLanes, squares.x, holder);
-      acc.squares[1] += __shfl_sync(kAllLanes, squares.y, holder);
-
-      // Multiply by each of its stages. Only the MMA rows that hold this k-block get a true sum.
-#pragma unroll
-      for (int t = 0; t < kMmaTiles; t += Stage::kTiles) {
-        if (n_block.has(t * MMA_N))
-          multiply_stage<Op>(worker, input.vectors_in(k_block), a, is_last_m_block, acc.c + t);
-      }
-
-      // Move those sums to the MMA rows of the next k-block, or back to MMA row 0 after the last.
-      const u32 next = k_block + 1 < input.num_k_blocks ? k_block + 1 : 0;
-      const u32 distance = input.first_mma_row(next) - input.first_mma_row(k_block);
-      if (distance) {
-#pragma unroll
-        for (auto& c : acc.c) {
-#pragma unroll
-          for (int i = 0; i < 2; ++i)
-            c[i] = __shfl_sync(kAllLanes, c[i], worker.lane - 4 * distance);
-        }
-      }
-    }
-  }
 
   // In the epilogue a thread has outputs [i][j], at m = warp + 8 i and n = lane + 32 j. It adds
   // these to them.
@@ -196,12 +150,9 @@ struct Linear : Body {
   }
 
   static __device__ void run(Worker& worker) {
-    // Prologue: the norm's weight is loaded before the wait, and the activations after it.
     NBlock n_block = first_n_block(worker);
-    BatchFragments<Op> input{{worker}};
-    if (kDoubleBuffered) input.seek(0, 0);
-    worker.await_inputs();
-    if (kDoubleBuffered) input.fetch();
+    BatchGemm<Op> gemm{worker};
+    gemm.begin();
 
     for (bool is_first_n_block = true; is_first_n_block || n_block.advance();
          is_first_n_block = false) {
@@ -209,42 +160,11 @@ struct Linear : Body {
       Addends addends;
       if (kMBlocks == 1) addends = fetch_addends(worker, n_block, 0);
 
-      // Two m-blocks trade places after each use, so that they share one copy of the code.
+      // The sums of squares stay in the scratch space, unless two m-blocks take turns there.
+      const bool needs_squares = is_first_n_block || kMBlocks > 1;
       Accumulators acc;
       Accumulators other_acc;
-
-      // Main loop: it runs over K, and over the m-blocks within that.
-#pragma unroll 1
-      for (u32 k_block = 0, next_k_block; k_block < input.num_k_blocks; k_block = next_k_block) {
-        next_k_block = k_block + input.k_blocks_at_once();
-        const auto first_stage = worker.ring;
-#pragma unroll 1
-        for (u32 m_block = 0; m_block < kMBlocks; ++m_block) {
-          // Wait for the activations, and make the A operands.
-          if (!kDoubleBuffered) {
-            input.clear();
-            input.seek(k_block, m_block);
-            input.fetch();
-          }
-          input.await();
-          MmaOperands a;
-          const float2 squares = input.make_operands(a);
-
-          // Fetch the next activations: of the next m-block, k-block or n-block, if there is one.
-          const bool is_last_m_block = m_block + 1 == kMBlocks;
-          if (kDoubleBuffered &&
-              (!is_last_m_block || next_k_block < input.num_k_blocks || !n_block.is_last())) {
-            const u32 wrapped_k_block = next_k_block < input.num_k_blocks ? next_k_block : 0;
-            input.seek(is_last_m_block ? wrapped_k_block : k_block, is_last_m_block ? 0 : 1);
-            input.fetch();
-          }
-
-          // Multiply by the weights. Each m-block starts from the same stage.
-          worker.ring = first_stage;
-          multiply_k_blocks(worker, n_block, input, k_block, a, squares, is_last_m_block, acc);
-          if (kMBlocks > 1) swap(acc, other_acc);
-        }
-      }
+      gemm.multiply(n_block, needs_squares, acc, other_acc);
 
       // Epilogue: it takes one m-block at a time, after one trip to L2 for the addends of both.
       Addends other_addends;
@@ -259,10 +179,10 @@ struct Linear : Body {
           addends = other_addends;
         }
         if (first_row || !is_first_n_block) worker.sync();  // The old partials have been read.
-        store_partials(worker, first_row, worker.rows(), acc);
+        store_partials(worker, first_row, worker.rows(), acc, needs_squares);
         await_addends(worker, n_block, first_row, addends);
         worker.sync();  // Every warp's partials are stored.
-        write_outputs(worker, n_block, input, first_row, addends);
+        write_outputs(worker, n_block, gemm.input, first_row, addends);
         __syncwarp();  // The lanes must leave the loop together (see Worker::for_each_index).
       }
     }

@@ -59,13 +59,12 @@ struct Sample : Body {
         if (key >= threshold) visit(key);
       };
       if (is_shortlisted) {
-        for (u32 i = thread(worker); i < scratch.num_shortlisted; i += kThreads)
-          visit_if_kept(scratch.shortlist[i]);
+        worker.for_each_index<1, kWorkerWarps>(0, scratch.num_shortlisted,
+                                               [&](u32 i) { visit_if_kept(scratch.shortlist[i]); });
       } else {
         for (u32 i = worker.warp; i < scratch.num_kept_slices; i += kWorkerWarps)
           for_each_key<Op>(logits, scratch.kept_slices[i], worker.lane, visit_if_kept);
       }
-      __syncwarp();
     }
   };
 

@@ -18,6 +18,15 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  // A predicate costs less than a branch, and lets the compiler schedule other work around this.
+  __device__ void arrive_if(bool arrives) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
+            address()),
+        "r"(u32{arrives})
+        : "memory");
+  }
+
   // The phase stays open after this arrival, until TMA copies have delivered `bytes`.
   __device__ void arrive_expect_tx(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),

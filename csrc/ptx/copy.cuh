@@ -51,13 +51,13 @@ __device__ inline void cp_async_16(u32 to, const void* from) {
                : "memory");
 }
 
-__device__ inline void cp_async_4(void* to, const void* from) {
+__device__ inline void cp_async_4(const void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
                : "memory");
 }
 
 // The result is true in one lane. The compiler knows that, so the TMA copies that this lane issues
-// need no loop over the lanes, and follow each other several times as fast.
+// need no loop over the lanes, and follow each other fast enough for rows of 1 KB.
 __device__ inline bool elect_one() {
   u32 is_elected;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}"

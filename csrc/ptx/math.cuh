@@ -78,11 +78,14 @@ __device__ inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   return c;
 }
 
-// The low 16 bits are two e4m3 values.
-__device__ inline u32 fp8_to_float16_pair(u32 bytes) {
-  u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<u16>(bytes)));
-  return pair;
+// Four e4m3 values become two pairs.
+__device__ inline uint2 fp8_to_float16_pairs(u32 bytes) {
+  uint2 pairs;
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2;"
+      "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(bytes));
+  return pairs;
 }
 
 // The conversion saturates at the largest finite value.
@@ -94,7 +97,7 @@ __device__ inline unsigned char narrow_to_fp8(float value) {
 
 __device__ inline float widen_fp8(unsigned char value) {
   float result;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(static_cast<u16>(fp8_to_float16_pair(value))));
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(static_cast<u16>(fp8_to_float16_pairs(value).x)));
   return result;
 }
 
@@ -104,11 +107,15 @@ __device__ inline u32 narrow_pair_to_float16(float first, float second) {
   return pair;
 }
 
-// Bytes kFirst and kFirst + 1 become two signed 16-bit integers.
-template <int kFirst>
-__device__ u32 sign_extend_bytes(u32 bytes) {
-  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(bytes) : "n"(0x9180 + 0x1111 * kFirst));
-  return bytes;
+__device__ inline u32 absolute_pair(u32 pair) {
+  asm("abs." MPK_HALF "x2 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// Each 16-bit value of a pair is added on its own, as a signed integer, and a negative sum gives 0.
+__device__ inline u32 add_halves_from_zero(u32 a, u32 b) {
+  asm("{add.s16x2 %0, %0, %1; max.s16x2 %0, %0, %2;}" : "+r"(a) : "r"(b), "r"(0));
+  return a;
 }
 
 // These two compare each 16-bit value of a pair on its own, as an unsigned integer.

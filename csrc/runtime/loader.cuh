@@ -14,11 +14,9 @@ struct Rows {
   u32 count;
   u32 bytes;
 
+  // One lane visits them all. There are at most kMost.
   template <int kMost, class Visit>
   __device__ void for_each(Visit visit) const {
-#ifdef X_LANES
-    if (ptx::lane() < count) visit(ptx::lane(), first + u64{ptx::lane()} * stride);
-#else
     if (!ptx::elect_one()) return;
     const char* row = first;
 #pragma unroll
@@ -27,18 +25,14 @@ struct Rows {
       visit(i, row);
       row += stride;
     }
-#endif
   }
 };
 
-#ifndef X_FLIGHT
-#define X_FLIGHT 3
-#endif
 // The loader runs as far ahead as the ring allows, across tasks and iterations. It never waits for
 // a task's dependencies, so it may read only what no task of this iteration writes.
 struct Loader : Role {
-  // Three stages in flight keep memory busy. More would only queue up ahead of the workers' reads.
-  static constexpr int kStagesInFlight = X_FLIGHT;
+  // Four stages in flight keep memory busy. More would only queue up ahead of the workers' reads.
+  static constexpr int kStagesInFlight = 4;
 
   // This state trails `ring` by kStagesInFlight. The stages before the first count as landed.
   PipelineState<kStages> oldest_in_flight{kStages - kStagesInFlight, 1};
@@ -56,9 +50,7 @@ struct Loader : Role {
     char* stage = acquire_stage();
     ptx::Barrier& full = shared.full_barriers[ring.index];
     // The workers' reads of this stage, and any cp.async into it, used the generic proxy.
-#ifndef X_NO_FENCE
     ptx::fence_async_proxy();
-#endif
     copy_extras(stage, full);
     __syncwarp();
     if (lane == 0) full.arrive_expect_tx(rows.count * rows.bytes);
@@ -105,8 +97,8 @@ struct Prefetcher : Role {
     ring = {kStages - kLookaheadStages, 1};
   }
 
-  template <int kMost, int kPitch, class CopyExtras>
-  __device__ void tma_load_stage(const Rows& rows, CopyExtras) {
+  template <int kMost>
+  __device__ void prefetch_stage(const Rows& rows) {
     // Wait until the loader has started on the trailing stage.
     await_locally<kRingWait>(launch, [&] {
       const bool is_near = static_cast<int>(stage - shared.issued_stages) < kLookaheadStages;

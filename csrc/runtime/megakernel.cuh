@@ -41,12 +41,15 @@ __device__ __forceinline__ void run_megakernel(const Launch& launch) {
   const u32 end_task = launch.queue_starts[blockIdx.x + 1];
   if (threadIdx.x < launch.step.rows)
     shared.rows[threadIdx.x] = initial_row(launch.step, threadIdx.x);
-  if (threadIdx.x == 32) shared.init_barriers();
+  const u32 iterations = max(launch.step.burst, 1u);
+  if (threadIdx.x == 32) {
+    shared.total_tasks = iterations * (end_task - first_task);
+    shared.init_barriers();
+  }
   __syncthreads();
 
-  const u32 iterations = max(launch.step.burst, 1u);
   const auto run_tasks = [&](auto role, auto run_body) {
-    while (role.task_queue.count < iterations * (end_task - first_task)) {
+    while (role.task_queue.count < shared.total_tasks) {
       role.begin_task();
       const u32 body = role.body();
       // This fold is a switch: it runs the first body that serves the task, and stops there.

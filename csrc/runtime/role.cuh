@@ -81,9 +81,9 @@ struct Role {
     }
   }
 
-  __device__ void arrive_as_warp(ptx::Barrier& barrier) const {
+  __device__ void arrive_as_warp(ptx::Barrier& barrier, bool arrives = true) const {
     __syncwarp();
-    if (lane == 0) barrier.arrive();
+    barrier.arrive_if(arrives && lane == 0);
   }
 };
 

@@ -78,6 +78,8 @@ struct Shared {
   QueuedTask tasks[kTaskQueueSize];
   QueuedItem items[kItemQueueSize];
   Row rows[kMaxRows];
+  // The SM runs this many tasks in the launch. The workers have no register to spare for it.
+  u32 total_tasks;
   // The loader has started on this many stages. The prefetcher paces itself by the count.
   volatile u32 issued_stages;
   // `rows` describes this iteration, and the KV that the previous one wrote is visible.

@@ -70,9 +70,10 @@ __device__ void await_locally(const Launch& launch, Condition holds) {
     if (timeout.has_expired(launch)) give_up(launch.fault, kWait);
 }
 
+// The whole warp must call this. The vote shows the compiler that the warp stays converged.
 template <Wait kWait>
 __device__ void await_barrier(const Launch& launch, ptx::Barrier& barrier, u32 phase) {
-  await_locally<kWait>(launch, [&] { return barrier.try_wait(phase); });
+  await_locally<kWait>(launch, [&] { return __all_sync(0xffffffff, barrier.try_wait(phase)); });
 }
 
 // Counters only grow, and may wrap around. The signed difference stays right when they do.

@@ -60,8 +60,8 @@ struct Worker : Role {
   // A bare arrival can overtake this warp's reads of the stage, and the next TMA copy would then
   // race them. So the barrier's address depends on `read_bits`, which must depend on every one of
   // those reads. A fence would also wait for the activations that are being loaded.
-  __device__ void release_stage_after(u32 read_bits) const {
-    arrive_as_warp(shared.empty_barriers[ring.index + (read_bits & launch.zero)]);
+  __device__ void release_stage_after(u32 read_bits, bool is_done = true) const {
+    arrive_as_warp(shared.empty_barriers[ring.index + (read_bits & launch.zero)], is_done);
   }
 
   // A body writes every activation with this, so that no reader can take one for the sentinel.

@@ -90,7 +90,7 @@ __device__ void for_each_key(const Half* logits, u32 slice, u32 lane, Visit visi
   constexpr u32 kStride = 32 * 8;
   constexpr u32 kLoads = Op::kSpan > 5 * kStride ? 5 : ceil_div(Op::kSpan, kStride);
   const u32 end = min((slice + 1) * Op::kSpan, Op::kVocabulary);
-  // The lanes leave the outer loop together, for the reason that Worker::for_each_index gives.
+  // The lanes leave both loops together, for the reason that Worker::for_each_index gives.
 #pragma unroll 1
   for (u32 warp_first = slice * Op::kSpan; warp_first < end; warp_first += kLoads * kStride) {
     const u32 first = warp_first + 8 * lane;
@@ -104,17 +104,18 @@ __device__ void for_each_key(const Half* logits, u32 slice, u32 lane, Visit visi
 
     // Visit the first vector and shift the others down, so that this loop need not be unrolled.
 #pragma unroll 1
-    for (u32 token = first; token < min(end, first + kLoads * kStride); token += kStride) {
+    for (u32 offset = 0; offset < min(end - warp_first, kLoads * kStride); offset += kStride) {
+      const u32 token = first + offset;
       const u32 pairs[4] = {vectors[0].x, vectors[0].y, vectors[0].z, vectors[0].w};
 #pragma unroll
       for (u32 i = 0; i + 1 < kLoads; ++i) vectors[i] = vectors[i + 1];
 #pragma unroll
       for (u32 i = 0; i < 8; ++i) {
-        if (Op::kVocabulary % 8 == 0 || token + i < end)
+        if ((Op::kVocabulary % 8 == 0 ? token : token + i) < end)
           visit(make_key(ordered_half(pairs[i / 2] >> i % 2 * 16), token + i));
       }
+      __syncwarp();
     }
-    __syncwarp();
   }
 }
 

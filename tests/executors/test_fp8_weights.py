@@ -105,6 +105,14 @@ def test_activations_of_any_size_are_read(device):
     assert Rig(quantize(model, lambda path: FP8_ROWS)).worst_error([39, 5]) <= 1
 
 
+def test_a_nan_reaches_its_own_row_and_no_other(device):
+    model = make_model("qwen3", device)
+    rig = Rig(quantize(model, lambda path: FP8_ROWS)).start([9, 5, 7])
+    rig.cache[0, rig.inputs.block_table[1, 0]] = torch.nan
+    outputs = rig.step()
+    assert outputs.logits[1].isnan().all() and rig.error(outputs, rows=[0, 2]) <= 1
+
+
 @pytest.mark.parametrize(
     ("name", "format", "sizes"),
     [

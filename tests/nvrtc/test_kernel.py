@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 from cubins import cached
 from cuda.bindings import nvrtc
 from harness.sharding import trace_shard
@@ -21,7 +22,9 @@ from vllm_mpk import UnsupportedError
 from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.ir.formats import FP8_BLOCKS, FP8_ROWS
 from vllm_mpk.ir.graph import Rank
+from vllm_mpk.measure.quantizing import quantize
 from vllm_mpk.ops.receive import Receive
 from vllm_mpk.ops.rotary import Rotary
 from vllm_mpk.runtime import build
@@ -111,6 +114,42 @@ def test_experts_of_real_shapes_compile_without_spills(row_limit):
 def test_every_mixture_can_be_compiled_to_fit(name):
     source = build.kernel_source(program(make_other(name, dtype=torch.bfloat16)), 32)
     assert "0 bytes stack frame, 0 bytes spill stores" in build.compile_to_fit(source)[1]
+
+
+def in_fp8(model, format):
+    graph = trace_causal_lm(quantize(model, lambda path: format if "proj" in path else None))
+    scale = torch.ones(1, device=graph.device)
+    scales = {x.layer: (scale, scale) for x in graph.attentions}
+    return compile_program(graph.with_fp8_kv(scales), 132, True, Tuning())
+
+
+@each_row_limit
+@pytest.mark.parametrize("format", [FP8_BLOCKS, slow(FP8_ROWS)], ids=lambda x: x.name)
+def test_real_shapes_in_fp8_compile_without_spills(format, row_limit):
+    assert_no_spills(in_fp8(real_shapes("qwen3-8b"), format), row_limit)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("row_limit", [16, MOST_ROWS])
+@pytest.mark.parametrize("name", ["odd", "gemma2", "qwen2_moe", "qwen3-30b-a3b"])
+def test_any_model_in_fp8_can_be_compiled_to_fit(name, row_limit):
+    if name == "odd":
+        model = make_model("llama", dtype=torch.bfloat16, attention_bias=True, mlp_bias=True, **ODD)
+    elif name == "qwen3-30b-a3b":
+        model = real_shapes(name)
+    else:
+        model = make_other(name, dtype=torch.bfloat16)
+    format = FP8_BLOCKS if name == "qwen3-30b-a3b" else FP8_ROWS
+    source = build.kernel_source(in_fp8(model, format), row_limit)
+    assert "0 bytes stack frame, 0 bytes spill stores" in build.compile_to_fit(source)[1]
+
+
+def test_the_workers_stay_converged_and_no_copy_is_miscompiled(tmp_path):
+    """See Worker::for_each_index and ptx::cp_async_destination."""
+    source = build.kernel_source(in_fp8(real_shapes("qwen3-8b"), FP8_BLOCKS), MOST_ROWS)
+    (cubin := tmp_path / "kernel.cubin").write_bytes(build.compile_kernel(source)[0])
+    sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin], text=True)
+    assert "LDGSTS" in sass and not re.search(r"BRA\.DIV|LDGSTS\S* \[R\d+\+UR", sass)
 
 
 @each_row_limit

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from vllm_mpk import _C
+from vllm_mpk.ir.formats import PLAIN
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.ops.all_reduce import Collective
 from vllm_mpk.ops.linear import Project
@@ -72,13 +73,16 @@ def untuned(graph: Graph, gpu: Gpu | None = None) -> Tuning:
     the polls, and the SMs are free to finish attention sooner in shorter spans. The same holds
     in a mixture of experts, where no stream can run ahead of the router.
     """
-    *_, last = (node for node in graph.nodes if isinstance(node, Project))
-    head_bytes = last.dense_bytes(graph.dtype) if graph.logits.size else 0
+    projections = [node for node in graph.nodes if isinstance(node, Project)]
+    head_bytes = projections[-1].dense_bytes(graph.dtype) if graph.logits.size else 0
     stream = (graph.weight_bytes - head_bytes) / STREAM_BYTES_PER_SECOND
     collectives = sum(isinstance(node, Collective) for node in graph.nodes)
     chain = (len(graph.attentions) * DEPENDENCIES_A_LAYER + collectives) * DEPENDENCY_SECONDS
     if chain > stream or graph.mixtures:
         return Tuning(lookahead_stages=0, min_span=128)
     gpu = gpu or Gpu.at(graph.device)
-    has_fast_memory = gpu and gpu.peak_bytes_per_second > NO_PREFETCH_BYTES_PER_SECOND
-    return Tuning(lookahead_stages=0) if has_fast_memory else Tuning()
+    if gpu and gpu.peak_bytes_per_second > NO_PREFETCH_BYTES_PER_SECOND:
+        return Tuning(lookahead_stages=0)
+    # The workers drain narrow weights more slowly, so the ring is full for longer.
+    is_plain = all(node.weight.format == PLAIN for node in projections)
+    return Tuning() if is_plain else Tuning(lookahead_stages=8)
