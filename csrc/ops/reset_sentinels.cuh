@@ -13,10 +13,10 @@ struct ResetSentinels : Body {
     worker.await_inputs();
     for (u32 row = 0; row < worker.rows(); ++row) {
       Half* output = worker.operand(Op::output, row);
-      for (u32 column = tile.begin + 8 * (32 * worker.warp + worker.lane); column < tile.end;
-           column += 8 * 32 * kWorkerWarps)
+      worker.for_each_index<8, kWorkerWarps>(tile.begin, tile.end, [&](u32 column) {
         ptx::store(reinterpret_cast<uint4*>(output + column),
                    uint4{kSentinelPair, kSentinelPair, kSentinelPair, kSentinelPair});
+      });
     }
   }
 };
