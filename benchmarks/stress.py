@@ -18,9 +18,10 @@ from results import record
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vllm_mpk import _C
-from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.ir.formats import FP8_BLOCKS, FP8_ROWS
 from vllm_mpk.measure.case import Case
-from vllm_mpk.measure.workload import random_context
+from vllm_mpk.measure.quantizing import quantize
+from vllm_mpk.measure.workload import random_context, traced
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.build import ROW_LIMITS, Cubin, compile_kernel, kernel_source
 from vllm_mpk.runtime.cuda import CudaExecutor
@@ -78,13 +79,20 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10**6)
     parser.add_argument("--no-delays", action="store_true", help="for compute-sanitizer")
     parser.add_argument("--ranks", type=int, default=1, help="side by side, each late at times")
+    parser.add_argument("--fp8", action="store_true", help="FP8 weights and KV, on one rank")
     args, draw = parser.parse_args(), random.Random(0)
+    if args.fp8 and args.ranks > 1:
+        parser.error("--fp8 takes one rank")
     share_the_gpu()
     ids = {"bos_token_id": 1, "eos_token_id": 2}
     config = AutoConfig.from_pretrained(SHAPES, num_hidden_layers=2, vocab_size=4096, **ids)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    ranks, memory = SideBySide(model, args.ranks), random_context(trace_causal_lm(model), CASE)[:2]
+    if args.fp8:
+        quantize(model, lambda path: FP8_BLOCKS if "mlp" in path else FP8_ROWS)
+    graph = traced(model, "fp8" if args.fp8 else "auto")
+    ranks = SideBySide(model, args.ranks, whole=graph)
+    memory = random_context(graph, CASE)[:2]
     ranks.bind(*memory)
     torch.cuda._sleep(1)  # Loading this kernel later would wait for ranks that wait for it.
 
@@ -121,7 +129,8 @@ def main() -> None:
     if steps >= RECORD_FROM_STEPS and not args.no_delays:
         row = {"ranks": args.ranks, "steps": steps, "wrong_launches": int(wrong)}
         counters = {f"{kind} tasks": count for kind, count in tasks.items() if count}
-        show(record("stress", str(SHAPES), [row], counters, variant=f"tp={args.ranks}"))
+        variant = "FP8" if args.fp8 else f"tp={args.ranks}"
+        show(record("stress", str(SHAPES), [row], counters, variant=variant))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import torch
 from harness.sharding import caches_of, trace_shard
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
-from vllm_mpk.ir.graph import Rank
+from vllm_mpk.ir.graph import Graph, Rank
 from vllm_mpk.runtime.decoder import Decoder, LayerCache
 from vllm_mpk.runtime.executor import StepInputs
 from vllm_mpk.runtime.peers import Peers
@@ -84,17 +84,18 @@ class SideBySide:
         sms: int | None = None,
         tuning: Tuning | None = None,
         seed: int = 0,
+        whole: Graph | None = None,
     ) -> None:
-        """`sms` is the number of SMs that each rank gets."""
+        """`sms` is the number of SMs that each rank gets. A lone rank runs `whole`, if given."""
         self._streams = []
         if model.device.type == "cuda":
             gc.collect()  # Unloading an old kernel later would wait for a rank that waits for us.
             sms = sms or torch.cuda.get_device_properties().multi_processor_count // ranks
             self._streams = [torch.cuda.Stream() for _ in range(ranks)]
-        graphs = [
-            trace_shard(model, Rank(index, ranks)) if ranks > 1 else trace_causal_lm(model)
-            for index in range(ranks)
-        ]
+        if ranks > 1:
+            graphs = [trace_shard(model, Rank(index, ranks)) for index in range(ranks)]
+        else:
+            graphs = [whole or trace_causal_lm(model)]
         self.decoders = [Decoder(graph, sms, tuning) for graph in graphs]
         self.peers = TakingTurns(seed)
         self.connect()

@@ -12,8 +12,11 @@ from programs import edited, kinds_of, without_wait
 
 from vllm_mpk import _C
 from vllm_mpk.compiler import compile_program
+from vllm_mpk.compiler.inspection import operator_bodies
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.ir.formats import FP8_BLOCKS
+from vllm_mpk.measure.quantizing import quantize
 from vllm_mpk.ops.linear import Linear
 
 TESTS = Path(__file__).parent
@@ -271,3 +274,16 @@ def test_the_decoder_survives_fuzzing_under_sanitizers(program, tmp_path):
     fuzz = [tmp_path / "fuzz", seed, "1", str(FUZZ_ROUNDS)]
     rejected = subprocess.check_output(fuzz, env={})  # nothing may be preloaded before ASan
     assert FUZZ_ROUNDS / 2 < int(rejected) < FUZZ_ROUNDS
+
+
+@pytest.mark.parametrize("operand", ["weight", "up_scales"])
+def test_a_task_cannot_reach_past_its_weights_or_their_scales(operand):
+    model = quantize(make_model(num_hidden_layers=1), lambda path: FP8_BLOCKS)
+    program = compile_program(trace_causal_lm(model), 8, False, Tuning())
+
+    def drop_a_row(sections):
+        gated = [getattr(body, "gated", False) for body in operator_bodies(program)]
+        sections.operators["operands"]["size"][gated, Linear.operands.index(operand)] -= 1
+
+    with pytest.raises(ValueError, match="outside its weights or their scales"):
+        edited(program, drop_a_row)
