@@ -1,7 +1,6 @@
 // This file reads and writes the engine's paged KV cache in place, for the KV head of a task.
 //
-// The loader gathers the cache into ring stages by cp.async, since one key is too small for a TMA
-// copy. One warp takes in a slice of kPositions positions at a time. A stage holds one slice of a
+// One warp takes in a slice of kPositions positions at a time. A ring stage holds one slice of a
 // 16-bit cache, or two of an FP8 cache, side by side:
 //
 //                               <------------------ kPitch ------------------>
@@ -13,7 +12,6 @@
 #pragma once
 
 #include "attention/head.cuh"
-#include "runtime/loader.cuh"
 #include "runtime/worker.cuh"
 
 namespace mpk {
@@ -70,92 +68,6 @@ struct KvCache {
     return kElementBytes * (block_id * role.stride(Op::key_cache, 0) +
                             kv_head(role) * role.stride(Op::key_cache, 1) +
                             position_in_block * role.stride(Op::key_cache, 2));
-  }
-
-  // This fills a stage for each kStagePositions positions of the item.
-  static __device__ void load_item(Loader& loader, const Item& item) {
-    // A quarter of a warp, a half or a whole one copies a position, in vectors of 16 bytes.
-    constexpr int kPositionVectors = 2 * kHeadBytes / 16;
-    constexpr int kPositionLanes = kPositionVectors > 16 ? 32 : kPositionVectors > 8 ? 16 : 8;
-    constexpr int kLaneVectors = ceil_div(kPositionVectors, kPositionLanes);
-    static_assert(kPositions == 32 || kPositionLanes == 32);
-    const u32 lane = loader.lane;
-    const u32 block_size = loader.launch.step.block_size;
-
-    // Find the bytes of a slice that this lane copies, and the cache that each comes from.
-    u32 columns[kLaneVectors];
-    const char* caches[kLaneVectors];
-#pragma unroll
-    for (int j = 0; j < kLaneVectors; ++j) {
-      const u32 column = (lane % kPositionLanes + kPositionLanes * j) * 16;
-      const int cache = column < kHeadBytes ? Op::key_cache : Op::value_cache;
-      columns[j] = column;
-      caches[j] = loader.operand<char>(cache) + column % kHeadBytes;
-    }
-
-    const i64 stride = kElementBytes * loader.stride(Op::key_cache, 2);
-
-    // Lane i holds entry first_entry + i of the row's block table.
-    u32 first_entry = item.begin / block_size;
-    int block_id = loader.current_item().kv_blocks[lane];
-
-    // Lane i finds the offset of the slice's position i. Slots past the end may hold anything, even
-    // NaN, so the last position stands in for them.
-    const auto locate_slice = [&](u32 first) {
-      const u32 position = min(first + lane, item.end - 1);
-      const u32 entry = position / block_size;
-      if (__any_sync(kAllLanes, entry >= first_entry + 32)) {
-        first_entry = first / block_size;
-        block_id = load_block_id(loader, item, first);
-      }
-      return offset_of(loader, __shfl_sync(kAllLanes, block_id, entry - first_entry),
-                       position % block_size);
-    };
-
-    // Each group of lanes copies the positions whose offsets it holds, one after another.
-    const auto copy_slice = [&](char* slice, i64 offset) {
-      constexpr int kGroupPositions = kPositions < kPositionLanes ? kPositions : kPositionLanes;
-      constexpr int kRun = kGroupPositions < 16 ? kGroupPositions : 16;
-      const u32 group = lane / kPositionLanes;
-      const u32 first =
-          ptx::cp_async_destination(slice + group * kPositionLanes * kPitch + columns[0], lane);
-      const auto copy = [&](int i, i64 from) {
-#pragma unroll
-        for (int j = 0; j < kLaneVectors; ++j) {
-          if (kPositionVectors % kPositionLanes == 0 || columns[j] < 2 * kHeadBytes)
-            ptx::cp_async_16(first + i * kPitch + 16 * kPositionLanes * j, caches[j] + from);
-        }
-      };
-      const auto offset_at = [&](int i) {
-        return __shfl_sync(kAllLanes, offset, i, kPositionLanes);
-      };
-
-      // Mostly each run of positions lies in one KV block. The loader cannot afford a shuffle for
-      // each position then, if it is to keep memory busy.
-      const i64 run_start = __shfl_sync(kAllLanes, offset, 0, kRun);
-      const bool is_in_run = lane >= kPositions || offset == run_start + lane % kRun * stride;
-      if (__all_sync(kAllLanes, is_in_run)) {
-#pragma unroll
-        for (int run = 0; run < kGroupPositions; run += kRun) {
-          const i64 start = kRun == kPositionLanes ? run_start : offset_at(run);
-#pragma unroll
-          for (int i = 0; i < kRun; ++i) copy(run + i, start + i * stride);
-        }
-      } else {
-#pragma unroll 8
-        for (int i = 0; i < kGroupPositions; ++i) copy(i, offset_at(i));
-      }
-    };
-
-    for (u32 first = item.begin; first < item.end; first += kStagePositions) {
-      const bool has_second = kSlices > 1 && first + kPositions < item.end;
-      const i64 offset = locate_slice(first);
-      const i64 second_offset = has_second ? locate_slice(first + kPositions) : 0;
-      loader.cp_async_stage([&](char* stage) {
-        copy_slice(stage, offset);
-        if (has_second) copy_slice(stage + 2 * kHeadBytes, second_offset);
-      });
-    }
   }
 
   // The result is what a later step will read of this key or value, without its scale.

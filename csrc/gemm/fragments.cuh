@@ -11,8 +11,7 @@
 //        ...
 //
 // The MMA expects another order of k (see ptx/mma.cuh), but a dot product does not care as long as
-// A and B agree. So both are read 16 bytes at a time, with no ldmatrix, and a vector feeds two
-// MMAs.
+// A and B agree. So both are read a vector at a time, with no ldmatrix, and it feeds two MMAs.
 #pragma once
 
 #include "gemm/shapes.cuh"

@@ -54,7 +54,7 @@ struct WeightStage {
   }
 
   // Weight rows start on 16 bytes, so a copy that is rounded up to those stays within its row.
-  static __device__ Rows rows_of(const StageSource& source) {
+  static __device__ Ranges ranges_of(const StageSource& source) {
     const u32 bytes = bytes_of(source.last.k + 1 - source.first.k);
     return {source.first_row + bytes_of(source.first.k), bytes_of(source.row_stride),
             source.last.output + 1 - source.first.output, ceil_div(bytes, 16) * 16};
@@ -62,7 +62,7 @@ struct WeightStage {
 
   // The weights come by TMA. The scales may have any strides, so lane i copies scale i by cp.async.
   static __device__ void load(Loader& loader, const StageSource& source) {
-    loader.tma_load_stage<kRows, kPitch>(rows_of(source), [&](char* stage, ptx::Barrier& full) {
+    loader.tma_load_stage<kRows, kPitch>(ranges_of(source), [&](char* stage, ptx::Barrier& full) {
       if constexpr (Format::kScales > 0) {
         if (loader.lane >= Format::kScales) return;
         const auto [row, column] = Format::place_of(loader.lane, source.first, source.last);
@@ -79,7 +79,7 @@ struct WeightStage {
     if (kTiles > 1 && prefetcher.rows() > 2)
       prefetcher.skip_stage();
     else
-      prefetcher.prefetch_stage<kRows>(rows_of(source));
+      prefetcher.prefetch_stage<kRows>(ranges_of(source));
   }
 };
 

@@ -9,7 +9,7 @@
 // not from the cache, so the loader needs nothing from this iteration and can run ahead.
 #pragma once
 
-#include "attention/kv_cache.cuh"
+#include "attention/kv_gather.cuh"
 #include "attention/softmax.cuh"
 #include "attention/splits.cuh"
 #include "runtime/body.cuh"
@@ -64,7 +64,7 @@ struct Attention {
   // The loader streams each item's KV. The prefetcher only counts those stages.
 
   static __device__ void load(Loader& loader) {
-    loader.for_each_item([&](const Item& item) { Cache::load_item(loader, item); });
+    loader.for_each_item([&](const Item& item) { KvGather<Op>(loader, item).fill_stages(); });
   }
 
   static __device__ void load(Prefetcher& prefetcher) {

@@ -13,7 +13,8 @@ __device__ inline u32 lane() {
   return thread % 32;
 }
 
-// The result is the value, which the compiler then keeps in a register and does not compute again.
+// The compiler keeps the result in a register, and does not compute it again. All lanes must pass
+// the same value.
 __device__ inline u32 kept(u32 value) { return __shfl_sync(0xffffffff, value, 0); }
 
 // These two move registers between warpgroups. All four warps of one must make the same call.

@@ -8,7 +8,7 @@
 namespace mpk {
 
 // These are evenly spaced ranges of global memory. All sizes are in bytes.
-struct Rows {
+struct Ranges {
   const char* first;
   u32 stride;
   u32 count;
@@ -18,12 +18,12 @@ struct Rows {
   template <int kMost, class Visit>
   __device__ void for_each(Visit visit) const {
     if (!ptx::elect_one()) return;
-    const char* row = first;
+    const char* from = first;
 #pragma unroll
     for (int i = 0; i < kMost; ++i) {
       if (i == count) break;
-      visit(i, row);
-      row += stride;
+      visit(i, from);
+      from += stride;
     }
   }
 };
@@ -43,20 +43,20 @@ struct Loader : Role {
     Role::for_each_item(visit, /*is_loader=*/true);
   }
 
-  // The warp fills the next stage by TMA, with up to kMost rows that land kPitch apart. It first
+  // The warp fills the next stage by TMA, with up to kMost ranges that land kPitch apart. It first
   // calls `copy_extras(stage, full)`, whose cp.async copies the full barrier must track.
   template <int kMost, int kPitch, class CopyExtras>
-  __device__ void tma_load_stage(const Rows& rows, CopyExtras copy_extras) {
+  __device__ void tma_load_stage(const Ranges& ranges, CopyExtras copy_extras) {
     char* stage = acquire_stage();
     ptx::Barrier& full = shared.full_barriers[ring.index];
     // The workers' reads of this stage, and any cp.async into it, used the generic proxy.
     ptx::fence_async_proxy();
     copy_extras(stage, full);
     __syncwarp();
-    if (lane == 0) full.arrive_expect_tx(rows.count * rows.bytes);
+    if (lane == 0) full.arrive_expect_tx(ranges.count * ranges.bytes);
     __syncwarp();
-    rows.for_each<kMost>([&](int i, const char* from) {
-      ptx::tma_load_evict_first(stage + i * kPitch, from, rows.bytes, full);
+    ranges.for_each<kMost>([&](int i, const char* from) {
+      ptx::tma_load_evict_first(stage + i * kPitch, from, ranges.bytes, full);
     });
     ring.advance();
   }
@@ -98,7 +98,7 @@ struct Prefetcher : Role {
   }
 
   template <int kMost>
-  __device__ void prefetch_stage(const Rows& rows) {
+  __device__ void prefetch_stage(const Ranges& ranges) {
     // Wait until the loader has started on the trailing stage.
     await_locally<kRingWait>(launch, [&] {
       const bool is_near = static_cast<int>(stage - shared.issued_stages) < kLookaheadStages;
@@ -112,7 +112,8 @@ struct Prefetcher : Role {
     });
 
     if (__any_sync(kAllLanes, !is_issued()))
-      rows.for_each<kMost>([&](int, const char* from) { ptx::tma_prefetch_l2(from, rows.bytes); });
+      ranges.for_each<kMost>(
+          [&](int, const char* from) { ptx::tma_prefetch_l2(from, ranges.bytes); });
     skip_stage();
   }
 
