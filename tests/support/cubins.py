@@ -25,7 +25,11 @@ def toolchain():
     """Returns a digest of all that a build depends on besides its source and target."""
     digest = hashlib.sha256(repr(nvrtc.nvrtcVersion()).encode())
     files = [path for name in ("csrc", "vllm_mpk") for path in (ROOT / name).rglob("*")]
-    for path in [Path(build.__file__), *sorted(x for x in files if x.suffix in (".h", ".cuh"))]:
+    for path in [
+        Path(build.__file__),
+        build.NVRTC_PROCESS,
+        *sorted(x for x in files if x.suffix in (".h", ".cuh")),
+    ]:
         digest.update(path.read_bytes())
     return digest.hexdigest()
 

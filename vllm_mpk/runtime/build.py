@@ -1,9 +1,10 @@
 """Specialises the megakernel to a program's bodies, and compiles it with NVRTC into a cache."""
 
 import hashlib
-import io
 import logging
 import re
+import subprocess
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from cuda import core
 from cuda.bindings import nvrtc
 
 from vllm_mpk import _C
@@ -24,6 +24,7 @@ from vllm_mpk.targets import SM90
 from vllm_mpk.targets.target import Target
 
 SOURCES = Path(__file__).parents[1] / "csrc"
+NVRTC_PROCESS = Path(__file__).with_name("nvrtc_process.py")
 ENTRY = "megakernel"
 ROW_LIMITS = (8, 16, _C.MAX_ROWS)  # Each has a kernel, as code for more rows slows fewer down.
 
@@ -105,20 +106,16 @@ def _literal(value: float) -> str:
 
 def compile_kernel(source: str, target: Target = SM90) -> tuple[bytes, str]:
     """Returns the cubin and the compiler's resource report. No GPU is needed."""
-    options = core.ProgramOptions(
-        arch=target.architecture,
-        std="c++17",
-        include_path=str(SOURCES),
-        device_as_default_execution_space=True,
-        ptxas_options="-v",
-        no_cache=True,  # The driver's cache would swallow the report.
-    )
-    log = io.StringIO()
-    cubin = core.Program(source, "c++", options).compile("cubin", logs=log)
-    report = log.getvalue()
+    # Without -P, this folder's cuda.py would hide NVIDIA's package.
+    command = [sys.executable, "-P", str(NVRTC_PROCESS), target.architecture, str(SOURCES)]
+    process = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
+    if process.returncode:
+        raise RuntimeError(f"NVRTC failed:\n{process.stderr.decode(errors='replace')}")
+    log, _, cubin = process.stdout.partition(b"\0")
+    report = log.decode()
     if set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) != {"0"}:
         raise LocalMemoryError(f"the megakernel uses local memory:\n{report}")
-    return bytes(cubin.code), report
+    return cubin, report
 
 
 def compile_to_fit(source: str, target: Target = SM90) -> tuple[bytes, str]:
@@ -135,7 +132,12 @@ def build(
     """Takes the cubin from the cache if this target, source, headers and NVRTC made it before."""
     source = kernel_source(program, row_limit, traced)
     digest = hashlib.sha256(f"{nvrtc.nvrtcVersion()[1:]}{program.target}{source}".encode())
-    for path in [Path(__file__), SOURCES / "program.h", *sorted(SOURCES.rglob("*.cuh"))]:
+    for path in [
+        Path(__file__),
+        NVRTC_PROCESS,
+        SOURCES / "program.h",
+        *sorted(SOURCES.rglob("*.cuh")),
+    ]:
         digest.update(path.read_bytes())
     cached = cache_folder() / f"{digest.hexdigest()[:32]}.cubin"
     if code := read_sealed(cached):
