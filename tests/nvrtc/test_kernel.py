@@ -25,9 +25,11 @@ from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.formats import FP8_BLOCKS, FP8_ROWS
 from vllm_mpk.ir.graph import Rank
 from vllm_mpk.measure.quantizing import quantize
+from vllm_mpk.ops.experts import MAX_EXPERTS, MAX_TOP_K
 from vllm_mpk.ops.receive import Receive
 from vllm_mpk.ops.rotary import Rotary
 from vllm_mpk.runtime import build
+from vllm_mpk.runtime.build import compile_kernel
 
 MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
 ODD = {"hidden_size": 1096, "intermediate_size": 2056, "num_key_value_heads": 1, "head_dim": 128}
@@ -116,6 +118,13 @@ def test_every_mixture_can_be_compiled_to_fit(name):
     assert "0 bytes stack frame, 0 bytes spill stores" in build.compile_to_fit(source)[1]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("experts", "top_k"), [(MAX_EXPERTS, MAX_TOP_K), (MAX_EXPERTS, 8)])
+def test_the_largest_routers_fit_the_dispatchers_registers(experts, top_k):
+    sizes = {"num_experts": experts, "num_experts_per_tok": top_k, "intermediate_size": 8}
+    assert_no_spills(program(make_other("olmoe", dtype=torch.bfloat16, **sizes), split=False), 16)
+
+
 def in_fp8(model, format):
     graph = trace_causal_lm(quantize(model, lambda path: format if "proj" in path else None))
     scale = torch.ones(1, device=graph.device)
@@ -142,6 +151,15 @@ def test_any_model_in_fp8_can_be_compiled_to_fit(name, row_limit):
     format = FP8_BLOCKS if name == "qwen3-30b-a3b" else FP8_ROWS
     source = build.kernel_source(in_fp8(model, format), row_limit)
     assert "0 bytes stack frame, 0 bytes spill stores" in build.compile_to_fit(source)[1]
+
+
+def test_an_earlier_use_of_nvrtc_changes_no_kernel():
+    """In this process, a debug build would leave its options behind for the next."""
+    source = build.kernel_source(program(real_shapes("qwen3-8b")), MOST_ROWS)
+    expected, _ = build.compile_kernel(source)
+    _, other = nvrtc.nvrtcCreateProgram(b"__global__ void other() {}", b"other.cu", 0, [], [])
+    assert nvrtc.nvrtcCompileProgram(other, 2, [b"-arch=sm_90", b"-G"]) == (0,)
+    assert compile_kernel(source)[0] == expected
 
 
 def test_the_workers_stay_converged_and_no_copy_is_miscompiled(tmp_path):
