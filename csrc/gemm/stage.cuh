@@ -73,8 +73,8 @@ struct WeightStage {
     });
   }
 
-  // With narrow weights and more than two rows, the workers cannot catch up with a stream that ran
-  // ahead into L2. The prefetch would only delay their activations.
+  // With narrow weights and more than two rows, the SM cannot catch up with a stream that ran ahead
+  // into L2. The prefetch would only delay its activations.
   static __device__ void load(Prefetcher& prefetcher, const StageSource& source) {
     if (kTiles > 1 && prefetcher.rows() > 2)
       prefetcher.skip_stage();

@@ -44,7 +44,8 @@ def changed(graph, name, change):
 
 class TestProbes:
     @pytest.fixture(scope="class")
-    def worker(self, environment, tmp_path_factory):
+    @classmethod
+    def worker(cls, environment, tmp_path_factory):
         folder = tmp_path_factory.mktemp("probes")
         path, _, _ = write(dense_and_experts(), folder, "fp8-block")
         write_fp8(folder / "source", path, "fp8-block", KV_SCALES)
