@@ -30,10 +30,11 @@ def _row_limit(rows: int) -> int:
 
 class CudaExecutor(Executor):
     row_limits = ROW_LIMITS
+    shared_memory = DeviceMemory
 
     def __init__(self, program: Program, cubins: Mapping[int, Cubin], device: torch.device) -> None:
         size = shared_bytes(program)
-        super().__init__(program, device, DeviceMemory(size, device) if size else None)
+        super().__init__(program, device, self.shared_memory(size, device) if size else None)
         self._device, self._sms = device, program.count("sms")
         sections = program.sections
         self._bindings = np.zeros(sections.operators["operands"].shape, _C.BINDING)
@@ -48,7 +49,7 @@ class CudaExecutor(Executor):
             "pools": self._upload(np.zeros((program.count("pools"), _C.COUNTER_STRIDE), "u4")),
             "claims": torch.zeros(2, dtype=torch.int64, device=device),
             # Host memory stays readable after a trap.
-            "fault": torch.zeros(_C.FAULT.itemsize, dtype=torch.uint8, pin_memory=True),
+            "fault": self._pinned(_C.FAULT.itemsize),
         }
         self._fault = self.memory["fault"].numpy().view(_C.FAULT)
         self._launch = np.zeros(1, _C.LAUNCH)
@@ -101,7 +102,7 @@ class CudaExecutor(Executor):
         self._pass_timeout(peers)
         self._require_residency()
         self._probe.launch(1, _C.MAX_RANKS)
-        torch.cuda.current_stream(self._device).synchronize()
+        self._synchronize()
 
     def _pass_timeout(self, peers: Peers) -> None:
         ticks = min(peers.timeout_seconds * 1e9 / _C.TICK_NANOSECONDS, 2**31)
@@ -159,6 +160,12 @@ class CudaExecutor(Executor):
     def _load(self, cubin: Cubin, entry: str) -> Kernel:
         size = self.program.target.shared_bytes
         return Kernel(cubin.code, entry, self._launch, self._device, size)
+
+    def _pinned(self, size: int) -> torch.Tensor:
+        return torch.zeros(size, dtype=torch.uint8, pin_memory=True)
+
+    def _synchronize(self) -> None:
+        torch.cuda.current_stream(self._device).synchronize()
 
     def _require_residency(self) -> None:
         """Launches with empty queues, since peers would wait for a real launch that is refused."""
