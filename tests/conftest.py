@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import sys
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from causes import causes_in
 TESTS = Path(__file__).parent
 ENGINE_FOLDERS = {TESTS / "vllm", TESTS / "sglang"}
 WORKERS = 2
+EMULATOR = "cpu:0"  # To torch this device is the CPU, but `make_model` gives it a GPU's dtype.
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # The servers cover separate processes.
@@ -25,12 +27,18 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate", action="store_true", help="run the tests that take `device` on the emulator"
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config):
     """A run that names no tests gets the fast tier, unless -m names another, on two workers."""
     option = config.option
     names_tests = config.args_source == config.ArgsSource.ARGS or option.keyword
-    if not names_tests:
+    if not (names_tests or option.emulate):
         option.markexpr = option.markexpr or "not slow"
     if hasattr(config, "workerinput"):
         option.loadgroup = True
@@ -86,6 +94,13 @@ def pytest_collection_modifyitems(config, items):
         traps = torch.cuda.device_count() > 0 and bool(item.get_closest_marker("traps"))
         return traps, not item.get_closest_marker("slow")
 
+    def is_wanted(item):
+        is_emulated = hasattr(item, "callspec") and item.callspec.params.get("device") == EMULATOR
+        if config.option.emulate:
+            return is_emulated
+        return not is_emulated or item.get_closest_marker("emulated")
+
+    items[:] = filter(is_wanted, items)
     if hasattr(config, "workerinput"):
         items.sort(key=turn)
 
@@ -132,11 +147,21 @@ def pytest_runtest_teardown():
 
 
 @pytest.fixture(
-    params=[pytest.param("cpu", marks=pytest.mark.cpu), pytest.param("cuda", marks=pytest.mark.gpu)]
+    params=[
+        pytest.param("cpu", marks=pytest.mark.cpu),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+        pytest.param(EMULATOR, marks=[pytest.mark.cpu, pytest.mark.slow], id="emulator"),
+    ]
 )
 def device(request):
-    """Runs a test on the reference executor in float32, and on the megakernel in bf16."""
-    return request.param
+    """Runs a test on the reference executor in float32, and on the megakernel in bf16.
+
+    It also runs on the emulator in bf16, under --emulate or if it is marked `emulated`.
+    """
+    from emulator import emulating
+
+    with emulating() if request.param == EMULATOR else nullcontext():
+        yield request.param
 
 
 @pytest.fixture

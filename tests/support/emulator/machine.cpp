@@ -1,0 +1,369 @@
+// Each CUDA thread is a fiber. A warp's lanes run one after another, each up to the next
+// collective, so they are as far from lockstep as CUDA allows. Time passes in rounds. In each, the
+// copies that are due land, and every warp that is awake takes a turn. The seed decides the order
+// of the lanes, where a turn ends, how long a warp then sleeps, and how long a copy takes.
+#include "machine.h"
+
+#include <setjmp.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/time.h>
+
+#include <string>
+#include <vector>
+
+// This saves the callee-saved registers on one stack, and takes them from another.
+extern "C" void switch_stacks(void*** from, void** to);
+asm(R"(.pushsection .text
+switch_stacks:
+  push %rbx; push %r12; push %r13; push %r14; push %r15; push %rbp
+  mov %rsp, (%rdi); mov %rsi, %rsp
+  pop %rbp; pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx
+  ret
+.popsection)");
+
+extern "C" const char __ehdr_start;  // The library is loaded at this address.
+
+namespace emulator {
+
+Place here;
+
+namespace {
+
+constexpr u64 kStackBytes = 65536 + 320;  // The odd size spreads the stacks over the cache's sets.
+constexpr u32 kCopyRounds = 32;           // A copy takes less than this.
+constexpr u32 kTryWaitRounds = 256;       // A try_wait gives up after this.
+constexpr u32 kDeadlockRounds = 20000;
+constexpr int kSpinSeconds = 10;
+constexpr char kPoison = -1;  // Repeated, it is a NaN in every float format.
+
+struct Barrier {
+  long long bytes : 23;
+  u64 pending : 20, arrivals : 20, phase : 1;
+
+  static Barrier& at(u64* state) {
+    require_shared(state, sizeof(u64));
+    require(*state != ~0ull, "an mbarrier is not initialised");
+    return *reinterpret_cast<Barrier*>(state);
+  }
+
+  void update(u32 arrived, int expected_bytes) {
+    require(pending >= arrived, "an mbarrier has too many arrivals");
+    pending -= arrived;
+    bytes += expected_bytes;
+    if (!pending && !bytes) pending = arrivals, phase ^= 1;
+    progress();
+  }
+};
+
+struct Copy {
+  void* to;
+  const void* from;
+  u32 bytes;
+  Barrier* barrier;  // If there is one, it gets the bytes and the arrivals.
+  u32 arrivals;
+};
+
+struct Warp {
+  u32 block, first_thread;
+  u32 order;        // The lane that runs is arrived ^ order.
+  u32 arrived = 0;  // So many lanes wait at the collective.
+  u32 polls = 0;    // The lane has made so many since it resumed.
+  bool has_exited = false;
+  u64 wakes_at = 0;
+  const Barrier* awaited = nullptr;  // The warp wakes early if this leaves `awaited_phase`.
+  u32 awaited_phase;
+  Resolve resolve;
+  int line;
+  void* operands[32];
+  void** stacks[32];
+  u64 copies_land_at[32] = {};
+
+  u32 lane() const { return arrived ^ order; }
+};
+
+struct Block {
+  Barrier named_barriers[16] = {};
+};
+
+struct Grid {
+  void (*kernel)(const void*);
+  const void* argument;
+  u32 threads, shared_bytes;
+  u64 seed;
+  char* shared;
+  char* stacks;
+  char* stacks_end;
+  std::vector<Block> blocks;
+  std::vector<Warp> warps;
+  std::vector<Copy> copies[kCopyRounds];  // They are filed under the round in which they land.
+  u64 round = 0, last_progress = 0;
+  u32 live_warps;
+  bool is_deadlocked = false;
+  std::string report;
+};
+
+Grid* grid;
+Warp* warp;
+void** scheduler_stack;
+sigjmp_buf on_failure;
+
+u32 draw(u32 bound) {
+  grid->seed = grid->seed * 6364136223846793005 + 1442695040888963407;
+  return (grid->seed >> 32) * bound >> 32;
+}
+
+// Python turns each line's addresses into source lines.
+void report_stack(const Warp& warp, void* code, void** frame) {
+  std::string& report = grid->report;
+  report += "\n" + std::to_string(warp.block) + " " + std::to_string(warp.first_thread / 32);
+  const auto is_on_stack = [](void** frame) {
+    return frame >= static_cast<void*>(grid->stacks) &&
+           frame + 2 <= static_cast<void*>(grid->stacks_end);
+  };
+  for (;; code = frame[1], frame = static_cast<void**>(frame[0])) {
+    report += " " + std::to_string(static_cast<char*>(code) - 1 - &__ehdr_start);
+    if (!is_on_stack(frame) || !frame[1]) return;
+  }
+}
+
+[[noreturn]] void fail_at(const char* message, void* code, void** frame) {
+  if (!grid->is_deadlocked) {
+    grid->report = message;
+    if (warp) grid->report += " in lane " + std::to_string(warp->lane());
+    if (warp) report_stack(*warp, code, frame);
+  }
+  siglongjmp(on_failure, 1);
+}
+
+void on_signal(int signal, siginfo_t*, void* context) {
+  const greg_t* registers = static_cast<ucontext_t*>(context)->uc_mcontext.gregs;
+  fail_at(signal == SIGVTALRM ? "a loop never lets another warp run" : strsignal(signal),
+          reinterpret_cast<char*>(registers[REG_RIP]) + 1,
+          reinterpret_cast<void**>(registers[REG_RBP]));
+}
+
+// While this lives, a crash or an endless loop fails the launch, and spares the process.
+class Guard {
+  static constexpr int kSignals[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGVTALRM};
+  struct sigaction previous[NSIG];
+
+  static void set_alarm(int seconds) {
+    const itimerval timer{{}, {seconds}};
+    setitimer(ITIMER_VIRTUAL, &timer, nullptr);
+  }
+
+ public:
+  Guard() {
+    struct sigaction action = {};
+    action.sa_sigaction = on_signal;
+    action.sa_flags = SA_SIGINFO;
+    for (int signal : kSignals) sigaction(signal, &action, previous + signal);
+    set_alarm(kSpinSeconds);
+  }
+
+  ~Guard() {
+    set_alarm(0);
+    for (int signal : kSignals) sigaction(signal, previous + signal, nullptr);
+  }
+};
+
+void resume_lane(void*** from) {
+  here.thread = warp->first_thread + warp->lane();
+  warp->polls = 0;
+  switch_stacks(from, warp->stacks[warp->lane()]);
+}
+
+void sleep(u64 rounds, const Barrier* awaited = nullptr) {
+  warp->wakes_at = grid->round + rounds;
+  if ((warp->awaited = awaited)) warp->awaited_phase = awaited->phase;
+  switch_stacks(&warp->stacks[warp->lane()], scheduler_stack);
+}
+
+// A warp mostly goes on. A few sleep for long, since only one that is far behind shows a race.
+void maybe_preempt(u32 one_in) {
+  if (!draw(one_in)) sleep(draw(16) ? 0 : draw(128));
+}
+
+void run_lane() {
+  if (here.thread < grid->threads) grid->kernel(grid->argument);
+  meet(nullptr, [](void* const*) { warp->has_exited = true, --grid->live_warps, sleep(0); }, 0);
+}
+
+void issue(const Copy& copy, u64 round) {
+  require_shared(copy.to, copy.bytes);
+  if (copy.bytes) static_cast<const volatile char*>(copy.from)[0];  // A bad source fails here.
+  memset(copy.to, kPoison, copy.bytes);  // It may be overwritten at any time from now on.
+  grid->copies[round % kCopyRounds].push_back(copy);
+}
+
+u64 landing_round() { return grid->round + 1 + draw(kCopyRounds - 1); }
+
+void run_round() {
+  warp = nullptr;
+  std::vector<Copy>& due = grid->copies[++grid->round % kCopyRounds];
+  for (const Copy& copy : due) {
+    memcpy(copy.to, copy.from, copy.bytes);
+    if (copy.barrier) copy.barrier->update(copy.arrivals, -copy.bytes);
+  }
+  due.clear();
+
+  const u32 count = grid->warps.size();
+  for (u32 i = 0, next = draw(count); i < count; ++i, next = next + 1 < count ? next + 1 : 0) {
+    warp = &grid->warps[next];
+    const bool is_released = warp->awaited && warp->awaited->phase != warp->awaited_phase;
+    if (warp->has_exited || (grid->round < warp->wakes_at && !is_released)) continue;
+    here.block = warp->block;
+    here.shared = grid->shared + u64{warp->block} * grid->shared_bytes;
+    resume_lane(&scheduler_stack);
+  }
+  warp = nullptr;
+}
+
+// A warp that polls a counter is then left to run into its own time-out, which records a Fault.
+[[noreturn]] void fail_as_deadlocked() {
+  grid->report = "the grid is deadlocked";
+  for (const Warp& warp : grid->warps) {
+    void** saved = warp.stacks[warp.lane()];
+    if (!warp.has_exited) report_stack(warp, saved[6], static_cast<void**>(saved[0]));
+  }
+  grid->is_deadlocked = true;
+  for (u32 i = 0; i < kTryWaitRounds; ++i) run_round();
+  siglongjmp(on_failure, 1);
+}
+
+}  // namespace
+
+void fail(const char* message) {
+  fail_at(message, __builtin_return_address(0), *static_cast<void***>(__builtin_frame_address(0)));
+}
+
+void require_shared(const void* address, u32 bytes) {
+  const u64 offset = static_cast<const char*>(address) - here.shared;
+  require(offset <= grid->shared_bytes - bytes, "an address is outside shared memory");
+}
+
+void meet(void* operands, Resolve resolve, int line) {
+  if (!warp->arrived) warp->resolve = resolve, warp->line = line;
+  require(warp->resolve == resolve && warp->line == line,
+          "a warp's lanes have diverged: others have exited, or wait at another collective");
+  const u32 lane = warp->lane();
+  warp->operands[lane] = operands;
+  if (warp->arrived < 31) {
+    ++warp->arrived;
+  } else {
+    resolve(warp->operands);
+    maybe_preempt(32);
+    warp->arrived = 0;
+    warp->order = draw(32);
+    if (warp->lane() == lane) return;
+  }
+  resume_lane(&warp->stacks[lane]);
+}
+
+void sync_threads(u32 barrier, u32 threads) {
+  u32 operands[] = {barrier, (threads ? threads : grid->threads) / 32};
+  const Resolve resolve = [](void* const* lanes) {
+    const u32* operands = static_cast<u32*>(lanes[0]);
+    Barrier& barrier = grid->blocks[warp->block].named_barriers[operands[0]];
+    if (barrier.pending == barrier.arrivals) barrier.pending = barrier.arrivals = operands[1];
+    const u32 phase = barrier.phase;
+    barrier.update(1, 0);
+    while (barrier.phase == phase) sleep(kDeadlockRounds, &barrier);
+  };
+  meet(operands, resolve, barrier);
+}
+
+void pause() { sleep(draw(32)); }
+
+void poll() {
+  if (warp->polls++ && !grid->is_deadlocked) pause();
+}
+
+void progress() { grid->last_progress = grid->round; }
+
+u64 now() { return grid->round; }
+
+void init_barrier(u64* barrier, u32 arrivals) {
+  require_shared(barrier, sizeof(u64));
+  *reinterpret_cast<Barrier*>(barrier) = {0, arrivals, arrivals, 0};
+}
+
+void arrive(u64* barrier, u32 expected_bytes) {
+  Barrier::at(barrier).update(1, expected_bytes);
+  maybe_preempt(4);
+}
+
+bool try_wait(u64* state, u32 phase) {
+  const Barrier& barrier = Barrier::at(state);
+  if (barrier.phase == phase) sleep(kTryWaitRounds, &barrier);
+  return barrier.phase != phase;
+}
+
+void bulk_copy(void* to, const void* from, u32 bytes, u64* barrier) {
+  require(bytes % 16 == 0, "a TMA copy's size is not a multiple of 16");
+  require_aligned(to, 16);
+  require_aligned(from, 16);
+  issue({to, from, bytes, &Barrier::at(barrier), 0}, landing_round());
+}
+
+void async_copy(void* to, const void* from, u32 bytes) {
+  require_aligned(to, bytes);
+  require_aligned(from, bytes);
+  const u64 round = landing_round();
+  u64& latest = warp->copies_land_at[warp->lane()];
+  latest = std::max(latest, round);
+  issue({to, from, bytes}, round);
+}
+
+void track_async_copies(u64* state) {
+  Barrier& barrier = Barrier::at(state);
+  const u64 latest = warp->copies_land_at[warp->lane()];
+  if (latest <= grid->round) return;
+  ++barrier.pending;
+  issue({state, state, 0, &barrier, 1}, latest);
+}
+
+// Python calls the rest.
+
+extern "C" u64 memory_bytes(u32 blocks, u32 threads, u32 shared_bytes) {
+  return blocks * (shared_bytes + (threads + 31) / 32 * 32 * kStackBytes);
+}
+
+extern "C" Grid* start_grid(void (*kernel)(const void*), const void* argument, char* memory,
+                            u32 blocks, u32 threads, u32 shared_bytes, u64 seed) {
+  grid = new Grid{kernel, argument, threads, shared_bytes, seed, memory};
+  char* top = grid->stacks = memory + u64{blocks} * shared_bytes;
+  memset(memory, kPoison, top - memory);
+  grid->blocks.resize(blocks);
+  for (u32 block = 0; block < blocks; ++block) {
+    for (u32 first = 0; first < threads; first += 32) {
+      Warp& warp = grid->warps.emplace_back(Warp{block, first, draw(32)});
+      for (void**& stack : warp.stacks) {
+        // switch_stacks finds six registers here, and returns into run_lane, which has no caller.
+        stack = reinterpret_cast<void**>(top += kStackBytes) - 8;
+        memset(stack, 0, 8 * sizeof(void*));
+        stack[6] = reinterpret_cast<void*>(run_lane);
+      }
+    }
+  }
+  grid->stacks_end = top;
+  grid->live_warps = grid->warps.size();
+  return grid;
+}
+
+// The result is null if the grid has more to do, empty if it has finished, and otherwise a report.
+extern "C" const char* run_grid(Grid* started, u32 rounds) {
+  grid = started;
+  const Guard guard;
+  if (sigsetjmp(on_failure, true)) return grid->report.c_str();
+  for (u32 i = 0; i < rounds && grid->live_warps; ++i) run_round();
+  if (grid->round - grid->last_progress > kDeadlockRounds) fail_as_deadlocked();
+  if (grid->live_warps) return nullptr;
+  for (const auto& due : grid->copies) require(due.empty(), "the grid exited during a copy");
+  return "";
+}
+
+extern "C" void free_grid(Grid* started) { delete started; }
+
+}  // namespace emulator
