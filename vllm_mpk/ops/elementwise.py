@@ -124,10 +124,12 @@ class Compute(Pointwise):
 
 
 def add(builder: Builder, left: Any, right: Any) -> Elements:
+    """Equal sums share a node. A second one would repeat the projection that it is folded into."""
     a, b = builder.activation(left), builder.activation(right)
     if not torch.equal(a.index, b.index):
         raise UnsupportedError(f"unknown operator: a permuted add to {describe(left)}")
-    return builder.add_like(a, Add(a.columns.size, a.columns, b.columns))
+    key = Add, frozenset((a.columns, b.columns))
+    return Elements.at(builder.add_once(key, Add(a.columns.size, a.columns, b.columns)), a.index)
 
 
 @pattern(fallback=True)

@@ -1,7 +1,7 @@
 """Traces the model that vLLM has loaded, with rules for vLLM's own operators."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,7 @@ from vllm_mpk.engines.vllm.support import has_wider_head
 from vllm_mpk.engines.vllm.worker import experts, quantized, ranks
 from vllm_mpk.engines.vllm.worker.kv_scales import fp8_kv_scales
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.frontend.trace import trace
+from vllm_mpk.frontend.trace import Forward, trace
 from vllm_mpk.frontend.trace_patches import TracePatches
 from vllm_mpk.ir.builder import Builder
 from vllm_mpk.ir.graph import Graph
@@ -32,13 +32,23 @@ from vllm_mpk.ops.rotary import position_angles, rotate
 
 
 def trace_model(model: Any, config: Any) -> Graph:
-    """The graph names its attention layers as vLLM does."""
-    context = config.compilation_config.static_forward_context
-    layers = {name: layer for name, layer in context.items() if not experts.is_experts(layer)}
-    for name, layer in layers.items():
-        require_supported(_describe_attention(name, layer))
-    kv_scales = fp8_kv_scales(layers, config.model_config.dtype)
+    """The graph names its attention layers as vLLM does, and has none of a drafter's."""
+    layers = attention_layers(config)
+    own = {name: x for name, x in layers.items() if not getattr(x, "is_draft_layer", False)}
+    return trace_in_vllm(model, target_forward(model, config), config, describe_layers(own))
 
+
+def attention_layers(config: Any) -> dict[str, Any]:
+    context = config.compilation_config.static_forward_context
+    return {name: layer for name, layer in context.items() if not experts.is_experts(layer)}
+
+
+def describe_layers(layers: Mapping[str, Any]) -> dict[str, AttentionSpec]:
+    return {name: _describe_attention(name, layer) for name, layer in layers.items()}
+
+
+def target_forward(model: Any, config: Any) -> Forward:
+    """The auxiliary hidden states that a drafter asks for are the results aux_0, aux_1, etc."""
     receive = ranks.receiver(model, config.model_config.dtype)
 
     def forward(ids: torch.Tensor, positions: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -49,14 +59,31 @@ def trace_model(model: Any, config: Any) -> Graph:
             intermediate_tensors=received,
             inputs_embeds=None,
         )
+        output, auxiliary = output if isinstance(output, tuple) else (output, ())
         if not torch.is_tensor(output):
             return ranks.as_results(output)
+        results = {"hidden": output, **{f"aux_{i}": x for i, x in enumerate(auxiliary)}}
         if has_wider_head(config):
-            return {"hidden": output}
-        return {"hidden": output, "logits": model.compute_logits(output)}
+            return results
+        return {**results, "logits": model.compute_logits(output)}
 
-    rules = dict(_RULES)
-    rules["vllm.unified_attention_with_output"] = functools.partial(_attention, layers)
+    return forward
+
+
+def trace_in_vllm(
+    model: nn.Module,
+    forward: Forward,
+    config: Any,
+    specs: Mapping[str, AttentionSpec],
+    further_rules: Mapping[str, Rule] | None = None,
+) -> Graph:
+    """`model` holds every module that `forward` runs, and `specs` describes their attention."""
+    for spec in specs.values():
+        require_supported(spec)
+    layers = attention_layers(config)
+    kv_scales = fp8_kv_scales({name: layers[name] for name in specs}, config.model_config.dtype)
+    rules = {**_RULES, **(further_rules or {})}
+    rules["vllm.unified_attention_with_output"] = functools.partial(_attention, specs)
     with (
         set_current_vllm_config(config),
         set_forward_context(None, config, num_tokens=TOKENS, slot_mapping={}, skip_compiled=True),
@@ -108,7 +135,7 @@ def _describe_attention(name: str, layer: Any) -> AttentionSpec:
 
 
 def _attention(
-    layers: dict[str, Any],
+    specs: Mapping[str, AttentionSpec],
     builder: Builder,
     query: Any,
     key: Any,
@@ -123,8 +150,7 @@ def _attention(
     name = getattr(layer_name, "value", layer_name)
     if not isinstance(output.source, Empty) or output_scale is not None:
         raise UnsupportedError(f"unknown operator: {name} with a fused output")
-    spec = _describe_attention(name, layers[name])
-    output.source.content = attend(builder, query, key, value, spec)
+    output.source.content = attend(builder, query, key, value, specs[name])
 
 
 def _rms_norm(

@@ -22,7 +22,7 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import gumbel, sampler
 
 from vllm_mpk.engines.vllm.worker import experts, quantized
-from vllm_mpk.engines.vllm.worker.cpu import attention, fp8  # noqa: F401 (both patch vLLM)
+from vllm_mpk.engines.vllm.worker.cpu import attention, context_kv, fp8  # noqa: F401 (they patch)
 
 __all__ = ["Worker"]
 

@@ -61,7 +61,7 @@ class TorchAttention(cpu_attn.CPUAttentionBackendImpl):
             at = torch.arange(max(0, length - (tokens.stop - tokens.start) + 1 - window), length)
             entries = cache[batch.block_table_tensor[row, at // block_size], :, at % block_size]
             age = at[tokens.start - tokens.stop :, None] - at
-            visible = (age >= 0) & (age < window)
+            visible = (age.abs() < window) & ((age >= 0) | (not batch.causal))
             queries = query[tokens].float().unflatten(1, (entries.shape[1], -1))
             if is_fp8 := self.kv_cache_dtype in FP8_KV_DTYPES:
                 keys, values = entries.view(FP8).float().chunk(2, -1)
