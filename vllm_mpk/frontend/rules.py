@@ -25,6 +25,7 @@ from vllm_mpk.ir.values import (
     rearrange,
     shape_of,
 )
+from vllm_mpk.ops.concat import join
 from vllm_mpk.ops.elementwise import materialize
 from vllm_mpk.ops.registry import Rule, recognize, rules_for
 
@@ -86,8 +87,16 @@ def _transpose(builder: Builder, x: Any) -> Any:
 
 def _concatenate(builder: Builder, parts: Sequence[Expression], dim: int = 0) -> Expression:
     """Pieces that were computed apart may spell one operator together."""
-    whole = concatenate([part for part in parts if 0 not in shape_of(part)], dim)
+    parts = [part for part in parts if 0 not in shape_of(part)]
+    try:
+        whole = concatenate(parts, dim)
+    except UnsupportedError:  # They are not pieces of one tensor, so they must be copied.
+        return join(builder, parts, dim)
     return recognize(builder, whole) if isinstance(whole, Apply) else whole
+
+
+def _stack(builder: Builder, parts: Sequence[Expression], dim: int = 0) -> Expression:
+    return _concatenate(builder, [_view(aten.unsqueeze)(builder, x, dim) for x in parts], dim)
 
 
 def _unchanged(builder: Builder, x: Any, **layout: Any) -> Any:
@@ -178,6 +187,7 @@ _RULES: dict[str, Rule] = {
     "aten.slice": _slice,
     "aten.t": _transpose,
     "aten.cat": _concatenate,
+    "aten.stack": _stack,
     "aten._to_copy": _cast,
     "aten.lift_fresh_copy": _literal,
     "aten.full_like": lambda builder, x, value, **layout: float(value),
