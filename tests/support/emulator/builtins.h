@@ -50,6 +50,7 @@ T max(A a, B b) {
   return T(b) > T(a) || a != a ? T(b) : T(a);
 }
 
+#define memcpy __builtin_memcpy
 #define __expf expf
 #define __log2f log2f
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
@@ -115,9 +116,9 @@ struct AllLanes {
 template <class T>
 T __shfl_sync(AllLanes lanes, T value, unsigned source, unsigned width = 32) {
   emulator::u64 bits = 0;
-  __builtin_memcpy(&bits, &value, sizeof(T));
+  memcpy(&bits, &value, sizeof(T));
   bits = emulator::shuffle(bits, threadIdx.x % 32 / width * width + source % width, lanes.line);
-  __builtin_memcpy(&value, &bits, sizeof(T));
+  memcpy(&value, &bits, sizeof(T));
   return value;
 }
 
