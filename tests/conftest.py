@@ -97,7 +97,7 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         is_emulated = hasattr(item, "callspec") and item.callspec.params.get("device") == EMULATOR
         if config.option.emulate:
-            return is_emulated
+            return is_emulated and not item.get_closest_marker("never_emulated")
         return not is_emulated or item.get_closest_marker("emulated")
 
     items[:] = filter(is_wanted, items)

@@ -32,6 +32,8 @@ from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.runtime.executor import shared_bytes
 from vllm_mpk.runtime.shared_memory import DeviceMemory, HostMemory
 
+pytestmark = pytest.mark.never_emulated  # Emulated ranks map no memory, and share one process.
+
 
 def program_of(rank, ranks=2, tuning=None, **options):
     graph = trace_shard(make_model("llama", **options), Rank(rank, ranks))

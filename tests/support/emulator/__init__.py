@@ -118,6 +118,6 @@ class EmulatedKernel:
             places[tuple(hex(int(x)) for x in addresses)][sm].append(warp)
         for addresses, sms in places.items():
             command = ["addr2line", "--inlines", "-e", self._library._name, *addresses]
-            lines = re.findall(r"[\w/]*\w\.cuh?:\d+", subprocess.check_output(command, text=True))
+            lines = re.findall(r"\w+/\w+\.cuh:\d+", subprocess.check_output(command, text=True))
             who = "; ".join(f"SM {sm} warp {','.join(warps)}" for sm, warps in sms.items())
-            yield f"{who}:\n    " + " < ".join(line.lstrip("/") for line in lines)
+            yield f"{who}:\n    " + " < ".join(dict.fromkeys(lines))

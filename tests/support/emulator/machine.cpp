@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/time.h>
 
+#include <array>
 #include <string>
 #include <vector>
 
@@ -66,9 +67,10 @@ struct Copy {
 
 struct Warp {
   u32 block, first_thread;
-  u32 order;        // The lane that runs is arrived ^ order.
-  u32 arrived = 0;  // So many lanes wait at the collective.
-  u32 polls = 0;    // The lane has made so many since it resumed.
+  u32 lane;         // This one runs.
+  u32 stride = 1;   // The next one is this far on. It is odd, so that every lane gets its turn.
+  u32 waiting = 0;  // These lanes are at the collective.
+  u32 polls = 0;    // The running lane has made so many since it resumed.
   bool has_exited = false;
   u64 wakes_at = 0;
   const Barrier* awaited = nullptr;  // The warp wakes early if this leaves `awaited_phase`.
@@ -78,12 +80,6 @@ struct Warp {
   void* operands[32];
   void** stacks[32];
   u64 copies_land_at[32] = {};
-
-  u32 lane() const { return arrived ^ order; }
-};
-
-struct Block {
-  Barrier named_barriers[16] = {};
 };
 
 struct Grid {
@@ -94,7 +90,7 @@ struct Grid {
   char* shared;
   char* stacks;
   char* stacks_end;
-  std::vector<Block> blocks;
+  std::vector<std::array<Barrier, 16>> named_barriers;
   std::vector<Warp> warps;
   std::vector<Copy> copies[kCopyRounds];  // They are filed under the round in which they land.
   u64 round = 0, last_progress = 0;
@@ -130,7 +126,6 @@ void report_stack(const Warp& warp, void* code, void** frame) {
 [[noreturn]] void fail_at(const char* message, void* code, void** frame) {
   if (!grid->is_deadlocked) {
     grid->report = message;
-    if (warp) grid->report += " in lane " + std::to_string(warp->lane());
     if (warp) report_stack(*warp, code, frame);
   }
   siglongjmp(on_failure, 1);
@@ -169,15 +164,22 @@ class Guard {
 };
 
 void resume_lane(void*** from) {
-  here.thread = warp->first_thread + warp->lane();
+  here.thread = warp->first_thread + warp->lane;
   warp->polls = 0;
-  switch_stacks(from, warp->stacks[warp->lane()]);
+  switch_stacks(from, warp->stacks[warp->lane]);
+}
+
+void switch_lanes() {
+  const u32 from = warp->lane;
+  do warp->lane = (warp->lane + warp->stride) % 32;
+  while (warp->waiting >> warp->lane & 1);
+  if (warp->lane != from) resume_lane(&warp->stacks[from]);
 }
 
 void sleep(u64 rounds, const Barrier* awaited = nullptr) {
   warp->wakes_at = grid->round + rounds;
   if ((warp->awaited = awaited)) warp->awaited_phase = awaited->phase;
-  switch_stacks(&warp->stacks[warp->lane()], scheduler_stack);
+  switch_stacks(&warp->stacks[warp->lane], scheduler_stack);
 }
 
 // A warp mostly goes on. A few sleep for long, since only one that is far behind shows a race.
@@ -224,7 +226,7 @@ void run_round() {
 [[noreturn]] void fail_as_deadlocked() {
   grid->report = "the grid is deadlocked";
   for (const Warp& warp : grid->warps) {
-    void** saved = warp.stacks[warp.lane()];
+    void** saved = warp.stacks[warp.lane];
     if (!warp.has_exited) report_stack(warp, saved[6], static_cast<void**>(saved[0]));
   }
   grid->is_deadlocked = true;
@@ -244,28 +246,24 @@ void require_shared(const void* address, u32 bytes) {
 }
 
 void meet(void* operands, Resolve resolve, int line) {
-  if (!warp->arrived) warp->resolve = resolve, warp->line = line;
+  if (!warp->waiting) warp->resolve = resolve, warp->line = line;
   require(warp->resolve == resolve && warp->line == line,
-          "a warp's lanes have diverged: others have exited, or wait at another collective");
-  const u32 lane = warp->lane();
-  warp->operands[lane] = operands;
-  if (warp->arrived < 31) {
-    ++warp->arrived;
-  } else {
+          "a warp has diverged: its other lanes have exited, or wait at another collective");
+  warp->operands[warp->lane] = operands;
+  if ((warp->waiting |= 1 << warp->lane) == ~0u) {
     resolve(warp->operands);
     maybe_preempt(32);
-    warp->arrived = 0;
-    warp->order = draw(32);
-    if (warp->lane() == lane) return;
+    warp->waiting = 0;
+    warp->stride = draw(32) | 1;
   }
-  resume_lane(&warp->stacks[lane]);
+  switch_lanes();
 }
 
 void sync_threads(u32 barrier, u32 threads) {
   u32 operands[] = {barrier, (threads ? threads : grid->threads) / 32};
   const Resolve resolve = [](void* const* lanes) {
     const u32* operands = static_cast<u32*>(lanes[0]);
-    Barrier& barrier = grid->blocks[warp->block].named_barriers[operands[0]];
+    Barrier& barrier = grid->named_barriers[warp->block][operands[0]];
     if (barrier.pending == barrier.arrivals) barrier.pending = barrier.arrivals = operands[1];
     const u32 phase = barrier.phase;
     barrier.update(1, 0);
@@ -276,8 +274,9 @@ void sync_threads(u32 barrier, u32 threads) {
 
 void pause() { sleep(draw(32)); }
 
+// A lane may be waiting for one of its own warp.
 void poll() {
-  if (warp->polls++ && !grid->is_deadlocked) pause();
+  if (warp->polls++ && !grid->is_deadlocked) pause(), switch_lanes();
 }
 
 void progress() { grid->last_progress = grid->round; }
@@ -297,6 +296,7 @@ void arrive(u64* barrier, u32 expected_bytes) {
 bool try_wait(u64* state, u32 phase) {
   const Barrier& barrier = Barrier::at(state);
   if (barrier.phase == phase) sleep(kTryWaitRounds, &barrier);
+  if (barrier.phase == phase) switch_lanes();
   return barrier.phase != phase;
 }
 
@@ -311,14 +311,14 @@ void async_copy(void* to, const void* from, u32 bytes) {
   require_aligned(to, bytes);
   require_aligned(from, bytes);
   const u64 round = landing_round();
-  u64& latest = warp->copies_land_at[warp->lane()];
+  u64& latest = warp->copies_land_at[warp->lane];
   latest = std::max(latest, round);
   issue({to, from, bytes}, round);
 }
 
 void track_async_copies(u64* state) {
   Barrier& barrier = Barrier::at(state);
-  const u64 latest = warp->copies_land_at[warp->lane()];
+  const u64 latest = warp->copies_land_at[warp->lane];
   if (latest <= grid->round) return;
   ++barrier.pending;
   issue({state, state, 0, &barrier, 1}, latest);
@@ -335,7 +335,7 @@ extern "C" Grid* start_grid(void (*kernel)(const void*), const void* argument, c
   grid = new Grid{kernel, argument, threads, shared_bytes, seed, memory};
   char* top = grid->stacks = memory + u64{blocks} * shared_bytes;
   memset(memory, kPoison, top - memory);
-  grid->blocks.resize(blocks);
+  grid->named_barriers.resize(blocks);
   for (u32 block = 0; block < blocks; ++block) {
     for (u32 first = 0; first < threads; first += 32) {
       Warp& warp = grid->warps.emplace_back(Warp{block, first, draw(32)});
