@@ -22,7 +22,9 @@ from vllm_mpk.runtime.build import ROW_LIMITS, Cubin, kernel_source
 from vllm_mpk.runtime.cuda import CudaExecutor
 from vllm_mpk.runtime.shared_memory import DeviceMemory
 
-ROUNDS_AT_ONCE = 500  # Between them, other ranks run and Python sees Ctrl-C.
+ROUNDS_AT_ONCE = 200  # Between them, other ranks run and Python sees Ctrl-C.
+DEADLOCK_ROUNDS = 10_000  # A lone rank is deadlocked after this many without progress.
+SOURCE_LINE = re.compile(r"(?:\w+/\w+\.cuh|kernel\.cu):\d+")
 
 
 class EmulatorError(RuntimeError):
@@ -100,8 +102,9 @@ class EmulatedKernel:
         memory = ctypes.byref(ctypes.c_char.from_buffer(self._memory))
         argument, seed = executor._launch.ctypes, c_uint64(next(self._seeds))
         grid = c_void_p(machine.start_grid(machine.enter, argument, memory, *shape, seed))
+        patience = DEADLOCK_ROUNDS * executor.program.rank.count**2
         try:
-            while (report := machine.run_grid(grid, ROUNDS_AT_ONCE)) is None:
+            while (report := machine.run_grid(grid, ROUNDS_AT_ONCE, patience)) is None:
                 if executor._peers:
                     executor._peers.pause(is_waiting=True)
         finally:
@@ -118,6 +121,6 @@ class EmulatedKernel:
             places[tuple(hex(int(x)) for x in addresses)][sm].append(warp)
         for addresses, sms in places.items():
             command = ["addr2line", "--inlines", "-e", self._library._name, *addresses]
-            lines = re.findall(r"\w+/\w+\.cuh:\d+", subprocess.check_output(command, text=True))
+            lines = SOURCE_LINE.findall(subprocess.check_output(command, text=True))
             who = "; ".join(f"SM {sm} warp {','.join(warps)}" for sm, warps in sms.items())
             yield f"{who}:\n    " + " < ".join(dict.fromkeys(lines))

@@ -41,12 +41,12 @@ double cos(double), rint(double), sin(double);
 }
 
 template <class A, class B, class T = decltype(A{} + B{})>
-T min(A a, B b) {
+inline T min(A a, B b) {
   return T(b) < T(a) || a != a ? T(b) : T(a);
 }
 
 template <class A, class B, class T = decltype(A{} + B{})>
-T max(A a, B b) {
+inline T max(A a, B b) {
   return T(b) > T(a) || a != a ? T(b) : T(a);
 }
 

@@ -68,4 +68,4 @@ def library(source, entry):
     files = {name: without_ptx(x) for name, x in read(build.SOURCES, "*.cuh", "program.h").items()}
     files |= {**read(HERE, "*.h"), "kernel.cpp": KERNEL.format(source=source, entry=entry)}
     linking = ["-shared", "-Wl,-z,defs,-Bsymbolic", str(machine())]
-    return compiled(files, ["-O1", "-fvisibility-inlines-hidden", "kernel.cpp", *linking])
+    return compiled(files, ["-O1", "-finline-small-functions", "kernel.cpp", *linking])

@@ -11,6 +11,7 @@
 
 #include <array>
 #include <string>
+#include <utility>
 #include <vector>
 
 // This saves the callee-saved registers on one stack, and takes them from another.
@@ -34,9 +35,8 @@ namespace {
 constexpr u64 kStackBytes = 65536 + 320;  // The odd size spreads the stacks over the cache's sets.
 constexpr u32 kCopyRounds = 32;           // A copy takes less than this.
 constexpr u32 kTryWaitRounds = 256;       // A try_wait gives up after this.
-constexpr u32 kDeadlockRounds = 20000;
-constexpr int kSpinSeconds = 10;
-constexpr char kPoison = -1;  // Repeated, it is a NaN in every float format.
+constexpr int kSpinSeconds = 2;           // No round takes the host this long.
+constexpr char kPoison = -1;              // Repeated, it is a NaN in every float format.
 
 struct Barrier {
   long long bytes : 23;
@@ -93,7 +93,7 @@ struct Grid {
   std::vector<std::array<Barrier, 16>> named_barriers;
   std::vector<Warp> warps;
   std::vector<Copy> copies[kCopyRounds];  // They are filed under the round in which they land.
-  u64 round = 0, last_progress = 0;
+  u64 round = 0, last_progress = 0, last_alarm = 0;
   u32 live_warps;
   bool is_deadlocked = false;
   std::string report;
@@ -132,6 +132,7 @@ void report_stack(const Warp& warp, void* code, void** frame) {
 }
 
 void on_signal(int signal, siginfo_t*, void* context) {
+  if (signal == SIGVTALRM && std::exchange(grid->last_alarm, grid->round) != grid->round) return;
   const greg_t* registers = static_cast<ucontext_t*>(context)->uc_mcontext.gregs;
   fail_at(signal == SIGVTALRM ? "a loop never lets another warp run" : strsignal(signal),
           reinterpret_cast<char*>(registers[REG_RIP]) + 1,
@@ -144,7 +145,7 @@ class Guard {
   struct sigaction previous[NSIG];
 
   static void set_alarm(int seconds) {
-    const itimerval timer{{}, {seconds}};
+    const itimerval timer{{seconds}, {seconds}};
     setitimer(ITIMER_VIRTUAL, &timer, nullptr);
   }
 
@@ -267,7 +268,7 @@ void sync_threads(u32 barrier, u32 threads) {
     if (barrier.pending == barrier.arrivals) barrier.pending = barrier.arrivals = operands[1];
     const u32 phase = barrier.phase;
     barrier.update(1, 0);
-    while (barrier.phase == phase) sleep(kDeadlockRounds, &barrier);
+    while (barrier.phase == phase) sleep(kTryWaitRounds, &barrier);
   };
   meet(operands, resolve, barrier);
 }
@@ -353,12 +354,12 @@ extern "C" Grid* start_grid(void (*kernel)(const void*), const void* argument, c
 }
 
 // The result is null if the grid has more to do, empty if it has finished, and otherwise a report.
-extern "C" const char* run_grid(Grid* started, u32 rounds) {
+extern "C" const char* run_grid(Grid* started, u32 rounds, u32 deadlock_rounds) {
   grid = started;
   const Guard guard;
   if (sigsetjmp(on_failure, true)) return grid->report.c_str();
   for (u32 i = 0; i < rounds && grid->live_warps; ++i) run_round();
-  if (grid->round - grid->last_progress > kDeadlockRounds) fail_as_deadlocked();
+  if (grid->round - grid->last_progress > deadlock_rounds) fail_as_deadlocked();
   if (grid->live_warps) return nullptr;
   for (const auto& due : grid->copies) require(due.empty(), "the grid exited during a copy");
   return "";

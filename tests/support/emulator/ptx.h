@@ -9,177 +9,184 @@
 
 namespace mpk {
 
-Shared (*shared_memory_of_block())
-    [] { return reinterpret_cast<Shared(*)[]>(emulator::here.shared); }
+using SharedArray = Shared[];
+SharedArray* shared_memory_of_block() {
+  return reinterpret_cast<SharedArray*>(emulator::here.shared);
+}
 
 namespace ptx {
-  // barrier.cuh
+// barrier.cuh
 
-  void Barrier::init(u32 arrivals) { emulator::init_barrier(&state, arrivals); }
-  void Barrier::arrive() { emulator::arrive(&state, 0); }
-  void Barrier::arrive_if(bool arrives) { arrives ? arrive() : void(); }
-  void Barrier::arrive_expect_tx(u32 bytes) { emulator::arrive(&state, bytes); }
-  void Barrier::track_cp_async() { emulator::track_async_copies(&state); }
-  bool Barrier::try_wait(u32 phase) { return emulator::try_wait(&state, phase); }
-  void fence_async_proxy() {}
+void Barrier::init(u32 arrivals) { emulator::init_barrier(&state, arrivals); }
+void Barrier::arrive() { emulator::arrive(&state, 0); }
+void Barrier::arrive_if(bool arrives) { arrives ? arrive() : void(); }
+void Barrier::arrive_expect_tx(u32 bytes) { emulator::arrive(&state, bytes); }
+void Barrier::track_cp_async() { emulator::track_async_copies(&state); }
+bool Barrier::try_wait(u32 phase) { return emulator::try_wait(&state, phase); }
+void fence_async_proxy() {}
 
-  template <int kThreads>
-  void named_barrier_sync() {
-    emulator::sync_threads(1, kThreads);
-  }
+template <int kThreads>
+void named_barrier_sync() {
+  emulator::sync_threads(1, kThreads);
+}
 
-  // clock.cuh
+// clock.cuh
 
-  u64 nanoseconds() { return emulator::now(); }
-  u32 nanoseconds_low() { return emulator::now(); }
-  u32 cycles() { return emulator::now(); }
+u64 nanoseconds() { return emulator::now(); }
+u32 cycles() { return emulator::now(); }
 
-  // copy.cuh
+// A rank reads this after each failed poll, so the warp lets the others run.
+u32 nanoseconds_low() {
+  if (lane() == 0) emulator::pause();
+  return emulator::now();
+}
 
-  void tma_load(void* to, const void* from, u32 bytes, Barrier& full) {
-    emulator::bulk_copy(to, from, bytes, &full.state);
-  }
+// copy.cuh
 
-  void tma_load_evict_first(void* to, const void* from, u32 bytes, Barrier& full) {
-    tma_load(to, from, bytes, full);
-  }
+void tma_load(void* to, const void* from, u32 bytes, Barrier& full) {
+  emulator::bulk_copy(to, from, bytes, &full.state);
+}
 
-  void tma_prefetch_l2(const void* from, u32 bytes) {
-    emulator::require(bytes % 16 == 0, "a TMA prefetch's size is not a multiple of 16");
-    emulator::require_aligned(from, 16);
-  }
+void tma_load_evict_first(void* to, const void* from, u32 bytes, Barrier& full) {
+  tma_load(to, from, bytes, full);
+}
 
-  void cp_async_16(u32 to, const void* from) {
-    emulator::async_copy(emulator::here.shared + to, from, 16);
-  }
+void tma_prefetch_l2(const void* from, u32 bytes) {
+  emulator::require(bytes % 16 == 0, "a TMA prefetch's size is not a multiple of 16");
+  emulator::require_aligned(from, 16);
+}
 
-  void cp_async_4(const void* to, const void* from) {
-    emulator::async_copy(const_cast<void*>(to), from, 4);
-  }
+void cp_async_16(u32 to, const void* from) {
+  emulator::async_copy(emulator::here.shared + to, from, 16);
+}
 
-  bool elect_one() { return __syncwarp(), lane() == 0; }
+void cp_async_4(const void* to, const void* from) {
+  emulator::async_copy(const_cast<void*>(to), from, 4);
+}
 
-  // math.cuh
+bool elect_one() { return __syncwarp(), lane() == 0; }
 
-  constexpr Half kNaN = 0x7fff;
+// math.cuh
 
-  Half to_float16(float x) { return x != x ? kNaN : __builtin_bit_cast(Half, _Float16(x)); }
+constexpr Half kNaN = 0x7fff;
 
-  Half to_bfloat16(float x) {
-    const u32 bits = __float_as_uint(x);
-    return x != x ? kNaN : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  }
+Half to_float16(float x) { return x != x ? kNaN : __builtin_bit_cast(Half, _Float16(x)); }
 
-  float saturate(float x, float most) { return x > most ? most : x < -most ? -most : x; }
-  u32 pair_of(Half first, Half second) { return first | u32{second} << 16; }
+Half to_bfloat16(float x) {
+  const u32 bits = __float_as_uint(x);
+  return x != x ? kNaN : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
 
-  u32 each_half(auto function, auto... pairs) {
-    return pair_of(function(Half(pairs)...), function(Half(pairs >> 16)...));
-  }
+float saturate(float x, float most) { return x > most ? most : x < -most ? -most : x; }
+u32 pair_of(Half first, Half second) { return first | u32{second} << 16; }
 
-  float widen(Half value) { return emulator::widen(value, kFloat16); }
-  Half narrow(float value) { return kFloat16 ? to_float16(value) : to_bfloat16(value); }
-  u32 narrow_pair(float first, float second) { return pair_of(narrow(first), narrow(second)); }
+u32 each_half(auto function, auto... pairs) {
+  return pair_of(function(Half(pairs)...), function(Half(pairs >> 16)...));
+}
 
-  Half round_up_to_float16(float value) {
-    using Floats = float __attribute__((vector_size(16)));
-    return value != value ? kNaN : __builtin_ia32_vcvtps2ph(Floats{value}, /*upwards*/ 2)[0];
-  }
+float widen(Half value) { return emulator::widen(value, kFloat16); }
+Half narrow(float value) { return kFloat16 ? to_float16(value) : to_bfloat16(value); }
+u32 narrow_pair(float first, float second) { return pair_of(narrow(first), narrow(second)); }
 
-  u32 narrow_pair_to_float16(float first, float second) {
-    return pair_of(to_float16(saturate(first, 65504)), to_float16(saturate(second, 65504)));
-  }
+Half round_up_to_float16(float value) {
+  using Floats = float __attribute__((vector_size(16)));
+  return value != value ? kNaN : __builtin_ia32_vcvtps2ph(Floats{value}, /*upwards*/ 2)[0];
+}
 
-  u32 multiply_pairs(u32 a, u32 b) {
-    return each_half([](Half a, Half b) { return narrow(widen(a) * widen(b)); }, a, b);
-  }
+u32 narrow_pair_to_float16(float first, float second) {
+  return pair_of(to_float16(saturate(first, 65504)), to_float16(saturate(second, 65504)));
+}
 
-  u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
-    return each_half([](auto... x) { return narrow(fmaf(widen(x)...)); }, a, b, c);
-  }
+u32 multiply_pairs(u32 a, u32 b) {
+  return each_half([](Half a, Half b) { return narrow(widen(a) * widen(b)); }, a, b);
+}
 
-  // In a float16's fields, an e4m3 value is 2^8 times too small.
-  float widen_fp8(unsigned char value) {
-    if ((value & 0x7f) == 0x7f) return emulator::widen(kNaN, true);
-    return emulator::widen((value & 0x80) << 8 | (value & 0x7f) << 7, true) * 256;
-  }
+u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  return each_half([](auto... x) { return narrow(fmaf(widen(x)...)); }, a, b, c);
+}
 
-  uint2 fp8_to_float16_pairs(u32 bytes) {
-    const auto nth = [&](int i) { return to_float16(widen_fp8(bytes >> 8 * i)); };
-    return {pair_of(nth(0), nth(1)), pair_of(nth(2), nth(3))};
-  }
+// In a float16's fields, an e4m3 value is 2^8 times too small.
+float widen_fp8(unsigned char value) {
+  if ((value & 0x7f) == 0x7f) return emulator::widen(kNaN, true);
+  return emulator::widen((value & 0x80) << 8 | (value & 0x7f) << 7, true) * 256;
+}
 
-  unsigned char narrow_to_fp8(float value) {
-    if (value != value) return 0x7f;
-    const float magnitude = saturate(fabsf(value), 448);
-    const int exponent = ilogbf(fmaxf(magnitude, 0x1p-6f));
-    const int eighths = rintf(ldexpf(magnitude, 3 - exponent));
-    return (__float_as_uint(value) >> 24 & 0x80) | (8 * (exponent + 6) + eighths);
-  }
+uint2 fp8_to_float16_pairs(u32 bytes) {
+  const auto nth = [&](int i) { return to_float16(widen_fp8(bytes >> 8 * i)); };
+  return {pair_of(nth(0), nth(1)), pair_of(nth(2), nth(3))};
+}
 
-  u32 add_halves_from_zero(u32 a, u32 b) {
-    return each_half([](Half a, Half b) { return max(short(a + b), 0); }, a, b);
-  }
+unsigned char narrow_to_fp8(float value) {
+  if (value != value) return 0x7f;
+  const float magnitude = saturate(fabsf(value), 448);
+  const int exponent = ilogbf(fmaxf(magnitude, 0x1p-6f));
+  const int eighths = rintf(ldexpf(magnitude, 3 - exponent));
+  return (__float_as_uint(value) >> 24 & 0x80) | (8 * (exponent + 6) + eighths);
+}
 
-  u32 absolute_pair(u32 pair) { return pair & 0x7fff7fff; }
-  u32 max_halves(u32 a, u32 b) { return each_half(max<Half, Half>, a, b); }
-  u32 min_halves(u32 a, u32 b) { return each_half(min<Half, Half>, a, b); }
-  float exp2(float value) { return value < -126 ? 0 : exp2f(value); }
+u32 add_halves_from_zero(u32 a, u32 b) {
+  return each_half([](Half a, Half b) { return max(short(a + b), 0); }, a, b);
+}
 
-  // memory.cuh
+u32 absolute_pair(u32 pair) { return pair & 0x7fff7fff; }
+u32 max_halves(u32 a, u32 b) { return pair_of(max(Half(a), Half(b)), max(a, b) >> 16); }
+u32 min_halves(u32 a, u32 b) { return pair_of(min(Half(a), Half(b)), min(a, b) >> 16); }
+float exp2(float value) { return value < -126 ? 0 : exp2f(value); }
 
-  template <class T>
-  T load(const T* from) {
-    emulator::require_aligned(from, sizeof(T));
-    return *from;
-  }
+// memory.cuh
 
-  template <class T>
-  void store(T * to, T value) {
-    emulator::require_aligned(to, sizeof(T));
-    *to = value;
-    emulator::progress();
-  }
+template <class T>
+T load(const T* from) {
+  emulator::require_aligned(from, sizeof(T));
+  return *from;
+}
 
-  u32 load_acquire(const u32* counter) { return emulator::poll(), load(counter); }
-  void increment_release(u32 * counter) { store(counter, *counter + 1); }
-  uint4 load_system(const uint4* from) { return load(from); }
-  void store_system(u16 * to, u16 value) { store(to, value); }
-  void store_system(uint4 * to, uint4 value) { store(to, value); }
-  u32 load_acquire_system(const u32* flag) { return load(flag); }
-  void store_release_system(u32 * flag, u32 value) { store(flag, value); }
-  void store_to_host(void* to, uint4 value) { store(static_cast<uint4*>(to), value); }
+template <class T>
+void store(T* to, T value) {
+  emulator::require_aligned(to, sizeof(T));
+  *to = value;
+  emulator::progress();
+}
 
-  // mma.cuh
+u32 load_acquire(const u32* counter) { return emulator::poll(), load(counter); }
+void increment_release(u32* counter) { store(counter, *counter + 1); }
+uint4 load_system(const uint4* from) { return load(from); }
+void store_system(u16* to, u16 value) { store(to, value); }
+void store_system(uint4* to, uint4 value) { store(to, value); }
+u32 load_acquire_system(const u32* flag) { return load(flag); }
+void store_release_system(u32* flag, u32 value) { store(flag, value); }
+void store_to_host(void* to, uint4 value) { store(static_cast<uint4*>(to), value); }
 
-  template <bool kInFloat16>
-  void mma(float (&acc)[4], uint4 a, u32 b0, u32 b1) {
-    emulator::mma(acc, &a.x, b0, b1, kInFloat16);
-  }
+// mma.cuh
 
-  u32 movmatrix_transpose(u32 pair) { return emulator::transpose(pair); }
+template <bool kInFloat16>
+void mma(float (&acc)[4], uint4 a, u32 b0, u32 b1) {
+  emulator::mma(acc, &a.x, b0, b1, kInFloat16);
+}
 
-  uint4 ldmatrix(const void* from) {
-    uint4 matrices;
-    emulator::load_matrices(&matrices.x, from, false);
-    return matrices;
-  }
+u32 movmatrix_transpose(u32 pair) { return emulator::transpose(pair); }
 
-  uint4 ldmatrix_transposed(const void* from) {
-    uint4 matrices;
-    emulator::load_matrices(&matrices.x, from, true);
-    return matrices;
-  }
+uint4 ldmatrix(const void* from) {
+  uint4 matrices;
+  emulator::load_matrices(&matrices.x, from, false);
+  return matrices;
+}
 
-  // registers.cuh
+uint4 ldmatrix_transposed(const void* from) {
+  uint4 matrices;
+  emulator::load_matrices(&matrices.x, from, true);
+  return matrices;
+}
 
-  u32 lane() { return threadIdx.x % 32; }
+// registers.cuh
 
-  template <int kCount>
-  void grow_registers() {}
+u32 lane() { return threadIdx.x % 32; }
 
-  template <int kCount>
-  void shrink_registers() {}
+template <int kCount>
+void grow_registers() {}
+
+template <int kCount>
+void shrink_registers() {}
 
 }  // namespace ptx
 }  // namespace mpk
