@@ -82,6 +82,7 @@ def test_a_dropped_kv_page_does_not_match(rig):
     assert rig.error(rig.step(), fields=["logits"]) > 2
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 8, 9, 16, 17, 25, 32])
 def test_every_batch_row_matches(rig, rows):
     assert rig.worst_error([1 + row * 37 % 101 for row in range(rows)]) <= 1
@@ -156,6 +157,7 @@ def test_a_row_does_not_depend_on_its_batch(sizes):
     assert torch.equal(rig.step().logits, whole.flip(0))
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("sms", [2, 7])
 def test_ragged_attention_is_dispatched_at_run_time_to_the_same_bits(device, sms):
     rig = Rig(make_model("qwen3", device), sms).start([5, 1200, 40, 700, 0, 9])
@@ -173,6 +175,7 @@ def test_ragged_attention_is_dispatched_at_run_time_to_the_same_bits(device, sms
     assert rig.decoder.tasks_run()["dynamic"] == repeats * 2 * 2 * (items - parts)
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("block_size", [16, 64])
 def test_stale_kv_is_ignored_around_block_edges(rig, block_size):
     pasts = [edge * block_size + offset for edge in (1, 2) for offset in (-2, -1, 0, 1)]
@@ -182,6 +185,7 @@ def test_stale_kv_is_ignored_around_block_edges(rig, block_size):
     assert clean_error <= 1 and torch.equal(rig.step().logits, stale.logits)
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("length", [0, 1])
 def test_a_padding_row_writes_no_kv(rig, length):
     inputs = rig.start([5, 40, 16, 9]).inputs

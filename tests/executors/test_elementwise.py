@@ -97,6 +97,7 @@ def test_a_mixture_and_its_shared_expert_may_be_hooked():
     assert Rig(hooked(model, *cases)[0]).worst_error([9, 30]) <= 1
 
 
+@pytest.mark.emulated
 def test_a_rank_pushes_an_elementwise_piece_to_its_peers(device):
     model, _ = hooked(make_model("llama", device), (f"{MLP}.down_proj", lambda y, v: y * v(256)))
     rig = rig_of(model, ranks=2)

@@ -18,12 +18,13 @@ from vllm_mpk.ir.specs import GateOrder
 from vllm_mpk.ops.experts import MAX_EXPERTS, MAX_TOP_K, Experts
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.build import kernel_source
+from vllm_mpk.runtime.cuda import CudaExecutor
 
 EXPERTS, TOP_K = 70, 2  # of the steered model: over two warps' lanes, and no power of two
 
 
 def assert_matches(model, pasts=(39, 0, 130, *range(20, 49)), **options):
-    """On the GPU, the first rows must also keep their bits in a smaller batch."""
+    """On the megakernel, the first rows must also keep their bits in a smaller batch."""
     rig = Rig(model, **options)
     with recording_routers(model) as recorded:
         rig.start(pasts)
@@ -34,7 +35,7 @@ def assert_matches(model, pasts=(39, 0, 130, *range(20, 49)), **options):
     print(f"{clear.count(False)} of {len(clear)} rows are left out as near ties")
     outputs = rig.step()
     assert sum(clear) >= len(clear) / 4 and rig.error(outputs, clear) <= 1
-    for rows in (1, 8, 13) if rig.decoder.backend == "cuda" else ():
+    for rows in (1, 8, 13) if isinstance(rig.decoder.executors[0], CudaExecutor) else ():
         assert torch.equal(rig.decoder.step(rows, max(pasts) + 1).logits, outputs.logits[:rows])
 
 
@@ -48,6 +49,7 @@ def test_experts_of_several_chunks_and_odd_sizes_match(device):
     assert_matches(make_other("qwen2_moe", device, num_experts=3, **sizes), sms=5)
 
 
+@pytest.mark.emulated
 def test_the_most_experts_and_choices_match(device):
     sizes = {"num_experts": MAX_EXPERTS, "num_experts_per_tok": MAX_TOP_K, "intermediate_size": 8}
     rig = steered(
@@ -136,6 +138,7 @@ def test_rows_on_different_experts_match(device, rows):
     assert rig.decoder.experts_read() == 2 * rows
 
 
+@pytest.mark.emulated
 def test_a_busy_expert_between_quiet_ones_matches(device):
     rig = steered([[35, 2 * row + 2] for row in range(32)], device)
     assert rig.error(rig.step()) <= 1
@@ -194,6 +197,7 @@ def test_the_guess_is_the_router_on_the_layers_input(monkeypatch):
     torch.testing.assert_close(guesses[0], normed @ layer.mlp.gate.weight.T)
 
 
+@pytest.mark.emulated
 def test_a_burst_routes_each_iteration_afresh(device):
     rig = Rig(make_other("qwen3_moe", device)).start([9, 30, 17], steps=4)
     tokens, counts, _ = rig.decoder.burst([Sampling(4), Sampling(1), Sampling(4)], 31)

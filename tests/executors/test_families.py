@@ -30,6 +30,7 @@ def test_lengths_on_both_sides_of_a_window_match(device, window):
     assert rig.worst_error(pasts) > 1
 
 
+@pytest.mark.emulated
 def test_what_has_left_the_window_is_never_read(device):
     rig = Rig(make_other("mistral", device)).start([100], block_size=1)
     before = rig.step().logits
@@ -69,6 +70,7 @@ def test_more_heads_than_a_task_holds_match(device, size):
     assert Rig(model).worst_error([SPLIT_FROM + 70, 3, 17]) <= 1
 
 
+@pytest.mark.emulated
 def test_unfused_norms_with_an_offset_match(device):
     rig = Rig(make_other("gemma3_text", device), tuning=Tuning(fused_norms=False, polled=False))
     assert rig.worst_error([39, 7]) <= 1

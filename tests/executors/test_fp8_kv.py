@@ -30,6 +30,7 @@ def rig(device):
     return shared_rig(device)
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("block_size", [1, 16, 48])
 def test_lengths_around_every_edge_match(rig, block_size):
     pasts = [0, 1, 31, 32, 33, 63, 64, 65, 97, 290]
@@ -48,6 +49,7 @@ def test_other_head_sizes_and_windows_match(device, name):
     assert rig_for(make_other(name, device)).worst_error([20, 130, 530]) <= 1
 
 
+@pytest.mark.emulated
 def test_float16_matches(device):
     model = make_model("qwen3", device, torch.float16)
     assert rig_for(model).worst_error([20, 130]) <= 1

@@ -52,10 +52,11 @@ def test_a_weight_is_its_value_times_its_blocks_scale(format):
 def test_sizes_that_no_block_divides_match(device, format):
     model = with_uneven_blocks(make_model("llama", device, mlp_bias=True, **ODD))
     rig = Rig(quantize(model, lambda path: format))
-    for pasts in BATCHES if device == "cuda" else BATCHES[:2]:
+    for pasts in BATCHES if device != "cpu" else BATCHES[:2]:
         assert rig.worst_error(pasts) <= 1
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("dtype", [None, pytest.param(torch.float16, marks=pytest.mark.slow)])
 def test_formats_mix_in_one_model(device, dtype):
     def format_of(path):
@@ -127,7 +128,7 @@ def test_experts_match(device, name, format, sizes):
     experts = {"num_local_experts": 3} if name == "mixtral" else {"num_experts": 3}
     model = with_uneven_blocks(make_other(name, device, num_experts_per_tok=3, **experts, **sizes))
     rig = Rig(quantize(model, lambda path: None if path.endswith("gate.weight") else format))
-    for pasts in BATCHES if device == "cuda" else BATCHES[:2]:
+    for pasts in BATCHES if device != "cpu" else BATCHES[:2]:
         assert rig.worst_error(pasts) <= 1
 
 
@@ -143,11 +144,12 @@ def test_scales_are_read_in_place_by_their_strides(device):
     assert rig.error(rig.step(), fields=["logits"]) > 2
 
 
+@pytest.mark.emulated
 def test_a_rows_bits_do_not_depend_on_its_batch(device):
     rig = Rig(quantize(make_model("qwen3", device), lambda path: FP8_BLOCKS))
-    rig.start([11 + row for row in range(32 if device == "cuda" else 3)], steps=3)
+    rig.start([11 + row for row in range(32 if device != "cpu" else 3)], steps=3)
     whole = rig.step().logits
-    if device == "cuda":
+    if device != "cpu":
         for rows in (1, 2, 3, 8, 16):
             assert torch.equal(rig.decoder.step(rows, 50).logits, whole[:rows])
     burst = rig.decoder.burst([Sampling(budget=2)] * len(whole), 50)

@@ -100,6 +100,7 @@ def test_a_burst_samples_over_all_ranks_vocabularies(device, ranks):
             rig.inputs.token_ids[0] = token
 
 
+@pytest.mark.emulated
 def test_nan_from_one_rank_reaches_all_and_stalls_none(device):
     rig = rig_of(make_model("qwen3", device, torch.bfloat16), 2).start([5])
     weights = rig.decoder.ranks.decoders[1].graph.weights

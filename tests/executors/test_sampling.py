@@ -74,7 +74,7 @@ def chi_squared_p(tokens, distribution):
 def test_frequencies_fit_the_exact_distribution(device, sampling):
     order = torch.randperm(61, generator=torch.Generator().manual_seed(0))
     rig, logits = with_logits(device, torch.linspace(4, -8, 61)[order])
-    tokens = draw(rig, sampling, range(2400 if device == "cpu" else 16000))
+    tokens = draw(rig, sampling, range(16000 if device == "cuda" else 2400))
     assert chi_squared_p(tokens, exact_distribution(logits, sampling)) > 1e-3
     wrong = sampling._replace(temperature=sampling.temperature * 1.5)
     assert chi_squared_p(tokens, exact_distribution(logits, wrong)) < 1e-3
@@ -165,6 +165,7 @@ def right_tokens(logits, sampling):
     return {int(tokens[scores[:count].argmax()]) for count in range(kept(0.999), kept(1.001) + 1)}
 
 
+@pytest.mark.emulated
 def test_extreme_settings_draw_what_exact_arithmetic_draws(device):
     order = torch.randperm(61, generator=torch.Generator().manual_seed(0))
     rig, logits = with_logits(device, torch.linspace(9, -3, 61)[order])
@@ -211,6 +212,7 @@ def test_tokens_and_kv_do_not_depend_on_the_burst_length(device, pasts):
         assert torch.equal(other_tokens, tokens) and torch.equal(other_cache, cache)
 
 
+@pytest.mark.emulated
 def test_a_burst_matches_transformers_on_its_own_tokens(device):
     rig = shared_rig(device).start([12, 40], steps=8)
     burst = rig.decoder.burst([Sampling(budget=7), CHAT._replace(budget=7)], 41)
