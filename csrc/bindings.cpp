@@ -21,13 +21,15 @@ PYBIND11_MODULE(_C, module) {
   PYBIND11_NUMPY_DTYPE(Sampling, seed, temperature, top_p, min_p, top_k, budget, stops);
   PYBIND11_NUMPY_DTYPE(Step, token_ids, positions, lengths, slots, block_table, block_table_stride,
                        sampled, counts, block_size, rows, burst, sampling);
+  PYBIND11_NUMPY_DTYPE(Speculation, query_starts, requests, is_synthetic, acceptance, history_rows,
+                       tokens, counts, accepted, drafts);
   PYBIND11_NUMPY_DTYPE(Fault, wait, sm, task, event);
   PYBIND11_NUMPY_DTYPE(Span, begin_ns, end_ns, begin_cycle, end_cycle, dependency_cycles,
                        data_cycles);
   PYBIND11_NUMPY_DTYPE(Peers, offsets, arrivals, probes, rank, timeout_ticks);
   PYBIND11_NUMPY_DTYPE(Launch, tasks, queue_starts, signals, bindings, counters, epochs, pools,
                        claims, fault, end_event, end_count, counted_events, zero, step, spans,
-                       peers);
+                       peers, speculation);
 
   module.attr("HEADER") = py::dtype::of<Header>();
   module.attr("BUFFER") = py::dtype::of<Buffer>();

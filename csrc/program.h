@@ -27,7 +27,8 @@ using DevicePointer = u64;
 
 constexpr u32 kMagic = 0x314b504d;  // "MPK1"
 constexpr u32 kNone = 0xffffffff;
-constexpr int kMaxRows = 32;  // A lane of the scheduler warp holds each row.
+constexpr int kMaxRows = 32;  // A row is a token. A lane of the scheduler warp holds each.
+constexpr int kMaxSpeculating = kMaxRows / 2;  // A request with a draft has at least two rows.
 constexpr int kMaxBurst = 16;
 constexpr int kMaxStops = 9;
 constexpr int kMaxRanks = 8;
@@ -96,11 +97,12 @@ struct Sampling {
   int stops[kMaxStops];  // Unused ones are -1.
 };
 
-// The engine describes one decode step with this. A row whose slot is negative is padding.
+// The engine describes one decode step with this. A row whose slot is negative is padding. Lengths
+// and the block table are by request, and the rest is by row.
 struct Step {
   DevicePointer<const int> token_ids;
   DevicePointer<const i64> positions;
-  DevicePointer<const int> lengths;  // They count the new token.
+  DevicePointer<const int> lengths;  // They count the new tokens.
   DevicePointer<const i64> slots;
   DevicePointer<const int> block_table;
   i64 block_table_stride;
@@ -109,6 +111,21 @@ struct Step {
   u32 block_size, rows;
   u32 burst;  // It samples this many iterations. With 0, one iteration ends at the logits.
   Sampling sampling[kMaxRows];
+};
+
+// A step has this too if a request may have several rows. In whole rounds, Step::burst counts the
+// rounds, and Step::sampled gets each row's own draw.
+struct Speculation {
+  DevicePointer<const int> query_starts;  // Request i has rows from entry i up to entry i + 1.
+  u32 requests;
+  // The rest is for whole rounds.
+  u32 is_synthetic;
+  float acceptance[kMaxRows];         // Synthetic acceptance takes draft j at this rate.
+  u32 history_rows[kMaxSpeculating];  // Each request has this row of the token history.
+  DevicePointer<i64> tokens;          // [requests][rounds * (drafts + 1)], packed
+  DevicePointer<int> counts;          // [requests]
+  DevicePointer<int> accepted;        // [requests][rounds], -1 if the request had stopped
+  DevicePointer<i64> drafts;          // [requests][drafts], for the next step
 };
 
 enum Wait : u32 { kNoWait, kEventWait, kQueueWait, kRingWait, kPeerWait };
@@ -153,6 +170,7 @@ struct Launch {
   Step step;
   DevicePointer<Span> spans;  // [tasks][kWorkerWarps], for the traced kernel only
   Peers peers;
+  Speculation speculation;
 };
 
 }  // namespace mpk

@@ -45,13 +45,13 @@ struct KvCache {
       return {};
   }
 
-  // A layer has a block table of its own if the model's layers have different sliding windows.
+  // A layer has a block table of its own if the engine may keep it apart from the others.
   static __device__ const int* block_table(const Role& role, u32 row) {
     const Step& step = role.launch.step;
     if constexpr (Op::block_table != kAbsent)
-      return role.operand<int>(Op::block_table, row);
+      return role.operand<int>(Op::block_table, role.request_of(row));
     else
-      return step.block_table + row * step.block_table_stride;
+      return step.block_table + role.request_of(row) * step.block_table_stride;
   }
 
   // Lane i gets the id of the i-th KV block from `position` on, or of the item's last.
@@ -92,12 +92,25 @@ struct KvCache {
     store(value, worker.operand<char>(Op::value_cache) + offset);
   }
 
- private:
+  // The head comes from as_stored, so nothing is rounded.
   static __device__ void store(const Head<Op>& head, char* to) {
     if constexpr (kIsFp8)
       head.store(to, ptx::narrow_to_fp8);
     else
       head.store(reinterpret_cast<Half*>(to), ptx::narrow);
+  }
+
+  // This reads back what store wrote to shared memory.
+  static __device__ Head<Op> load_stored(const char* from, u32 lane) {
+    Head<Op> head;
+#pragma unroll
+    for (int j = 0; j < Head<Op>::kPerLane; ++j) {
+      if constexpr (kIsFp8)
+        head.at[j] = ptx::widen_fp8(from[lane + 32 * j]);
+      else
+        head.at[j] = ptx::widen(reinterpret_cast<const Half*>(from)[lane + 32 * j]);
+    }
+    return head;
   }
 };
 

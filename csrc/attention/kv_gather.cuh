@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/kv_cache.cuh"
+#include "attention/splits.cuh"
 #include "runtime/loader.cuh"
 
 namespace mpk {
@@ -59,10 +60,11 @@ class KvGather {
   // The lane's j-th vector is at this byte of a position's key and value.
   __device__ u32 column(int j) const { return (lane % kGroupLanes + kGroupLanes * j) * 16; }
 
-  // Lane i gets the offset of the slice's position i. Slots past the end may hold anything, even
-  // NaN, so the last position stands in for them.
+  // Lane i gets the offset of the slice's position i. Slots before the window or past the end may
+  // hold anything, even NaN, so the nearest position within stands in for them.
   __device__ i64 locate_slice(u32 first) {
-    const u32 position = min(first + lane, item.end - 1);
+    const u32 start = Op::kWindow ? window_start<Op>(loader.shared.rows[item.row].past) : 0;
+    const u32 position = min(max(first + lane, start), item.end - 1);
     const u32 entry = position / block_size;
     if (__any_sync(kAllLanes, entry >= first_entry + 32)) {
       first_entry = first / block_size;

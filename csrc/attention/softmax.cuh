@@ -1,5 +1,5 @@
-// This is one warp's online softmax, as in FlashAttention, for up to eight query heads that share a
-// KV head. Scores are fp32, and are scaled by log2(e) so that the exponentials are base 2.
+// This is one warp's online softmax, as in FlashAttention, for up to eight queries that share a KV
+// head. Scores are fp32, and are scaled by log2(e) so that the exponentials are base 2.
 //
 // Both GEMMs are transposed, which makes the heads the MMA's narrow side, N = 8:
 //
@@ -31,7 +31,6 @@ namespace mpk {
 template <class Op>
 struct OnlineSoftmax {
   static constexpr int kHeadSize = Op::kHeadSize;
-  static constexpr int kPitch = KvCache<Op>::kPitch;
   static constexpr bool kIsFp8 = KvCache<Op>::kIsFp8;
   static constexpr bool kInFloat16 = kFloat16 || kIsFp8;
   static constexpr int kScoreTiles = Op::kSlicePositions / MMA_M;
@@ -49,9 +48,14 @@ struct OnlineSoftmax {
     return kIsFp8 ? ptx::narrow_pair_to_float16(first, second) : ptx::narrow_pair(first, second);
   }
 
-  template <int kWidth>
-  static __device__ void load_queries(Queries& queries, const Half (&heads)[MMA_N][kWidth],
-                                      u32 lane) {
+  // Shared memory holds a query in this form. The padding spreads queries over the banks.
+  using StoredQuery = Half[kHeadSize + 8];
+
+  static __device__ void store_query(const Head<Op>& query, StoredQuery& to) {
+    query.store(to, [](float x) { return narrow_pair(x, 0); });
+  }
+
+  static __device__ void load_queries(Queries& queries, const StoredQuery* heads, u32 lane) {
 #pragma unroll
     for (int j = 0; j < kHeadSize / 32; ++j) {
       if constexpr (kIsFp8) {
@@ -76,8 +80,11 @@ struct OnlineSoftmax {
       return __fmul_rn(dot, key_scale * (Op::kScale * kLog2E));
   }
 
-  // This takes in one slice of a ring stage, of which only the first `positions` count.
-  __device__ void update(const char* slice, u32 positions, u32 lane, const Queries& queries,
+  // This takes in one slice. The lane's h-th query sees its i-th position if `is_visible(i, h)`,
+  // and one that sees none keeps its bits. MMA tile t's position i has its byte b at `locate(t, i,
+  // b)`.
+  template <class Locate, class IsVisible>
+  __device__ void update(Locate locate, IsVisible is_visible, u32 lane, const Queries& queries,
                          float key_scale) {
     // Compute S^T = K * Q^T.
     float scores[kScoreTiles][4] = {};
@@ -85,7 +92,7 @@ struct OnlineSoftmax {
     for (int j = 0; j < kHeadSize / 32; ++j) {
 #pragma unroll
       for (int t = 0; t < kScoreTiles; ++t) {
-        const auto [first, second] = load_keys(slice + MMA_M * t * kPitch, j, lane);
+        const auto [first, second] = load_keys(locate(t, lane % 16, lane / 16 * 16), j);
         ptx::mma<kInFloat16>(scores[t], first, queries[j].x, queries[j].y);
         ptx::mma<kInFloat16>(scores[t], second, queries[j].z, queries[j].w);
       }
@@ -100,22 +107,23 @@ struct OnlineSoftmax {
       float new_max = running_max[h];
 #pragma unroll
       for (int i = 0; i < 2 * kScoreTiles; ++i) {
-        const bool is_visible = 8 * i + lane / 4 < positions;
-        score(i) = is_visible ? to_score(score(i), key_scale) : ptx::minus_infinity();
+        const bool counts = is_visible(8 * i + lane / 4, h);
+        score(i) = counts ? to_score(score(i), key_scale) : ptx::minus_infinity();
         new_max = fmaxf(new_max, score(i));
       }
       new_max = ptx::warp_max</*kStride=*/4>(new_max);
 
-      // Replace the scores with P = exp2(S - max).
+      // Replace the scores with P = exp2(S - max). A lone row sees some of every slice.
+      const float shift = kMaxQueries > 1 && new_max == ptx::minus_infinity() ? 0 : new_max;
       float sum = 0;
 #pragma unroll
       for (int i = 0; i < 2 * kScoreTiles; ++i) {
-        score(i) = ptx::exp2(score(i) - new_max);
+        score(i) = ptx::exp2(score(i) - shift);
         sum += score(i);
       }
 
       // Rescale what was summed under the old max.
-      const float rescale = ptx::exp2(running_max[h] - new_max);
+      const float rescale = ptx::exp2(running_max[h] - shift);
       running_max[h] = new_max;
       running_sum[h] = fmaf(running_sum[h], rescale, sum);
 #pragma unroll
@@ -130,24 +138,34 @@ struct OnlineSoftmax {
     for (int t = 0; t < kScoreTiles; ++t) {
       const u32 b0 = ptx::movmatrix_transpose(narrow_pair(scores[t][0], scores[t][1]));
       const u32 b1 = ptx::movmatrix_transpose(narrow_pair(scores[t][2], scores[t][3]));
+      const char* values =
+          locate(t, lane / 16 * 8 + lane % 8, KvCache<Op>::kHeadBytes + lane / 8 % 2 * 16);
 #pragma unroll
       for (int j = 0; j < kHeadSize / 32; ++j) {
-        const auto [first, second] = load_values(slice + MMA_K * t * kPitch, j, lane);
+        const auto [first, second] = load_values(values, j);
         ptx::mma<kInFloat16>(output[2 * j], first, b0, b1);
         ptx::mma<kInFloat16>(output[2 * j + 1], second, b0, b1);
       }
     }
   }
 
+  // The result depends on every read that update made (see Worker::release_stage_after).
+  __device__ u32 read_bits() const {
+    u32 bits = 0;
+#pragma unroll
+    for (const auto& acc : output) bits |= __float_as_uint(acc[0]);
+    return bits;
+  }
+
  private:
-  // These are the A operands of two MMAs: 16 positions, and 32 of d from 32 j on.
+  // These are the A operands of two MMAs: 16 positions, and 32 of d from 32 j on. Each lane gives
+  // an address in one position.
   struct Operands {
     uint4 first;
     uint4 second;
   };
 
-  static __device__ Operands load_keys(const char* positions, int j, u32 lane) {
-    const char* from = positions + lane % 16 * kPitch + lane / 16 * 16;
+  static __device__ Operands load_keys(const char* from, int j) {
     if constexpr (kIsFp8) {
       const auto widen = [](u32 low_row, u32 high_row) -> uint4 {
         const uint2 low = ptx::fp8_to_float16_pairs(low_row);
@@ -161,9 +179,7 @@ struct OnlineSoftmax {
     }
   }
 
-  static __device__ Operands load_values(const char* positions, int j, u32 lane) {
-    const u32 position = lane / 16 * 8 + lane % 8;
-    const char* from = positions + position * kPitch + KvCache<Op>::kHeadBytes + lane / 8 % 2 * 16;
+  static __device__ Operands load_values(const char* from, int j) {
     if constexpr (kIsFp8) {
       const auto widen = [](u32 early, u32 late) -> uint4 {
         // Sort the bytes by d first, and by position second.

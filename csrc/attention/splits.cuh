@@ -13,17 +13,23 @@ namespace mpk {
 template <class Op>
 constexpr int kPartialWidth = Op::kHeadSize + Op::kPartialExtra;
 
-// This is the first cached position in the sliding window of a row's new token.
+// This is the first position in the sliding window of a row's new token.
 template <class Op>
 __device__ u32 window_start(u32 past) {
   return Op::kWindow && past >= Op::kWindow ? past + 1 - Op::kWindow : 0;
 }
 
-// No split is empty, unless the row sees no past.
+// No split is empty, unless the row sees no past. The first begins on a whole slice, at or before
+// the window, so that neighbouring positions are mostly cut alike. The last takes what is left.
 template <class Op>
 struct Splits {
   u32 length;  // Every split but the last has this many positions.
   u32 count;
+
+  static __device__ u32 begin(u32 past) {
+    const u32 start = window_start<Op>(past);
+    return Op::kWindow > 1 ? start - start % Op::kSlicePositions : start;
+  }
 
   __device__ explicit Splits(u32 past) : length(past - window_start<Op>(past)), count(1) {
     const u32 visible = length;

@@ -39,8 +39,7 @@ __device__ __forceinline__ void run_megakernel(const Launch& launch) {
   Shared& shared = shared_memory[0];
   const u32 first_task = launch.queue_starts[blockIdx.x];
   const u32 end_task = launch.queue_starts[blockIdx.x + 1];
-  if (threadIdx.x < launch.step.rows)
-    shared.rows[threadIdx.x] = initial_row(launch.step, threadIdx.x);
+  if (threadIdx.x < launch.step.rows) shared.init_row(launch, threadIdx.x);
   const u32 iterations = max(launch.step.burst, 1u);
   if (threadIdx.x == 32) {
     shared.total_tasks = iterations * (end_task - first_task);

@@ -28,6 +28,9 @@ struct Role {
   __device__ u32 body() const { return current().task.body; }
   __device__ Arguments arguments() const { return current().task.arguments; }
   __device__ u32 rows() const { return launch.step.rows; }
+  __device__ u32 request_of(u32 row) const {
+    return kMaxQueries == 1 ? row : shared.siblings[row].request;
+  }
 
   // An operand's id is a constant such as Op::input.
   __device__ bool has(int id) const { return id != kAbsent && current().operands[id].address; }

@@ -1,16 +1,27 @@
-// A row is one request of the batch. The engine describes the rows of a burst's first iteration,
+// A row is one new token of the batch. The engine describes the rows of a burst's first iteration,
 // and each SM's scheduler then advances them by one token an iteration.
+//
+// A request has one row, unless drafts follow its token. Its rows are then consecutive.
 #pragma once
 
 #include "ptx/memory.cuh"
 
 namespace mpk {
 
+constexpr u32 kMaxQueries = MPK_MAX_QUERIES;  // A request has at most this many rows.
+
 struct Row {
   i64 slot;  // The new token's key and value go to this slot of the KV cache.
   int token;
   int position;
-  u32 past;  // The KV cache already holds this many positions.
+  u32 past;  // This many positions precede it. The KV cache holds all but its siblings'.
+};
+
+// A row's siblings are the other rows of its request. An idle row has none.
+struct Siblings {
+  unsigned char request;
+  unsigned char earlier;
+  unsigned char later;
 };
 
 // A row is idle if it is padding or has stopped. It computes on token 0 alone, and writes no KV.
@@ -20,6 +31,24 @@ __device__ inline Row initial_row(const Step& step, u32 row) {
   const Row live{step.slots[row], step.token_ids[row], static_cast<int>(step.positions[row]),
                  static_cast<u32>(max(step.lengths[row] - 1, 0))};
   return live.slot >= 0 ? live : idle_row();
+}
+
+// Rows past the last request's end get no request's index.
+__device__ inline Siblings initial_siblings(const Speculation& speculation, u32 row) {
+  const int* starts = speculation.query_starts;
+  unsigned char request = 0;
+  for (u32 i = 1; i <= speculation.requests; ++i) request += static_cast<u32>(starts[i]) <= row;
+  if (request == speculation.requests) return {request};
+  return {request, static_cast<unsigned char>(row - starts[request]),
+          static_cast<unsigned char>(starts[request + 1] - 1 - row)};
+}
+
+// An engine marks a missing draft with a negative token, which is read as token 0.
+__device__ inline Row initial_row(const Launch& launch, u32 row, Siblings siblings) {
+  const Step& step = launch.step;
+  if (siblings.request == launch.speculation.requests || step.slots[row] < 0) return idle_row();
+  return {step.slots[row], max(step.token_ids[row], 0), static_cast<int>(step.positions[row]),
+          static_cast<u32>(step.lengths[siblings.request] - 1 - siblings.later)};
 }
 
 // The result lacks only the token, which has not been sampled yet. The block table covers a row's

@@ -38,7 +38,7 @@ struct alignas(16) QueuedTask {
 };
 
 // An item is a part of a task that is cut at run time. For attention it is positions [begin, end)
-// of one row. For experts it is outputs [begin, end) for a list of choices.
+// for one group of rows. For experts it is outputs [begin, end) for a list of choices.
 struct alignas(16) Item {
   union {
     u32 row;  // The value kNone ends the task, for either kind of item.
@@ -90,6 +90,18 @@ struct Shared {
   ptx::Barrier empty_barriers[kStages];
   // List i belongs to `items[i]`, whose barriers guard it.
   Choice choices[kItemQueueSize][kMaxRows];
+  Siblings siblings[kMaxRows];  // They are set only if kMaxQueries is above 1.
+
+  // Thread i calls this for row i, at the start of a launch.
+  __device__ void init_row(const Launch& launch, u32 row) {
+    if constexpr (kMaxQueries == 1) {
+      rows[row] = initial_row(launch.step, row);
+    } else {
+      const Siblings found = initial_siblings(launch.speculation, row);
+      rows[row] = initial_row(launch, row, found);
+      siblings[row] = rows[row].slot < 0 ? Siblings{} : found;
+    }
+  }
 
   // One thread calls this before any warp uses a barrier. A warp counts as one arrival.
   __device__ void init_barriers() {

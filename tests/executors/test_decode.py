@@ -152,7 +152,7 @@ def test_a_row_does_not_depend_on_its_batch(sizes):
     whole = rig.step().logits
     for rows in (1, 2, 3, 4, 5, 16, 17):
         assert torch.equal(rig.decoder.step(rows, 201 if rows == 1 else 1001).logits, whole[:rows])
-    for tensor in rig.inputs:
+    for tensor in rig.inputs[:5]:
         tensor.copy_(tensor.flip(0))
     assert torch.equal(rig.step().logits, whole.flip(0))
 
@@ -235,7 +235,7 @@ def test_sglangs_kv_layout_matches(pasts):
     rig.decoder.bind(caches, inputs)
     for step in range(3):
         rig.advance(min(step, 1))
-        for tensor in inputs:
+        for tensor in inputs[:5]:
             tensor[rows:] = 0
         inputs.lengths[rows:] = 1
         before = pools[-1][1].nan_to_num(7)

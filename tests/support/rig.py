@@ -8,6 +8,7 @@ import torch
 from cubins import decoder_on_demand
 from harness.side_by_side import SideBySide
 from models import error_ratio
+from torch.utils._pytree import tree_map
 from transformers import DynamicCache
 
 from vllm_mpk.frontend.transformers import trace_causal_lm
@@ -54,6 +55,23 @@ def forward(model, tokens, positions, kv_scales=None):
     )
     kv = torch.stack([torch.cat([layer.keys[0], layer.values[0]], -1) for layer in cache.layers])
     return Forward(output.logits[0].float(), output.hidden_states[-1][0].float(), kv)
+
+
+def inputs_for(tokens, pasts, block_table, block_size):
+    """Returns a step in which each request brings these tokens, after a past of this length."""
+    device, counts = block_table.device, torch.tensor(list(map(len, tokens)))
+    positions = torch.cat([past + torch.arange(n) for past, n in zip(pasts, counts, strict=True)])
+    requests = torch.arange(len(counts)).repeat_interleave(counts)
+    blocks = block_table.cpu()[requests, positions // block_size]
+    inputs = StepInputs(
+        torch.cat(tokens).int(),
+        positions,
+        (torch.tensor(pasts) + counts).int(),
+        blocks * block_size + positions % block_size,
+        block_table,
+        torch.tensor([0, *counts.cumsum(0)], dtype=torch.int),
+    )
+    return StepInputs._make(x.to(device) for x in inputs)
 
 
 class Rig:
@@ -141,7 +159,7 @@ class Rig:
 
     def step(self, longest=None):
         outputs = self.decoder.step(len(self.pasts), longest or max(self.pasts) + 1)
-        return type(outputs)(*(tensor.clone() for tensor in outputs))
+        return tree_map(torch.clone, outputs)
 
     def error(self, outputs, rows=slice(None), fields=("logits", "hidden")):
         """The result is at most 1 if the outputs match."""

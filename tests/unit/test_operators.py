@@ -80,7 +80,7 @@ def test_a_misspelt_operand_is_an_error():
         (
             AttentionSpec(name="it", layer="0", scale=1.0),
             attention.require_supported,
-            {"name", "layer", "scale", "window", "soft_cap"},
+            {"name", "layer", "scale", "window", "soft_cap", "sees_later_queries"},
         ),
         (
             MoESpec(name="it"),

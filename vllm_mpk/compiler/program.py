@@ -1,6 +1,6 @@
 """A verified program, which is the only kind that an executor takes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -29,6 +29,8 @@ class Program:
     logits: Result
     hidden: Result
     residual: Result
+    named: Mapping[str, Result]
+    max_queries: int
     dtype: torch.dtype
     tuning: Tuning
     target: Target
@@ -46,8 +48,8 @@ class Program:
         return Sections.from_bytes(self.code)
 
     @property
-    def results(self) -> tuple[Result, Result, Result]:
-        return self.logits, self.hidden, self.residual
+    def results(self) -> tuple[Result, ...]:
+        return self.logits, self.hidden, self.residual, *self.named.values()
 
     @property
     def size(self) -> dict[str, int]:

@@ -18,6 +18,7 @@ from vllm_mpk.ops.elementwise import materialize
 from vllm_mpk.ops.registry import Rule
 
 # It maps token ids and positions to the step's results: "hidden", and "logits" or "residual".
+# Any other becomes a named result.
 Forward = Callable[[torch.Tensor, torch.Tensor], dict[str, torch.Tensor]]
 
 
@@ -40,10 +41,11 @@ def trace(model: nn.Module, forward: Forward, rules: Mapping[str, Rule], rank: R
     values = _interpret(traced, inputs, builder, rules)
     results = {name: builder.token_major(x).columns for name, x in zip(names, values, strict=True)}
     absent = Columns(results["hidden"].node, 0, 0)
-    hidden, logits, residual = (results.get(x, absent) for x in ("hidden", "logits", "residual"))
+    hidden, logits, residual = (results.pop(x, absent) for x in ("hidden", "logits", "residual"))
     sample = traced.output_node().all_input_nodes[0].meta["val"]
+    dtype, device = sample.dtype, sample.device
     return Graph(
-        builder.nodes, hidden, logits, residual, weights, sample.dtype, sample.device, rank
+        builder.nodes, hidden, logits, residual, weights, dtype, device, rank, named=results
     )
 
 

@@ -75,6 +75,7 @@ class Node(_Record):
     width: int
 
     is_float32: ClassVar[bool] = False  # Otherwise the value has the model's dtype.
+    has_effect: ClassVar[bool] = False  # It must run even if nothing reads its value.
 
     @property
     def whole(self) -> "Columns":
@@ -135,6 +136,9 @@ class Graph:
     rank: Rank
     # A layer whose KV cache is FP8 has a scale for its keys and one for its values, by KV head.
     kv_scales: Mapping[str, tuple[Weight, Weight]] = field(default_factory=dict)
+    # These are further results, such as the auxiliary hidden states that a drafter reads.
+    named: Mapping[str, Columns] = field(default_factory=dict)
+    max_queries: int = 1  # A request brings at most this many tokens to a step.
 
     def with_fp8_kv(self, scales: Mapping[str, tuple[torch.Tensor, torch.Tensor]]) -> "Graph":
         """Gives these layers an FP8 KV cache, which holds keys and values over their scales.
@@ -160,8 +164,8 @@ class Graph:
         return FP8 if layer in self.kv_scales else self.dtype
 
     @property
-    def results(self) -> tuple[Columns, Columns, Columns]:
-        return self.logits, self.hidden, self.residual
+    def results(self) -> tuple[Columns, ...]:
+        return self.logits, self.hidden, self.residual, *self.named.values()
 
     @cached_property
     def attentions(self) -> list[AttentionShape]:

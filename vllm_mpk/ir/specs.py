@@ -21,6 +21,7 @@ class AttentionSpec:
     soft_cap: float = 0.0  # Unless this is 0, a score becomes cap * tanh(score / cap).
     soft_cap_function: str = "tanh"
     is_causal: bool = True
+    sees_later_queries: bool = False  # A token also sees its request's later tokens in the step.
     is_cross_attention: bool = False
     is_chunked: bool = False  # A token sees only its own chunk of the positions.
     has_anchored_window: bool = False  # The window keeps the first positions too.

@@ -14,13 +14,16 @@ from vllm_mpk.ir.formats import to_fp8
 from vllm_mpk.ir.graph import AttentionShape, Columns, Node
 from vllm_mpk.ir.specs import AttentionSpec
 from vllm_mpk.ir.values import Elements, shape_of
-from vllm_mpk.ops.body import EngineTensor, Operator, Regions, Row, Tensors, Tile
+from vllm_mpk.ops.body import EngineTensor, Operator, Regions, Row, Tensors, Tile, ceil_div
 from vllm_mpk.ops.norm import norm_fields, peel_norm, rms_norm
 from vllm_mpk.ops.registry import Context, lowering, rule
 from vllm_mpk.ops.rotary import peel_rope
 from vllm_mpk.ops.splits import SplitBody, head_columns
+from vllm_mpk.targets.target import SCRATCH_BYTES
 
 HEAD_SIZES = (64, 96, 128, 256)
+BLOCK_QUERIES = 8  # One MMA takes this many queries.
+MAX_OUTPUTS = 32 * 128  # A warp's registers hold the outputs of 32 queries of 128 columns.
 
 
 class Attend(Node):
@@ -61,7 +64,8 @@ def attention(
 ) -> torch.Tensor:
     """A trace calls this in place of a model's own, on [..., tokens, heads, head size]."""
     require_supported(spec)
-    return _opaque(query, key, value, spec.layer, spec.scale, spec.window, spec.soft_cap)
+    forms = spec.scale, spec.window, spec.soft_cap, spec.sees_later_queries
+    return _opaque(query, key, value, spec.layer, *forms)
 
 
 @torch.library.custom_op("vllm_mpk::attention", mutates_args=())
@@ -73,6 +77,7 @@ def _opaque(
     scale: float,
     window: int,
     soft_cap: float,
+    sees_later_queries: bool,
 ) -> torch.Tensor:
     raise RuntimeError("vllm_mpk::attention exists only in traces")
 
@@ -81,11 +86,10 @@ _opaque.register_fake(lambda query, *_: query.new_empty(query.shape))
 
 
 @rule("vllm_mpk.attention")
-def _attention(
-    builder: Builder, q: Any, k: Any, v: Any, layer: str, scale: float, window: int, cap: float
-) -> Elements:
-    name = f"attention layer {layer}"
-    spec = AttentionSpec(name=name, layer=layer, scale=scale, window=window, soft_cap=cap)
+def _attention(builder: Builder, q: Any, k: Any, v: Any, layer: str, *forms: Any) -> Elements:
+    names = "scale", "window", "soft_cap", "sees_later_queries"
+    fields = dict(zip(names, forms, strict=True))
+    spec = AttentionSpec(name=f"attention layer {layer}", layer=layer, **fields)
     return Elements.of(attend(builder, q, k, v, spec), shape_of(q))
 
 
@@ -118,6 +122,8 @@ def _lower(node: Attend, context: Context) -> Operator:
         scale=spec.scale,
         soft_cap=float(spec.soft_cap),
         rotary_width=angles.width if angles else 0,
+        max_queries=context.graph.max_queries,
+        sees_later_queries=spec.sees_later_queries,
         **norm_fields(query_norm),
     )
     # An engine keeps layers with different windows in different blocks.
@@ -150,6 +156,8 @@ class Attention(SplitBody):
     rotary_width: int = 0
     norm_offset: float = 0.0
     epsilon: float = 0.0
+    max_queries: int = 1
+    sees_later_queries: bool = False
 
     operands = (
         *("query", "key", "value", "query_norm", "key_norm", "rotary"),
@@ -162,6 +170,29 @@ class Attention(SplitBody):
     def __post_init__(self) -> None:
         if self.head_size not in HEAD_SIZES:
             raise UnsupportedError(f"head size {self.head_size} is not one of {HEAD_SIZES}")
+        if self.max_queries > _C.MAX_ROWS or not self.epilogue_queries:
+            raise UnsupportedError(
+                f"{self.max_queries} tokens a request are too many for head size {self.head_size}"
+            )
+
+    def constants(self) -> dict[str, float]:
+        derived = ("tile_heads", "group_rows", "epilogue_queries")
+        return {**super().constants(), **{name: getattr(self, name) for name in derived}}
+
+    @property
+    def group_rows(self) -> int:
+        """This many of a request's rows can share one read of its KV."""
+        queries = MAX_OUTPUTS // (128 * ceil_div(self.head_size, 128))
+        return min(self.max_queries, queries // self.tile_heads)
+
+    @property
+    def epilogue_queries(self) -> int:
+        """The epilogue takes as many as fit in the scratch space of csrc/attention/append.cuh."""
+        size = self.head_size
+        queries = BLOCK_QUERIES * ceil_div(self.group_rows * self.tile_heads, BLOCK_QUERIES)
+        rest = queries * (2 * (size + 8) + 4) + self.max_queries * (4 * size + 16)
+        room = (SCRATCH_BYTES - rest) // (_C.WORKER_WARPS * 4 * (size + 4))
+        return next((count for count in (8, 4, 2, 1) if count <= room), 0)
 
     def tiles(self, sms: int) -> list[Tile]:
         return self.dealt_tiles(sms, _C.MAX_ROWS * self.max_splits)
@@ -190,7 +221,15 @@ class Attention(SplitBody):
         longest_first = sorted(splits, key=lambda index: -len(splits[index][0]))
         items = [(index, *split) for index in longest_first for split in enumerate(splits[index])]
         for index, split, positions in items[tile.part :: tile.parts]:
-            output, log_sum = self._attend(tile, index, rows[index], split, positions, tensors)
+            row = rows[index]
+            seen = (
+                [*positions, row.past] if split == 0 else [*positions]
+            )  # Its own is in the first.
+            if self.sees_later_queries and split == len(splits[index]) - 1:
+                seen += range(row.past + 1, row.past + 1 + row.later)
+            output, log_sum = self._attend(tile, index, row, seen, tensors)
+            if split == 0 and row.slot >= 0 and tile.begin % self.group_size == 0:
+                self._append(tile.begin // self.group_size, index, row, tensors)
             heads = tensors["output"][index].view(self.heads, self.max_splits, -1)
             result = heads[tile.begin : tile.end, split]
             result[:, : self.head_size] = output
@@ -198,36 +237,45 @@ class Attention(SplitBody):
                 result[:, self.head_size] = log_sum / math.log(2)
 
     def _attend(
-        self, tile: Tile, index: int, row: Row, split: int, positions: range, tensors: Tensors
+        self, tile: Tile, index: int, row: Row, seen: list[int], tensors: Tensors
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        kv_head = tile.begin // self.group_size
+        kv_head, cached = tile.begin // self.group_size, row.past - row.earlier
         query = self._heads("query", index, tensors)[tile.begin : tile.end]
-        key_cache, value_cache = tensors["key_cache"], tensors["value_cache"]
-        block_size = key_cache.shape[2]
-        past = torch.arange(positions.start, positions.stop)
-        blocks = tensors["block_table"][index].long() if "block_table" in tensors else row.blocks
-        at = (blocks[past // block_size], kv_head, past % block_size)
-        keys, values = key_cache[at].float(), value_cache[at].float()
+        block_size = tensors["key_cache"].shape[2]
+        past = torch.tensor([x for x in seen if x < cached], dtype=torch.long)
+        at = (_blocks(row, tensors)[past // block_size], kv_head, past % block_size)
+        new = [self._new_kv(kv_head, index + x - row.past, tensors) for x in seen if x >= cached]
+        keys, values = (
+            torch.cat([tensors[name][at].float(), *(pair[half][None].float() for pair in new)])
+            for half, name in enumerate(("key_cache", "value_cache"))
+        )
         key_scale, value_scale = (
             tensors[name][kv_head] if name in tensors else 1
             for name in ("key_scale", "value_scale")
         )
-        if split == 0:  # The new token belongs to the first split.
-            key = self._heads("key", index, tensors)[kv_head]
-            value = tensors["value"][index].view(-1, self.head_size)[kv_head]
-            if "key_scale" in tensors:
-                key, value = to_fp8(key.float() / key_scale), to_fp8(value.float() / value_scale)
-            keys = torch.cat([keys, key[None].float()])
-            values = torch.cat([values, value[None].float()])
-            if row.slot >= 0 and tile.begin % self.group_size == 0:
-                has_own = "block_table" in tensors
-                block = int(blocks[row.past // block_size]) if has_own else row.slot // block_size
-                slot = (block, kv_head, row.slot % block_size)
-                key_cache[slot], value_cache[slot] = key, value
         scores = query.float() @ keys.T * (key_scale * self.scale)
         if self.soft_cap:
             scores = self.soft_cap * (scores / self.soft_cap).tanh()
         return scores.softmax(-1) @ values * value_scale, scores.logsumexp(-1)
+
+    def _new_kv(self, kv_head: int, index: int, tensors: Tensors) -> list[torch.Tensor]:
+        """Returns a row's key and value, as the cache stores them."""
+        pair = {
+            "key_scale": self._heads("key", index, tensors)[kv_head],
+            "value_scale": tensors["value"][index].view(-1, self.head_size)[kv_head],
+        }
+        return [
+            to_fp8(x.float() / tensors[scale][kv_head]) if scale in tensors else x
+            for scale, x in pair.items()
+        ]
+
+    def _append(self, kv_head: int, index: int, row: Row, tensors: Tensors) -> None:
+        keys, values = tensors["key_cache"], tensors["value_cache"]
+        block, offset = divmod(row.slot, block_size := keys.shape[2])
+        if "block_table" in tensors:
+            block = int(_blocks(row, tensors)[row.past // block_size])
+        slot = block, kv_head, offset
+        keys[slot], values[slot] = self._new_kv(kv_head, index, tensors)
 
     def _heads(self, name: str, index: int, tensors: Tensors) -> torch.Tensor:
         """Returns a row's queries or keys, after their norm and RoPE."""
@@ -240,3 +288,7 @@ class Attention(SplitBody):
             rotated = first * cos - second * sin, second * cos + first * sin
             x = torch.cat([*rotated, x[:, self.rotary_width :]], -1)
         return x.to(tensors[name].dtype)
+
+
+def _blocks(row: Row, tensors: Tensors) -> torch.Tensor:
+    return tensors["block_table"][row.request].long() if "block_table" in tensors else row.blocks

@@ -28,15 +28,21 @@ class Tile(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One request of the batch. An idle row reads as token 0 with no past and slot -1."""
+    """One new token of the batch. An idle row reads as token 0 with no past and slot -1."""
 
     token: int
     position: int
-    past: int
+    past: int  # This many positions precede it. The KV cache holds all but its siblings'.
     slot: int
     blocks: torch.Tensor
     sampling: Sampling | None  # It is None if the step ends at the logits.
     sampled: list[int]
+    request: int  # It indexes the lengths and the block tables.
+    earlier: int = 0  # Its siblings are the request's other rows, of which so many precede it.
+    later: int = 0
+
+    def idle(self) -> "Row":
+        return self._replace(token=0, position=0, past=0, slot=-1, earlier=0, later=0)
 
 
 @dataclass(frozen=True)

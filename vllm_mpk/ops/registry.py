@@ -124,7 +124,9 @@ def lower(node: Node, context: Context) -> Operator:
                 bodies = " and ".join(type(x.body).__name__ for x in taken)
                 raise TypeError(f"{bodies} both lower {type(node).__name__} at {stage}")
             if taken:
-                return Operator(taken[0].body, {"output": node.whole, **taken[0].operands})
+                body, operands = taken[0].body, taken[0].operands
+                output = {"output": node.whole} if "output" in body.operands else {}
+                return Operator(body, output | operands)
     raise UnsupportedError(
         f"unknown operator: {type(node).__name__} where no projection or attention can take it in"
     )

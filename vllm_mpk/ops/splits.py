@@ -1,6 +1,7 @@
 """Cuts attention over heads and positions, exactly as csrc/attention/splits.cuh does."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 from vllm_mpk import _C
 from vllm_mpk.ops.body import Body, Tile, ceil_div
@@ -51,19 +52,25 @@ class SplitBody(Body):
             for begin in range(first, first + self.group_size, size)
         ]
 
+    @property
+    def tile_heads(self) -> int:
+        return max(map(len, self.head_groups()))
+
     def dealt_tiles(self, sms: int, most_items: int) -> list[Tile]:
         groups = self.head_groups()
         parts = max(1, min(sms // len(groups), most_items))
         return [Tile(g.start, g.stop, part, parts) for part in range(parts) for g in groups]
 
     def splits(self, past: int) -> list[range]:
-        """Lists the cached positions of each split. They depend on the row's own length alone."""
-        seen = range(past)[max(0, past + 1 - self.window) if self.window else 0 :]
-        if self.max_splits == 1 or len(seen) < self.split_from:
-            return [seen]
-        slices = ceil_div(len(seen), self.max_splits * self.slice_positions)
+        """Lists the positions that each split sees. They depend on the row's own length alone."""
+        start = max(0, past + 1 - self.window) if self.window else 0
+        if self.max_splits == 1 or past - start < self.split_from:
+            return [range(start, past)]
+        slices = ceil_div(past - start, self.max_splits * self.slice_positions)
         span = max(slices * self.slice_positions, self.min_span)
-        return [seen[begin : begin + span] for begin in range(0, len(seen), span)]
+        first = start - start % self.slice_positions  # The cuts fall on whole slices.
+        cuts = [first + i * span for i in range(1, ceil_div(past - start, span))]
+        return [range(*edges) for edges in pairwise([start, *cuts, past])]
 
 
 def head_columns(tile: Tile, per_head: int) -> range:

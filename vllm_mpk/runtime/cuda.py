@@ -86,7 +86,8 @@ class CudaExecutor(Executor):
         self.memory["bindings"].copy_(self._upload(self._bindings))
         step = self._launch["step"]
         for field, tensor in inputs._asdict().items():
-            step[field] = tensor.data_ptr()
+            owner = self._launch["speculation"] if field == "query_starts" else step
+            owner[field] = 0 if tensor is None else tensor.data_ptr()
         step["block_table_stride"], step["block_size"] = inputs.block_table.stride(0), block_size
         self._bound = [*externals.values(), *inputs]  # The kernel holds only their addresses.
 
@@ -108,9 +109,13 @@ class CudaExecutor(Executor):
         ticks = min(peers.timeout_seconds * 1e9 / _C.TICK_NANOSECONDS, 2**31)
         self._launch["peers"]["timeout_ticks"] = math.ceil(ticks)
 
-    def _run(self, rows: int, samplings: Sequence[Sampling], burst: Burst | None) -> None:
+    def _run(
+        self, rows: int, requests: int, samplings: Sequence[Sampling], burst: Burst | None
+    ) -> None:
         step = self._launch["step"]
         step["rows"], step["burst"] = rows, burst.tokens.shape[1] if burst else 0
+        if self.program.max_queries > 1:
+            self._launch["speculation"]["requests"] = requests
         if self._peers:
             self._pass_timeout(self._peers)
         kernel = self._kernels[_row_limit(rows)]

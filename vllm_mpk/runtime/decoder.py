@@ -78,7 +78,8 @@ class Decoder:
         self.kernels = count_kernels(cubins)
         code = b"".join(cubin.code for by_rows in cubins for cubin in by_rows.values())
         self.digest = hashlib.sha256(code).hexdigest()[:16]  # It names this build of the kernels.
-        self._max_rows, self._is_connected = 0, graph.rank.count == 1
+        self._max_rows = self._max_requests = 0
+        self._is_connected = graph.rank.count == 1
         self.token_seconds: float | None = None  # It was measured on a recent burst.
 
     def connect(self, peers: Peers) -> None:
@@ -114,9 +115,7 @@ class Decoder:
         """
         if not self._is_connected:
             raise RuntimeError("a rank must connect to its peers first")
-        for name, tensor, dtype in zip(inputs._fields, inputs, INPUT_DTYPES, strict=True):
-            if (tensor.dtype, tensor.device, tensor.stride(-1)) != (dtype, self.graph.device, 1):
-                raise UnsupportedError(f"{name} is not contiguous {dtype} on {self.graph.device}")
+        self._check_inputs(inputs)
         externals = dict(self.graph.weights)
         externals.update(
             {EngineTensor.received(name).name: x for name, x in (received or {}).items()}
@@ -135,7 +134,10 @@ class Decoder:
                 )
         for executor in self.executors:
             executor.bind(externals, inputs, block_size)
-        self._max_rows = min(_C.MAX_ROWS, *map(len, inputs))
+        self._max_rows = min(
+            _C.MAX_ROWS, *map(len, (inputs.token_ids, inputs.positions, inputs.slots))
+        )
+        self._max_requests = min(len(inputs.lengths), len(inputs.block_table))
 
     def unbind(self) -> None:
         """Lets the caches be freed. Steps are refused until the next `bind`."""
@@ -143,18 +145,21 @@ class Decoder:
         for executor in self.executors:
             executor.unbind()
 
-    def step(self, rows: int, longest: int) -> Outputs:
-        """Decodes one token for each of the inputs' first `rows` rows, without synchronising.
+    def step(self, rows: int, longest: int, requests: int | None = None) -> Outputs:
+        """Runs the inputs' first `rows` rows, without synchronising.
 
         `longest` bounds their lengths. It picks the faster program; too low a bound is only slow.
+        There are as many `requests` as rows by default. Rows past the last one's end are idle.
         """
-        return self.executor(rows, longest).step(rows)
+        return self.executor(rows, longest, requests).step(rows, requests)
 
     def burst(self, samplings: Sequence[Sampling], longest: int) -> Burst:
         """Decodes as `step` does, but samples, and goes on from each token until the row stops.
 
         `longest` bounds the lengths in the first iteration.
         """
+        if self.graph.max_queries > 1:
+            raise ValueError("a burst would leave the drafter out")
         budgets = [sampling.budget for sampling in samplings]
         if not 1 <= min(budgets) <= max(budgets) <= _C.MAX_BURST:
             raise ValueError(f"the budgets {budgets} are not all within 1 to {_C.MAX_BURST}")
@@ -163,9 +168,11 @@ class Decoder:
         self.token_seconds = executor.token_seconds or self.token_seconds
         return burst
 
-    def executor(self, rows: int, longest: int) -> Executor:
+    def executor(self, rows: int, longest: int, requests: int | None = None) -> Executor:
         if not 1 <= rows <= self._max_rows:
             raise ValueError(f"{rows} rows are outside the bound inputs' 1 to {self._max_rows}")
+        if (requests := requests or rows) > self._max_requests:
+            raise ValueError(f"{requests} requests are over the bound inputs' {self._max_requests}")
         return self.executors[longest > self.tuning.split_from]
 
     @property
@@ -191,6 +198,16 @@ class Decoder:
 
     def fault(self) -> str | None:
         return next(filter(None, (executor.fault() for executor in self.executors)), None)
+
+    def _check_inputs(self, inputs: StepInputs) -> None:
+        if (inputs.query_starts is None) != (self.graph.max_queries == 1):
+            raise ValueError(
+                "query_starts must be given exactly if a request may have several rows"
+            )
+        device = self.graph.device
+        for name, x, dtype in zip(inputs._fields, inputs, INPUT_DTYPES, strict=True):
+            if x is not None and (x.dtype, x.device, x.stride(-1)) != (dtype, device, 1):
+                raise UnsupportedError(f"{name} is not contiguous {dtype} on {device}")
 
     def _check_cache(self, attention: AttentionShape, cache: LayerCache, block_size: int) -> None:
         shape = (attention.kv_heads, block_size, attention.head_size)

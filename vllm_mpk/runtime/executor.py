@@ -17,24 +17,28 @@ from vllm_mpk.runtime.shared_memory import DeviceMemory, HostMemory
 
 SENTINEL_BYTE = _C.SENTINEL & 0xFF  # Repeated, it is a NaN in every float format.
 ARRIVAL_BYTES = _C.MAX_RANKS * _C.COUNTER_STRIDE * 4  # They precede a shared workspace.
-INPUT_DTYPES = (torch.int32, torch.int64, torch.int32, torch.int64, torch.int32)
+INPUT_DTYPES = (torch.int32, torch.int64, torch.int32, torch.int64, torch.int32, torch.int32)
 
 
 class StepInputs(NamedTuple):
-    """Tensors that the caller refills before each step. A row with a negative slot is padding."""
+    """Tensors that the caller refills before each step. A row with a negative slot is padding.
+
+    A row is one new token. Each request has one, or else the rows that `query_starts` gives it.
+    """
 
     token_ids: torch.Tensor  # int32
     positions: torch.Tensor  # int64
-    lengths: torch.Tensor  # int32, with the new token
+    lengths: torch.Tensor  # int32, by request, with the new tokens
     slots: torch.Tensor  # int64
-    block_table: torch.Tensor  # int32, [rows, blocks]
+    block_table: torch.Tensor  # int32, [requests, blocks]
+    query_starts: torch.Tensor | None = None  # int32, with one more entry for the last one's end
 
     @staticmethod
     def empty(blocks: int, device: torch.device) -> "StepInputs":
-        """Allocates inputs for as many rows as a step can have."""
+        """Allocates inputs for as many requests as a step can have, with one row each."""
         shapes = [(_C.MAX_ROWS,)] * 4 + [(_C.MAX_ROWS, blocks)]
-        pairs = zip(shapes, INPUT_DTYPES, strict=True)
-        return StepInputs._make(torch.zeros(x, dtype=dtype, device=device) for x, dtype in pairs)
+        pairs = zip(shapes, INPUT_DTYPES, strict=False)
+        return StepInputs(*(torch.zeros(x, dtype=dtype, device=device) for x, dtype in pairs))
 
 
 class Outputs(NamedTuple):
@@ -43,6 +47,7 @@ class Outputs(NamedTuple):
     logits: torch.Tensor
     hidden: torch.Tensor
     residual: torch.Tensor
+    named: Mapping[str, torch.Tensor]
 
 
 class Burst(NamedTuple):
@@ -92,8 +97,7 @@ class Executor(ABC):
             )
             for buffer in program.sections.buffers
         ]
-        results = [self._result(result) for result in program.results]
-        self._outputs = [Outputs._make(x[:n] for x in results) for n in range(_C.MAX_ROWS + 1)]
+        self._outputs = list(map(self._outputs_of, range(_C.MAX_ROWS + 1)))
 
     @property
     @abstractmethod
@@ -128,10 +132,12 @@ class Executor(ABC):
             )
 
     @abstractmethod
-    def _run(self, rows: int, samplings: Sequence[Sampling], burst: Burst | None) -> None: ...
+    def _run(
+        self, rows: int, requests: int, samplings: Sequence[Sampling], burst: Burst | None
+    ) -> None: ...
 
-    def step(self, rows: int) -> Outputs:
-        self._run(rows, (), None)
+    def step(self, rows: int, requests: int | None = None) -> Outputs:
+        self._run(rows, requests or rows, (), None)
         self.iterations += 1
         return self._outputs[rows]
 
@@ -140,7 +146,7 @@ class Executor(ABC):
         # The tensors are new, since an engine may still be copying the last burst's to the host.
         tokens = self.workspace.new_empty((rows, iterations), dtype=torch.int64)
         burst = Burst(tokens, tokens.new_empty(rows, dtype=torch.int32), self._outputs[rows])
-        self._run(rows, samplings, burst)
+        self._run(rows, rows, samplings, burst)
         self.iterations += iterations
         return burst
 
@@ -185,5 +191,10 @@ class Executor(ABC):
         dtype = torch.float32 if element_bytes == 4 else self.program.dtype
         return self.workspace[offset:].view(dtype).as_strided((_C.MAX_ROWS, width), (pitch, 1))
 
-    def _result(self, result: Result) -> torch.Tensor:
-        return self.buffers[result.buffer][:, result.start : result.start + result.size]
+    def _outputs_of(self, rows: int) -> Outputs:
+        def view(result: Result) -> torch.Tensor:
+            return self.buffers[result.buffer][:rows, result.start : result.start + result.size]
+
+        program = self.program
+        named = {name: view(result) for name, result in program.named.items()}
+        return Outputs(view(program.logits), view(program.hidden), view(program.residual), named)

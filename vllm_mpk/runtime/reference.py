@@ -2,6 +2,7 @@
 
 import random
 import time
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NoReturn
@@ -59,9 +60,12 @@ class ReferenceExecutor(Executor):
         self._peers = peers
         self._link = Link(self.program, peers, list(map(self.shared.open, handles)), self._time_out)
 
-    def _run(self, rows: int, samplings: Sequence[Sampling], burst: Burst | None) -> None:
+    def _run(
+        self, rows: int, requests: int, samplings: Sequence[Sampling], burst: Burst | None
+    ) -> None:
         batch = [
-            self._first_iteration(row, samplings[row] if burst else None) for row in range(rows)
+            self._first_iteration(row, requests, samplings[row] if burst else None)
+            for row in range(rows)
         ]
         if burst is None:
             return self._run_iteration(batch)
@@ -148,23 +152,26 @@ class ReferenceExecutor(Executor):
         self._fault[["wait", "sm", "task", "event"]] = wait, sm, task, awaited
         raise RuntimeError("the step did not finish")
 
-    def _first_iteration(self, index: int, sampling: Sampling | None) -> Row:
-        token, position, length, slot, blocks = (tensor[index] for tensor in self._inputs)
-        past = max(int(length) - 1, 0)
-        row = Row(int(token), int(position), past, int(slot), blocks.long(), sampling, [])
-        return row if row.slot >= 0 else _idle(row)
+    def _first_iteration(self, index: int, requests: int, sampling: Sampling | None) -> Row:
+        inputs, starts = self._inputs, list(range(requests + 1))
+        if inputs.query_starts is not None:
+            starts = inputs.query_starts[: requests + 1].tolist()
+        request = min(bisect_right(starts, index), requests) - 1
+        earlier, later = index - starts[request], starts[request + 1] - 1 - index
+        assert earlier + later < self.program.max_queries, "a request has too many rows"
+        token, position = max(int(inputs.token_ids[index]), 0), int(inputs.positions[index])
+        past, slot = max(int(inputs.lengths[request]) - 1 - later, 0), int(inputs.slots[index])
+        blocks = inputs.block_table[request].long()
+        row = Row(token, position, past, slot, blocks, sampling, [], request, earlier, later)
+        return row if slot >= 0 and later >= 0 else row.idle()
 
     def _next_iteration(self, row: Row) -> Row:
         assert row.sampling is not None
         budget, stops = row.sampling.budget, row.sampling.stops
         if row.slot < 0 or len(row.sampled) == budget or row.sampled[-1] in stops:
-            return _idle(row)
+            return row.idle()
         page, offset = divmod(row.past + 1, self._block_size)
         slot = int(row.blocks[page]) * self._block_size + offset
         return row._replace(
             token=row.sampled[-1], position=row.position + 1, past=row.past + 1, slot=slot
         )
-
-
-def _idle(row: Row) -> Row:
-    return row._replace(token=0, position=0, past=0, slot=-1)

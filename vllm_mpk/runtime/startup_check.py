@@ -141,7 +141,7 @@ def require_same_result(
 def _decode(executor: Executor, rows: int) -> tuple[torch.Tensor, bool]:
     """Returns what to compare with stock, and whether any tokens are the best of the logits."""
     if not executor.program.logits.size:
-        _, hidden, residual = executor.step(rows)
+        _, hidden, residual, _ = executor.step(rows)
         return hidden.float() + residual if residual.numel() else hidden, True
     tokens, _, (logits, *_) = executor.burst([Sampling()] * rows)
     return logits, torch.equal(tokens[:, 0], logits.argmax(-1))

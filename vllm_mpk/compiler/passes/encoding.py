@@ -77,19 +77,22 @@ def encode(
         np.cumsum([0, *queue_lengths], dtype=np.uint32),
         np.array(signals, np.uint32),
     )
-    logits, hidden, residual = (Result(buffer_ids[x.node], x.start, x.size) for x in graph.results)
-    variants, externals = tuple(variant_ids), tuple(external_ids)
+    logits, hidden, residual, *named = (
+        Result(buffer_ids[x.node], x.start, x.size) for x in graph.results
+    )
     return Program(
-        sections.to_bytes(),
-        variants,
-        externals,
-        logits,
-        hidden,
-        residual,
-        graph.dtype,
-        tuning,
-        target,
-        graph.rank,
+        code=sections.to_bytes(),
+        variants=tuple(variant_ids),
+        externals=tuple(external_ids),
+        logits=logits,
+        hidden=hidden,
+        residual=residual,
+        named=dict(zip(graph.named, named, strict=True)),
+        max_queries=graph.max_queries,
+        dtype=graph.dtype,
+        tuning=tuning,
+        target=target,
+        rank=graph.rank,
     )
 
 

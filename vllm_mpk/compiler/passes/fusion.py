@@ -23,7 +23,7 @@ def fuse(graph: Graph, tuning: Tuning, target: Target) -> list[Operator]:
     needed = {result.node for result in graph.results}
     operators = []
     for node in reversed(graph.nodes):
-        if node in needed:
+        if node in needed or node.has_effect:
             operator = lower(node, context)
             _check_dtypes(operator, graph)
             needed.update(operator.inputs)

@@ -62,6 +62,6 @@ class PagedCache:
         blocks = table[np.arange(len(table)), positions // BLOCK_SIZE].astype(np.int64)
         slots = blocks * BLOCK_SIZE + positions % BLOCK_SIZE
         columns = np.array(tokens), positions, positions + 1, slots, table
-        for tensor, column in zip(self.inputs, columns, strict=True):
+        for tensor, column in zip(self.inputs[:5], columns, strict=True):
             corner = tuple(map(slice, column.shape))
             tensor[corner].copy_(torch.from_numpy(column), non_blocking=True)

@@ -1,0 +1,57 @@
+// A group is consecutive rows of one request that share their items, and so one read of its KV.
+// Only rows whose pasts are cut alike share a group, so a row's bits do not depend on its siblings.
+#pragma once
+
+#include "attention/splits.cuh"
+#include "runtime/role.cuh"
+
+namespace mpk {
+
+// The whole warp must construct this. Lane i judges row i.
+template <class Op>
+class RowGroups {
+ public:
+  __device__ explicit RowGroups(const Role& role) {
+    const u32 row = min(role.lane, role.rows() - 1);
+    const u32 past = role.shared.rows[row].past;
+    const bool continues = role.shared.siblings[row].earlier > 0 && is_cut_like_previous(past);
+    const u32 run_starts = __ballot_sync(kAllLanes, !continues);
+    const bool is_first = (row - last_up_to(run_starts, row)) % Op::kGroupRows == 0;
+    firsts = __ballot_sync(kAllLanes, is_first || role.lane >= role.rows());
+  }
+
+  __device__ u32 first_row(u32 row) const { return last_up_to(firsts, row); }
+
+  __device__ u32 size(u32 first_row) const {
+    const u32 later = firsts >> first_row >> 1;
+    return later ? __ffs(later) : kMaxRows - first_row;
+  }
+
+ private:
+  u32 firsts;  // Bit i is set if row i begins a group, or lies past the batch.
+
+  static __device__ u32 last_up_to(u32 bits, u32 index) {
+    return index - __clz(bits << (31 - index));
+  }
+
+  static __device__ bool is_cut_like_previous(u32 past) {
+    const Splits<Op> own(past);
+    const Splits<Op> previous(past - 1);
+    return own.begin(past) == own.begin(past - 1) && own.count == previous.count &&
+           (own.count == 1 || own.length == previous.length);
+  }
+};
+
+// The KV cache holds this many positions of the row's request.
+__device__ inline u32 cached_length(const Role& role, u32 row) {
+  return role.shared.rows[row].past - role.shared.siblings[row].earlier;
+}
+
+// A row sees no position from this one on. If it sees its later siblings, its own is before it.
+template <class Op>
+__device__ u32 visible_end(const Role& role, u32 row) {
+  const u32 past = role.shared.rows[row].past;
+  return Op::kSeesLaterQueries ? past + 1 + role.shared.siblings[row].later : past;
+}
+
+}  // namespace mpk

@@ -1,0 +1,63 @@
+// A row's own queries, key and value come from the activations, and not from the KV cache.
+#pragma once
+
+#include "attention/kv_cache.cuh"
+
+namespace mpk {
+
+// One warp holds a row's key and value for the task's KV head, and kHeads of its queries.
+template <class Op, u32 kHeads>
+struct NewToken {
+  Head<Op> queries[kHeads];
+  Head<Op> key;
+  Head<Op> value;
+
+  // This waits for them, and applies the QK norm and RoPE. Query i is that of head `head_of(i)`.
+  template <class HeadOf>
+  __device__ NewToken(Worker& worker, u32 row, HeadOf head_of) {
+    const u32 kv_head = KvCache<Op>::kv_head(worker);
+    const auto load = [&](int operand, u32 head) {
+      return Head<Op>::load(worker.operand(operand, row) + head * Op::kHeadSize);
+    };
+    Head<Op> query_norm{};
+    Head<Op> key_norm{};
+    Head<Op> cos_sin{};
+    if constexpr (Op::query_norm != kAbsent) {
+      query_norm = Head<Op>::load(worker.operand(Op::query_norm));
+      key_norm = Head<Op>::load(worker.operand(Op::key_norm));
+    }
+
+    worker.poll([&] {
+#pragma unroll
+      for (u32 i = 0; i < kHeads; ++i) queries[i] = load(Op::query, head_of(i));
+      key = load(Op::key, kv_head);
+      value = load(Op::value, kv_head);
+      if constexpr (Op::rotary != kAbsent) {
+        const float* angles = worker.operand<float>(Op::rotary, row);
+        cos_sin = Head<Op>::template load<Op::kRotaryWidth>(angles);
+      }
+      Written written;
+#pragma unroll
+      for (int j = 0; j < Head<Op>::kPerLane; ++j) {
+#pragma unroll
+        for (const Head<Op>& query : queries) written.see(query.at[j]);
+        written.see(key.at[j]);
+        written.see(value.at[j]);
+        written.see(cos_sin.at[j]);
+      }
+      return written.all();
+    });
+
+#pragma unroll
+    for (Head<Op>& query : queries) query = query.with_norm_and_rope(query_norm, cos_sin);
+    key = key.with_norm_and_rope(key_norm, cos_sin);
+  }
+
+  // The row then attends to what later tokens will read of it.
+  __device__ void round_as_stored(typename KvCache<Op>::Scales scales) {
+    key = KvCache<Op>::as_stored(key, scales.key);
+    value = KvCache<Op>::as_stored(value, scales.value);
+  }
+};
+
+}  // namespace mpk
