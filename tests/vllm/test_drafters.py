@@ -64,9 +64,12 @@ def test_auxiliary_states_cost_the_target_no_operator(engine, monkeypatch):
 
     runner = runner_of(engine)
     graph = trace_model(runner.model, runner.vllm_config)
+    count = len(runner.model.model.aux_hidden_state_layers)
     monkeypatch.setattr(runner.model.model, "aux_hidden_state_layers", ())
     plain = trace_model(runner.model, runner.vllm_config)
-    assert len(graph.attentions) == 3
+    assert (len(graph.attentions), graph.max_queries) == (3, DRAFTS + 1)
+    assert list(graph.named) == [f"aux_{index}" for index in range(count)]
+    assert graph.weight_bytes == plain.weight_bytes
     assert len(graph.nodes) == len(plain.nodes)
     ours, theirs = ([x.body for x in fuse(each, Tuning(), SM90)] for each in (graph, plain))
     assert ours == theirs

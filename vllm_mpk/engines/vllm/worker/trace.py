@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -35,7 +36,8 @@ def trace_model(model: Any, config: Any) -> Graph:
     """The graph names its attention layers as vLLM does, and has none of a drafter's."""
     layers = attention_layers(config)
     own = {name: x for name, x in layers.items() if not getattr(x, "is_draft_layer", False)}
-    return trace_in_vllm(model, target_forward(model, config), config, describe_layers(own))
+    graph = trace_in_vllm(model, target_forward(model, config), config, describe_layers(own))
+    return replace(graph, max_queries=1 + config.num_speculative_tokens)
 
 
 def attention_layers(config: Any) -> dict[str, Any]:
