@@ -1,7 +1,8 @@
 // PartialArgmax finds the highest sort key in one slice of the vocabulary. A warp takes a row.
 //
 // Unless the row is filtered, the key includes any noise, and the highest of the slices' keys is
-// the sample. For a filtered row it has no noise, and tells Sample which slices can matter.
+// the sample. For a filtered row it has no noise, and tells Sample which slices can matter. A
+// drafter's keys never have noise.
 #pragma once
 
 #include "runtime/body.cuh"
@@ -20,7 +21,7 @@ struct PartialArgmax : Body {
       const GumbelNoise noise(sampling, worker.shared.rows[row].position);
       const Half* logits = worker.operand(Op::logits, row);
       SortKey best = 0;
-      if (sampling.temperature > 0 && !is_filtered(sampling))
+      if (!Op::kIsGreedy && sampling.temperature > 0 && !is_filtered(sampling))
         for_each_key<Op>(logits, slice, worker.lane,
                          [&](SortKey key) { best = max(best, noise.perturb(key)); });
       else

@@ -67,6 +67,13 @@ struct Dispatcher : Role {
   // The consumers leave for_each_item when they come to this entry.
   __device__ void end_items() { enqueue({kNone}); }
 
+  // After this wait, what the workers wrote before they came to that entry is visible.
+  __device__ void end_items_and_wait() {
+    const auto entry = item_queue;
+    end_items();
+    await_barrier<kQueueWait>(launch, shared.items[entry.index()].empty, entry.phase());
+  }
+
  private:
   // Each part claims until it gets an index past the end. That makes `count` claims an iteration,
   // so the counter wraps to 0 with the last of them, and needs no reset.

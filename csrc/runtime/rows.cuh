@@ -9,6 +9,7 @@
 namespace mpk {
 
 constexpr u32 kMaxQueries = MPK_MAX_QUERIES;  // A request has at most this many rows.
+constexpr u32 kDrafts = MPK_DRAFTS;  // Unless this is 0, an iteration is a round of speculation.
 
 struct Row {
   i64 slot;  // The new token's key and value go to this slot of the KV cache.
@@ -22,6 +23,23 @@ struct Siblings {
   unsigned char request;
   unsigned char earlier;
   unsigned char later;
+
+  Siblings() = default;
+  __device__ Siblings(u32 request, u32 earlier, u32 later)
+      : request(request), earlier(earlier), later(later) {}
+};
+
+// Each SM keeps this from one forward pass of a round to the next (see speculation/boundary.cuh).
+struct Rounds {
+  struct Request {
+    u16 made;                // It has made this many tokens in the launch.
+    unsigned char accepted;  // This round accepted so many of its drafts.
+    bool is_live;            // It takes part in this round.
+    bool goes_on;            // It takes part in the next.
+  };
+
+  Request requests[kMaxSpeculating];
+  int tokens[kMaxRows];  // The target verifies these next: a request's last token, then its drafts.
 };
 
 // A row is idle if it is padding or has stopped. It computes on token 0 alone, and writes no KV.
@@ -36,11 +54,10 @@ __device__ inline Row initial_row(const Step& step, u32 row) {
 // Rows past the last request's end get no request's index.
 __device__ inline Siblings initial_siblings(const Speculation& speculation, u32 row) {
   const int* starts = speculation.query_starts;
-  unsigned char request = 0;
+  u32 request = 0;
   for (u32 i = 1; i <= speculation.requests; ++i) request += static_cast<u32>(starts[i]) <= row;
-  if (request == speculation.requests) return {request};
-  return {request, static_cast<unsigned char>(row - starts[request]),
-          static_cast<unsigned char>(starts[request + 1] - 1 - row)};
+  if (request == speculation.requests) return {request, 0, 0};
+  return {request, row - starts[request], starts[request + 1] - 1 - row};
 }
 
 // An engine marks a missing draft with a negative token, which is read as token 0.
@@ -51,23 +68,31 @@ __device__ inline Row initial_row(const Launch& launch, u32 row, Siblings siblin
           static_cast<u32>(step.lengths[siblings.request] - 1 - siblings.later)};
 }
 
+__device__ inline i64 slot_of(const Step& step, u32 request, u32 past) {
+  const i64 kv_block = step.block_table[request * step.block_table_stride + past / step.block_size];
+  return kv_block * step.block_size + past % step.block_size;
+}
+
+__device__ inline bool is_stop(const Sampling& sampling, int token) {
+  bool stops = false;
+#pragma unroll
+  for (int stop : sampling.stops) stops |= token == stop;
+  return stops;
+}
+
 // The result lacks only the token, which has not been sampled yet. The block table covers a row's
 // whole budget.
 __device__ inline Row advanced_row(const Step& step, u32 row, const Row& previous, u32 iteration) {
   if (previous.slot < 0 || iteration >= step.sampling[row].budget) return idle_row();
   const u32 past = previous.past + 1;
-  const i64 kv_block = step.block_table[row * step.block_table_stride + past / step.block_size];
-  return {kv_block * step.block_size + past % step.block_size, 0, previous.position + 1, past};
+  return {slot_of(step, row, past), 0, previous.position + 1, past};
 }
 
 // Each iteration samples into a column of its own, so a slow SM never finds its token overwritten.
 __device__ inline Row with_sampled_token(const Step& step, u32 row, Row next, u32 iteration) {
   if (next.slot < 0) return next;
   next.token = ptx::load(step.sampled + row * step.burst + iteration - 1);
-  bool stops = false;
-#pragma unroll
-  for (int stop : step.sampling[row].stops) stops |= next.token == stop;
-  return stops ? idle_row() : next;
+  return is_stop(step.sampling[row], next.token) ? idle_row() : next;
 }
 
 }  // namespace mpk

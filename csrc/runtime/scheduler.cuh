@@ -64,10 +64,10 @@ struct Scheduler {
 
   // Every task of an iteration precedes its end event. After that event the iteration's tokens and
   // KV are visible, all buffers are free, and no warp of this SM still reads the old rows.
-  // Lane i advances row i.
+  // Lane i advances row i, unless a round's last boundary has done so.
   __device__ void advance_rows(u32 iteration, u32 previous_epoch) {
     const Step& step = launch.step;
-    const bool has_row = lane < step.rows;
+    const bool has_row = kDrafts == 0 && lane < step.rows;
     const Row next = has_row ? advanced_row(step, lane, shared.rows[lane], iteration) : idle_row();
     await_event(launch, launch.end_event, launch.end_count * previous_epoch, kNone);
     if (has_row) shared.rows[lane] = with_sampled_token(step, lane, next, iteration);

@@ -91,6 +91,7 @@ struct Shared {
   // List i belongs to `items[i]`, whose barriers guard it.
   Choice choices[kItemQueueSize][kMaxRows];
   Siblings siblings[kMaxRows];  // They are set only if kMaxQueries is above 1.
+  Rounds rounds;
 
   // Thread i calls this for row i, at the start of a launch.
   __device__ void init_row(const Launch& launch, u32 row) {

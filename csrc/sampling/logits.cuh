@@ -64,16 +64,19 @@ struct GumbelNoise {
       : state(mix(mix(mix(0, sampling.seed), sampling.seed >> 32), position)),
         temperature(sampling.temperature) {}
 
-  __device__ SortKey perturb(SortKey key) const {
+  __device__ float uniform(u32 token) const {
     // Finalise the hash of the four words, which are 16 bytes.
-    u32 hash = mix(state, token_of(key)) ^ 16;
+    u32 hash = mix(state, token) ^ 16;
     hash = (hash ^ hash >> 16) * 0x85ebca6b;
     hash = (hash ^ hash >> 13) * 0xc2b2ae35;
     hash ^= hash >> 16;
 
-    // Turn it into a uniform number strictly between 0 and 1, and that into Gumbel noise.
-    const float uniform = fmaf(hash >> 16, 0x1p-16f, ((hash & 0xffff) + 0.5f) * 0x1p-32f);
-    const float gumbel = -logf(-log1pf(-fminf(uniform, 1 - 0x1p-24f)));
+    // Turn it into a number strictly between 0 and 1.
+    return fminf(fmaf(hash >> 16, 0x1p-16f, ((hash & 0xffff) + 0.5f) * 0x1p-32f), 1 - 0x1p-24f);
+  }
+
+  __device__ SortKey perturb(SortKey key) const {
+    const float gumbel = -logf(-log1pf(-uniform(token_of(key))));
     return make_key(ordered_float(__fdividef(logit_of(key), temperature) + gumbel), token_of(key));
   }
 

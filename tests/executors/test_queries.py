@@ -8,12 +8,12 @@ import torch
 from cubins import decoder_on_demand
 from models import SPLIT_FROM, error_ratio, make_model, make_other
 from rig import Rig, inputs_for
+from speculating import seeing_later_queries
 
 from vllm_mpk import UnsupportedError
 from vllm_mpk.frontend.trace import trace
 from vllm_mpk.frontend.transformers import copy_to_trace, trace_causal_lm
 from vllm_mpk.ir.graph import Rank
-from vllm_mpk.ops.attention import Attend
 from vllm_mpk.runtime.decoder import Decoder, LayerCache
 
 
@@ -161,10 +161,7 @@ def test_rows_past_the_last_request_write_no_kv(verifier):
 @pytest.mark.parametrize("past", [0, 29, 508])
 def test_rows_may_see_their_later_siblings(device, past):
     rig = Rig(make_model("qwen3", device, num_key_value_heads=1))
-    graph = trace_causal_lm(rig.model)
-    for node in graph.nodes:
-        if isinstance(node, Attend):
-            vars(node)["spec"] = replace(node.spec, sees_later_queries=True)
+    graph = seeing_later_queries(trace_causal_lm(rig.model), ["0", "1"])
     verifier = Verifier(rig, 12, graph).start([past], [12])
     sees = torch.ones(past + 12, past + 12, dtype=torch.bool, device=device).tril()
     sees[past:] = True

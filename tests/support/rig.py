@@ -43,14 +43,18 @@ class RoundingCache(DynamicCache):
         return super().update(keys, values, layer, *args, **kwargs)
 
 
+def passing(cache, model):
+    """Releases of transformers differ in the argument's name."""
+    return {"cache" if "cache" in signature(model.forward).parameters else "past_key_values": cache}
+
+
 def forward(model, tokens, positions, kv_scales=None):
     cache = RoundingCache(kv_scales)  # The model's own would drop what has left a window.
-    name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
     output = model(
         input_ids=tokens[None],
         position_ids=positions[None],
         attention_mask=torch.ones_like(tokens)[None],
-        **{name: cache},
+        **passing(cache, model),
         output_hidden_states=True,
     )
     kv = torch.stack([torch.cat([layer.keys[0], layer.values[0]], -1) for layer in cache.layers])

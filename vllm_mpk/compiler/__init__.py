@@ -17,7 +17,7 @@ from vllm_mpk.compiler.passes.fusion import fuse
 from vllm_mpk.compiler.passes.placement import place
 from vllm_mpk.compiler.passes.polling import find_arena, reset_sentinels
 from vllm_mpk.compiler.passes.residuals import carry_remainders
-from vllm_mpk.compiler.passes.sampler import sampler
+from vllm_mpk.compiler.passes.sampler import add_sampler
 from vllm_mpk.compiler.passes.splitting import split_attention
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.compiler.tuning import Tuning
@@ -44,8 +44,7 @@ def compile_program(
     graph: Graph, sms: int, split: bool, tuning: Tuning, target: Target = SM90
 ) -> Program:
     """Both forms run any context. With `split`, long ones are spread over the SMs."""
-    sampling = sampler(graph.logits, sms) if graph.logits.size else ()
-    operators = [*carry_remainders(fuse(graph, tuning, target)), *sampling]
+    operators = add_sampler(carry_remainders(fuse(graph, tuning, target)), graph.logits, sms)
     if tuning.polled:  # A counted event would delay a guess until the router's real choice.
         operators = prefetch_experts(operators)
     if split:
@@ -53,7 +52,8 @@ def compile_program(
     arena = find_arena(operators, graph, tuning.polled)
     if arena.members:
         # The reset runs beside the last sampling operator, which leaves most SMs idle.
-        operators.insert(-1 if sampling else len(operators), reset_sentinels(arena))
+        ends_in_sampling = graph.logits.size and not graph.drafts
+        operators.insert(-1 if ends_in_sampling else len(operators), reset_sentinels(arena))
     tasks = place(operators, sms)
     events = find_events(tasks, set(arena.members))
     workspace = allocate(tasks, events, arena, graph)

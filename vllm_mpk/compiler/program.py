@@ -11,6 +11,7 @@ from vllm_mpk.compiler.sections import Result, Sections, Variant
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.compiler.verify.accesses import decode, require
 from vllm_mpk.compiler.verify.exchanges import Exchange, check_exchanges, find_exchanges
+from vllm_mpk.compiler.verify.forwards import check_forwards
 from vllm_mpk.compiler.verify.hazards import check_hazards
 from vllm_mpk.ir.graph import Rank
 from vllm_mpk.targets.target import Target
@@ -31,15 +32,18 @@ class Program:
     residual: Result
     named: Mapping[str, Result]
     max_queries: int
+    drafts: int
     dtype: torch.dtype
     tuning: Tuning
     target: Target
     rank: Rank
     exchanges: list[Exchange] = field(init=False)  # `check_together` compares these.
+    forwards: list[int] = field(init=False)  # Each operator is in this forward pass.
 
     def __post_init__(self) -> None:
         _C.verify(self.code)
         accesses = decode(self.sections, self.variants)
+        object.__setattr__(self, "forwards", check_forwards(self.sections, accesses))
         check_hazards(self.sections, accesses, self.results)
         object.__setattr__(self, "exchanges", find_exchanges(self.sections, accesses))
 

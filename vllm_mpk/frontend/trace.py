@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -43,10 +44,10 @@ def trace(model: nn.Module, forward: Forward, rules: Mapping[str, Rule], rank: R
     absent = Columns(results["hidden"].node, 0, 0)
     hidden, logits, residual = (results.pop(x, absent) for x in ("hidden", "logits", "residual"))
     sample = traced.output_node().all_input_nodes[0].meta["val"]
-    dtype, device = sample.dtype, sample.device
-    return Graph(
-        builder.nodes, hidden, logits, residual, weights, dtype, device, rank, named=results
+    step = Graph(
+        builder.nodes, hidden, logits, residual, weights, sample.dtype, sample.device, rank
     )
+    return replace(step, named=results, max_queries=builder.drafts + 1, drafts=builder.drafts)
 
 
 def _record(

@@ -23,6 +23,8 @@ class Builder:
         self.weights, self.rank, self._materialize = weights, rank, materialize
         self.nodes: list[Node] = []
         self.shared: dict[Hashable, Any] = {}  # These are the nodes of `add_once`, by their keys.
+        self.forwards = 1  # So many forward passes have begun. Each has its own ids and positions.
+        self.drafts = 0
 
     def add(self, node: NodeT) -> NodeT:
         self.nodes.append(node)

@@ -139,6 +139,7 @@ class Graph:
     # These are further results, such as the auxiliary hidden states that a drafter reads.
     named: Mapping[str, Columns] = field(default_factory=dict)
     max_queries: int = 1  # A request brings at most this many tokens to a step.
+    drafts: int = 0  # Unless this is 0, the graph is a whole round of speculation.
 
     def with_fp8_kv(self, scales: Mapping[str, tuple[torch.Tensor, torch.Tensor]]) -> "Graph":
         """Gives these layers an FP8 KV cache, which holds keys and values over their scales.
@@ -172,8 +173,9 @@ class Graph:
         return [shape for node in self.nodes if (shape := node.attention)]
 
     @cached_property
-    def has_several_windows(self) -> bool:
-        return len({layer.window for layer in self.attentions}) > 1
+    def has_own_block_tables(self) -> bool:
+        """An engine may keep a drafter's layers, or those with another window, in other blocks."""
+        return self.drafts > 0 or len({layer.window for layer in self.attentions}) > 1
 
     @cached_property
     def mixtures(self) -> list[MixtureShape]:

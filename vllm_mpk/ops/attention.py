@@ -126,8 +126,7 @@ def _lower(node: Attend, context: Context) -> Operator:
         sees_later_queries=spec.sees_later_queries,
         **norm_fields(query_norm),
     )
-    # An engine keeps layers with different windows in different blocks.
-    has_own_blocks = context.graph.has_several_windows
+    has_own_blocks = context.graph.has_own_block_tables
     return body.on(
         query=query,
         key=key,

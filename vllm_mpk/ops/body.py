@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 import torch
 
 from vllm_mpk.ir.graph import Columns, Node, Weight
+from vllm_mpk.ops.rounds import RequestRounds
 from vllm_mpk.ops.sampling import Sampling
 
 Tensors = Mapping[str, torch.Tensor]  # They are keyed by operand. Absent operands are left out.
@@ -40,17 +41,30 @@ class Row(NamedTuple):
     request: int  # It indexes the lengths and the block tables.
     earlier: int = 0  # Its siblings are the request's other rows, of which so many precede it.
     later: int = 0
+    rounds: RequestRounds | None = None
 
     def idle(self) -> "Row":
         return self._replace(token=0, position=0, past=0, slot=-1, earlier=0, later=0)
+
+    def ahead(self, distance: int, tokens: list[int]) -> "list[Row]":
+        """Returns rows of this request, from `distance` tokens after its first of the launch."""
+        state, rows = self.rounds, []
+        assert state is not None
+        for nth, token in enumerate(tokens):
+            position, past = state.position + distance + nth, state.past + distance + nth
+            page, offset = divmod(past, state.block_size)
+            slot = int(self.blocks[page]) * state.block_size + offset
+            row = self._replace(token=token, position=position, past=past, slot=slot, sampled=[])
+            rows.append(row._replace(earlier=nth, later=len(tokens) - 1 - nth))
+        return rows
 
 
 @dataclass(frozen=True)
 class EngineTensor:
     """A tensor that the engine binds after compiling.
 
-    It is a layer's paged keys, its values, its own block table, or what the previous pipeline stage
-    sent.
+    It is a layer's paged keys, its values, its own block table, or something that the step
+    receives, such as the previous pipeline stage's results.
     """
 
     owner: str
@@ -108,6 +122,9 @@ class Body(ABC):
     # The twin reads these tensors an element at a time, by any strides. Every other tensor must
     # have contiguous rows that start on 16 bytes.
     strided: ClassVar[tuple[str, ...]] = ()
+    # The twin sets its SM's rows for the next forward pass, and holds the dispatcher back until it
+    # has. It must follow all of its own pass, since the next may read the KV that this one wrote.
+    ends_forward: ClassVar[bool] = False
 
     # The flags below only steer the compiler.
 
@@ -115,6 +132,8 @@ class Body(ABC):
     takes_all_sms: ClassVar[bool] = False
     # Its tasks wait for every earlier operator, on every SM.
     follows_all: ClassVar[bool] = False
+    # Every later operator is queued behind it.
+    precedes_rest: ClassVar[bool] = False
     # The twin asks at run time which operands it has, so bodies with one `code_key` share its code.
     generic: ClassVar[bool] = False
 

@@ -1,4 +1,4 @@
-"""The first half of sampling, which the `sampler` pass adds."""
+"""The first half of sampling, which the `sampler` pass adds, and of drafting."""
 
 from dataclasses import dataclass
 
@@ -18,6 +18,7 @@ class PartialArgmax(Body):
 
     vocabulary: int
     span: int  # A slice has this many tokens.
+    is_greedy: bool = False  # It is a drafter's, and ignores the rows' settings.
 
     operands = ("logits", "output")
 
@@ -45,7 +46,7 @@ class PartialArgmax(Body):
             if (sampling := row.sampling) is None:
                 continue
             scores = logits[tokens].float()
-            if sampling.temperature > 0 and not sampling.is_filtered:
+            if sampling.temperature > 0 and not (sampling.is_filtered or self.is_greedy):
                 scores = perturb(scores, tokens, sampling, row.position)
             value, best = scores.max(0)
             output.view(-1, ARGMAX_WIDTH)[tile.begin] = torch.stack([value, tokens[best]])

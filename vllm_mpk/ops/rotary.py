@@ -55,13 +55,13 @@ Rotation = tuple[Elements, Angles]  # The elements are rotated along their last 
 
 
 def position_angles(builder: Builder, weight: Weight, scale: float = 1.0) -> Angles:
-    """The weight is a table, or frequencies. Layers that share it share the node."""
+    """The weight is a table, or frequencies. A forward pass's layers share its node."""
     tensor = builder.weights[weight.name]
     if tensor.dim() == 2:
         node = Angles(tensor.shape[1], weight, None, scale)
     else:
         node = Angles(2 * weight.size, None, weight, scale)
-    return builder.add_once((Angles, weight, scale), node)
+    return builder.add_once((Angles, weight, scale, builder.forwards), node)
 
 
 def rotate(builder: Builder, x: Any, angles: Angles, head_size: int) -> Elements:

@@ -19,7 +19,7 @@ class Sample(Body):
     span: int
 
     operands = ("logits", "partials")
-    has_parts = True
+    has_parts = precedes_rest = True
 
     def tiles(self, sms: int) -> list[Tile]:
         parts = min(sms, _C.MAX_ROWS)

@@ -59,14 +59,19 @@ def perturb(
     logits: torch.Tensor, tokens: torch.Tensor, sampling: Sampling, position: int
 ) -> torch.Tensor:
     """Applies the temperature, and adds vLLM's Gumbel noise. The highest score is the sample."""
+    noise = -(-(-uniform(tokens, sampling.seed, position)).log1p()).log()
+    return logits / sampling.temperature + noise
+
+
+def uniform(tokens: torch.Tensor, seed: int, position: int) -> torch.Tensor:
+    """Hashes each token to a number strictly between 0 and 1."""
     state = np.zeros(1, np.uint32)
-    for word in (sampling.seed, sampling.seed >> 32, position):
+    for word in (seed, seed >> 32, position):
         state = _mix(state, np.array([word & 0xFFFFFFFF], np.uint32))
     bits = _mix(state, tokens.numpy().astype(np.uint32)) ^ np.uint32(16)
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
         bits = (bits ^ bits >> np.uint32(shift)) * np.uint32(factor)
-    uniform = torch.from_numpy((bits + 0.5) / 2**32).float().clamp(max=1 - 2**-24)
-    return logits / sampling.temperature - (-(-uniform).log1p()).log()
+    return torch.from_numpy((bits + 0.5) / 2**32).float().clamp(max=1 - 2**-24)
 
 
 def _mix(state: Words, word: Words) -> Words:

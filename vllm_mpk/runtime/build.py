@@ -57,6 +57,7 @@ def kernel_source(program: Program, row_limit: int, traced: bool = False) -> str
         "MPK_RANKS": program.rank.count,
         "MPK_ROW_LIMIT": row_limit,
         "MPK_MAX_QUERIES": program.max_queries,
+        "MPK_DRAFTS": program.drafts,
         "MPK_OPERAND_SLOTS": max(len(variant.body.operands) for variant in variants),
         "MPK_RING_STAGES": tuning.ring_stages,
         "MPK_LOOKAHEAD_STAGES": tuning.lookahead_stages,

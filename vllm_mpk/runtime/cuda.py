@@ -15,7 +15,15 @@ from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.build import ENTRY, ROW_LIMITS, Cubin, build
 from vllm_mpk.runtime.driver import Kernel
-from vllm_mpk.runtime.executor import Burst, Executor, StepInputs, probe_flags, shared_bytes
+from vllm_mpk.runtime.executor import (
+    Burst,
+    Executor,
+    Rounds,
+    RoundSettings,
+    StepInputs,
+    probe_flags,
+    shared_bytes,
+)
 from vllm_mpk.runtime.peers import Peers
 from vllm_mpk.runtime.shared_memory import DeviceHandle, DeviceMemory
 
@@ -128,6 +136,19 @@ class CudaExecutor(Executor):
             for sampling in samplings
         ]
         self._launch_timed(kernel, burst.tokens.shape[1])
+
+    def _run_rounds(self, settings: RoundSettings, results: Rounds) -> None:
+        speculation = self._launch["speculation"]
+        for field in ("tokens", "counts", "accepted", "drafts"):
+            speculation[field] = getattr(results, field).data_ptr()
+        speculation["is_synthetic"] = bool(settings.acceptance)
+        speculation["acceptance"][0, : len(settings.acceptance)] = settings.acceptance
+        speculation["history_rows"][0, : len(settings.history_rows)] = settings.history_rows
+        # Every row is sampled as in a burst, into memory that only the kernel reads.
+        by_row = [x for x in settings.samplings for _ in range(self.program.max_queries)]
+        rows, rounds = len(by_row), settings.rounds
+        draws = results.tokens.new_empty(rows, rounds), results.counts.new_empty(rows)
+        self._run(rows, len(settings.samplings), by_row, Burst(*draws, results.last))
 
     def _launch_timed(self, kernel: Kernel, iterations: int) -> None:
         """A time is picked up once its launch has finished, so nothing waits."""

@@ -18,7 +18,15 @@ from vllm_mpk.ops.body import EngineTensor
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.build import build_all, count_kernels
 from vllm_mpk.runtime.cuda import CudaExecutor
-from vllm_mpk.runtime.executor import INPUT_DTYPES, Burst, Executor, Outputs, StepInputs
+from vllm_mpk.runtime.executor import (
+    INPUT_DTYPES,
+    Burst,
+    Executor,
+    Outputs,
+    Rounds,
+    RoundSettings,
+    StepInputs,
+)
 from vllm_mpk.runtime.peers import Peers
 from vllm_mpk.runtime.reference import ReferenceExecutor
 from vllm_mpk.runtime.tunings import load_tuning
@@ -151,6 +159,8 @@ class Decoder:
         `longest` bounds their lengths. It picks the faster program; too low a bound is only slow.
         There are as many `requests` as rows by default. Rows past the last one's end are idle.
         """
+        if self.graph.drafts:
+            raise ValueError("a round cannot end at the logits")
         return self.executor(rows, longest, requests).step(rows, requests)
 
     def burst(self, samplings: Sequence[Sampling], longest: int) -> Burst:
@@ -167,6 +177,30 @@ class Decoder:
         burst = executor.burst([x.normalized(self.graph.logits.size) for x in samplings])
         self.token_seconds = executor.token_seconds or self.token_seconds
         return burst
+
+    def speculate(
+        self,
+        samplings: Sequence[Sampling],
+        rounds: int,
+        longest: int,
+        acceptance: Sequence[float] = (),
+        history_rows: Sequence[int] = (),
+    ) -> Rounds:
+        """Verifies, accepts and drafts, `rounds` times. `RoundSettings` describes the arguments.
+
+        The block tables, the model's context and any history must hold all that the rounds could
+        make, and the positions at which the drafter then looks ahead.
+        """
+        drafts, requests = self.graph.drafts, len(samplings)
+        if not drafts or not 1 <= rounds <= _C.MAX_BURST or len(acceptance) not in (0, drafts):
+            raise ValueError(f"{rounds} rounds at rates {acceptance} do not suit {drafts} drafts")
+        executor = self.executor(
+            requests * (drafts + 1), longest + (rounds - 1) * (drafts + 1), requests
+        )
+        normalized = [x.normalized(self.graph.logits.size) for x in samplings]
+        results = executor.speculate(RoundSettings(normalized, rounds, acceptance, history_rows))
+        self.token_seconds = executor.token_seconds or self.token_seconds
+        return results
 
     def executor(self, rows: int, longest: int, requests: int | None = None) -> Executor:
         if not 1 <= rows <= self._max_rows:

@@ -58,6 +58,25 @@ class Burst(NamedTuple):
     last: Outputs  # These are the final iteration's, for the rows that reached it.
 
 
+class RoundSettings(NamedTuple):
+    """Every request has a row for its last token, and one for each draft."""
+
+    samplings: Sequence[Sampling]  # A request starts no round past its budget or a stop token.
+    rounds: int
+    acceptance: Sequence[float]  # If given, draft j is accepted at this rate once the earlier are.
+    history_rows: Sequence[int]  # These are the requests' rows of the token history, for n-gram.
+
+
+class Rounds(NamedTuple):
+    """Only the first `counts` of each request's tokens are written."""
+
+    tokens: torch.Tensor  # int64, [requests, rounds * (drafts + 1)]
+    counts: torch.Tensor  # int32
+    accepted: torch.Tensor  # int32, [requests, rounds], with -1 for a round that it did not run
+    drafts: torch.Tensor  # int64, [requests, drafts], for the next step
+    last: Outputs  # These are the target's in the final round, for the requests that reached it.
+
+
 def shared_bytes(program: Program) -> int:
     """Returns how much memory the rank's peers must be able to map."""
     return ARRIVAL_BYTES + program.count("workspace_bytes") if program.rank.count > 1 else 0
@@ -136,6 +155,9 @@ class Executor(ABC):
         self, rows: int, requests: int, samplings: Sequence[Sampling], burst: Burst | None
     ) -> None: ...
 
+    @abstractmethod
+    def _run_rounds(self, settings: RoundSettings, results: Rounds) -> None: ...
+
     def step(self, rows: int, requests: int | None = None) -> Outputs:
         self._run(rows, requests or rows, (), None)
         self.iterations += 1
@@ -149,6 +171,20 @@ class Executor(ABC):
         self._run(rows, rows, samplings, burst)
         self.iterations += iterations
         return burst
+
+    def speculate(self, settings: RoundSettings) -> Rounds:
+        requests, drafts = len(settings.samplings), self.program.drafts
+        new = self.workspace.new_empty
+        results = Rounds(
+            tokens=new((requests, settings.rounds * (drafts + 1)), dtype=torch.int64),
+            counts=new(requests, dtype=torch.int32),
+            accepted=new((requests, settings.rounds), dtype=torch.int32),
+            drafts=new((requests, drafts), dtype=torch.int64),
+            last=self._outputs[requests * (drafts + 1)],
+        )
+        self._run_rounds(settings, results)
+        self.iterations += settings.rounds
+        return results
 
     def forget(self) -> None:
         """Leaves the steps so far out of the counts and timings."""

@@ -13,8 +13,17 @@ import torch
 from vllm_mpk import _C
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.ops.body import OUTPUTS, Row, Tile
+from vllm_mpk.ops.rounds import RequestRounds
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.runtime.executor import SENTINEL_BYTE, Burst, Executor, StepInputs, shared_bytes
+from vllm_mpk.runtime.executor import (
+    SENTINEL_BYTE,
+    Burst,
+    Executor,
+    Rounds,
+    RoundSettings,
+    StepInputs,
+    shared_bytes,
+)
 from vllm_mpk.runtime.peers import Peers
 from vllm_mpk.runtime.reference_link import Link
 from vllm_mpk.runtime.shared_memory import HostMemory
@@ -78,6 +87,35 @@ class ReferenceExecutor(Executor):
             burst.tokens[index, : len(row.sampled)] = torch.tensor(row.sampled)
             burst.counts[index] = len(row.sampled)
 
+    def _run_rounds(self, settings: RoundSettings, results: Rounds) -> None:
+        requests, size = len(settings.samplings), self.program.max_queries
+        batch, states = [], []
+        for request, sampling in enumerate(settings.samplings):
+            own = range(request * size, (request + 1) * size)
+            rows = [self._first_iteration(row, requests, sampling) for row in own]
+            assert all(row.request == request for row in rows), "a request lacks some drafts"
+            state = RequestRounds(
+                rows[0].position,
+                rows[0].past,
+                self._block_size,
+                settings.rounds,
+                tuple(settings.acceptance),
+                history_row=settings.history_rows[request] if settings.history_rows else 0,
+                tokens=self._inputs.token_ids[own].tolist(),
+            )
+            states.append(state)
+            batch += [row._replace(rounds=state) for row in rows]
+        started = time.perf_counter()
+        for _ in range(settings.rounds):
+            self._run_iteration(batch)  # Its boundaries advance the rows.
+        self.token_seconds = (time.perf_counter() - started) / settings.rounds
+        results.accepted.fill_(-1)
+        for request, state in enumerate(states):
+            results.tokens[request, : len(state.made)] = torch.tensor(state.made)
+            results.counts[request] = len(state.made)
+            results.accepted[request, : len(state.accepted)] = torch.tensor(state.accepted)
+            results.drafts[request] = torch.tensor(state.tokens[1:])
+
     def _run_iteration(self, batch: list[Row]) -> None:
         self.workspace.fill_(SENTINEL_BYTE)
         written = {_C.NONE}  # An absent operand has no buffer to fill.
@@ -117,12 +155,17 @@ class ReferenceExecutor(Executor):
         return [item for item, part in enumerate(claimants) if part == tile.part]
 
     def legal_order(self, rows: int = 0) -> Iterator[np.void]:
-        tasks, signals = self.program.sections.tasks, self.program.sections.signals.tolist()
-        waiting = defaultdict(list)
-        for index, wait in enumerate(tasks[["wait_event", "wait_count"]].tolist()):
-            waiting[wait].append(index)
-        ready = waiting.pop((_C.NONE, 0))
+        forwards = [self.program.forwards[op] for op in self.program.sections.tasks["op"].tolist()]
         counters: Counter[int] = Counter()
+        for forward in range(max(forwards) + 1):  # On every SM, a boundary keeps them in order.
+            own = [index for index, its in enumerate(forwards) if its == forward]
+            yield from self._in_any_order(own, counters, rows)
+
+    def _in_any_order(self, own: list[int], counters: Counter[int], rows: int) -> Iterator[np.void]:
+        tasks, signals = self.program.sections.tasks, self.program.sections.signals.tolist()
+        waiting, ready = defaultdict(list), []
+        for index, wait in zip(own, tasks[own][["wait_event", "wait_count"]].tolist(), strict=True):
+            (ready if counters[wait[0]] == wait[1] else waiting[wait]).append(index)
         # A uniform choice almost never leaves one task behind for long, and that is the order
         # which shows a missing dependency. So newly ready tasks mostly go first.
         self._random.shuffle(ready)

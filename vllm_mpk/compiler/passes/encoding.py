@@ -89,6 +89,7 @@ def encode(
         residual=residual,
         named=dict(zip(graph.named, named, strict=True)),
         max_queries=graph.max_queries,
+        drafts=graph.drafts,
         dtype=graph.dtype,
         tuning=tuning,
         target=target,

@@ -32,11 +32,15 @@ def _waves(operators: list[Operator]) -> list[list[Operator]]:
     An operator that takes all SMs follows the others of its depth, so their work hides its wait.
     """
     depths: dict[Node, int] = {}
-    waves = defaultdict(list)
+    waves: defaultdict[tuple[int, int], list[Operator]] = defaultdict(list)
+    shallowest = past_all = 0
     for index, operator in enumerate(operators, 1):
-        before = depths if operator.body.follows_all else operator.inputs
-        depth = max((depths[node] + 1 for node in before), default=0)
+        after_inputs = max([shallowest, *(depths[node] + 1 for node in operator.inputs)])
+        depth = past_all if operator.body.follows_all else after_inputs
         depths.update(dict.fromkeys(operator.outputs, depth))
+        past_all = max(past_all, depth + 1)
+        if operator.body.precedes_rest:
+            shallowest = depth + 1
         waves[depth, operator.body.takes_all_sms and index].append(operator)
     return [waves[key] for key in sorted(waves)]
 

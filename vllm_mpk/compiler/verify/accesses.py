@@ -71,8 +71,6 @@ def decode(sections: Sections, variants: Sequence[Variant]) -> list[Access]:
     ]
     tasks = sections.tasks[fields]
     arguments = np.array([x.body.arguments() for x in variants], _C.TASK["arguments"]).tolist()
-    caches = [x[1] for operands in slots for x in operands if x[1] != _C.NONE and x[3] == _C.NONE]
-    require(len(set(caches)) == len(caches), "race: two operators share a KV cache")
 
     @cache
     def activations(op: int, variant: int) -> dict[str, Region]:

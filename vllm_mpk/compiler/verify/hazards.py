@@ -85,6 +85,7 @@ class _Checker:
         self._tiles: dict[TileKey, list[Write]] = {}
         self._writes: dict[int, list[Write]] = {}  # Buffers are in the order of their first writes.
         self._sources: dict[Region, tuple[TaskSet, Flow]] = {}
+        self._before: dict[int, TaskSet] = {}  # These are the tasks before each boundary.
         users = self._gather(results)
         self._polled: set[int] = set()
         self._earlier_users: dict[int, TaskSet] = {}  # They used each buffer's memory before it.
@@ -100,6 +101,8 @@ class _Checker:
             published, awaited = by_event.get(access.wait, nothing)
             visible, declared = union(visible, published), union(declared, awaited)
             self._check_task(access, visible, declared)
+            if access.body.ends_forward:
+                self._check_boundary(access, visible)
             by_sm[access.sm] = visible, declared = add(visible, nth), add(declared, nth)
             for event in access.signals:
                 published, awaited = by_event.get(event, nothing)
@@ -111,6 +114,13 @@ class _Checker:
         late = self._sets.difference(self._sets.of(range(len(self._accesses))), ended)
         if late != EMPTY:
             raise self._race("the next iteration may start", late)
+
+    def _check_boundary(self, access: Access, visible: TaskSet) -> None:
+        if access.op not in self._before:
+            earlier = (nth for nth, x in enumerate(self._accesses) if x.op < access.op)
+            self._before[access.op] = self._sets.of(earlier)
+        if (late := self._sets.difference(self._before[access.op], visible)) != EMPTY:
+            raise self._race("the next forward pass may start", late)
 
     def _check_task(self, access: Access, visible: TaskSet, declared: TaskSet) -> None:
         sets, body = self._sets, access.body

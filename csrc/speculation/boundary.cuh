@@ -1,0 +1,42 @@
+// A round of speculation is several forward passes: the target's, and then the drafter's. Every
+// request has kRoundRows rows in each of them, though some may be idle.
+//
+// A boundary is the task that ends a forward pass. Every SM has one, which starts once all of the
+// pass has finished, and sets that SM's rows for the next. All SMs compute the same rows.
+#pragma once
+
+#include "runtime/body.cuh"
+
+namespace mpk {
+
+constexpr u32 kRoundRows = kDrafts + 1;
+
+// The dispatcher runs ahead of the workers, and reads the rows and the KV cache's tables. So it
+// waits here for an item that the workers leave only once the rows are set. The loader goes on.
+struct Boundary {
+  static __device__ void dispatch(Dispatcher& dispatcher) { dispatcher.end_items_and_wait(); }
+
+  template <class Consumer>
+  static __device__ void load(Consumer& consumer) {
+    consumer.for_each_item([](const Item&) {});
+  }
+
+  static __device__ void leave(Worker& worker) { load(worker); }
+
+  // The result lies `distance` tokens after the request's first row of the launch.
+  static __device__ Row row_ahead(const Launch& launch, u32 request, u32 distance, int token) {
+    const Step& step = launch.step;
+    const u32 past = step.lengths[request] - kRoundRows + distance;
+    const int position = step.positions[request * kRoundRows] + distance;
+    return {slot_of(step, request, past), token, position, past};
+  }
+
+  // Lane i sets row i. A live row has these siblings.
+  static __device__ void set_row(Worker& worker, const Row& row, u32 earlier, u32 later) {
+    const Siblings siblings(worker.lane / kRoundRows, earlier, later);
+    worker.shared.rows[worker.lane] = row;
+    worker.shared.siblings[worker.lane] = row.slot < 0 ? Siblings{} : siblings;
+  }
+};
+
+}  // namespace mpk
