@@ -57,6 +57,8 @@ def test_every_cuda_operator_has_a_python_file_of_its_stem():
         "registry",
         "sampling",
         "splits",
+        "boundary",
+        "rounds",
     }
 
 
