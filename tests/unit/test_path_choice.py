@@ -8,7 +8,7 @@ CROSSING = PathTimings([Timing(2, 50, 1.0, 2.0), Timing(2, 150, 3.0, 2.0)])
 
 
 def batch(**changes):
-    return Batch(**{"rows": 2, "decode_rows": 2, "tokens": 2, "total_length": 80, **changes})
+    return Batch(**{"requests": 2, "decoding": 2, "tokens": 2, "total_length": 80, **changes})
 
 
 @pytest.mark.parametrize(
@@ -26,10 +26,13 @@ def test_sync_scheduling_takes_longer_bursts():
     ("changes", "reason"),
     [
         ({}, None),
-        ({"decode_rows": 0}, "prefill"),
-        ({"decode_rows": 1}, "mixed"),
+        ({"decoding": 0}, "prefill"),
+        ({"decoding": 1}, "mixed"),
         ({"tokens": 3}, "mixed"),
-        ({"rows": 33, "decode_rows": 33, "tokens": 33}, "batch_size"),
+        ({"requests": 33, "decoding": 33, "tokens": 33}, "batch_size"),
+        ({"tokens": 32, "drafts": 30}, None),
+        ({"tokens": 33, "drafts": 31}, "batch_size"),
+        ({"decoding": 1, "tokens": 8, "drafts": 6}, "mixed"),
         ({"has_lora": True}, "lora"),
         ({"has_layerwise_connector": True}, "kv_connector"),
         ({"total_length": 200}, None),

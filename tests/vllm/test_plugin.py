@@ -104,7 +104,9 @@ def test_engine_args_checks_its_input_and_copies_it():
     [
         ({"hf_overrides": {"quantization_config": GPTQ}, "dtype": "bfloat16"}, r"\(\w*gptq\)"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "KV cache's dtype is fp8_e5m2"),
-        ({"speculative_config": NGRAM}, "speculative decoding"),
+        ({"speculative_config": NGRAM, "pipeline_parallel_size": 2}, "with pipeline parallelism"),
+        ({"speculative_config": {**NGRAM, "num_speculative_tokens": 32}}, "its 32 drafts"),
+        ({"speculative_config": NGRAM, "max_model_len": 6}, "--max-model-len 6 leaves"),
         ({"tensor_parallel_size": 2, "nnodes": 2}, "tensor parallelism across nodes"),
         ({"tensor_parallel_size": 2, "enable_batch_sharded_sampling": True}, "batch-sharded"),
         ({"runner": "pooling"}, "pooling model"),
@@ -145,12 +147,16 @@ def test_a_model_stops_start_up_or_serves_on_stock(family, options, cause, tmp_p
 
 
 @pytest.mark.cpu
-def test_speculation_serves_on_stock_and_is_counted(checkpoint):
+def test_declined_speculation_serves_on_stock_and_is_counted(tmp_path):
     """The plugin's scheduler is still in place, and must leave such steps alone."""
     from bursts import assert_greedy_for, generate
+    from drafters import make_target
 
-    with running(checkpoint, {"fallback": True}, speculative_config=NGRAM) as engine:
-        requests = generate(engine, [[5, 6, 7] * 3], max_tokens=6, temperature=0)
+    path = save(make_target(head_dim=32), tmp_path)
+    config = {**NGRAM, "prompt_lookup_max": 1}
+    with running(path, {"fallback": True}, speculative_config=config) as engine:
+        requests = generate(engine, [[*range(5, 12), 5]], max_tokens=4, temperature=0)
         status = engine.status()
-    assert "speculative decoding" in status["declined"] and status["fallbacks"]["unsupported"] > 0
-    assert_greedy_for(checkpoint, requests)
+    assert "head size 32" in status["declined"] and status["fallbacks"] == {"unsupported": 3}
+    assert status["stock_steps"] == {"unsupported": 2}
+    assert_greedy_for(path, requests)

@@ -7,6 +7,7 @@ import forking
 import pytest
 import torch
 import zmq
+from drafters import save_pair
 from engines import ON_GPU, prompts, running, save
 from fp8_engines import assert_matches, dense_and_experts, unrounded_activations, write
 from models import make_model, make_other
@@ -196,3 +197,12 @@ def test_two_engines_of_two_ranks_serve_until_a_rank_stalls(tmp_path):
         assert complete(0).is_server_error
     named = r"KernelTimeoutError: .* of rank 0 waited for rank 1 to start the step"
     assert re.search(named, (tmp_path / "log").read_text())
+
+
+def test_two_ranks_take_a_drafter(tmp_path):
+    from speculation import assert_as_stock, assert_partly_accepted, verified
+
+    pair = save_pair("eagle3", tmp_path)
+    options = {"speculative_config": pair.config(3), "disable_log_stats": False}
+    with parallel(pair.target, ranks=2, **options) as engine:
+        assert_partly_accepted(assert_as_stock(engine, verified, prompts(13), max_tokens=12))

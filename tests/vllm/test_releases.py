@@ -59,7 +59,7 @@ def rename_a_parameter(monkeypatch):
 
 
 def move_a_buffer(monkeypatch):
-    monkeypatch.setattr("vllm_mpk.engines.vllm.worker.memory.step_inputs", lambda x: x.moved)
+    monkeypatch.setattr("vllm_mpk.engines.vllm.worker.memory.step_inputs", lambda x, graph: x.moved)
 
 
 def bypass_the_graph_manager(monkeypatch):
@@ -90,7 +90,7 @@ def reorder_the_rows(monkeypatch):
         (rename_a_parameter, r"is untested.*run_fullgraph takes \(graph\)"),
         (move_a_buffer, "is untested.*no attribute 'moved'"),
         (bypass_the_graph_manager, "did not launch the kernel"),
-        (reorder_the_rows, "differs from stock in the engine's result"),
+        (reorder_the_rows, "differs from stock in the engine's logits"),
     ],
 )
 def test_an_untested_vllm_stops_start_up_or_serves_on_stock(checkpoint, change, cause, monkeypatch):

@@ -20,9 +20,9 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture
 def timed(tmp_path, monkeypatch):
     """The real steps run, and made-up times replace theirs. Lists the real times."""
-    from vllm_mpk.engines.vllm.worker.synthetic_steps import SyntheticSteps
+    from vllm_mpk.engines.vllm.worker.timed_steps import TimedSteps
 
-    time_shape, real = SyntheticSteps.time_shape, []
+    time_shape, real = TimedSteps.time_shape, []
 
     def made_up(steps, rows, context):
         real.append(time_shape(steps, rows, context))
@@ -32,7 +32,7 @@ def timed(tmp_path, monkeypatch):
     monkeypatch.setattr(Decoder, "is_timed", True)
     monkeypatch.setattr(path_timing, "CONTEXTS", (8, 40))
     monkeypatch.setattr(path_timing, "BUDGET_SECONDS", 1e6)
-    monkeypatch.setattr(SyntheticSteps, "time_shape", made_up)
+    monkeypatch.setattr(TimedSteps, "time_shape", made_up)
     return real
 
 

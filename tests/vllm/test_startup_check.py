@@ -50,7 +50,7 @@ def check(device, model=None, spoil=lambda logits: logits):
         rig.cache[:, rig.inputs.slots[row] // 16, :, past % 16] = rig.stock[row].kv[:, :, past]
     logits = torch.stack([run.logits[past] for run, past in zip(rig.stock, rig.pasts, strict=True)])
     caches = {str(i): decoder.LayerCache(*x.chunk(2, -1)) for i, x in enumerate(rig.cache)}
-    return run_check(rig.decoder, caches, rig.inputs, spoil(logits)), rig.decoder
+    return run_check(rig.decoder, caches, rig.inputs, {"logits": spoil(logits)}), rig.decoder
 
 
 def test_a_right_kernel_passes_and_counts_nothing(device):

@@ -1,7 +1,8 @@
 """Makes an engine's modules use their plain PyTorch form, for as long as a trace lasts."""
 
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 
@@ -18,6 +19,10 @@ class TracePatches(ExitStack):
         else:
             self.callback(delattr, owner, name)
         setattr(owner, name, value)
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Sends calls of an object's method to `wrapper`, which gets that method first."""
+        self.replace_attribute(owner, name, partial(wrapper, getattr(owner, name)))
 
     def replace(self, table: MutableMapping[str, Any], name: str, value: Any) -> None:
         if name in table:

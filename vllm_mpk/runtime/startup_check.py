@@ -1,5 +1,6 @@
 """Runs a step that an engine has just run itself, on every kernel, and compares the results."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -19,6 +20,11 @@ JITTER = 1 / 32  # Rounding to FP8 moves a value by about this share.
 NOISE_ROWS, MAX_REPEATS = 64, 16  # Stock repeats its step until so many rows show its noise.
 
 
+# A step's results, by name: "logits", or "hidden" if the kernel ends before those. A drafter's
+# inputs are there too, which are "hidden" and the graph's named outputs.
+Results = Mapping[str, torch.Tensor]
+
+
 class Spread(NamedTuple):
     """The errors of a typical row and of the worst one. For KV there is one for each cache half."""
 
@@ -26,34 +32,37 @@ class Spread(NamedTuple):
     worst: torch.Tensor
 
 
-class Noise(NamedTuple):
-    """Stock differs from itself by this much when it rounds differently. The limits add it."""
-
-    result: Spread
-    kv: Spread
+# Stock differs from itself by this much, in each result and in "kv", when it rounds differently.
+# The limits add it.
+Noise = Mapping[str, Spread]
 
 
 class CheckBatch(NamedTuple):
-    """The checked step's rows share one prompt, each up to a block of its own."""
+    """The checked step's requests share one prompt, each up to blocks of its own."""
 
-    rows: int
+    requests: int
     shared_blocks: int  # The prompt fills this many.
 
     @staticmethod
     def plan(
-        decoder: Decoder, max_rows: int, max_past: int, block_size: int, free_blocks: int
+        decoder: Decoder,
+        max_requests: int,
+        max_past: int,
+        block_size: int,
+        free_blocks: int,
+        own_blocks: int = 1,
     ) -> "CheckBatch":
         """Comes as near to `full_coverage` as the engine's limits allow."""
         rows, past = full_coverage(decoder)
-        rows = min(rows, max_rows, max(1, free_blocks // 2))
-        shared = min(ceil_div(past, block_size), max_past // block_size, free_blocks - rows)
-        return CheckBatch(rows, shared)
+        requests = min(rows, max_requests, max(1, free_blocks // (2 * own_blocks)))
+        left = free_blocks - requests * own_blocks
+        return CheckBatch(requests, min(ceil_div(past, block_size), max_past // block_size, left))
 
     @property
     def past_blocks(self) -> list[int]:
-        """Each row has so many of the prompt's blocks. Every kernel runs the first row."""
+        """Each request has so many of the prompt's blocks. Every kernel runs the first request."""
         shared = self.shared_blocks
-        return [shared - shared * row // self.rows for row in range(self.rows)]
+        return [shared - shared * index // self.requests for index in range(self.requests)]
 
 
 def full_coverage(decoder: Decoder) -> tuple[int, int]:
@@ -66,30 +75,29 @@ def full_coverage(decoder: Decoder) -> tuple[int, int]:
 def measure_noise(
     caches: Mapping[str, LayerCache],
     inputs: StepInputs,
-    stock: torch.Tensor,
-    repeat: Callable[[], torch.Tensor],
-) -> tuple[torch.Tensor, Noise]:
-    """Has stock repeat its step, each time on a slightly different past. Returns the last result.
+    stock: Results,
+    repeat: Callable[[], Results],
+) -> tuple[Results, Noise]:
+    """Has stock repeat its step, each time on a slightly different past. Returns the last results.
 
     Where stock rounds activations to FP8, a small change makes it round all later ones afresh. The
     megakernel has no part in this, so none of its faults can widen the limits.
     """
-    written, generator = _NewEntries(caches, inputs, len(stock)), torch.Generator().manual_seed(0)
-    kv, result_errors, kv_errors = written.read(), [], []
-    for _ in range(min(ceil_div(NOISE_ROWS, len(stock)), MAX_REPEATS)):
+    written = NewEntries(caches, inputs, rows := _rows_of(stock))
+    kv, repeats, generator = written.read(), [], torch.Generator().manual_seed(0)
+    for _ in range(min(ceil_div(NOISE_ROWS, rows), MAX_REPEATS)):
         for cache in caches.values():
-            _jitter(cache, inputs, len(stock), generator)
+            _jitter(cache, inputs, written, generator)
         earlier, earlier_kv, stock = stock, kv, repeat()
         kv = written.read()
-        result_errors.append(_result_errors(earlier, stock))
-        kv_errors.append(_errors(earlier_kv, kv, written.tiny))
+        repeats.append({**result_errors(earlier, stock), "kv": written.errors(earlier_kv, kv)})
 
-    def spread(by_repeat: list[torch.Tensor]) -> Spread:
+    def spread(name: str) -> Spread:
         """In a mixture, about half of the rows may get another expert, so a median would jump."""
-        errors = torch.stack(by_repeat).nan_to_num(posinf=0)
+        errors = torch.stack([x[name] for x in repeats]).nan_to_num(posinf=0)
         return Spread(errors.quantile(0.75, -1).amax(0), errors.amax(-1).amax(0))
 
-    return stock, Noise(spread(result_errors), spread(kv_errors))
+    return stock, {name: spread(name) for name in repeats[0]}
 
 
 @torch.inference_mode()
@@ -97,64 +105,81 @@ def run_check(
     decoder: Decoder,
     caches: Mapping[str, LayerCache],
     inputs: StepInputs,
-    stock: torch.Tensor,
+    stock: Results,
     noise: Noise | None = None,
 ) -> dict[str, float]:
     """The decoder is bound to the step's inputs, and the caches hold the KV that it wrote.
 
-    `stock` has the step's logits. If the kernel ends before those, it has the sum of its results.
     Returns the worst errors, or raises UnsupportedError with them.
     """
-    written = _NewEntries(caches, inputs, len(stock))
-    name = "logits" if decoder.graph.logits.size else "hidden"
+    written = NewEntries(caches, inputs, total := _rows_of(stock))
     kv, runs = written.read(), []
     for executor in decoder.executors:  # All runs come first, since peers wait for each.
-        for rows in sorted({min(limit, len(stock)) for limit in executor.row_limits}):
+        for rows in sorted({min(limit, total) for limit in executor.row_limits}):
             written.clear()
-            ours, is_greedy = _decode(executor, rows)
-            errors = {
-                name: _result_errors(ours, stock[:rows]),
-                "kv": _errors(written.read()[:, :rows], kv[:, :rows], written.tiny),
-            }
-            runs.append((rows, errors, is_greedy))
+            requests = bisect_right(written.ends, rows)  # A request that does not fit is left out.
+            ours, is_greedy = _decode(decoder, executor, rows, requests)
+            live = written.ends[requests - 1]
+            errors = result_errors(ours, {name: x[:live] for name, x in stock.items()})
+            errors["kv"] = written.errors(written.read()[:, :live], kv[:, :live])
+            runs.append((errors, is_greedy))
         executor.forget()
 
-    if not (stock.isfinite().all() and kv.isfinite().all()):
+    if not all(x.isfinite().all() for x in (*stock.values(), kv)):
         raise UnsupportedError("the start-up check has no reference: stock gave NaN or infinity")
-    for rows, errors, is_greedy in runs:
-        _require_close(decoder, errors, rows, noise)
+    for errors, is_greedy in runs:
+        require_close(decoder, errors, noise)
         if not is_greedy:
             raise UnsupportedError("the start-up check failed: greedy tokens are not the best")
-    return {x: round(max(run[1][x].max().item() for run in runs), 4) for x in (name, "kv")}
+    return worst_of([errors for errors, _ in runs])
 
 
 def require_same_result(
-    decoder: Decoder, ours: torch.Tensor | None, stock: torch.Tensor, noise: Noise | None = None
+    decoder: Decoder, ours: Results | None, stock: Results, noise: Noise | None = None
 ) -> None:
     """`ours` is what the engine got when it ran the same step on the megakernel itself."""
     if ours is None:
         raise UnsupportedError("the start-up check failed: the engine did not launch the kernel")
-    errors = {"the engine's result": _result_errors(ours, stock)}
-    _require_close(decoder, errors, len(stock), noise)
+    require_close(decoder, result_errors(ours, stock), noise, "the engine's ")
 
 
-def _decode(executor: Executor, rows: int) -> tuple[torch.Tensor, bool]:
+def worst_of(runs: list[dict[str, torch.Tensor]]) -> dict[str, float]:
+    return {name: round(max(run[name].max().item() for run in runs), 4) for name in runs[0]}
+
+
+def _rows_of(results: Results) -> int:
+    return len(next(iter(results.values())))
+
+
+def _decode(decoder: Decoder, executor: Executor, rows: int, requests: int) -> tuple[Results, bool]:
     """Returns what to compare with stock, and whether any tokens are the best of the logits."""
+    if decoder.graph.max_queries > 1:
+        outputs = executor.step(rows, requests)
+        return {"logits": outputs.logits, "hidden": outputs.hidden, **outputs.named}, True
     if not executor.program.logits.size:
-        _, hidden, residual, _ = executor.step(rows)
-        return hidden.float() + residual if residual.numel() else hidden, True
-    tokens, _, (logits, *_) = executor.burst([Sampling()] * rows)
-    return logits, torch.equal(tokens[:, 0], logits.argmax(-1))
+        outputs = executor.step(rows)
+        hidden, residual = outputs.hidden, outputs.residual
+        return {"hidden": hidden.float() + residual if residual.numel() else hidden}, True
+    tokens, _, last = executor.burst([Sampling()] * rows)
+    return {"logits": last.logits}, torch.equal(tokens[:, 0], last.logits.argmax(-1))
 
 
-class _NewEntries:
+class NewEntries:
     """The step's own keys and values, in every layer, as the caches store them."""
 
     def __init__(self, caches: Mapping[str, LayerCache], inputs: StepInputs, rows: int) -> None:
         self._caches, self._inputs = caches, inputs
-        self._past = inputs.lengths[:rows].long() - 1
+        row = torch.arange(rows, device=inputs.lengths.device)
+        ends = row + 1 if inputs.query_starts is None else inputs.query_starts[1:].long()
+        self.requests = (ends <= row[:, None]).sum(-1)  # This is each row's request.
+        self.ends: list[int] = ends[: int(self.requests[-1]) + 1].tolist()
+        self.pasts = inputs.lengths[self.requests] - (ends[self.requests] - row)
         smallest = [[torch.finfo(half.dtype).tiny] for half, _, _ in self._places()]
-        self.tiny = torch.tensor(smallest, dtype=torch.float32, device=self._past.device)
+        self._tiny = torch.tensor(smallest, dtype=torch.float32, device=row.device)
+
+    def errors(self, ours: torch.Tensor, stock: torch.Tensor) -> torch.Tensor:
+        """Compares what two reads gave."""
+        return _errors(ours, stock, self._tiny)
 
     def read(self) -> torch.Tensor:
         """The result has the shape [2 * layers, rows, the widest layer's columns]."""
@@ -170,20 +195,22 @@ class _NewEntries:
 
     def _places(self) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
         for cache in self._caches.values():
-            page, offset = self._past // cache.keys.shape[2], self._past % cache.keys.shape[2]
-            block = cache.blocks_in(self._inputs).gather(1, page[:, None])[:, 0].long()
+            page, offset = self.pasts // cache.keys.shape[2], self.pasts % cache.keys.shape[2]
+            block = cache.blocks_in(self._inputs)[self.requests, page].long()
             yield from ((half, block, offset) for half in (cache.keys, cache.values))
 
 
-def _jitter(cache: LayerCache, inputs: StepInputs, rows: int, generator: torch.Generator) -> None:
-    """Scales each channel of the rows' past a little. The first row has all the shared blocks.
+def _jitter(
+    cache: LayerCache, inputs: StepInputs, step: NewEntries, generator: torch.Generator
+) -> None:
+    """Scales each channel of the step's past a little. The first request has all shared blocks.
 
     In the values, that acts as rounding attention's output does. In the keys it acts as rounding
     the queries, which stock does only for an FP8 cache.
     """
     _, heads, block_size, head_size = cache.keys.shape
-    table, shared = cache.blocks_in(inputs), (int(inputs.lengths[0]) - 1) // block_size
-    blocks = (table[0, :shared] if shared else table[:rows, 0]).long()
+    table, shared = cache.blocks_in(inputs), int(step.pasts[0]) // block_size
+    blocks = (table[0, :shared] if shared else table[: len(step.ends), 0]).long()
     is_fp8 = cache.keys.dtype == FP8
     for half in (cache.keys, cache.values) if is_fp8 else (cache.values,):
         factors = 1 + JITTER * torch.randn(heads, 1, head_size, generator=generator, device="cpu")
@@ -196,10 +223,17 @@ def _bits(x: torch.Tensor) -> torch.Tensor:
     return x.view(torch.uint8) if x.dtype == FP8 else x
 
 
-def _result_errors(ours: torch.Tensor, stock: torch.Tensor) -> torch.Tensor:
-    """A shift of all logits changes nothing, and would hide an error, so both are centred."""
-    first, second = (x.float() - x.float().mean(-1, keepdim=True) for x in (ours, stock))
-    return _errors(first, second, torch.finfo(stock.dtype).tiny)
+def result_errors(ours: Results, stock: Results) -> dict[str, torch.Tensor]:
+    """Compares the results and rows that stock has."""
+
+    def centred(x: torch.Tensor) -> torch.Tensor:
+        """A shift of all logits changes nothing, and would hide an error."""
+        return x.float() - x.float().mean(-1, keepdim=True)
+
+    return {
+        name: _errors(centred(ours[name][: len(x)]), centred(x), torch.finfo(x.dtype).tiny)
+        for name, x in stock.items()
+    }
 
 
 def _errors(ours: torch.Tensor, stock: torch.Tensor, tiny: torch.Tensor | float) -> torch.Tensor:
@@ -208,15 +242,15 @@ def _errors(ours: torch.Tensor, stock: torch.Tensor, tiny: torch.Tensor | float)
     return (error / (size + tiny)).nan_to_num(torch.inf, torch.inf)
 
 
-def _require_close(
-    decoder: Decoder, errors: dict[str, torch.Tensor], rows: int, noise: Noise | None
+def require_close(
+    decoder: Decoder, errors: dict[str, torch.Tensor], noise: Noise | None, whose: str = ""
 ) -> None:
-    # Rounding can give a row another expert, so a mixture's worst quarter need only be finite.
-    spared = rows // 4 if decoder.graph.mixtures else 0
     is_close, figures = True, []
     for name, x in errors.items():
-        worst = x.kthvalue(rows - spared).values if x.isfinite().all() else x.amax(-1)
-        own = noise and (noise.kv if name == "kv" else noise.result)
+        # Rounding can give a row another expert, so a mixture's worst quarter need only be finite.
+        spared = x.shape[-1] // 4 if decoder.graph.mixtures else 0
+        worst = x.kthvalue(x.shape[-1] - spared).values if x.isfinite().all() else x.amax(-1)
+        own = noise[name] if noise else None
         typical, typical_noise = _furthest(x.median(-1).values, own and own.typical)
         worst_row, worst_noise = _furthest(worst, own and own.worst)
         is_close &= typical <= TYPICAL_LIMIT + typical_noise
@@ -226,8 +260,8 @@ def _require_close(
         figures.append(figure + beside if noise else figure)
     if not is_close:
         raise UnsupportedError(
-            f"the start-up check failed: over {rows} rows it differs from stock in "
-            f"{' and '.join(figures)}, and the limit is {TYPICAL_LIMIT:.0%} "
+            f"the start-up check failed: over {_rows_of(errors)} rows it differs from stock in "
+            f"{whose}{' and '.join(figures)}, and the limit is {TYPICAL_LIMIT:.0%} "
             f"({WORST_LIMIT:.0%} at worst){' beyond that noise' if noise else ''}"
         )
 

@@ -13,7 +13,7 @@ SERIAL_MARGIN = 4.0
 REASONS = {  # These say why a step runs on stock. The supervisor gives the last two.
     "prefill": "it has only prompt tokens",
     "mixed": "it has prompt tokens beside decoding requests",
-    "batch_size": f"it has more than {_C.MAX_ROWS} requests",
+    "batch_size": f"it has more than {_C.MAX_ROWS} tokens",
     "lora": "it has a request with a LoRA adapter",
     "kv_connector": "the KV connector works layer by layer, so this is every step",
     "slower": "stock was timed as faster for its batch and context",
@@ -26,9 +26,10 @@ REASONS = {  # These say why a step runs on stock. The supervisor gives the last
 class Batch:
     """The shape of a step. Lengths include the step's own tokens."""
 
-    rows: int
-    decode_rows: int  # These rows are past their prompt.
+    requests: int
+    decoding: int  # So many requests are past their prompt.
     tokens: int
+    drafts: int = 0  # So many of the tokens are drafts.
     longest: int = 0
     total_length: int = 0
     has_lora: bool = False
@@ -40,17 +41,17 @@ def stock_reason(batch: Batch, timings: PathTimings) -> str | None:
 
     The answer depends on nothing but the arguments, so a request that runs alone repeats.
     """
-    if not batch.decode_rows:
+    if not batch.decoding:
         return "prefill"
-    if batch.decode_rows < batch.tokens:
+    if batch.decoding + batch.drafts < batch.tokens:
         return "mixed"
-    if batch.rows > _C.MAX_ROWS:
+    if batch.tokens > _C.MAX_ROWS:
         return "batch_size"
     if batch.has_lora:
         return "lora"
     if batch.has_layerwise_connector:
         return "kv_connector"
-    return "slower" if timings.stock_wins(batch.rows, batch.total_length) else None
+    return "slower" if timings.stock_wins(batch.requests, batch.total_length) else None
 
 
 def wanted_burst(host_seconds: float, token_seconds: float | None, overlapped: bool) -> int:
@@ -67,6 +68,6 @@ def burst_on_one_path(batch: Batch, timings: PathTimings, wanted: int) -> int:
     Burst lengths follow the clock, so otherwise a token's path would too.
     """
     for burst in range(1, wanted):
-        if timings.stock_wins(batch.rows, batch.total_length + burst * batch.rows):
+        if timings.stock_wins(batch.requests, batch.total_length + burst * batch.tokens):
             return burst
     return wanted

@@ -16,7 +16,7 @@ from vllm_mpk.errors import KernelTimeoutError, UnsupportedError
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.decoder import Decoder, LayerCache, naming_faults
 from vllm_mpk.runtime.executor import StepInputs
-from vllm_mpk.runtime.startup_check import measure_noise, require_same_result, run_check
+from vllm_mpk.runtime.startup_check import Results, measure_noise, require_same_result, run_check
 from vllm_mpk.serving.path_timing import PathTimings, Timing, load_timings, measure, store_timings
 
 
@@ -43,6 +43,7 @@ class Supervisor:
     _program: dict[str, Any] = field(default_factory=dict)
     _fallbacks: Counter[str] = field(default_factory=Counter)
     _stock_steps: Counter[str] = field(default_factory=Counter)
+    _accepted: Counter[str | None] = field(default_factory=Counter)  # Another thread may add to it.
 
     @contextmanager
     def declining(self) -> Iterator[None]:
@@ -108,9 +109,9 @@ class Supervisor:
         self,
         caches: Mapping[str, LayerCache],
         inputs: StepInputs,
-        decode_on_stock: Callable[[Decoder], torch.Tensor],
-        decode_on_megakernel: Callable[[], torch.Tensor | None] | None = None,
-        repeat_on_stock: Callable[[], torch.Tensor] | None = None,
+        decode_on_stock: Callable[[Decoder], Results],
+        decode_on_megakernel: Callable[[], Results | None] | None = None,
+        repeat_on_stock: Callable[[], Results] | None = None,
     ) -> None:
         """Runs the start-up check.
 
@@ -124,7 +125,7 @@ class Supervisor:
             stock, noise = decode_on_stock(decoder), None
             if repeat_on_stock:
                 stock, noise = measure_noise(caches, inputs, stock, repeat_on_stock)
-                worst = round(max(x.worst.max().item() for x in noise), 4)
+                worst = round(max(x.worst.max().item() for x in noise.values()), 4)
                 self._program.setdefault("fp8_check", {})["stock_noise"] = worst
             errors = run_check(decoder, caches, inputs, stock, noise=noise)
             self._program["self_check"] = errors
@@ -183,12 +184,17 @@ class Supervisor:
                 "from the cache" if cached else f"timed in {seconds} s",
             )
 
-    def count_stock_step(self, reason: str | None, decode_rows: int) -> None:
-        """`reason` is what would keep the step on stock if the switch were on."""
+    def count_stock_step(self, reason: str | None, decoding: int) -> str:
+        """`reason` would keep the step on stock if the switch were on. Returns the one counted."""
         if not (reason and self.enabled):
             reason = "unsupported" if self.declined else "disabled"
         self._stock_steps[reason] += 1
-        self._fallbacks[reason] += decode_rows
+        self._fallbacks[reason] += decoding
+        return reason
+
+    def count_accepted(self, reason: str | None, drafts: int) -> None:
+        """Adds the drafts that a step accepted: on stock for this reason, or on the megakernel."""
+        self._accepted[reason] += drafts
 
     def enable(self, enabled: bool, if_flips: int | None = None) -> bool:
         """Returns whether the flip was accepted. With `if_flips` it is a compare-and-set, and
@@ -207,7 +213,8 @@ class Supervisor:
 
     def status(self, device: torch.device, **counts: Any) -> dict[str, Any]:
         """The engine's adapter counts `tokens`, `launches` and `bursts`."""
-        decoder = self.decoder
+        decoder, accepted = self.decoder, dict(self._accepted)
+        counts["tokens"] = counts.get("tokens", 0) + accepted.pop(None, 0)
         return {
             "enabled": self.enabled,
             "configured": self._configured and not self.declined,
@@ -216,10 +223,10 @@ class Supervisor:
             "device": _name_of(device),
             "declined": self.declined,
             "forward_only": decoder and self.untested,
-            **{"tokens": 0, "launches": 0, "bursts": {}, **counts},
+            **{"launches": 0, "bursts": {}, **counts},
             "tasks": decoder.tasks_run() if decoder else {"static": 0, "dynamic": 0},
             "experts": decoder.experts_read() if decoder else 0,
-            "fallbacks": dict(+self._fallbacks),
+            "fallbacks": dict(self._fallbacks + Counter(accepted)),
             "stock_steps": dict(self._stock_steps),
             "program": self._program,
         }

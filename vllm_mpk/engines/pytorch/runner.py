@@ -154,4 +154,5 @@ def _start_up_check(model: Model, snapshot: Snapshot, decoder: Decoder) -> dict[
     cache.write(table, kv)
     cache.stage(table, ids[pasts].tolist(), pasts)
     decoder.bind(cache.layers, cache.inputs)
-    return run_check(decoder, cache.layers, cache.inputs, logits[0, pasts].to(graph.dtype))
+    stock = {"logits": logits[0, pasts].to(graph.dtype)}
+    return run_check(decoder, cache.layers, cache.inputs, stock)

@@ -13,7 +13,7 @@ from vllm_mpk.engines.sglang.memory import stage
 from vllm_mpk.frontend.trace_patches import TracePatches
 from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.runtime.executor import StepInputs
-from vllm_mpk.runtime.startup_check import CheckBatch
+from vllm_mpk.runtime.startup_check import CheckBatch, Results
 
 
 def decode_batch(
@@ -39,7 +39,7 @@ def decode_batch(
 
 
 @torch.no_grad()
-def decode_on_stock(runner: Any, inputs: StepInputs, decoder: Decoder) -> torch.Tensor:
+def decode_on_stock(runner: Any, inputs: StepInputs, decoder: Decoder) -> Results:
     """Returns the logits. The step is left in `inputs`, and its KV in the pool.
 
     The rows share one prompt in scattered pages, each up to a page of its own. A page's slots are
@@ -65,7 +65,7 @@ def decode_on_stock(runner: Any, inputs: StepInputs, decoder: Decoder) -> torch.
     stage(inputs, batch, table)
     logits = _run(runner, batch)
     table[1 : 1 + rows, : length + 1] = 0
-    return logits.to(runner.dtype)
+    return {"logits": logits.to(runner.dtype)}
 
 
 def _run(runner: Any, batch: Any) -> torch.Tensor:

@@ -57,9 +57,10 @@ class BatchReader:
         lengths = [computed[name] + tokens for name, tokens in scheduled.items()]
         prompt_lengths = self._prompt_lengths
         return Batch(
-            rows=len(scheduled),
-            decode_rows=sum(computed[name] >= prompt_lengths.get(name, 0) for name in scheduled),
+            requests=len(scheduled),
+            decoding=sum(computed[name] >= prompt_lengths.get(name, 0) for name in scheduled),
             tokens=step.total_num_scheduled_tokens,
+            drafts=sum(map(len, step.scheduled_spec_decode_tokens.values())),
             longest=max(lengths, default=0),
             total_length=sum(lengths),
             has_lora=not self._with_lora.isdisjoint(scheduled),

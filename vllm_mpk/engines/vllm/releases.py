@@ -47,7 +47,7 @@ _HOOKS: dict[str, dict[str, tuple[str, ...]]] = {
 _STEP_FIELDS = {  # A step's shape is read from these.
     "SchedulerOutput": {
         *("scheduled_new_reqs", "scheduled_cached_reqs", "finished_req_ids"),
-        *("num_scheduled_tokens", "total_num_scheduled_tokens"),
+        *("num_scheduled_tokens", "total_num_scheduled_tokens", "scheduled_spec_decode_tokens"),
     },
     "NewRequestData": {
         *("req_id", "prompt_token_ids", "prefill_token_ids", "num_computed_tokens"),

@@ -62,6 +62,10 @@ def has_wider_head(config: Any) -> bool:
     return config.model_config.head_dtype != config.model_config.dtype
 
 
+def num_drafts(config: Any) -> int:
+    return config.speculative_config.num_speculative_tokens if config.speculative_config else 0
+
+
 def is_quantized(config: Any) -> bool:
     """Stock then rounds activations or queries to FP8."""
     return bool(config.quant_config) or config.cache_config.cache_dtype in FP8_KV_DTYPES
@@ -84,12 +88,13 @@ def _config_causes(config: Any) -> Iterator[str]:
         yield "its scheduler was replaced; pass yours as engine_args(scheduler_cls=...)"
     if parallel.world_size > 1:
         yield from _rank_causes(parallel)
+    if config.speculative_config:
+        yield from _speculation_causes(config)
     yield from quantization.causes(config)
     yield from kv_dtype_causes(config.cache_config.cache_dtype, model.dtype)
     if model.runner_type != "generate":
         yield f"the model is a {model.runner_type} model, which does not decode"
     features = {
-        "speculative decoding": config.speculative_config,
         "expert parallelism": model.is_moe
         and (parallel.enable_expert_parallel or parallel.enable_eplb),
         "data parallelism, which shards the experts,": model.is_moe
@@ -112,6 +117,23 @@ def _config_causes(config: Any) -> Iterator[str]:
         lacking = ", ".join(config._get_v2_model_runner_unsupported_features())
         cause = f", for {lacking}" if lacking else " (set VLLM_USE_V2_MODEL_RUNNER=1)"
         yield f"vLLM chose its V1 model runner{cause}"
+
+
+def _speculation_causes(config: Any) -> Iterator[str]:
+    if not releases.is_tested() or releases.series() == releases.OLDEST:
+        yield f"speculative decoding is not supported on vLLM {releases.installed()}"
+    if config.parallel_config.pipeline_parallel_size > 1:
+        yield "speculative decoding with pipeline parallelism is not supported"
+    drafts = num_drafts(config)
+    if drafts >= _C.MAX_ROWS:
+        yield f"a token and its {drafts} drafts are more than the {_C.MAX_ROWS} tokens of a step"
+    limits = {
+        "--max-model-len": config.model_config.max_model_len,
+        "--max-num-batched-tokens": config.scheduler_config.max_num_batched_tokens,
+    }
+    for flag, limit in limits.items():
+        if limit <= 2 * (drafts + 1):
+            yield f"{flag} {limit} leaves the start-up check no room for {drafts} drafts"
 
 
 def _rank_causes(parallel: Any) -> Iterator[str]:

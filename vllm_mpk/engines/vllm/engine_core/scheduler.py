@@ -40,6 +40,7 @@ class MpkScheduler(Scheduler):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._max_burst = Settings.of(self.vllm_config).max_burst
+        self._speculates = bool(self.vllm_config.speculative_config)
         self._overlapped = isinstance(self, AsyncScheduler)
         self._batches = BatchReader(has_layerwise_connector(self.vllm_config))
         # This is read once, since vLLM takes milliseconds to compute it at each access.
@@ -53,12 +54,12 @@ class MpkScheduler(Scheduler):
         patches.count_bursts_in_iteration_details()
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        if not _COUNTS_STEPS:
+        if not (_COUNTS_STEPS or self._speculates):
             self._hold_back_finishing_requests()
         step = super().schedule(*args, **kwargs)
         arrived, self._output_arrived = self._output_arrived, None
         batch = self._batches.read(step)
-        if not batch.rows:
+        if not batch.requests:
             return step
         budgets = self._plan_burst(step, batch)
         step.mpk_plan = BurstPlan(budgets, self._steps_in_flight)
@@ -98,7 +99,7 @@ class MpkScheduler(Scheduler):
 
     def _plan_burst(self, step: Any, batch: Batch) -> dict[str, TokenBudget]:
         """The worker chooses the path. This only foresees its choice, from the same timings."""
-        if stock_reason(batch, self._worker.timings):
+        if self._speculates or stock_reason(batch, self._worker.timings):
             return {}
         requests = [self.requests[name] for name in step.scheduled_cached_reqs.req_ids]
         if not all(map(is_samplable, requests)):

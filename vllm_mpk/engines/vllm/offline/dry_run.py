@@ -65,10 +65,11 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
 
 def _reasons(config: Any) -> Iterator[str]:
     is_routed = not Settings.of(config).force
+    rows = config.scheduler_config.max_num_seqs * (1 + support.num_drafts(config))
     possible = {
         "prefill": True,
         "mixed": True,
-        "batch_size": config.scheduler_config.max_num_seqs > _C.MAX_ROWS,
+        "batch_size": rows > _C.MAX_ROWS,
         "lora": config.lora_config,
         "kv_connector": support.has_layerwise_connector(config),
         "slower": is_routed,
@@ -83,6 +84,7 @@ def _without_bursts(config: Any) -> Iterator[str]:
     for_all = {
         "pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
         f"its head_dtype of {model.head_dtype}": support.has_wider_head(config),
+        "speculation": config.speculative_config,
         "a KV connector": config.kv_transfer_config,
         "custom logits processors": model.logits_processors,
         "--use-fp64-gumbel": model.use_fp64_gumbel,

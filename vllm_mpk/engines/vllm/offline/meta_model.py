@@ -101,6 +101,17 @@ def _finish_loading(model: torch.nn.Module) -> None:
                 method.process_weights_after_loading(module)
 
 
+def _ask_for_aux_states(model: Any, speculation: Any) -> None:
+    from vllm.v1.worker.gpu.spec_decode.eagle import eagle3_utils
+
+    if hasattr(eagle3_utils, "requires_aux_hidden_states"):  # This is so before 0.34.
+        has_aux = eagle3_utils.requires_aux_hidden_states(speculation)
+    else:
+        has_aux = speculation.uses_aux_hidden_states
+    if has_aux:
+        eagle3_utils.set_eagle3_aux_hidden_state_layers(model, speculation)
+
+
 def _build_and_trace(config: Any) -> Graph:
     from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
     from vllm.model_executor.model_loader.utils import initialize_model
@@ -114,6 +125,8 @@ def _build_and_trace(config: Any) -> Graph:
         for module in model.modules():  # Loading the weights would have chosen this.
             module.cpu_linear = torch.nn.functional.linear
         _finish_loading(model)
+        if config.speculative_config:
+            _ask_for_aux_states(model, config.speculative_config)
         return trace_model(model, config)
     finally:  # A later model would be given these meta tables, and would repeat these names.
         _ROPE_DICT.clear()

@@ -1,5 +1,6 @@
 """The model runner's KV cache and input buffers, as the decoder takes them."""
 
+from itertools import chain
 from typing import Any
 
 from vllm_mpk.engines.vllm.support import backend_causes
@@ -11,14 +12,17 @@ from vllm_mpk.runtime.executor import StepInputs
 KV_LAYOUTS = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC", "NHD")  # These are tested.
 
 
-def step_inputs(runner: Any) -> StepInputs:
+def step_inputs(runner: Any, graph: Graph) -> StepInputs:
+    """A drafter's layers may have KV groups of their own, so the first layer picks the group."""
     inputs, tables = runner.input_buffers, runner.block_tables
+    group = _groups(runner)[graph.attentions[0].layer]
     return StepInputs(
         inputs.input_ids,
         inputs.positions,
         inputs.seq_lens,
-        tables.slot_mappings[0],
-        tables.input_block_tables[0],
+        tables.slot_mappings[group],
+        tables.input_block_tables[group],
+        inputs.query_start_loc if graph.max_queries > 1 else None,
     )
 
 
@@ -28,24 +32,31 @@ def received(runner: Any) -> dict[str, Any]:
 
 
 def layer_caches(runner: Any, graph: Graph) -> dict[str, LayerCache]:
-    _require_tested(runner)
-    tables, caches = runner.block_tables, _kv_caches(runner)
+    """Returns the caches of the graph's layers, which may leave a drafter's out."""
+    every_cache, tables, groups = _kv_caches(runner), runner.block_tables, _groups(runner)
+    caches = {x.layer: every_cache[x.layer] for x in graph.attentions}
+    _require_tested(runner, set(caches))
     if len(sizes := set(tables.block_sizes)) > 1:
         raise UnsupportedError(f"the KV cache has blocks of several sizes: {sorted(sizes)}")
     if any(x.dim() != 4 or x.shape[2] not in sizes for x in caches.values()):
         raise UnsupportedError("the attention back end cuts the KV cache into smaller blocks")
     # vLLM keeps FP8 values as bytes.
     caches = caches | {x: caches[x].view(graph.kv_dtype(x)) for x in graph.kv_scales}
-    groups = zip(runner.kv_cache_config.kv_cache_groups, tables.input_block_tables, strict=True)
     return {
-        name: LayerCache._make([*caches[name].chunk(2, -1), table])
-        for group, table in groups
-        for name in group.layer_names
+        name: LayerCache._make([*cache.chunk(2, -1), tables.input_block_tables[groups[name]]])
+        for name, cache in caches.items()
     }
 
 
-def _require_tested(runner: Any) -> None:
-    for name in {group.backend.get_name() for groups in runner.attn_groups for group in groups}:
+def _groups(runner: Any) -> dict[str, int]:
+    """Returns each layer's KV group."""
+    groups = runner.kv_cache_config.kv_cache_groups
+    return {name: index for index, group in enumerate(groups) for name in group.layer_names}
+
+
+def _require_tested(runner: Any, layers: set[str]) -> None:
+    groups = (x for x in chain(*runner.attn_groups) if layers.intersection(x.layer_names))
+    for name in {group.backend.get_name() for group in groups}:
         if cause := next(backend_causes(name), None):
             raise UnsupportedError(cause)
     layout = _kv_layout(runner.vllm_config)

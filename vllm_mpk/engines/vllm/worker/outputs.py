@@ -1,5 +1,6 @@
 """Wraps a step's pending output, on its way from the worker to the scheduler."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -14,7 +15,17 @@ class OutputWithStats(ModelRunnerOutput):
     mpk_stats: WorkerStats | None = None
 
 
-class PendingOutput(AsyncModelRunnerOutput):
+class _Wrapper(AsyncModelRunnerOutput):
+    _output: Any
+
+    def get_kv_connector_output(self) -> Any:
+        return self._output.get_kv_connector_output()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._output, name)
+
+
+class PendingOutput(_Wrapper):
     """Adds the worker's stats to an output, and names a time-out that vLLM meets as it waits."""
 
     def __init__(self, output: Any, decoder: Decoder, stats: WorkerStats | None) -> None:
@@ -28,8 +39,14 @@ class PendingOutput(AsyncModelRunnerOutput):
         values = {field.name: getattr(output, field.name) for field in fields(output)}
         return OutputWithStats(**values, mpk_stats=self._stats)
 
-    def get_kv_connector_output(self) -> Any:
-        return self._output.get_kv_connector_output()
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._output, name)
+class CountedOutput(_Wrapper):
+    """Counts the tokens past each request's first, which only the output tells the host."""
+
+    def __init__(self, output: Any, count: Callable[[int], None]) -> None:
+        self._output, self._count = output, count
+
+    def get_output(self) -> Any:
+        output = self._output.get_output()
+        self._count(sum(len(tokens) - 1 for tokens in output.sampled_token_ids if tokens))
+        return output

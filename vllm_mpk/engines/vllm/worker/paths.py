@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from vllm_mpk.engines.vllm import releases
@@ -26,20 +27,22 @@ class PathSelector:
         self._has_our_scheduler = releases.is_tested()
         self._unused_budgets: deque[dict[str, TokenBudget]] = deque()  # There is one a step.
         self._launch_started: float | None = None
+        self._speculates = self._has_our_scheduler and bool(config.speculative_config)
+        self._stock_reason: str | None = None  # This is why the last step ran on stock, if it did.
 
     def on_its_path(self, step: Any) -> AbstractContextManager[None]:
         """Chooses the step's path and counts it. The step must run inside the returned context."""
         supervisor, started = self._supervisor, time.perf_counter()
         if not self._can_read_steps:
             if scheduled := getattr(step, "num_scheduled_tokens", None):
-                supervisor.count_stock_step(None, decode_rows=[*scheduled.values()].count(1))
+                supervisor.count_stock_step(None, decoding=[*scheduled.values()].count(1))
             return nullcontext()
         for request in step.scheduled_new_reqs:
             self._fit_to_runner(request.sampling_params)
         if plan := getattr(step, "mpk_plan", None):
             self._correct_lengths(step, plan)
         batch = self._batches.read(step)
-        if not batch.rows:
+        if not batch.requests:
             return nullcontext()
         reason = stock_reason(batch, supervisor.timings)
         launcher = self.launcher if supervisor.enabled and not reason else None
@@ -47,14 +50,21 @@ class PathSelector:
         if plan:
             self._unused_budgets.append({} if launcher else dict(budgets))
         if not launcher:
-            supervisor.count_stock_step(reason, batch.decode_rows)
+            self._stock_reason = supervisor.count_stock_step(reason, batch.decoding)
             return nullcontext()
-        self._launch_started = started
+        self._launch_started, self._stock_reason = started, None
         return launcher.step(batch.longest, budgets)
 
     def wrap_output(self, output: Any) -> Any:
+        if not hasattr(output, "get_output"):
+            return output
+        if self._speculates:
+            from vllm_mpk.engines.vllm.worker.outputs import CountedOutput
+
+            count = partial(self._supervisor.count_accepted, self._stock_reason)
+            output = CountedOutput(output, count)
         decoder, launcher = self._supervisor.decoder, self.launcher
-        if not (decoder and launcher and hasattr(output, "get_output")):
+        if not (decoder and launcher):
             return output
         started, self._launch_started = self._launch_started, None
         stats = WorkerStats(

@@ -33,12 +33,15 @@ class MpkModelState(DefaultModelState):
     """Skips the attention metadata of a megakernel step, and gives the sampler its logits."""
 
     skips_metadata = False
+    metadata_mode: CUDAGraphMode | None = None  # If set, it replaces the mode that was dispatched.
     input_batch: Any = None
     kernel_logits: torch.Tensor | None = None
     observer: Callable[[torch.Tensor, torch.Tensor], None] | None = None
 
     def prepare_attn(self, input_batch: Any, *args: Any, **kwargs: Any) -> Any:
         self.input_batch = input_batch
+        if self.metadata_mode is not None:
+            return super().prepare_attn(input_batch, self.metadata_mode, *args[1:], **kwargs)
         return None if self.skips_metadata else super().prepare_attn(input_batch, *args, **kwargs)
 
     def compute_sample_logits(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -79,7 +82,7 @@ class MpkModelRunner(ModelRunner):
             yield
         finally:
             self.cudagraph_manager = graphs
-            self.model_state.skips_metadata = False
+            self.model_state.skips_metadata, self.model_state.metadata_mode = False, None
 
     def sample(self, *args: Any, **kwargs: Any) -> Any:
         burst, self.pending_burst = self.pending_burst, None
@@ -123,6 +126,7 @@ class Launcher:
         """The decoder must be bound to the runner's memory."""
         self._runner, self._decoder = runner, decoder
         self._graphs = runner.cudagraph_manager
+        self.max_queries = decoder.graph.max_queries
         self.has_head = bool(decoder.graph.logits.size)
         self.can_sample = self.has_head and releases.is_tested() and runner.has_ordinary_sampler()
         self._longest = 0

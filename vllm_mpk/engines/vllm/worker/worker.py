@@ -160,28 +160,31 @@ class MpkWorker(Worker):
         assert decoder is not None
         with supervisor.declining():
             from vllm_mpk.engines.vllm.worker import memory
+            from vllm_mpk.engines.vllm.worker.checked_steps import CheckedSteps
             from vllm_mpk.engines.vllm.worker.fp8_kernels import probe_layers
             from vllm_mpk.engines.vllm.worker.ranks import from_leader
             from vllm_mpk.engines.vllm.worker.runner import Launcher
-            from vllm_mpk.engines.vllm.worker.synthetic_steps import SyntheticSteps
+            from vllm_mpk.engines.vllm.worker.speculation import SpeculativeLauncher
+            from vllm_mpk.engines.vllm.worker.timed_steps import TimedSteps
 
-            caches, inputs = memory.layer_caches(runner, decoder.graph), memory.step_inputs(runner)
+            caches = memory.layer_caches(runner, decoder.graph)
+            inputs = memory.step_inputs(runner, decoder.graph)
             decoder.bind(caches, inputs, memory.received(runner))
-            launcher = Launcher(runner, decoder)
-            steps = SyntheticSteps(self, launcher)
+            launcher = (SpeculativeLauncher if runner.speculator else Launcher)(runner, decoder)
+            checked, timed = CheckedSteps(self, launcher), TimedSteps(self, launcher)
         # A pipeline stage may have no FP8 layer, but it takes the same steps as the others.
         is_quantized = support.is_quantized(self.vllm_config)
         if self._decoder and is_quantized:
             supervisor.probe(partial(probe_layers, runner))
         if self._decoder:
-            repeat = steps.repeat_on_stock if is_quantized else None
+            repeat = checked.repeat_on_stock if is_quantized else None
             supervisor.check(
-                caches, inputs, steps.decode_on_stock, steps.decode_on_megakernel, repeat
+                caches, inputs, checked.decode_on_stock, checked.decode_on_megakernel, repeat
             )
         if self._decoder and not self._settings.force:
-            supervisor.time_paths(
-                steps.timing_key, steps.shapes_to_time(), steps.time_shape, from_leader
-            )
+            supervisor.time_paths(timed.key, timed.shapes(), timed.time_shape, from_leader)
+        if hasattr(runner.speculator, "reset_state"):  # It may have learnt from made-up requests.
+            runner.speculator.reset_state()
         if not self._decoder:
             return None
         launcher.reset_counts()
