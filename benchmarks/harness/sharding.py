@@ -32,22 +32,27 @@ def caches_of(rank: Rank, caches: Mapping[str, LayerCache]) -> dict[str, LayerCa
     }
 
 
-@torch.no_grad()
 def trace_shard(model: Any, rank: Rank, alone: bool = False) -> Graph:
-    """The model must have Llama's module names. A shard that runs `alone` sends only to itself."""
+    """A shard that runs `alone` sends only to itself."""
+    return trace_causal_lm(shard(model, rank, alone), Rank() if alone else rank)
+
+
+@torch.no_grad()
+def shard(model: Any, rank: Rank, alone: bool = False) -> Any:
+    """The model must have Llama's module names."""
     require_unquantized(model.config)
-    shard = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
-    for name, module in shard.named_modules():
+    own = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    for name, module in own.named_modules():
         kind = name.rpartition(".")[2]
         _cut(kind, module, rank, model.config.num_key_value_heads)
         if kind in ("o_proj", "mlp"):
             module.register_forward_hook(lambda _, inputs, output: all_reduce(output))
 
-    embed, head = shard.get_input_embeddings(), shard.get_output_embeddings()
+    embed, head = own.get_input_embeddings(), own.get_output_embeddings()
     embed.forward = partial(_embed, embed, rank.index * len(embed.weight))
-    seen_as, vocabulary = Rank() if alone else rank, model.config.vocab_size
-    head.register_forward_hook(lambda _, x, y: all_gather(y, -1, seen_as.count)[..., :vocabulary])
-    return trace_causal_lm(shard, seen_as)
+    ranks, vocabulary = 1 if alone else rank.count, len(model.get_output_embeddings().weight)
+    head.register_forward_hook(lambda _, x, y: all_gather(y, -1, ranks)[..., :vocabulary])
+    return own
 
 
 def _embed(layer: Any, first: int, ids: torch.Tensor) -> torch.Tensor:

@@ -16,18 +16,19 @@ namespace mpk {
 template <class Op>
 struct Accept : Boundary {
   // Synthetic acceptance hashes a token that no vocabulary has, so it is independent of the draws.
-  static __device__ bool agrees(const Worker& worker, const Row& row, int draft, int drawn) {
-    const Speculation& speculation = worker.launch.speculation;
+  static __device__ bool agrees(const Launch& launch, u32 index, const Row& row, int draft,
+                                int drawn) {
+    const Speculation& speculation = launch.speculation;
     if (!speculation.is_synthetic) return draft == drawn;
-    const GumbelNoise noise(worker.launch.step.sampling[worker.lane], row.position);
-    const float rate = speculation.acceptance[worker.lane % kRoundRows];
+    const GumbelNoise noise(launch.step.sampling[index], row.position);
+    const float rate = speculation.acceptance[index % kRoundRows];
     return draft >= 0 && noise.uniform(kTokenMask + 1) < rate;
   }
 
   // Lane i takes row i.
   static __device__ void accept(Worker& worker) {
     const Step& step = worker.launch.step;
-    const u32 lane = worker.lane;
+    const u32 lane = ptx::lane();
     const u32 request = lane / kRoundRows;
     const u32 nth = lane % kRoundRows;
     const u32 round = worker.current().iteration;
@@ -41,7 +42,8 @@ struct Accept : Boundary {
     const int drawn = is_live ? ptx::load(step.sampled + lane * step.burst + round) : 0;
     const bool has_draft = is_live && nth < kDrafts;
     const int draft = !has_draft ? -1 : round ? rounds.tokens[lane + 1] : step.token_ids[lane + 1];
-    const u32 agreeing = __ballot_sync(kAllLanes, has_draft && agrees(worker, row, draft, drawn));
+    const u32 agreeing =
+        __ballot_sync(kAllLanes, has_draft && agrees(worker.launch, lane, row, draft, drawn));
     const u32 accepted = __ffs(~agreeing >> (lane - nth)) - 1;
     const bool makes_token = is_live && nth <= accepted;
     const int token = nth < accepted ? draft : drawn;
@@ -65,7 +67,7 @@ struct Accept : Boundary {
         results.tokens[request * step.burst * kRoundRows + made_before + nth] = token;
       if (nth == 0) {
         results.counts[request] = made;
-        results.accepted[request * step.burst + round] = is_live ? accepted : -1;
+        results.accepted[request * step.burst + round] = is_live ? static_cast<int>(accepted) : -1;
       }
     }
 
@@ -75,10 +77,10 @@ struct Accept : Boundary {
       const int last = __shfl_sync(kAllLanes, token, lane - nth + accepted);
       const int own = nth ? Op::kMaskToken : last;
       const Row next = is_live ? row_ahead(worker.launch, request, made + nth, own) : idle_row();
-      set_row(worker, next, nth, kDrafts - nth);
+      set_row(worker.shared, lane, next, nth, kDrafts - nth);
     } else {
       const Row next = makes_token ? Row{row.slot, token, row.position, row.past} : idle_row();
-      set_row(worker, next, nth, accepted - nth);
+      set_row(worker.shared, lane, next, nth, accepted - nth);
     }
   }
 

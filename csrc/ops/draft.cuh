@@ -41,21 +41,22 @@ struct Draft : Boundary {
   // Lane i sets row i.
   static __device__ void set_rows(Worker& worker) {
     const Rounds& rounds = worker.shared.rounds;
-    const u32 request = worker.lane / kRoundRows;
-    const u32 nth = worker.lane % kRoundRows;
+    const u32 lane = ptx::lane();
+    const u32 request = lane / kRoundRows;
+    const u32 nth = lane % kRoundRows;
     const Rounds::Request state = rounds.requests[request];
     const u32 drafts = worker.arguments().size;
     Row row = idle_row();
     if (drafts == kDrafts) {
       if (state.goes_on)
-        row = row_ahead(worker.launch, request, state.made + nth, rounds.tokens[worker.lane]);
-      set_row(worker, row, nth, kDrafts - nth);
+        row = row_ahead(worker.launch, request, state.made + nth, rounds.tokens[lane]);
+      set_row(worker.shared, lane, row, nth, kDrafts - nth);
     } else {
       // The drafter pairs each token with the position before it.
       if (state.is_live && nth == state.accepted)
         row = row_ahead(worker.launch, request, state.made + drafts - 1,
-                        rounds.tokens[worker.lane - nth + drafts]);
-      set_row(worker, row, 0, 0);
+                        rounds.tokens[lane - nth + drafts]);
+      set_row(worker.shared, lane, row, 0, 0);
     }
   }
 

@@ -13,6 +13,9 @@ constexpr u32 kRoundRows = kDrafts + 1;
 
 // The dispatcher runs ahead of the workers, and reads the rows and the KV cache's tables. So it
 // waits here for an item that the workers leave only once the rows are set. The loader goes on.
+//
+// Boundaries read their lane anew. Otherwise the addresses that they share would be computed ahead
+// of the bodies between them, and spilled.
 struct Boundary {
   static __device__ void dispatch(Dispatcher& dispatcher) { dispatcher.end_items_and_wait(); }
 
@@ -31,11 +34,12 @@ struct Boundary {
     return {slot_of(step, request, past), token, position, past};
   }
 
-  // Lane i sets row i. A live row has these siblings.
-  static __device__ void set_row(Worker& worker, const Row& row, u32 earlier, u32 later) {
-    const Siblings siblings(worker.lane / kRoundRows, earlier, later);
-    worker.shared.rows[worker.lane] = row;
-    worker.shared.siblings[worker.lane] = row.slot < 0 ? Siblings{} : siblings;
+  // A live row has these siblings.
+  static __device__ void set_row(Shared& shared, u32 index, const Row& row, u32 earlier,
+                                 u32 later) {
+    shared.rows[index] = row;
+    shared.siblings[index] =
+        row.slot < 0 ? Siblings{} : Siblings(index / kRoundRows, earlier, later);
   }
 };
 

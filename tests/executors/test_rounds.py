@@ -8,13 +8,17 @@ from operator import mul
 import pytest
 import torch
 from cubins import decoder_on_demand
+from harness.sharding import caches_of, shard
+from harness.side_by_side import SideBySide
 from models import SPLIT_FROM, error_ratio, make_model
 from rig import Rig, inputs_for, passing
 from speculating import MASK, STATE_SHARE, VOCABULARY, make_drafter, token_offsets, trace_round
 from transformers import DynamicCache
 
+from vllm_mpk.ir.graph import Rank
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.runtime.decoder import LayerCache
+from vllm_mpk.runtime import build
+from vllm_mpk.runtime.decoder import Decoder, LayerCache
 
 PASTS = [14, 61, 3, SPLIT_FROM - 5]
 
@@ -39,18 +43,21 @@ class Speculator:
         self.drafter_cache = noise.to(self.cache)
         return self
 
-    def run(self, drafts, samplings, rounds=1, acceptance=()):
+    def stage(self, drafts):
         rig = self.rig
-        self.pasts = [past + len(x) for past, x in zip(rig.pasts, self.made, strict=True)]
+        pasts = [past + len(x) for past, x in zip(rig.pasts, self.made, strict=True)]
         lasts = [
             [int(x[past]), *made][-1]
             for x, past, made in zip(rig.tokens, rig.pasts, self.made, strict=True)
         ]
         tokens = [torch.tensor([last, *own]) for last, own in zip(lasts, drafts, strict=True)]
-        self.inputs = inputs_for(tokens, self.pasts, self.table, rig.block_size)
-        caches = {str(i): LayerCache(*x.chunk(2, -1)) for i, x in enumerate(self.cache)}
-        caches["9"] = LayerCache(*self.drafter_cache.chunk(2, -1), self.drafter_table)
-        self.decoder.bind(caches, self.inputs, {"history": self.history})
+        self.inputs = inputs_for(tokens, pasts, self.table, rig.block_size)
+        self.caches = {str(i): LayerCache(*x.chunk(2, -1)) for i, x in enumerate(self.cache)}
+        self.caches["9"] = LayerCache(*self.drafter_cache.chunk(2, -1), self.drafter_table)
+
+    def run(self, drafts, samplings, rounds=1, acceptance=()):
+        self.stage(drafts)
+        self.decoder.bind(self.caches, self.inputs, {"history": self.history})
         longest, rows = int(self.inputs.lengths.max()), range(len(drafts))[::-1]
         result = self.decoder.speculate(samplings, rounds, longest, acceptance, rows)
         for made, own, count in zip(self.made, result.tokens, result.counts, strict=True):
@@ -155,7 +162,7 @@ def test_drafts_and_the_drafters_kv_match_transformers(device, kind):
     speculator = speculator_for(device, kind, 3).start(PASTS, 16)
     before, truth = speculator.drafter_cache.clone(), speculator.plain(GREEDY)
     result = speculator.run([spoiled(x[:3], nth) for nth, x in enumerate(truth)], GREEDY)
-    offsets, states = token_offsets(device), result.last.hidden.view(4, 4, -1)
+    offsets, states = token_offsets(speculator.drafter), result.last.hidden.view(4, 4, -1)
     chosen = torch.arange(VOCABULARY, device=device) + offsets
 
     def by_transformers(drafter, request):
@@ -241,6 +248,46 @@ def test_synthetic_acceptance_has_its_rates_and_never_takes_a_missing_draft(devi
         assert abs((result.accepted > nth).float().mean() - share) < 0.1
     result = speculator.start([5], 4).run([[1, -1, 3]], samplings[:1], 1, (1.0,) * 3)
     assert result.accepted.tolist() == [[1]] and speculator.made[0][0] == 1
+
+
+@pytest.mark.parametrize("kind", ["ngram", "autoregressive", "parallel"])
+def test_delays_change_no_bit_of_a_launch(device, kind, monkeypatch):
+    """On a GPU warps sleep at random. The other executors take a new order each time."""
+    source = build.kernel_source
+    monkeypatch.setattr(build, "kernel_source", lambda *x: f"#define MPK_JITTER 4\n{source(*x)}")
+    speculator = Speculator(device, kind, 3).start(PASTS, 16)
+    first = speculator.run([[5, 6, 7]] * 4, SAMPLED, 4, (0.7,) * 3)
+    expected = first.accepted, first.drafts, first.last.logits.clone()
+    for _ in range(500 if device == "cuda" else 2):
+        again = speculator.decoder.speculate(SAMPLED, 4, max(PASTS) + 4, (0.7,) * 3, [3, 2, 1, 0])
+        assert all(map(torch.equal, (again.accepted, again.drafts, again.last.logits), expected))
+
+
+@pytest.mark.parametrize("kind", ["ngram", "autoregressive"])
+def test_ranks_agree_and_make_the_targets_own_tokens(device, kind):
+    speculator = speculator_for(device, kind, 3).start(PASTS[:3], 16)
+    rig, samplings = speculator.rig, SAMPLED[:3]
+    ranks = SideBySide(rig.model, 2, sms=4)
+    ranks.bind({str(i): LayerCache(*x.chunk(2, -1)) for i, x in enumerate(rig.cache)}, rig.inputs)
+    bursts = [x._replace(budget=16) for x in samplings]
+    truth = ranks.together(lambda x: x.burst(bursts, 62))[0].tokens.tolist()
+
+    ranks.decoders = [
+        Decoder(trace_round(shard(rig.model, x), shard(speculator.drafter, x), kind, 3, x), 4)
+        for x in (Rank(0, 2), Rank(1, 2))
+    ]
+    ranks.connect()
+    speculator.stage([spoiled(x[:3], 3 - nth) for nth, x in enumerate(truth)])
+    for decoder in ranks.decoders:
+        caches = caches_of(decoder.graph.rank, speculator.caches)
+        caches["9"] = caches["9"]._replace(block_table=speculator.drafter_table)
+        decoder.bind(caches, speculator.inputs, {"history": speculator.history.clone()})
+    first, second = ranks.together(lambda x: x.speculate(samplings, 3, 65, (), [2, 1, 0]))
+    assert first.accepted[:, 0].tolist() == [3, 2, 1]
+    assert torch.equal(first.drafts, second.drafts)
+    for result in (first, second):
+        for tokens, count, own in zip(result.tokens, result.counts, truth, strict=True):
+            assert tokens[:count].tolist() == own[:count]
 
 
 def test_a_graph_is_run_only_as_what_it_is():

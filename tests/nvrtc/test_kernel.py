@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from harness.sharding import trace_shard
 from models import MIXTURES, OTHERS, make_model, make_other
 from rig import Rig
 from servers import SUPPORT
+from speculating import trace_round
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vllm_mpk import UnsupportedError
@@ -162,12 +164,37 @@ def test_an_earlier_use_of_nvrtc_changes_no_kernel():
     assert compile_kernel(source)[0] == expected
 
 
-def test_the_workers_stay_converged_and_no_copy_is_miscompiled(tmp_path):
+def assert_converged(source, folder):
     """See Worker::for_each_index and ptx::cp_async_destination."""
-    source = build.kernel_source(in_fp8(real_shapes("qwen3-8b"), FP8_BLOCKS), MOST_ROWS)
-    (cubin := tmp_path / "kernel.cubin").write_bytes(build.compile_kernel(source)[0])
+    (cubin := folder / "kernel.cubin").write_bytes(build.compile_to_fit(source)[0])
     sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin], text=True)
     assert "LDGSTS" in sass and not re.search(r"BRA\.DIV|LDGSTS\S* \[R\d+\+UR", sass)
+
+
+def test_the_workers_stay_converged_and_no_copy_is_miscompiled(tmp_path):
+    source = build.kernel_source(in_fp8(real_shapes("qwen3-8b"), FP8_BLOCKS), MOST_ROWS)
+    assert_converged(source, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "drafts", "row_limit"),
+    [("autoregressive", 3, 8), slow("parallel", 15, 16), slow("ngram", 7, 32)],
+)
+def test_rounds_compile_without_spills_and_stay_converged(kind, drafts, row_limit, tmp_path):
+    target = real_shapes("qwen3-8b")
+    drafter = real_shapes("llama-3.1-8b")
+    drafter.lm_head.weight = torch.nn.Parameter(drafter.lm_head.weight[:32000])
+    compiled = compile_program(trace_round(target, drafter, kind, drafts), 132, True, Tuning())
+    assert_no_spills(compiled, row_limit)
+    assert_converged(build.kernel_source(compiled, row_limit), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma2", "phi3", "qwen3_moe"])
+def test_other_families_verify_drafts_without_spills(name):
+    graph = replace(trace_causal_lm(make_other(name, dtype=torch.bfloat16)), max_queries=16)
+    source = build.kernel_source(compile_program(graph, 132, True, Tuning()), MOST_ROWS)
+    assert "0 bytes stack frame, 0 bytes spill stores" in build.compile_to_fit(source)[1]
 
 
 @each_row_limit

@@ -18,17 +18,18 @@ def make_drafter(device, dtype=None):
     """It embeds all of the target's tokens, and its head covers only some."""
     drafter = make_model("llama", device, dtype, num_hidden_layers=1)
     drafter.lm_head.weight = nn.Parameter(drafter.lm_head.weight[:VOCABULARY], requires_grad=False)
+    drafter.lm_head.out_features = VOCABULARY
     return drafter
 
 
-def token_offsets(device):
-    return torch.arange(VOCABULARY, device=device) // 2
+def token_offsets(drafter):
+    return torch.arange(drafter.lm_head.out_features, device=drafter.device) // 2
 
 
 def trace_round(target, drafter, kind, drafts, rank=None):
     """The drafter's attention layer is named "9"."""
     both = nn.ModuleDict({"target": copy_to_trace(target), "drafter": copy_to_trace(drafter)})
-    both.register_buffer("offsets", token_offsets(target.device))
+    both.register_buffer("offsets", token_offsets(drafter))
     target, drafter = both.values()
     drafter.model.layers[0].self_attn.layer_idx = 9
 
