@@ -55,7 +55,7 @@ struct Head {
   __device__ Head with_norm_and_rope(const Head& norm, const Head& cos_sin) const {
     // Apply the RMS norm.
     Head x = *this;
-    if constexpr (Op::query_norm != kAbsent) {
+    if constexpr (Op::key_norm != kAbsent) {
       const float scale = rsqrtf(x.dot(x) * (1.f / kSize) + Op::kEpsilon);
 #pragma unroll
       for (int j = 0; j < kPerLane; ++j)

@@ -228,7 +228,7 @@ class Attention(SplitBody):
                 seen += range(row.past + 1, row.past + 1 + row.later)
             output, log_sum = self._attend(tile, index, row, seen, tensors)
             if split == 0 and row.slot >= 0 and tile.begin % self.group_size == 0:
-                self._append(tile.begin // self.group_size, index, row, tensors)
+                self.append(tile.begin // self.group_size, index, row, tensors)
             heads = tensors["output"][index].view(self.heads, self.max_splits, -1)
             result = heads[tile.begin : tile.end, split]
             result[:, : self.head_size] = output
@@ -268,7 +268,7 @@ class Attention(SplitBody):
             for scale, x in pair.items()
         ]
 
-    def _append(self, kv_head: int, index: int, row: Row, tensors: Tensors) -> None:
+    def append(self, kv_head: int, index: int, row: Row, tensors: Tensors) -> None:
         keys, values = tensors["key_cache"], tensors["value_cache"]
         block, offset = divmod(row.slot, block_size := keys.shape[2])
         if "block_table" in tensors:
