@@ -4,6 +4,7 @@ import gc
 import os
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,6 +12,7 @@ from harness.cases import parser, variant_of
 from harness.tables import show
 from results import Row, record
 
+from vllm_mpk import _C
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.precision import Precision
 from vllm_mpk.measure.timing import bandwidth_bytes_per_ms, median_ms
@@ -21,7 +23,7 @@ from vllm_mpk.runtime.decoder import Decoder
 def time_case(decoder: Decoder, case: Case, bandwidth: float) -> Row:
     caches, inputs, kv_bytes = random_context(decoder.graph, case)
     decoder.bind(caches, inputs)
-    step = partial(decoder.step, case.rows, case.longest)
+    step = partial(decoder.step, case.rows * decoder.graph.max_queries, case.longest, case.rows)
     before = decoder.experts_read()
     if not step().logits.isfinite().all():
         raise RuntimeError("the kernel's logits are not finite")
@@ -29,11 +31,13 @@ def time_case(decoder: Decoder, case: Case, bandwidth: float) -> Row:
     return {"case": str(case), "megakernel_ms": median_ms(step), "floor_ms": step_bytes / bandwidth}
 
 
-def measure(name: str, precision: Precision, cases: list[Case], bandwidth: float) -> None:
+def measure(
+    name: str, precision: Precision, drafts: int, cases: list[Case], bandwidth: float
+) -> None:
     model = random_model(name, "cuda", precision.quantization)
     allocated, started = torch.cuda.memory_allocated(), time.monotonic()
     with tempfile.TemporaryDirectory() as os.environ["MPK_CACHE_DIR"]:
-        decoder = Decoder(traced(model, precision.kv_cache_dtype))
+        decoder = Decoder(replace(traced(model, precision.kv_cache_dtype), max_queries=drafts + 1))
     details: Row = {
         "bandwidth_tb_s": bandwidth / 1e9,
         "compile_seconds": time.monotonic() - started,
@@ -46,18 +50,23 @@ def measure(name: str, precision: Precision, cases: list[Case], bandwidth: float
         print(rows[-1], flush=True)
     counters = {"tasks": sum(decoder.tasks_run().values())}
     variant = variant_of(decoder.graph, precision.quantization)
+    if drafts:
+        variant = f"{variant}, verifying {drafts} drafts".removeprefix(", ")
     show(record("kernel", name, rows, counters, variant, **details))
 
 
 def main() -> None:
     options = parser(__doc__, "1x295 8x295 16x295 32x295 1x8192 8x4096")
     Precision.add_flags(options)
+    options.add_argument("--drafts", type=int, default=0, help="verify so many for each request")
     args = options.parse_args()
+    if max(case.rows for case in args.cases) * (args.drafts + 1) > _C.MAX_ROWS:
+        options.error(f"a step holds {_C.MAX_ROWS} tokens; choose --cases with fewer requests")
     bandwidth = bandwidth_bytes_per_ms()
     for name in args.models:
         gc.collect()  # The last model's weights and this one's may not fit together.
         torch.cuda.empty_cache()
-        measure(name, Precision.of(args), args.cases, bandwidth)
+        measure(name, Precision.of(args), args.drafts, args.cases, bandwidth)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,12 +14,14 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from vllm_mpk import UnsupportedError
+from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.formats import FP8, FP8_BLOCKS, FP8_ROWS
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.precision import Precision
 from vllm_mpk.measure.scheme import Scheme
 from vllm_mpk.measure.workload import random_context, random_graph, random_model
 from vllm_mpk.runtime.decoder import Decoder
+from vllm_mpk.runtime.executor import StepInputs
 
 MODELS = Path(__file__).parents[2] / "benchmarks/models"
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -130,3 +133,14 @@ def test_profile_takes_an_fp8_mixture_with_fp8_kv(tmp_path):
     command = [sys.executable, "-m", "vllm_mpk", "profile", name, "--kv-cache-dtype", "fp8"]
     output = subprocess.check_output([*command, "--output", tmp_path], text=True)
     assert "experts' down" in output and "chose 2.0 distinct experts a layer" in output
+
+
+def test_a_random_context_holds_drafts_where_one_token_steps_would_find_them():
+    plain = trace_causal_lm(make_model())
+    caches, inputs, _ = random_context(graph := replace(plain, max_queries=3), Case.parse("2x65"))
+    (verifier := Decoder(graph)).bind(caches, inputs)
+    last_rows = verifier.step(6, 65, 2).logits[2::3]
+    ids, positions, lengths, slots, table, _ = inputs
+    last = ids[2::3].contiguous(), positions[2::3].contiguous(), lengths, slots[2::3].contiguous()
+    (decoder := Decoder(plain)).bind(caches, StepInputs(*last, table))
+    torch.testing.assert_close(decoder.step(2, 65).logits, last_rows, rtol=0, atol=1e-4)

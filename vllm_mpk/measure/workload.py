@@ -89,16 +89,24 @@ def _modelopt_settings(name: str) -> dict[str, Any] | None:
 
 
 def random_context(graph: Graph, case: Case) -> Context:
-    """Each request's blocks are scattered over the cache, as they are in a busy engine."""
+    """Each request's blocks are scattered over the cache, as they are in a busy engine.
+
+    A request brings as many tokens as the graph takes. They are the last of its context.
+    """
+    queries = graph.max_queries
+    if min(case.contexts) < queries:
+        raise ValueError(f"a context of {min(case.contexts)} does not hold {queries} new tokens")
     counts = [ceil_div(context, BLOCK_SIZE) for context in case.contexts]
     caches = {}
     with torch.device(graph.device):
         table = pad_sequence(list(torch.randperm(sum(counts)).split(counts)), batch_first=True)
-        rows, last = torch.arange(case.rows), torch.tensor(case.contexts) - 1
+        rows, lengths = torch.arange(case.rows * queries), torch.tensor(case.contexts)
+        starts = torch.arange(case.rows + 1).int() * queries if queries > 1 else None
         for layer in graph.attentions:
             shape = (sum(counts), BLOCK_SIZE, layer.kv_heads, 2 * layer.head_size)
             cache = torch.randn(shape, dtype=graph.dtype).to(graph.kv_dtype(layer.layer))
             caches[layer.layer] = LayerCache(*cache.transpose(1, 2).chunk(2, -1))
-    slots = table[rows, last // BLOCK_SIZE] * BLOCK_SIZE + last % BLOCK_SIZE
-    inputs = StepInputs(rows.int(), last, last.int() + 1, slots, table.int())
+    positions = lengths[rows // queries] - queries + rows % queries
+    slots = table[rows // queries, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+    inputs = StepInputs(rows.int(), positions, lengths.int(), slots, table.int(), starts)
     return Context(caches, inputs, sum(map(graph.kv_bytes, case.contexts)))
