@@ -163,7 +163,8 @@ class ReferenceExecutor(Executor):
 
     def _in_any_order(self, own: list[int], counters: Counter[int], rows: int) -> Iterator[np.void]:
         tasks, signals = self.program.sections.tasks, self.program.sections.signals.tolist()
-        waiting, ready = defaultdict(list), []
+        waiting: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+        ready: list[int] = []
         for index, wait in zip(own, tasks[own][["wait_event", "wait_count"]].tolist(), strict=True):
             (ready if counters[wait[0]] == wait[1] else waiting[wait]).append(index)
         # A uniform choice almost never leaves one task behind for long, and that is the order

@@ -56,7 +56,7 @@ class PathSelector:
         # From here on the scheduler may overwrite the batch, and so overlap with the kernel.
         self._runner.shared_read_done_event = torch.get_device_module(self._device).Event()
         self._runner.shared_read_done_event.record()
-        logits, hidden, _ = decoder.step(decode_rows, longest)
+        logits, hidden, *_ = decoder.step(decode_rows, longest)
         self._tokens += decode_rows
         self._launches += 1
         output = LogitsProcessorOutput(  # These copies outlive the next step.
