@@ -79,7 +79,8 @@ struct Warp {
   int line;
   void* operands[32];
   void** stacks[32];
-  u64 copies_land_at[32] = {};
+  std::vector<Copy> untracked[32];  // These are each lane's cp.async copies.
+  u64 tracked_until[32] = {};       // Its others have all landed in this round.
 };
 
 struct Grid {
@@ -193,18 +194,20 @@ void run_lane() {
   meet(nullptr, [](void* const*) { warp->has_exited = true, --grid->live_warps, sleep(0); }, 0);
 }
 
-void issue(const Copy& copy, u64 round) {
+// A copy may overwrite its destination at any time from now on.
+Copy issued(const Copy& copy) {
   require_shared(copy.to, copy.bytes);
   if (copy.bytes) static_cast<const volatile char*>(copy.from)[0];  // A bad source fails here.
-  memset(copy.to, kPoison, copy.bytes);  // It may be overwritten at any time from now on.
-  grid->copies[round % kCopyRounds].push_back(copy);
+  memset(copy.to, kPoison, copy.bytes);
+  return copy;
 }
 
+std::vector<Copy>& due_in(u64 round) { return grid->copies[round % kCopyRounds]; }
 u64 landing_round() { return grid->round + 1 + draw(kCopyRounds - 1); }
 
 void run_round() {
   warp = nullptr;
-  std::vector<Copy>& due = grid->copies[++grid->round % kCopyRounds];
+  std::vector<Copy>& due = due_in(++grid->round);
   for (const Copy& copy : due) {
     memcpy(copy.to, copy.from, copy.bytes);
     if (copy.barrier) copy.barrier->update(copy.arrivals, -copy.bytes);
@@ -305,24 +308,23 @@ void bulk_copy(void* to, const void* from, u32 bytes, u64* barrier) {
   require(bytes % 16 == 0, "a TMA copy's size is not a multiple of 16");
   require_aligned(to, 16);
   require_aligned(from, 16);
-  issue({to, from, bytes, &Barrier::at(barrier), 0}, landing_round());
+  due_in(landing_round()).push_back(issued({to, from, bytes, &Barrier::at(barrier)}));
 }
 
+// The copy does not land until a barrier tracks it, however far ahead its warp has run.
 void async_copy(void* to, const void* from, u32 bytes) {
   require_aligned(to, bytes);
   require_aligned(from, bytes);
-  const u64 round = landing_round();
-  u64& latest = warp->copies_land_at[warp->lane];
-  latest = std::max(latest, round);
-  issue({to, from, bytes}, round);
+  warp->untracked[warp->lane].push_back(issued({to, from, bytes}));
 }
 
 void track_async_copies(u64* state) {
   Barrier& barrier = Barrier::at(state);
-  const u64 latest = warp->copies_land_at[warp->lane];
-  if (latest <= grid->round) return;
   ++barrier.pending;
-  issue({state, state, 0, &barrier, 1}, latest);
+  u64& round = warp->tracked_until[warp->lane];
+  std::vector<Copy>& due = due_in(round = std::max(round, landing_round()));
+  for (const Copy& copy : std::exchange(warp->untracked[warp->lane], {})) due.push_back(copy);
+  due.push_back({state, state, 0, &barrier, 1});
 }
 
 // Python calls the rest.
