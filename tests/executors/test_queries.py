@@ -93,9 +93,7 @@ def test_counts_match_where_a_requests_rows_are_split_differently(verifier):
     verifier.require_match([4093 if verifier.rig.device.type == "cuda" else 2045], [8])
 
 
-@pytest.mark.parametrize(
-    "window", [1, 3, pytest.param(33, marks=pytest.mark.emulated), SPLIT_FROM + 40]
-)
+@pytest.mark.parametrize("window", [1, 3, 33, pytest.param(1200, marks=pytest.mark.emulated)])
 def test_rows_on_both_sides_of_a_window_match(device, window):
     verifier = Verifier(Rig(make_model("mistral", device, sliding_window=window)), 8)
     verifier.require_match([max(0, window - 4), window + 27, window + 70], [8, 8, 5])

@@ -198,7 +198,12 @@ def test_drafts_and_the_drafters_kv_match_transformers(device, kind):
             x if x is None else x[:, past:].transpose(0, 1).flatten(1) for x in (ours, exact, stock)
         ]
         assert error_ratio(*by_position) <= 1
-        assert torch.equal(ours[:, :past], speculator.drafter_kv(before, request, past))
+        now, then = (
+            speculator.drafter_kv(x, request, past + 12) for x in (speculator.drafter_cache, before)
+        )
+        assert (now != then).any(2).any(0).nonzero()[:, 0].tolist() == [
+            *range(past, exact.shape[1])
+        ]
 
 
 @pytest.mark.parametrize(
@@ -224,8 +229,10 @@ def test_a_request_runs_no_round_after_a_stop_its_budget_or_as_padding(device, k
     speculator = speculator_for(device, kind, 3).start(PASTS, 16)
     truth = speculator.plain(GREEDY)
     drafts = [truth[0][:3], spoiled(truth[1][:3], 1), truth[2][:3], truth[3][:3]]
-    # The first stop is among the accepted drafts, and the second is a rejected draft.
-    stops = [(truth[0][1],), (drafts[1][1],)]
+    # The first stop is among the accepted drafts. The others are a rejected draft and its draw.
+    unused_draw = int(speculator.run(drafts, GREEDY).last.logits[6].argmax())
+    stops = [(truth[0][1],), (drafts[1][1], unused_draw)]
+    speculator.start(PASTS, 16)
     samplings = [*(Sampling(100, stops=x) for x in stops), Sampling(4), Sampling(5)]
     result = speculator.run(drafts, samplings, rounds=2)
     assert (result.accepted >= 0).tolist() == [[True, x] for x in (False, True, False, True)]
