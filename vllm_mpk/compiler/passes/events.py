@@ -52,7 +52,9 @@ def find_events(tasks: list[Task], polled: set[Node]) -> Events:
         polls = polled.issuperset(operator.inputs) and not operator.body.follows_all
         for task in its_tasks:
             direct, implied = barrier
-            for writers, their_ancestors in map(writers_of, task.reads()):
+            # A barrier covers the reads, whose ancestors must not excuse an SM's last task.
+            reads = () if operator.body.follows_all else task.reads()
+            for writers, their_ancestors in map(writers_of, reads):
                 direct = sets.union(direct, writers)
                 implied = sets.union(implied, their_ancestors)
             awaited = sets.difference(direct, implied)
