@@ -18,11 +18,13 @@ from models import MIXTURES, OTHERS, make_model, make_other
 from rig import Rig
 from servers import SUPPORT
 from speculating import trace_round
+from storing import Layer
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vllm_mpk import UnsupportedError
 from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.frontend.trace import trace
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.formats import FP8_BLOCKS, FP8_ROWS
 from vllm_mpk.ir.graph import Rank
@@ -187,6 +189,14 @@ def test_rounds_compile_without_spills_and_stay_converged(kind, drafts, row_limi
     compiled = compile_program(trace_round(target, drafter, kind, drafts), 132, True, Tuning())
     assert_no_spills(compiled, row_limit)
     assert_converged(build.kernel_source(compiled, row_limit), tmp_path)
+
+
+@pytest.mark.slow
+def test_a_wide_concat_and_a_kv_store_do_not_spill_and_stay_converged(tmp_path):
+    layer = Layer(head_size=128, width=5 * 4096).bfloat16()
+    compiled = compile_program(trace(layer, layer.forward, {}, Rank()), 132, True, Tuning())
+    assert_no_spills(compiled, 16)
+    assert_converged(build.kernel_source(compiled, 16), tmp_path)
 
 
 @pytest.mark.slow

@@ -37,22 +37,27 @@ class Pair(NamedTuple):
 
     def config(self, drafts=3, **options):
         """Returns vLLM's `speculative_config`."""
-        model = {} if self.method == "mtp" else {"model": self.drafter}
+        model = {} if self.drafter == self.target else {"model": self.drafter}
         return {"method": self.method, "num_speculative_tokens": drafts, **model, **options}
 
 
-def save_pair(method, folder, **overrides):
-    """Saves a target and its drafter. MTP's are one MiMo checkpoint. Other targets are Qwen3."""
+def save_pair(method, folder, settings=None, family="qwen3", **overrides):
+    """Saves a target and its drafter. MTP's are one MiMo checkpoint, whatever the family.
+
+    `overrides` change both models' configurations, and `settings` only the drafter's.
+    """
     sizes = {**SIZES, **overrides}
-    model = make_target("qwen2" if method == "mtp" else "qwen3", **sizes)
+    model = make_target("qwen2" if method == "mtp" else family, **sizes)
     target = save(model, Path(folder) / "target")
+    if method == "ngram":
+        return Pair(target, target, method)
     build = {"eagle3": _eagle3, "eagle": _eagle, "mtp": _mtp, "dflash": _dflash}[method]
     config, weights = build(model, sizes)
     drafter = Path(target if method == "mtp" else Path(folder) / "drafter")
     drafter.mkdir(exist_ok=True)
     if method == "mtp":
         weights |= {name: x.clone() for name, x in load_file(drafter / "model.safetensors").items()}
-    (drafter / "config.json").write_text(json.dumps(config))
+    (drafter / "config.json").write_text(json.dumps(config | (settings or {})))
     save_file({name: x.contiguous() for name, x in weights.items()}, drafter / "model.safetensors")
     return Pair(target, str(drafter), method)
 

@@ -206,3 +206,13 @@ def test_two_ranks_take_a_drafter(tmp_path):
     options = {"speculative_config": pair.config(3), "disable_log_stats": False}
     with parallel(pair.target, ranks=2, **options) as engine:
         assert_partly_accepted(assert_as_stock(engine, verified, prompts(13), max_tokens=12))
+
+
+@pytest.mark.parametrize("method", ["eagle3", "dflash"])
+def test_two_ranks_draft_as_stock(method, tmp_path):
+    from round_comparison import assert_drafts_as_stock, stock
+
+    if ON_GPU and torch.cuda.device_count() < 2:
+        pytest.skip("needs 2 GPUs")
+    with stock(save_pair(method, tmp_path), tensor_parallel_size=2) as engine:
+        assert_drafts_as_stock(engine)

@@ -112,6 +112,8 @@ def _plain_forms(model: nn.Module) -> Iterator[None]:
             patches.use_native(module)
             if isinstance(module, Attention):  # Only stock rounds its queries to FP8.
                 patches.replace_attribute(module, "query_quant", None)
+            if "_aux_hidden_states" in vars(module):  # Its hooks would leave fake tensors there.
+                patches.replace_attribute(module, "_aux_hidden_states", [])
             if isinstance(module, GateLinear):
                 patches.replace_attribute(module, "forward", super(GateLinear, module).forward)
             if experts.is_experts(module):
