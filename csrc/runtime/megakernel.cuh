@@ -47,7 +47,8 @@ __device__ __forceinline__ void run_megakernel(const Launch& launch) {
   }
   __syncthreads();
 
-  const auto run_tasks = [&](auto role, auto run_body) {
+  // This too would become a call, with two weight formats and a drafter.
+  const auto run_tasks = [&](auto role, auto run_body) __attribute__((always_inline)) {
     while (role.task_queue.count < shared.total_tasks) {
       role.begin_task();
       const u32 body = role.body();
