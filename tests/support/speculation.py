@@ -60,6 +60,13 @@ def verified(engine, *args, logprobs=0, **settings):
     return requests
 
 
+def in_rounds(engine, *args, **settings):
+    before = engine.status()["bursts"]
+    requests = generate(engine, *args, **settings)
+    assert engine.status()["bursts"] != before
+    return requests
+
+
 def assert_as_stock(engine, decode, inputs, each=None, **settings):
     """Greedy tokens are the target's own, and the drafts fare as they do on stock."""
     with acceptance(engine) as ours:

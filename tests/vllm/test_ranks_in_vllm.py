@@ -200,12 +200,13 @@ def test_two_engines_of_two_ranks_serve_until_a_rank_stalls(tmp_path):
 
 
 def test_two_ranks_take_a_drafter(tmp_path):
-    from speculation import assert_as_stock, assert_partly_accepted, verified
+    from speculation import assert_as_stock, assert_partly_accepted, in_rounds, verified
 
     pair = save_pair("eagle3", tmp_path)
     options = {"speculative_config": pair.config(3), "disable_log_stats": False}
     with parallel(pair.target, ranks=2, **options) as engine:
-        assert_partly_accepted(assert_as_stock(engine, verified, prompts(13), max_tokens=12))
+        for path in (verified, in_rounds):
+            assert_partly_accepted(assert_as_stock(engine, path, prompts(13), max_tokens=12))
 
 
 @pytest.mark.parametrize("method", ["eagle3", "dflash"])

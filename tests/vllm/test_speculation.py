@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from bursts import assert_all_blocks_free, assert_greedy_for, drain, generate, scheduler_of, seen
 from drafters import save_pair
 from engines import ON_GPU, prompts
@@ -11,6 +12,7 @@ from speculation import (
     acceptance,
     assert_as_stock,
     assert_partly_accepted,
+    in_rounds,
     on_stock,
     runner_of,
     speculating,
@@ -19,9 +21,9 @@ from speculation import (
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
-PATHS = {"verified": verified}
+PATHS = {"verified": verified, "rounds": in_rounds}
 each_path = pytest.mark.parametrize("decode", PATHS.values(), ids=PATHS)
-each_setting = pytest.mark.parametrize("settings", [{"logprobs": 0}], ids=PATHS)
+each_setting = pytest.mark.parametrize("settings", [{"logprobs": 0}, {}], ids=PATHS)
 
 
 def run_steps(engine, before_step, tokens=30, **settings):
@@ -72,6 +74,25 @@ class TestOneEngine:
         monkeypatch.setattr(graphs, "dispatch", padding)
         assert_as_stock(engine, verified, prompts(5, 6, 7), max_tokens=6)
 
+    @pytest.mark.skipif(ON_GPU, reason="stock's graphs were not captured for it")
+    def test_adaptive_verification_may_trim_drafts_on_the_device(self, engine, monkeypatch):
+        """vLLM sets it up only with CUDA graphs, so it is given made-up costs and confidences."""
+        from vllm.v1.worker.gpu.spec_decode.adaptive_verification import AdaptiveVerificationManager
+
+        runner = runner_of(engine)
+        starts = runner.input_buffers.query_start_loc
+        manager = AdaptiveVerificationManager(runner.req_states, starts, 1, max_total_logits=6)
+        manager.set_cost_curves([(1, 1.0), (40, 1.0)], [(1, 1.0), (40, 1.0)])
+        monkeypatch.setattr(runner, "adaptive_verification", manager)
+        confidences = torch.tensor([0.3, 0.9]).repeat(20)[:, None].repeat(1, 3)
+        monkeypatch.setattr(runner.speculator, "draft_token_confidence_probs", confidences)
+        settings = {"max_tokens": 10, "min_tokens": 1, "logprobs": None, **GREEDY}
+        with acceptance(engine) as counts:
+            assert_greedy_for(engine.path, verified(engine, prompts(13, 30), **settings))
+        assert (
+            counts["accepted_tokens"][0] > 0 and counts["verified_tokens"] < counts["draft_tokens"]
+        )
+
     @each_path
     def test_each_stop_falls_inside_accepted_drafts(self, engine, decode):
         inputs = prompts(5) * 7
@@ -95,11 +116,15 @@ class TestOneEngine:
 
     @each_path
     def test_a_prefix_hit_never_has_a_rejected_tokens_kv(self, engine, decode):
+        """Each request's last token completes a block, whose slot may hold a rejected draft."""
+        lengths = (12, 17, 22, 25)
+        each = [{"max_tokens": 32 - length} for length in lengths]
         with acceptance(engine) as counts:
-            (first,) = decode(engine, prompts(12), max_tokens=23, **GREEDY)
+            firsts = decode(engine, prompts(*lengths), each, **GREEDY)
         assert_partly_accepted(counts)
-        (second,) = engine.generate([first.prompt_token_ids + first.outputs[0].token_ids], 2)
-        assert second.num_cached_tokens >= 16 and engine.error([second]) <= 1
+        texts = [[*x.prompt_token_ids, *x.outputs[0].token_ids, 5] for x in firsts]
+        seconds = engine.generate(texts, 1)
+        assert all(x.num_cached_tokens >= 16 for x in seconds) and engine.error(seconds) <= 1
 
     @each_setting
     def test_the_switch_leaves_the_drafters_kv_whole(self, engine, settings):
@@ -145,7 +170,9 @@ class TestOneEngine:
 
 
 @each_setting
-@pytest.mark.parametrize("overlapped", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize(
+    "overlapped", [pytest.param(False, marks=pytest.mark.slow), True], ids=["sync", "async"]
+)
 def test_survivors_of_preemptions_and_aborts_match(overlapped, settings, tmp_path):
     pair = save_pair("eagle3", tmp_path)
     with speculating(pair.target, pair.config(3), overlapped, num_gpu_blocks_override=9) as engine:

@@ -16,6 +16,7 @@ from speculation import (
     acceptance,
     assert_as_stock,
     assert_partly_accepted,
+    in_rounds,
     on_stock,
     speculating,
     verified,
@@ -26,7 +27,8 @@ COUNTING = [[*range(start, start + 14), start] for start in (80, 125)]  # They w
 
 
 def assert_every_path_is_as_stock(engine, inputs, tokens=14):
-    assert_partly_accepted(assert_as_stock(engine, verified, inputs, max_tokens=tokens))
+    for decode in (verified, in_rounds):
+        assert_partly_accepted(assert_as_stock(engine, decode, inputs, max_tokens=tokens))
 
 
 @pytest.mark.parametrize(
@@ -49,7 +51,9 @@ def test_drafters_at_each_depth(method, drafts, overlapped, tmp_path):
 def test_drafters_that_read_no_hidden_state(method, tmp_path):
     path, config = save(make_target(), tmp_path / "target"), {"method": method}
     if method == "draft_model":
-        config["model"] = save(make_target(num_hidden_layers=1), tmp_path / "drafter")
+        config["model"] = save(
+            make_target(num_hidden_layers=1, num_key_value_heads=1), tmp_path / "drafter"
+        )
     config = NGRAM if method == "ngram" else {**config, "num_speculative_tokens": 3}
     with speculating(path, config, overlapped=True) as engine:
         if method == "suffix":  # It learns from each request, so no two runs accept alike.
@@ -57,6 +61,8 @@ def test_drafters_that_read_no_hidden_state(method, tmp_path):
                 ours = verified(engine, COUNTING, max_tokens=14, **GREEDY)
             assert_partly_accepted(counts)
             assert ON_GPU or seen(ours) == seen(on_stock(engine, COUNTING, max_tokens=14, **GREEDY))
+        elif method == "draft_model":
+            assert_partly_accepted(assert_as_stock(engine, verified, COUNTING, max_tokens=14))
         else:
             assert_every_path_is_as_stock(engine, COUNTING)
 
@@ -73,6 +79,12 @@ def test_a_drafter_with_a_window_has_a_kv_group_of_its_own(tmp_path):
         assert_every_path_is_as_stock(engine, prompts(13, 30), tokens=24)
 
 
+def test_a_targets_window_moves_on_within_a_burst(tmp_path):
+    path = save(make_target("mistral", sliding_window=24), tmp_path)
+    with speculating(path, NGRAM, overlapped=True) as engine:
+        assert_every_path_is_as_stock(engine, COUNTING, tokens=40)
+
+
 def test_fp8_weights_and_kv_take_a_drafter(tmp_path):
     """Stock rounds activations, so it may choose other tokens. Ours are the same at any depth."""
     pair = save_pair("eagle3", tmp_path, hidden_size=256, num_attention_heads=4)
@@ -83,7 +95,8 @@ def test_fp8_weights_and_kv_take_a_drafter(tmp_path):
     for drafts in (2, 5):
         with speculating(str(path), pair.config(drafts), **options) as engine:
             with acceptance(engine) as counts:
-                made.append(seen(verified(engine, prompts(13), max_tokens=20, **GREEDY)))
+                for decode in (verified, in_rounds):
+                    made.append(seen(decode(engine, prompts(13), max_tokens=20, **GREEDY)))
             assert_partly_accepted(counts)
             assert "stock_noise" in engine.status()["program"]["fp8_check"]
     assert all(tokens == made[0] for tokens in made)

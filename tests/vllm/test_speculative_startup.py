@@ -3,14 +3,17 @@
 from dataclasses import replace
 
 import pytest
-from bursts import assert_greedy_for, generate
+from bursts import assert_greedy_for, generate, seen
 from drafters import save_pair
+from emulator import emulating
 from engines import prompts
-from speculation import GREEDY, speculating
+from speculation import GREEDY, acceptance, assert_partly_accepted, in_rounds, speculating, verified
 
 from vllm_mpk import UnsupportedError
 from vllm_mpk.ops.attention import Attention
+from vllm_mpk.runtime.build import ROW_LIMITS
 from vllm_mpk.runtime.decoder import Decoder
+from vllm_mpk.runtime.reference import ReferenceExecutor
 from vllm_mpk.serving import path_timing
 
 
@@ -44,6 +47,19 @@ def test_a_fault_that_only_a_requests_later_rows_have_is_refused(pair, monkeypat
     assert_refused(pair, r"kv by [\d.]+% \(100\.0% at worst")
 
 
+@pytest.mark.cpu
+@pytest.mark.slow
+@pytest.mark.parametrize(("method", "drafts"), [("eagle3", 3), ("dflash", 15)])
+def test_the_check_passes_at_a_gpus_sizes_and_dtype(method, drafts, tmp_path, monkeypatch):
+    monkeypatch.setattr(ReferenceExecutor, "row_limits", ROW_LIMITS)
+    pair = save_pair(method, tmp_path)
+    options = {"dtype": "bfloat16", "max_model_len": 512}
+    with speculating(pair.target, pair.config(drafts), **options) as engine:
+        program = engine.status()["program"]
+    for errors in (program["self_check"], program["speculation"]["round"]["self_check"]):
+        assert 0 < max(errors.values()) < 0.05
+
+
 def test_both_paths_are_timed_on_steps_with_drafts(pair, tmp_path, monkeypatch):
     from vllm_mpk.engines.vllm.worker.timed_steps import TimedSteps
 
@@ -66,3 +82,34 @@ def test_both_paths_are_timed_on_steps_with_drafts(pair, tmp_path, monkeypatch):
             with engine.counting() as counts:
                 assert_greedy_for(pair.target, generate(engine, inputs, max_tokens=6, **GREEDY))
             assert counts.keys() == {path}
+
+
+@pytest.mark.parametrize(
+    ("weight", "figures"),
+    [
+        ("drafter.model.fc.weight", r"round's logits by \d\.\d% .* kv by \d\d+\.\d%"),
+        ("drafter.lm_head.weight", r"round's .* kv by \d\.\d% .* drafts by \d\d+\.\d%"),
+    ],
+    ids=["kv", "drafts"],
+)
+def test_a_round_that_drafts_wrongly_is_refused(pair, weight, figures, monkeypatch):
+    from vllm_mpk.engines.vllm.worker.worker import MpkWorker
+
+    def trace_wrongly(worker, trace=MpkWorker._trace_round):
+        graph = trace(worker)
+        (name,) = (name for name in graph.weights if name.startswith(weight))
+        return replace(graph, weights={**graph.weights, name: -graph.weights[name]})
+
+    monkeypatch.setattr(MpkWorker, "_trace_round", trace_wrongly)
+    assert_refused(pair, figures)
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_the_kernels_own_source_passes_the_check_and_decodes(pair):
+    with emulating(), speculating(pair.target, pair.config(), True, dtype="bfloat16") as engine:
+        settings = {"max_tokens": 12, **GREEDY}
+        with acceptance(engine) as counts:
+            ours = in_rounds(engine, prompts(13, 30), **settings)
+        assert_partly_accepted(counts)
+        assert seen(ours) == seen(verified(engine, prompts(13, 30), **settings))

@@ -105,7 +105,13 @@ def _report(result: "DryRun", is_gpu_assumed: bool) -> dict[str, Any]:
         "program": result.programs[0].size if runs else None,
         "fallbacks": result.fallbacks,
         "vllm_samples": result.without_bursts,
+        "speculation": result.speculation,
     }
+
+
+def _describe(method: str, drafts: int, verification_only: str | None) -> str:
+    gets = f"verification only, as {verification_only}" if verification_only else "whole rounds"
+    return f"{method}, {drafts} drafts: {gets}"
 
 
 def _table(report: dict[str, Any]) -> Table:
@@ -116,10 +122,14 @@ def _table(report: dict[str, Any]) -> Table:
     }
     if report["supported"]:
         size = "{operators:,} operators in {tasks:,} tasks".format(**report["program"])
-        floor = "{floor_ms:.2f} ms per token, and {floor_ms_per_1000_positions:.3f} more"
+        rows["Megakernel"] = [f"runs it: {size}"]
+        if speculation := report["speculation"]:
+            rows["Speculation"] = [_describe(**speculation)]
+        unit = "round" if speculation else "token"
+        floor = "{floor_ms:.2f} ms per {unit}, and {floor_ms_per_1000_positions:.3f} more"
+        floor = floor.format(unit=unit, **report)
         rows |= {
-            "Megakernel": [f"runs it: {size}"],
-            "Floor": [f"{floor.format(**report)} for each 1,000 tokens of context in the batch"],
+            "Floor": [f"{floor} for each 1,000 tokens of context in the batch"],
             "Steps on stock": [f"{key}: {steps}" for key, steps in report["fallbacks"].items()],
             "Requests without bursts": report["vllm_samples"],
         }

@@ -255,11 +255,12 @@ class Decoder:
 
 
 @contextmanager
-def naming_faults(decoder: Decoder | None) -> Iterator[None]:
+def naming_faults(*decoders: Decoder | None) -> Iterator[None]:
     """A time-out arrives as a bare CUDA error, at whichever call comes next. This names it."""
     try:
         yield
     except Exception as error:
-        if decoder and (fault := decoder.fault()):
-            raise KernelTimeoutError(fault) from error
+        for decoder in decoders:
+            if decoder and (fault := decoder.fault()):
+                raise KernelTimeoutError(fault) from error
         raise

@@ -268,6 +268,6 @@ def require_close(
 
 def _furthest(errors: torch.Tensor, noise: torch.Tensor | None) -> tuple[float, float]:
     """Returns the error that is furthest beyond its own noise, and that noise."""
-    noise = torch.zeros_like(errors) if noise is None else noise
+    noise = torch.zeros_like(errors) if noise is None else noise.expand_as(errors)
     index = (errors - noise).argmax()
     return errors.flatten()[index].item(), noise.flatten()[index].item()

@@ -55,7 +55,9 @@ class Metrics(Collector):
             yield counter
 
         lengths = HistogramMetricFamily(
-            "vllm:mpk_burst_length", "Tokens that a launch may decode for a request.", labels=LABELS
+            "vllm:mpk_burst_length",
+            "Tokens or speculative rounds that a launch may hold.",
+            labels=LABELS,
         )
         for labels, status in engines:
             bursts = status["bursts"].items()

@@ -16,7 +16,13 @@ from vllm_mpk.errors import KernelTimeoutError, UnsupportedError
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.decoder import Decoder, LayerCache, naming_faults
 from vllm_mpk.runtime.executor import StepInputs
-from vllm_mpk.runtime.startup_check import Results, measure_noise, require_same_result, run_check
+from vllm_mpk.runtime.startup_check import (
+    Noise,
+    Results,
+    measure_noise,
+    require_same_result,
+    run_check,
+)
 from vllm_mpk.serving.path_timing import PathTimings, Timing, load_timings, measure, store_timings
 
 
@@ -35,6 +41,7 @@ class Supervisor:
     untested: str | None = None  # It says that the engine's release is untested, if so.
 
     decoder: Decoder | None = None
+    rounds: Decoder | None = None  # It runs whole speculative rounds, where `decoder` verifies.
     timings: PathTimings = field(default_factory=PathTimings)
     declined: str | None = None
     enabled: bool = True
@@ -68,30 +75,64 @@ class Supervisor:
         if self.refusal:
             raise self.refusal(UnsupportedError(cause))
         self.logger.warning("Serving on stock %s, without the megakernel: %s.", self.engine, cause)
-        self.declined, self.enabled, self.decoder, self._program = cause, False, None, {}
+        self.declined, self.enabled, self._program = cause, False, {}
+        self.decoder = self.rounds = None
+
+    @contextmanager
+    def declining_rounds(self) -> Iterator[None]:
+        """An UnsupportedError in the block leaves the megakernel with verification only."""
+        cause = None
+        try:
+            yield
+        except UnsupportedError as error:
+            cause = str(error)
+        if cause := self.agree(cause):
+            self.logger.info(
+                "The megakernel verifies drafts, and %s accepts and drafts: %s.", self.engine, cause
+            )
+            self.rounds = None
+            self._program["speculation"].update(verification_only=cause, round=None)
+
+    @property
+    def decoders(self) -> list[Decoder]:
+        return [x for x in (self.decoder, self.rounds) if x]
 
     def compile(self, trace: Callable[[], Graph], spare_sms: int = 0) -> None:
         """Call it before the engine sizes its KV cache from the memory that is left."""
         if self.declined:
             return
         with self.declining():
-            started = time.monotonic()
-            self.decoder = decoder = Decoder(trace(), spare_sms=spare_sms)
-            program = decoder.executors[0].program
-            self._program = {
-                **program.size,
-                "kernels": decoder.kernels,
-                "compile_seconds": round(time.monotonic() - started, 1),
-                "tuning": program.tuning.changes_from(untuned(decoder.graph)),
-            }
-            self.logger.info(
-                "Compiled the decode step for the %(backend)s executor in %(compile_seconds)s s: "
-                "%(operators)d operators, %(tasks)d tasks, %(events)d events, %(sms)d SMs; "
-                "%(compiled)d kernels compiled, %(cached)d from the cache.",
-                {"backend": decoder.backend, **self._program, **decoder.kernels},
-            )
-            if decoder.backend == "reference":
+            self.decoder, self._program = self._compiled("the decode step", trace, spare_sms)
+            if self.decoder.backend == "reference":
                 self.logger.warning("No GPU: the reference executor shows correctness, not speed.")
+
+    def compile_rounds(self, method: str, drafts: int, trace: Callable[[], Graph]) -> None:
+        """Call it right after `compile`, if the engine has a drafter."""
+        speculation = {"method": method, "drafts": drafts, "verification_only": None}
+        self._program["speculation"] = speculation
+        with self.declining_rounds():
+            self.rounds, speculation["round"] = self._compiled("a speculative round", trace)
+
+    def _compiled(
+        self, name: str, trace: Callable[[], Graph], spare_sms: int = 0
+    ) -> tuple[Decoder, Any]:
+        """Returns the decoder, and its figures for the status."""
+        started = time.monotonic()
+        decoder = Decoder(trace(), spare_sms=spare_sms)
+        program = decoder.executors[0].program
+        figures = {
+            **program.size,
+            "kernels": decoder.kernels,
+            "compile_seconds": round(time.monotonic() - started, 1),
+            "tuning": program.tuning.changes_from(untuned(decoder.graph)),
+        }
+        self.logger.info(
+            "Compiled %(name)s for the %(backend)s executor in %(compile_seconds)s s: "
+            "%(operators)d operators, %(tasks)d tasks, %(events)d events, %(sms)d SMs; "
+            "%(compiled)d kernels compiled, %(cached)d from the cache.",
+            {"name": name, "backend": decoder.backend, **figures, **decoder.kernels},
+        )
+        return decoder, figures
 
     def probe(self, probe_layers: Callable[[Graph], float]) -> None:
         """Runs the start-up check's probes of the layers that are in FP8."""
@@ -112,12 +153,14 @@ class Supervisor:
         decode_on_stock: Callable[[Decoder], Results],
         decode_on_megakernel: Callable[[], Results | None] | None = None,
         repeat_on_stock: Callable[[], Results] | None = None,
+        check_rounds: Callable[[Decoder, Noise | None], dict[str, float]] | None = None,
     ) -> None:
         """Runs the start-up check.
 
         `decode_on_stock` runs a step that suits the decoder, and leaves its inputs and KV in place.
         `decode_on_megakernel` repeats that step through the engine's hooks, which checks those too.
         `repeat_on_stock` repeats it on stock, which shows the noise of an engine that has FP8.
+        `check_rounds` does the same for whole rounds, and returns its worst errors.
         """
         decoder = self.decoder
         assert decoder is not None
@@ -133,6 +176,10 @@ class Supervisor:
             with self.declining(), naming_faults(decoder):
                 require_same_result(decoder, decode_on_megakernel(), stock, noise)
                 decoder.forget()
+        if (rounds := self.rounds) and check_rounds:
+            with self.declining(), naming_faults(rounds):
+                self._program["speculation"]["round"]["self_check"] = check_rounds(rounds, noise)
+                rounds.forget()
         if not self.decoder:
             return
         self.logger.info("The start-up check passed. Worst errors against stock: %s", errors)
@@ -154,7 +201,7 @@ class Supervisor:
         assert decoder is not None
         if not (decoder.is_timed and shapes):
             return
-        with self.declining(), naming_faults(decoder):
+        with self.declining(), naming_faults(*self.decoders):
             started = time.monotonic()
             key = {
                 **engine_key(),
@@ -162,14 +209,15 @@ class Supervisor:
                 "torch": str(torch.__version__),
                 "program": decoder.executors[0].program.size,
                 "tuning": asdict(decoder.tuning),
-                "kernels": decoder.digest,
+                "kernels": "".join(x.digest for x in self.decoders),
             }
             key = from_leader(key)
             cached = from_leader(load_timings(key))
             self.timings = cached or from_leader(
                 store_timings(key, measure(shapes, time_shape, from_leader), len(shapes))
             )
-            decoder.forget()
+            for each in self.decoders:
+                each.forget()
             seconds = round(time.monotonic() - started, 1)
             timings = self.timings.timings
             self._program["routing"] = {
@@ -215,6 +263,7 @@ class Supervisor:
         """The engine's adapter counts `tokens`, `launches` and `bursts`."""
         decoder, accepted = self.decoder, dict(self._accepted)
         counts["tokens"] = counts.get("tokens", 0) + accepted.pop(None, 0)
+        tasks = [x.tasks_run() for x in self.decoders]
         return {
             "enabled": self.enabled,
             "configured": self._configured and not self.declined,
@@ -224,8 +273,8 @@ class Supervisor:
             "declined": self.declined,
             "forward_only": decoder and self.untested,
             **{"launches": 0, "bursts": {}, **counts},
-            "tasks": decoder.tasks_run() if decoder else {"static": 0, "dynamic": 0},
-            "experts": decoder.experts_read() if decoder else 0,
+            "tasks": {kind: sum(x[kind] for x in tasks) for kind in ("static", "dynamic")},
+            "experts": sum(x.experts_read() for x in self.decoders),
             "fallbacks": dict(self._fallbacks + Counter(accepted)),
             "stock_steps": dict(self._stock_steps),
             "program": self._program,

@@ -25,8 +25,9 @@ def add_flags(parser: argparse.ArgumentParser, has_executor: bool) -> None:
         "--mpk-max-burst",
         type=int,
         metavar="K",
-        help="The most tokens that one launch decodes for a request; 1 turns bursts off. By "
-        "default a burst is just long enough to hide vLLM's host loop.",
+        help="The most tokens that one launch decodes for a request; 1 turns bursts off. With "
+        "speculation it counts rounds. By default a burst is just long enough to hide vLLM's "
+        "host loop.",
     )
 
 

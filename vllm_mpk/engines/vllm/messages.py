@@ -8,7 +8,10 @@ from vllm_mpk.serving.path_timing import PathTimings
 
 
 class TokenBudget(NamedTuple):
-    """A request may decode this many tokens in a burst. Their KV slots are reserved."""
+    """A request may decode this many tokens in a burst. Their KV slots are reserved.
+
+    With speculation, it starts no further round once it has made so many.
+    """
 
     tokens: int
     stop_tokens: tuple[int, ...]
@@ -19,6 +22,7 @@ class BurstPlan(NamedTuple):
 
     budgets: dict[str, TokenBudget]  # It is empty if vLLM's sampler must sample the step.
     steps_in_flight: int  # The scheduler has yet to see the output of so many earlier steps.
+    rounds: int = 0  # The kernel runs up to so many whole speculative rounds.
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class WorkerStats:
 
     can_burst: bool = False  # The switch is on, and the kernel can stand in for the sampler.
     is_reference: bool = False  # The reference executor's times mean nothing.
-    token_seconds: float | None = None
+    token_seconds: float | None = None  # With speculation, this is a round's time.
     host_seconds: float = 0.0
     timings: PathTimings = field(default_factory=PathTimings)
 

@@ -86,6 +86,11 @@ def sample_from_model_state(model: Any, state: Any) -> None:
     model.compute_logits = _around(model.compute_logits, state.logits_or)
 
 
+def draft_in_the_kernel(runner: Any) -> None:
+    """The runner always asks its speculator for the next drafts."""
+    runner.speculator.propose = _around(runner.speculator.propose, runner.drafts_or)
+
+
 def _around(stock: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def wrapped(*args: Any, **kwargs: Any) -> Any:

@@ -82,6 +82,31 @@ def has_layerwise_connector(config: Any) -> bool:
     return connector.requires_piecewise_for_cudagraph(transfer.kv_connector_extra_config)
 
 
+def own_sampler_causes(config: Any) -> Iterator[str]:
+    """Names each setting for which vLLM samples all requests, and the kernel none."""
+    model = config.model_config
+    settings = {
+        "pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
+        f"its head_dtype of {model.head_dtype}": has_wider_head(config),
+        "a KV connector": config.kv_transfer_config,
+        "custom logits processors": model.logits_processors,
+        "watermarking": getattr(config, "watermark_config", None),
+        "--use-fp64-gumbel": model.use_fp64_gumbel,
+        "VLLM_COMPUTE_NANS_IN_LOGITS": vllm.envs.VLLM_COMPUTE_NANS_IN_LOGITS,
+    }
+    return (name for name, is_set in settings.items() if is_set)
+
+
+def verification_only_causes(config: Any) -> Iterator[str]:
+    """Says why the kernel cannot accept drafts as vLLM would. The trace judges the drafter."""
+    yield from (f"vLLM samples, because of {x}" for x in own_sampler_causes(config))
+    speculation = config.speculative_config
+    if speculation.rejection_sample_method not in ("standard", "synthetic"):
+        yield f"rejection_sample_method is {speculation.rejection_sample_method}"
+    if speculation.enable_adaptive_verification:
+        yield "adaptive verification needs the confidence of vLLM's drafter"
+
+
 def _config_causes(config: Any) -> Iterator[str]:
     model, offload, parallel = config.model_config, config.offload_config, config.parallel_config
     if releases.is_tested() and config.scheduler_config.scheduler_cls != SCHEDULER:

@@ -16,23 +16,40 @@ def split_by_token(outputs: list[Any]) -> Iterator[Any]:
     for output in outputs:
         if len(tokens := output.new_token_ids) < 2:
             yield output
-            continue
-        unfinished = msgspec.structs.replace(output, finish_reason=None, stop_reason=None)
-        yield msgspec.structs.replace(unfinished, new_token_ids=tokens[:1])
-        for token in tokens[1:-1]:
-            yield msgspec.structs.replace(unfinished, new_token_ids=[token], events=None)
-        yield msgspec.structs.replace(output, new_token_ids=tokens[-1:], events=None)
+        else:
+            yield from _split(output, [[token] for token in tokens])
 
 
-def add_later_iterations(stats: Any, model: Any, step: Any, decoded: dict[str, int]) -> None:
-    """Adds a burst's FLOPs and bytes to vLLM's MFU statistics, which hold its first iteration."""
-    cached = step.scheduled_cached_reqs
-    for iteration in range(1, max(decoded.values())):
-        lengths = [length + iteration for length in cached.num_computed_tokens]
+def split_by_round(outputs: list[Any], rounds: dict[str, list[list[int]]]) -> Iterator[Any]:
+    """With speculation, stock gives each round an output of its own."""
+    for output in outputs:
+        if len(own := rounds.get(output.request_id, [])) < 2:
+            yield output
+        else:
+            yield from _split(output, own)
+
+
+def _split(output: Any, pieces: list[list[int]]) -> Iterator[Any]:
+    unfinished = msgspec.structs.replace(output, finish_reason=None, stop_reason=None)
+    yield msgspec.structs.replace(unfinished, new_token_ids=pieces[0])
+    for tokens in pieces[1:-1]:
+        yield msgspec.structs.replace(unfinished, new_token_ids=tokens, events=None)
+    yield msgspec.structs.replace(output, new_token_ids=pieces[-1], events=None)
+
+
+def add_later_iterations(stats: Any, model: Any, step: Any, made: dict[str, list[int]]) -> None:
+    """Adds a burst's FLOPs and bytes to vLLM's MFU statistics, which hold its first iteration.
+
+    `made` has the number of tokens that each iteration gave a request.
+    """
+    cached, scheduled = step.scheduled_cached_reqs, step.num_scheduled_tokens
+    for iteration in range(1, max(map(len, made.values()))):
+        starts = zip(cached.req_ids, cached.num_computed_tokens, strict=True)
+        lengths = [length + sum(made.get(name, [])[:iteration]) for name, length in starts]
         single_step = replace(
             step,
             scheduled_cached_reqs=replace(cached, num_computed_tokens=lengths),
-            num_scheduled_tokens={name: 1 for name, count in decoded.items() if count > iteration},
+            num_scheduled_tokens={x: scheduled[x] for x in made if len(made[x]) > iteration},
         )
         more = model.get_step_perf_stats_per_gpu(single_step)
         stats.num_flops_per_gpu += more.num_flops_per_gpu

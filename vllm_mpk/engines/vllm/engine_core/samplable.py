@@ -5,8 +5,6 @@ from typing import Any
 
 from vllm import SamplingParams
 
-from vllm_mpk.engines.vllm import releases
-
 _SAFE_SETTINGS = {
     # The kernel honours these.
     *("temperature", "top_k", "top_p", "min_p", "seed", "max_tokens", "ignore_eos"),
@@ -28,11 +26,11 @@ _OTHER_SETTINGS = {  # Each has the values that count as its default.
 }
 
 
-def is_samplable(request: Any) -> bool:
+def is_samplable(request: Any, takes_seeds: bool) -> bool:
     """Every setting that is not known to be safe must be at its default."""
     settings = request.sampling_params
     is_seeded = settings.seed is not None and settings.temperature > 0
-    if request.resumable or (is_seeded and not releases.shares_our_noise()):
+    if request.resumable or (is_seeded and not takes_seeds):
         return False
     return all(
         isinstance(value := getattr(settings, name), _COMPARABLE) and value in defaults

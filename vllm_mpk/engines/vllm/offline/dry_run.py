@@ -5,15 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import vllm
-
 from vllm_mpk import _C
 from vllm_mpk.compiler import compile_programs
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.engines.vllm import releases, support
-from vllm_mpk.engines.vllm.offline.meta_model import serve_config, trace_on_meta
+from vllm_mpk.engines.vllm.offline.meta_model import Traced, serve_config, trace_on_meta
 from vllm_mpk.engines.vllm.settings import Settings
 from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.tunings import load_tuning
 from vllm_mpk.serving.path_choice import REASONS
 from vllm_mpk.targets import target_for
@@ -31,6 +30,7 @@ class DryRun:
     position_bytes: int = 0
     fallbacks: dict[str, str] = field(default_factory=dict)  # These steps would run on stock.
     without_bursts: list[str] = field(default_factory=list)  # vLLM samples these requests.
+    speculation: dict[str, Any] | None = None  # It has the keys that the status has.
 
 
 def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
@@ -45,22 +45,50 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
         if result.causes:
             return result
         stages = trace_on_meta(config)
-        target = target_for(gpu.name, gpu.capability)
-        sms = gpu.sms - support.spare_sms(config)
-        for graph in itertools.chain(*stages):
-            result.programs += compile_programs(graph, sms, load_tuning(graph, gpu), target)
+        for traced in itertools.chain(*stages):
+            result.programs += _compiled(traced.step, config, gpu)
     except UnsupportedError as cause:
         result.causes.append(str(cause))
         return result
-    result.weight_bytes = sum(graph.weight_bytes for graph, *_ in stages)
+    graphs = [first.step for first, *_ in stages]
+    if speculation := config.speculative_config:
+        (ranks,) = stages
+        why = _add_rounds(result, ranks, config)
+        graphs = graphs if why else [x.round for x in ranks[:1] if x.round]
+        drafts = speculation.num_speculative_tokens
+        result.speculation = {
+            "method": speculation.method,
+            "drafts": drafts,
+            "verification_only": why,
+        }
+    result.weight_bytes = sum(graph.weight_bytes for graph in graphs)
     if support.has_wider_head(config):  # vLLM reads the head, in the same step.
-        model, ranks = config.model_config, config.parallel_config.tensor_parallel_size
-        head = model.get_vocab_size() * model.get_hidden_size() // ranks
+        model, shards = config.model_config, config.parallel_config.tensor_parallel_size
+        head = model.get_vocab_size() * model.get_hidden_size() // shards
         result.weight_bytes += head * model.dtype.itemsize
-    result.position_bytes = sum(graph.kv_bytes(1) for graph, *_ in stages)
+    result.position_bytes = sum(graph.kv_bytes(1) for graph in graphs)
     result.fallbacks = {reason: REASONS[reason] for reason in _reasons(config)}
-    result.without_bursts = list(_without_bursts(config))
+    result.without_bursts = list(_without_bursts(config, result.speculation))
     return result
+
+
+def _compiled(graph: Graph, config: Any, gpu: Gpu) -> list[Program]:
+    sms, target = gpu.sms - support.spare_sms(config), target_for(gpu.name, gpu.capability)
+    return compile_programs(graph, sms, load_tuning(graph, gpu), target)
+
+
+def _add_rounds(result: DryRun, ranks: list[Traced], config: Any) -> str | None:
+    """Adds the programs of whole rounds, or returns why the server gets only verification."""
+    programs = []
+    for traced in ranks:
+        if not traced.round:
+            return traced.verification_only
+        try:
+            programs += _compiled(traced.round, config, result.gpu)
+        except UnsupportedError as cause:
+            return str(cause)
+    result.programs += programs
+    return None
 
 
 def _reasons(config: Any) -> Iterator[str]:
@@ -77,22 +105,15 @@ def _reasons(config: Any) -> Iterator[str]:
     return (reason for reason, occurs in possible.items() if occurs)
 
 
-def _without_bursts(config: Any) -> Iterator[str]:
+def _without_bursts(config: Any, speculation: dict[str, Any] | None) -> Iterator[str]:
     model = config.model_config
     if untested := releases.forward_only_cause():
         yield f"all, because {untested}"
-    for_all = {
-        "pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
-        f"its head_dtype of {model.head_dtype}": support.has_wider_head(config),
-        "speculation": config.speculative_config,
-        "a KV connector": config.kv_transfer_config,
-        "custom logits processors": model.logits_processors,
-        "--use-fp64-gumbel": model.use_fp64_gumbel,
-        "VLLM_COMPUTE_NANS_IN_LOGITS": vllm.envs.VLLM_COMPUTE_NANS_IN_LOGITS,
-    }
-    yield from (f"all, because of {cause}" for cause, holds in for_all.items() if holds)
+    if speculation and speculation["verification_only"]:
+        yield "all, because the megakernel only verifies drafts"
+    yield from (f"all, because of {cause}" for cause in support.own_sampler_causes(config))
     if (penalty := model.get_diff_sampling_param().get("repetition_penalty", 1)) != 1:
         yield f"those that keep the model's default repetition_penalty of {penalty}"
     yield "those with penalties, logprobs, logit_bias, min_tokens or structured output"
-    if not releases.shares_our_noise():
+    if speculation or not releases.shares_our_noise():
         yield "those with a seed"

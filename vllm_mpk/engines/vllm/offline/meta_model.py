@@ -5,7 +5,7 @@ vLLM must be on its CPU platform. What it builds there differs only in the kerne
 
 import tempfile
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -14,10 +14,20 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_mpk.engines.vllm.flags import add_serve_flags
+from vllm_mpk.engines.vllm.support import verification_only_causes
+from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.trace_patches import TracePatches
 from vllm_mpk.ir.graph import Graph
 
 _GPU_ONLY = {"enable_sleep_mode": False, "enable_cumem_allocator": False, "device_ids": None}
+
+
+class Traced(NamedTuple):
+    """One worker's graphs."""
+
+    step: Graph
+    round: Graph | None = None  # It is a whole speculative round.
+    verification_only: str | None = None  # This says why a server with a drafter has no `round`.
 
 
 def serve_config(arguments: Sequence[str]) -> Any:
@@ -32,13 +42,17 @@ def serve_config(arguments: Sequence[str]) -> Any:
     # With our worker it would get the CPU's defaults, and stop at the first refusal.
     vars(engine).update(_GPU_ONLY, worker_cls="auto", enforce_eager=True)
     engine.compilation_config.custom_ops = ["none"]
+    # vLLM would refuse this setting without CUDA graphs.
+    is_adaptive = (engine.speculative_config or {}).pop("enable_adaptive_verification", False)
     config = engine.create_engine_config()
+    if is_adaptive:
+        config.speculative_config.enable_adaptive_verification = True
     # The CPU platform has overridden this flag.
     config.parallel_config.disable_custom_all_reduce = engine.disable_custom_all_reduce
     return config
 
 
-def trace_on_meta(config: Any) -> list[list[Graph]]:
+def trace_on_meta(config: Any) -> list[list[Traced]]:
     """Returns, for each pipeline stage, the graphs of its first two ranks.
 
     Later ranks have the second's kernels, and data-parallel engines are alike.
@@ -56,7 +70,7 @@ def trace_on_meta(config: Any) -> list[list[Graph]]:
             distributed.ensure_model_parallel_initialized(1, 1)
             parallel.tensor_parallel_size, parallel.pipeline_parallel_size = ranks, stages
 
-            def trace(stage: int, rank: int) -> Graph:
+            def trace(stage: int, rank: int) -> Traced:
                 with (
                     _posing(distributed.get_pp_group(), stage, stages),
                     _posing(distributed.get_tp_group(), rank, ranks),
@@ -101,33 +115,37 @@ def _finish_loading(model: torch.nn.Module) -> None:
                 method.process_weights_after_loading(module)
 
 
-def _ask_for_aux_states(model: Any, speculation: Any) -> None:
-    from vllm.v1.worker.gpu.spec_decode.eagle import eagle3_utils
-
-    if hasattr(eagle3_utils, "requires_aux_hidden_states"):  # This is so before 0.34.
-        has_aux = eagle3_utils.requires_aux_hidden_states(speculation)
-    else:
-        has_aux = speculation.uses_aux_hidden_states
-    if has_aux:
-        eagle3_utils.set_eagle3_aux_hidden_state_layers(model, speculation)
-
-
-def _build_and_trace(config: Any) -> Graph:
-    from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
+def _build(vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Module:
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype
+
+    with set_default_torch_dtype(model_config.dtype), torch.device("meta"):
+        model = initialize_model(vllm_config=vllm_config, model_config=model_config, prefix=prefix)
+    for module in model.modules():  # Loading the weights would have chosen this.
+        module.cpu_linear = torch.nn.functional.linear
+    _finish_loading(model)
+    return model
+
+
+def _build_and_trace(config: Any) -> Traced:
+    from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 
     from vllm_mpk.engines.vllm.worker.trace import trace_model
 
     try:
-        with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
-            model = initialize_model(vllm_config=config)
-        for module in model.modules():  # Loading the weights would have chosen this.
-            module.cpu_linear = torch.nn.functional.linear
-        _finish_loading(model)
-        if config.speculative_config:
-            _ask_for_aux_states(model, config.speculative_config)
-        return trace_model(model, config)
+        model = _build(config, config.model_config)
+        if not config.speculative_config:
+            return Traced(trace_model(model, config))
+        from vllm_mpk.engines.vllm.offline import meta_drafter
+
+        meta_drafter.ask_for_aux_states(model, config.speculative_config)
+        step = trace_model(model, config)
+        if cause := next(verification_only_causes(config), None):
+            return Traced(step, verification_only=cause)
+        try:
+            return Traced(step, meta_drafter.build_and_trace(model, config, _build))
+        except UnsupportedError as error:
+            return Traced(step, verification_only=str(error))
     finally:  # A later model would be given these meta tables, and would repeat these names.
         _ROPE_DICT.clear()
         config.compilation_config.static_forward_context.clear()

@@ -29,11 +29,16 @@ from vllm_mpk.ops.store_kv import store_kv
 Results = Mapping[str, torch.Tensor]
 
 
+def require_known(speculator: Any) -> None:
+    kind = type(speculator)
+    if not (kind.__module__.startswith("vllm.") and kind.__name__ in _ROUNDS):
+        raise UnsupportedError(f"the kernel cannot draft as {kind.__name__} does")
+
+
 def trace_round(model: Any, speculator: Any, config: Any) -> Graph:
     """Raises UnsupportedError unless the kernel would make the drafts that the speculator makes."""
-    kind = type(speculator)
-    if not (kind.__module__.startswith("vllm.") and (draft := _ROUNDS.get(kind.__name__))):
-        raise UnsupportedError(f"the kernel cannot draft as {kind.__name__} does")
+    require_known(speculator)
+    draft = _ROUNDS[type(speculator).__name__]
     _require_plain(model, speculator, config)
     drafter, layers = getattr(speculator, "model", None), attention_layers(config)
     specs = describe_layers(layers)

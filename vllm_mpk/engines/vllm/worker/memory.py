@@ -31,6 +31,11 @@ def received(runner: Any) -> dict[str, Any]:
     return {} if runner.is_first_pp_rank else runner.intermediate_tensors.tensors
 
 
+def history(runner: Any) -> dict[str, Any]:
+    """An n-gram round reads and extends the runner's own record of each request's tokens."""
+    return {"history": runner.req_states.all_token_ids.gpu}
+
+
 def layer_caches(runner: Any, graph: Graph) -> dict[str, LayerCache]:
     """Returns the caches of the graph's layers, which may leave a drafter's out."""
     every_cache, tables, groups = _kv_caches(runner), runner.block_tables, _groups(runner)

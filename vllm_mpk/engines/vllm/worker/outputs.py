@@ -1,9 +1,10 @@
 """Wraps a step's pending output, on its way from the worker to the scheduler."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
+import torch
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from vllm_mpk.engines.vllm.messages import WorkerStats
@@ -13,6 +14,8 @@ from vllm_mpk.runtime.decoder import Decoder, naming_faults
 @dataclass
 class OutputWithStats(ModelRunnerOutput):
     mpk_stats: WorkerStats | None = None
+    # In a burst of rounds, each request has the drafts that each round accepted.
+    mpk_accepted: list[list[int]] = field(default_factory=list)
 
 
 class _Wrapper(AsyncModelRunnerOutput):
@@ -28,15 +31,29 @@ class _Wrapper(AsyncModelRunnerOutput):
 class PendingOutput(_Wrapper):
     """Adds the worker's stats to an output, and names a time-out that vLLM meets as it waits."""
 
-    def __init__(self, output: Any, decoder: Decoder, stats: WorkerStats | None) -> None:
-        self._output, self._decoder, self._stats = output, decoder, stats
+    def __init__(
+        self,
+        output: Any,
+        decoders: list[Decoder],
+        stats: WorkerStats | None,
+        accepted: torch.Tensor | None = None,
+    ) -> None:
+        """`accepted` is on its way to the host, ahead of the output's own tokens."""
+        self._output, self._decoders, self._stats, self._accepted = (
+            output,
+            decoders,
+            stats,
+            accepted,
+        )
 
     def get_output(self) -> Any:
-        with naming_faults(self._decoder):
+        with naming_faults(*self._decoders):
             output = self._output.get_output()
         if self._stats is None:
             return output
-        values = {field.name: getattr(output, field.name) for field in fields(output)}
+        values = {x.name: getattr(output, x.name) for x in fields(output)}
+        if self._accepted is not None:
+            values["mpk_accepted"] = self._accepted.tolist()
         return OutputWithStats(**values, mpk_stats=self._stats)
 
 

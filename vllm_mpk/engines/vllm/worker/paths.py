@@ -46,14 +46,14 @@ class PathSelector:
             return nullcontext()
         reason = stock_reason(batch, supervisor.timings)
         launcher = self.launcher if supervisor.enabled and not reason else None
-        budgets = plan.budgets if plan else {}
-        if plan:
-            self._unused_budgets.append({} if launcher else dict(budgets))
+        budgets, rounds = (plan.budgets, plan.rounds) if plan else ({}, 0)
+        if plan:  # With speculation, vLLM knows that the lengths are only upper bounds.
+            self._unused_budgets.append({} if launcher or rounds else dict(budgets))
         if not launcher:
             self._stock_reason = supervisor.count_stock_step(reason, batch.decoding)
             return nullcontext()
         self._launch_started, self._stock_reason = started, None
-        return launcher.step(batch.longest, budgets)
+        return launcher.step(batch.longest, budgets, rounds)
 
     def wrap_output(self, output: Any) -> Any:
         if not hasattr(output, "get_output"):
@@ -70,7 +70,7 @@ class PathSelector:
         stats = WorkerStats(
             can_burst=self._supervisor.enabled and launcher.can_sample,
             is_reference=not decoder.is_timed,
-            token_seconds=decoder.token_seconds,
+            token_seconds=launcher.decoders[-1].token_seconds,
             host_seconds=time.perf_counter() - started - launcher.launch_seconds if started else 0,
             timings=self._supervisor.timings,
         )

@@ -21,7 +21,7 @@ from vllm_mpk.engines.vllm.worker.ranks import as_sent
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.decoder import Decoder
-from vllm_mpk.runtime.executor import Burst
+from vllm_mpk.runtime.executor import Burst, Rounds
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu.model_runner import CPUModelRunner as ModelRunner
@@ -60,7 +60,8 @@ class MpkModelState(DefaultModelState):
 class MpkModelRunner(ModelRunner):
     """The runner still prepares the inputs. Its graphs stay captured for other steps."""
 
-    pending_burst: Burst | None = None
+    pending_burst: Burst | Rounds | None = None
+    pending_drafts: torch.Tensor | None = None
 
     def use_our_model_state(self) -> None:
         """Call this right after the model has loaded, while nothing else holds its state."""
@@ -88,10 +89,14 @@ class MpkModelRunner(ModelRunner):
         burst, self.pending_burst = self.pending_burst, None
         if burst is None:
             return super().sample(*args, **kwargs)
-        # The runner advances a row by its one scheduled token, less those rejected.
-        rejected = 1 - burst.counts
+        # The runner advances a request by its scheduled tokens, less those rejected.
+        rejected = 1 + self.num_speculative_steps - burst.counts
         output = SamplerOutput(burst.tokens, None, None, burst.counts, rejected)
         return output, burst.counts, rejected
+
+    def drafts_or(self, propose: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+        drafts, self.pending_drafts = self.pending_drafts, None
+        return propose(*args, **kwargs) if drafts is None else drafts
 
     def warm_up_bursts(self) -> None:
         """vLLM's bookkeeping kernel is specialised to a burst's length: 1, 16, or any other."""
@@ -125,11 +130,12 @@ class Launcher:
     def __init__(self, runner: MpkModelRunner, decoder: Decoder) -> None:
         """The decoder must be bound to the runner's memory."""
         self._runner, self._decoder = runner, decoder
+        self.decoders = [decoder]  # The last one runs the bursts.
         self._graphs = runner.cudagraph_manager
         self.max_queries = decoder.graph.max_queries
         self.has_head = bool(decoder.graph.logits.size)
         self.can_sample = self.has_head and releases.is_tested() and runner.has_ordinary_sampler()
-        self._longest = 0
+        self._longest = self._rounds = 0
         self._budgets: dict[str, TokenBudget] = {}
         self.launch_seconds = 0.0  # The last burst's launch held the host for this long.
         self.reset_counts()
@@ -151,15 +157,17 @@ class Launcher:
         }
 
     @contextmanager
-    def step(self, longest: int, budgets: dict[str, TokenBudget]) -> Iterator[None]:
+    def step(
+        self, longest: int, budgets: dict[str, TokenBudget], rounds: int = 1
+    ) -> Iterator[None]:
         """Without budgets the kernel stops at the logits, and vLLM samples."""
         self._longest, self._budgets = longest, budgets if self.can_sample else {}
-        self.launch_seconds = 0.0
+        self._rounds, self.launch_seconds = rounds, 0.0
         with self._runner.launching(self):
             yield
 
     def wrap_output(self, output: Any, stats: WorkerStats | None) -> PendingOutput:
-        return PendingOutput(output, self._decoder, stats)
+        return PendingOutput(output, self.decoders, stats)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._graphs, name)
@@ -183,18 +191,20 @@ class Launcher:
         return outputs.hidden
 
     def _burst(self) -> torch.Tensor:
-        batch = self._runner.model_state.input_batch
-        rows = zip(batch.req_ids, batch.idx_mapping_np, strict=True)
-        samplings = [self._sampling(index, self._budgets[name]) for name, index in rows]
-        started = time.perf_counter()
+        samplings, started = self._samplings(), time.perf_counter()
         burst = self._runner.pending_burst = self._decoder.burst(samplings, self._longest)
         self.launch_seconds = time.perf_counter() - started
         self._burst_tokens[: len(samplings)].add_(burst.counts)
         self.bursts[burst.tokens.shape[1]] += 1
         return burst.last.hidden
 
+    def _samplings(self) -> list[Sampling]:
+        batch = self._runner.model_state.input_batch
+        requests = zip(batch.req_ids, batch.idx_mapping_np, strict=True)
+        return [self._sampling(index, self._budgets[name]) for name, index in requests]
+
     def _sampling(self, index: int, budget: TokenBudget) -> Sampling:
-        """Reads a row's settings from vLLM's sampler, which gave an unseeded request its seed."""
+        """Reads a request's settings from vLLM's sampler, which gave an unseeded one its seed."""
         states = self._runner.sampler.sampling_states
         return Sampling(
             budget=budget.tokens,

@@ -25,7 +25,7 @@ class SyntheticSteps:
         # Each KV group gets this many blocks. Block 0 is the null block.
         self._blocks = (self._runner.kv_cache_config.num_blocks - 1) // self._groups
         self._queries = launcher.max_queries
-        self._draft_slots = int(self._queries > 1)  # A draft model adds a token to each request.
+        self._draft_slots = int(bool(self._runner.speculator))  # A draft model adds a token.
         fitting = self._runner.max_num_tokens // (self._queries + self._draft_slots)
         self._max_requests = min(self._runner.max_num_reqs, fitting)
         self._vocabulary = range(self._runner.model_config.get_vocab_size())

@@ -34,11 +34,7 @@ class TimedSteps(SyntheticSteps):
             config.cache_config,
         )
         parallel, groups = config.parallel_config, chain(*self._runner.attn_groups)
-        speculation = config.speculative_config and {
-            "speculation": [repr(config.speculative_config), self._launcher.can_sample]
-        }
         return {
-            **(speculation or {}),
             "model": model.model,
             "vllm": str(releases.installed()),
             "dtypes": [str(model.dtype), str(model.head_dtype)],
@@ -52,6 +48,7 @@ class TimedSteps(SyntheticSteps):
             "flash_attention": config.attention_config.flash_attn_version,
             "linear_backend": str(config.kernel_config.linear_backend),
             "moe_backend": str(config.kernel_config.moe_backend),
+            "speculation": repr(config.speculative_config),
             "lora": config.lora_config is not None,
             "async_scheduling": bool(config.scheduler_config.async_scheduling),
             "block_size": self._block_size,

@@ -64,11 +64,15 @@ class MpkWorker(Worker):
         with self._loading():
             super().load_model(*args, **kwargs)
         self._supervisor.compile(self._trace, support.spare_sms(self.vllm_config))
+        if self._decoder and (speculation := self.vllm_config.speculative_config):
+            drafts = speculation.num_speculative_tokens
+            self._supervisor.compile_rounds(speculation.method, drafts, self._trace_round)
         if self._decoder and self._has_peers:
             from vllm_mpk.engines.vllm.worker.ranks import connect
 
             with self._supervisor.declining():
-                connect(self._decoder)
+                for decoder in self._supervisor.decoders:
+                    connect(decoder)
                 logger.warning(UNTRIED_ACROSS_GPUS)
 
     def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
@@ -89,19 +93,20 @@ class MpkWorker(Worker):
         execute = super().execute_model
         if not self._selector:
             return execute(scheduler_output, *args, **kwargs)
-        with naming_faults(self._decoder), self._selector.on_its_path(scheduler_output):
+        with self._naming_faults(), self._selector.on_its_path(scheduler_output):
             return execute(scheduler_output, *args, **kwargs)
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
-        with naming_faults(self._decoder):
+        with self._naming_faults():
             output = super().sample_tokens(*args, **kwargs)
         return self._selector.wrap_output(output) if self._selector else output
 
     def shutdown(self) -> None:
         # vLLM may have met the CUDA error outside a step.
-        if self._decoder and (fault := self._decoder.fault()):
-            logger.error(fault)
-        self._supervisor.decoder = self._selector = None
+        for decoder in self._supervisor.decoders:
+            if fault := decoder.fault():
+                logger.error(fault)
+        self._supervisor.decoder = self._supervisor.rounds = self._selector = None
         super().shutdown()
 
     def mpk_status(self) -> dict[str, Any]:
@@ -124,6 +129,9 @@ class MpkWorker(Worker):
     @cached_property
     def _config_cause(self) -> str | None:
         return support.refusal_cause(self.vllm_config)
+
+    def _naming_faults(self) -> AbstractContextManager[None]:
+        return naming_faults(self._supervisor.decoder, self._supervisor.rounds)
 
     def _require_our_runner(self) -> None:
         from vllm_mpk.engines.vllm.worker.runner import ModelRunner, MpkModelRunner
@@ -148,6 +156,16 @@ class MpkWorker(Worker):
         self.model_runner.use_our_model_state()
         return graph
 
+    def _trace_round(self) -> Graph:
+        from vllm_mpk.engines.vllm.worker.drafters import trace_round
+
+        runner = self.model_runner
+        if cause := next(support.verification_only_causes(self.vllm_config), None):
+            raise UnsupportedError(cause)
+        if not runner.has_ordinary_sampler():
+            raise UnsupportedError("vLLM's sampler is not its ordinary one")
+        return trace_round(runner.get_model(), runner.speculator, self.vllm_config)
+
     def _finish_start_up(self) -> None:
         """The KV cache now has its final size and place."""
         self._selector = None
@@ -160,6 +178,7 @@ class MpkWorker(Worker):
         assert decoder is not None
         with supervisor.declining():
             from vllm_mpk.engines.vllm.worker import memory
+            from vllm_mpk.engines.vllm.worker.checked_rounds import CheckedRounds
             from vllm_mpk.engines.vllm.worker.checked_steps import CheckedSteps
             from vllm_mpk.engines.vllm.worker.fp8_kernels import probe_layers
             from vllm_mpk.engines.vllm.worker.ranks import from_leader
@@ -170,7 +189,19 @@ class MpkWorker(Worker):
             caches = memory.layer_caches(runner, decoder.graph)
             inputs = memory.step_inputs(runner, decoder.graph)
             decoder.bind(caches, inputs, memory.received(runner))
-            launcher = (SpeculativeLauncher if runner.speculator else Launcher)(runner, decoder)
+        if rounds := supervisor.rounds:
+            with supervisor.declining_rounds():
+                rounds.bind(
+                    memory.layer_caches(runner, rounds.graph), inputs, memory.history(runner)
+                )
+        if not self._decoder:
+            return None
+        with supervisor.declining():
+            launcher = (
+                SpeculativeLauncher(runner, decoder, supervisor.rounds)
+                if runner.speculator
+                else Launcher(runner, decoder)
+            )
             checked, timed = CheckedSteps(self, launcher), TimedSteps(self, launcher)
         # A pipeline stage may have no FP8 layer, but it takes the same steps as the others.
         is_quantized = support.is_quantized(self.vllm_config)
@@ -179,7 +210,12 @@ class MpkWorker(Worker):
         if self._decoder:
             repeat = checked.repeat_on_stock if is_quantized else None
             supervisor.check(
-                caches, inputs, checked.decode_on_stock, checked.decode_on_megakernel, repeat
+                caches,
+                inputs,
+                checked.decode_on_stock,
+                checked.decode_on_megakernel,
+                repeat,
+                CheckedRounds(self, launcher).check,
             )
         if self._decoder and not self._settings.force:
             supervisor.time_paths(timed.key, timed.shapes(), timed.time_shape, from_leader)
