@@ -46,7 +46,8 @@ def save_pair(method, folder, settings=None, family="qwen3", **overrides):
 
     `overrides` change both models' configurations, and `settings` only the drafter's.
     """
-    sizes = {**SIZES, **overrides}
+    whole_heads = {"hidden_size": 384} if method == "mtp" else {}  # vLLM 0.33's MiMo needs them.
+    sizes = {**SIZES, **whole_heads, **overrides}
     model = make_target("qwen2" if method == "mtp" else family, **sizes)
     target = save(model, Path(folder) / "target")
     if method == "ngram":
@@ -110,7 +111,7 @@ def _eagle(target, sizes):
 
 
 def _mtp(target, sizes):
-    _, layer = _layers("qwen2", sizes, 1, noise=1.0)
+    _, layer = _layers("qwen2", sizes, 1, noise=1.3)
     width, gains = sizes["hidden_size"], layer.pop("norm.weight")
     weights = {name.removeprefix("layers.0."): x for name, x in layer.items()}
     weights["input_proj.weight"] = torch.cat([0.6 * _projection(width, width), torch.eye(width)], 1)

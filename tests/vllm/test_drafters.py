@@ -115,7 +115,8 @@ class TestDflash:
     )
     def test_other_forms_are_declined(self, engine, monkeypatch, owner, name, value, cause):
         speculator = runner_of(engine).speculator
-        monkeypatch.setattr(attrgetter(owner)(speculator) if owner else speculator, name, value)
+        owner = attrgetter(owner)(speculator) if owner else speculator
+        monkeypatch.setattr(owner, name, value, raising=False)  # Older releases lack some.
         with pytest.raises(UnsupportedError, match=cause):
             round_of(engine)
 
