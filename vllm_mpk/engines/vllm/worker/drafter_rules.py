@@ -121,9 +121,9 @@ def _rotate_in_place(
         raise UnsupportedError("unknown operator: interleaved RoPE")
     source = builder.activation(x)
     stack = source.columns.node
-    is_stack = isinstance(stack, Join) and isinstance(x.source, Empty) and source.columns.is_whole
+    is_fresh = isinstance(x.source, Empty) and source.columns.is_whole
     is_in_order = bool((source.column % size == torch.arange(source.shape[-1]) % size).all())
-    if not (is_stack and is_in_order and other is None):
+    if not (isinstance(stack, Join) and is_fresh and is_in_order and other is None):
         raise UnsupportedError(f"unknown operator: RoPE that overwrites {describe(x)}")
     if not positions.are(StepInput.POSITIONS, source.token[:, 0]):
         raise UnsupportedError(f"unknown operator: a look-up by {describe(positions)}")

@@ -51,7 +51,7 @@ def trace_round(model: Any, speculator: Any, config: Any) -> Graph:
         draft(speculator, results, positions)
         return {name: results[name] for name in ("hidden", "logits")}
 
-    both = nn.ModuleDict({"target": model, "drafter": drafter})
+    both = nn.ModuleDict({"target": model} | ({"drafter": drafter} if drafter else {}))
     with TracePatches() as patches:
         for name in getattr(speculator, "draft_attn_layer_names", ()):
             patches.replace_attribute(layers[name].impl, "do_kv_cache_update", _store_context)
