@@ -20,6 +20,7 @@ import torch
 from harness.cases import SAMPLINGS, parser
 from harness.comparison import ARMS, MEGAKERNEL, Comparison
 from harness.remote import Remote
+from harness.speculation import Speculation
 
 from vllm_mpk.measure.precision import Precision
 from vllm_mpk.measure.timing import bandwidth_bytes_per_ms
@@ -104,6 +105,7 @@ def main() -> None:
         "--start-timeout", type=float, default=600, metavar="SECONDS", help="default: %(default)s"
     )
     Precision.add_kv_flag(options)
+    Speculation.add_flags(options)
     args = options.parse_args()
     settings = [own_arguments(options, args, model) for model in args.models]
     with ExitStack() as stack:

@@ -5,12 +5,15 @@ import gc
 import itertools
 import random
 import statistics
+import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import vllm
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics.reader import get_metrics_snapshot
 
 from harness.cases import SAMPLINGS, positions_needed
 from vllm_mpk.measure.case import Case
@@ -22,9 +25,11 @@ ARRIVAL_PROMPT, ARRIVAL_TOKENS = 39, 128
 
 class Arm:
     def __init__(self, model: str, options: dict[str, Any]) -> None:
+        """Beside vLLM's own, `options` may have the token ids of a "text" to take prompts from."""
+        options = {"load_format": "dummy", **options}
+        self._text: Sequence[int] = options.pop("text", range(sys.maxsize))
         arguments = vllm.AsyncEngineArgs(
             model,
-            load_format="dummy",
             skip_tokenizer_init=True,
             worker_extension_cls="harness.worker.Extension",
             **options,
@@ -75,6 +80,12 @@ class Arm:
 
         return statistics.median(self._run(stream())) * 1e3
 
+    def acceptance(self) -> tuple[int, int]:
+        """Return vLLM's own counts of the rounds so far, and of the drafts that they accepted."""
+        counts = {x.name: getattr(x, "value", 0) for x in get_metrics_snapshot()}
+        rounds, accepted = (f"vllm:spec_decode_num_{x}" for x in ("drafts", "accepted_tokens"))
+        return counts[rounds], counts[accepted]
+
     def call_worker(self, method: str) -> Any:
         return self._run(self._engine.collective_rpc(method))[0]
 
@@ -86,7 +97,9 @@ class Arm:
 
     async def _request(self, start: int, context: int, tokens: int, sampling: str) -> list[float]:
         """Return when each token came. Prompts with different starts share no KV."""
-        prompt = {"prompt_token_ids": list(range(start, start + context))}
+        if start + context > len(self._text):
+            raise ValueError(f"the text has {len(self._text)} tokens, too few for this prompt")
+        prompt = {"prompt_token_ids": list(self._text[start : start + context])}
         delta = vllm.sampling_params.RequestOutputKind.DELTA
         settings = vllm.SamplingParams(
             max_tokens=tokens, ignore_eos=True, output_kind=delta, **SAMPLINGS[sampling]

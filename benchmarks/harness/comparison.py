@@ -11,6 +11,7 @@ import vllm_mpk
 from harness.cases import mean_kv_bytes, positions_needed, variant_of
 from harness.fp8_attention import fp8_attention_options
 from harness.remote import Remote, median_ms_per_token
+from harness.speculation import Speculation
 from harness.tables import show
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.precision import Precision
@@ -27,7 +28,7 @@ OVERHEAD_BYTES, LEAN_OVERHEAD_BYTES = 5.5e9, 2.8e9
 
 class Comparison:
     def __init__(self, model: str, args: Namespace) -> None:
-        self.model, self.args = model, args
+        self.model, self.args, self.speculation = model, args, Speculation.of(args)
         self.graph = random_graph(model, "meta", Precision(kv_cache_dtype=args.kv_cache_dtype))
         self._rows: dict[tuple[Case, str], Row] = defaultdict(dict)
         self._first_token: Row = {}
@@ -41,7 +42,8 @@ class Comparison:
             context = min(context, max(LEAN_CONTEXT, *needed))
         self._max_model_len = args.max_model_len or context
         positions = max(self._max_model_len, *map(positions_needed, args.cases))
-        self._kv_bytes = (positions + SPARE_KV_POSITIONS) * self.graph.kv_bytes(1)
+        self._drafter_bytes, kv = self.speculation.drafter_bytes() if self.speculation else (0, 0)
+        self._kv_bytes = (positions + SPARE_KV_POSITIONS) * (self.graph.kv_bytes(1) + kv)
 
     @property
     def engine_bytes(self) -> float:
@@ -50,7 +52,7 @@ class Comparison:
         weights = graph.weight_bytes_with(sum(layer.experts for layer in graph.mixtures))
         embedding = graph.logits.size * graph.hidden.size * graph.dtype.itemsize
         overhead = LEAN_OVERHEAD_BYTES if self.args.lean else OVERHEAD_BYTES
-        return weights + embedding + self._kv_bytes + overhead
+        return weights + embedding + self._drafter_bytes + self._kv_bytes + overhead
 
     def options(self, arm: str) -> dict[str, Any]:
         """The KV cache just holds the cases, so that engines can share the GPU."""
@@ -62,6 +64,8 @@ class Comparison:
         }
         if self.graph.kv_scales:
             options |= fp8_attention_options()
+        if self.speculation:
+            options |= self.speculation.options(self.model)
         if self.args.lean:
             rows = max(LEAN["max_num_seqs"], *(case.rows for case in self.args.cases))
             options |= {**LEAN, "max_num_seqs": rows}
@@ -95,11 +99,19 @@ class Comparison:
     ) -> Row:
         graph, plugin = self.graph, arms.get(MEGAKERNEL)
         before = plugin("status") if plugin else {}
+        earlier = {name: arm("acceptance") for name, arm in arms.items() if self.speculation}
         times = median_ms_per_token([*arms.values()], case, sampling, self.args.repeats)
         row = {f"{name}_ms": ms for name, ms in zip(arms, times, strict=True)}
+        for name, (rounds, accepted) in earlier.items():
+            all_rounds, all_accepted = arms[name]("acceptance")
+            row[f"{name}_length"] = 1 + (all_accepted - accepted) / (all_rounds - rounds)
         if not plugin:
             return row
         after, weight_bytes = plugin("status"), float(graph.weight_bytes)
+        if self.speculation:
+            ours = after["tokens"] - before["tokens"]
+            on_stock = sum(after["fallbacks"].values()) - sum(before["fallbacks"].values())
+            return row | {"megakernel_share": ours / (ours + on_stock)}
         if graph.mixtures and (tokens := after["tokens"] - before["tokens"]):
             experts = (after["experts"] - before["experts"]) / (tokens / case.rows)
             row["experts_per_layer"] = experts / len(graph.mixtures)
@@ -121,6 +133,11 @@ class Comparison:
         if dynamic_tasks := status["tasks"]["dynamic"]:
             counters["dynamic tasks"] = dynamic_tasks
         benchmark = "experts" if self.graph.mixtures else "engine"
+        if self.speculation:
+            benchmark = "speculation"
+            variant = ", ".join(filter(None, [variant, str(self.speculation)]))
+            details["acceptance"] = self.speculation.acceptance
+            counters["launches that drafted"] = sum(status["bursts"].values())
         show(record(benchmark, self.model, [*self._rows.values()], counters, variant, **details))
         if self._first_token:
             show(record("first_token", self.model, [self._first_token], counters, variant))

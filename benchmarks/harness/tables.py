@@ -11,7 +11,7 @@ TIMES = "\N{MULTIPLICATION SIGN}"
 PACKAGES = {"vllm": "vLLM", "sglang": "SGLang", "flashinfer-python": "FlashInfer"}
 HEADLINE_CASES = ("1 x 39", "8 x 39", "8 x 4096")
 # In these benchmarks a variant is a precision, which is shown as part of the model's name.
-WITH_PRECISION = ("engine", "experts", "first_token", "kernel")
+WITH_PRECISION = ("engine", "experts", "first_token", "kernel", "speculation")
 
 # A column's title maps to a format string over a row's fields, or to a function of them.
 Columns = dict[str, str | Callable[[Row], str]]
@@ -46,6 +46,19 @@ _ENGINES: Columns = {
 LAYOUTS = {
     "engine": Layout(
         {**_PROMPT, "Sampling": "{sampling}", **_ARMS, **_FLOOR, **_SPEEDUP}, _VLLM, _ENGINES
+    ),
+    "speculation": Layout(
+        {
+            **_PROMPT,
+            "Sampling": "{sampling}",
+            "Tokens a round, stock": "{stock_length:.2f} ({acceptance})",
+            "Tokens a round, megakernel": "{megakernel_length:.2f} ({acceptance})",
+            **_ARMS,
+            **_SPEEDUP,
+            **_SHARE,
+        },
+        _VLLM,
+        _ENGINES,
     ),
     "first_token": Layout(
         {**_MODEL, "Stock": "{stock_ms:.1f}", "Megakernel": "{megakernel_ms:.1f}"}, _VLLM

@@ -31,6 +31,9 @@ class SeededLoader(DummyModelLoader):
         super().load_weights(model, model_config)
         if model_config.is_moe or model_config.quantization:
             seed_weights(model)
+        # vLLM would give a drafter the target's head. One with a smaller vocabulary has its own.
+        if getattr(model, "draft_id_to_target_id", None) is not None:
+            model.has_own_lm_head = True
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ import engine
 import pytest
 import results
 import torch
+from drafters import save_pair
 from engines import running, save
 from harness import comparison, remote
 from harness.checkpoints import write_fp8
@@ -75,10 +76,8 @@ def test_seeded_weights_fill_fp8_and_keep_the_size_of_their_inputs(seeded):
         assert scales.min() > 0 and 0.03 < gain < 1.3
 
 
-@pytest.mark.slow
-def test_each_model_gets_its_own_options_and_outlives_anothers_failure(
-    folder, tmp_path, monkeypatch, capfd
-):
+@pytest.fixture
+def on_the_cpu(tmp_path, monkeypatch):
     options = comparison.Comparison.options
     # On a CPU only the plugin's worker runs, so it stands in for stock.
     monkeypatch.setattr(
@@ -91,6 +90,12 @@ def test_each_model_gets_its_own_options_and_outlives_anothers_failure(
     monkeypatch.setattr(remote, "WARM_UP_TOKENS", 2)
     monkeypatch.setenv("PYTHONPATH", path_with())
     monkeypatch.setenv("MPK_RESULTS", str(tmp_path / "results.json"))
+
+
+@pytest.mark.slow
+def test_each_model_gets_its_own_options_and_outlives_anothers_failure(
+    folder, on_the_cpu, tmp_path, monkeypatch, capfd
+):
     models = [
         f"{folder}/dense --max-model-len 100000",
         f"{folder}/mixture --kv-cache-dtype fp8 --cases 2x9",
@@ -111,3 +116,28 @@ def test_each_model_gets_its_own_options_and_outlives_anothers_failure(
     fp8 = (3 * attention + 2 * experts * expert + mlp) * (1 + 4 / 128**2)
     plain, kv = 2 * 256 * (1024 + 2 * 16), 2 * (9 + 256) * 3 * 2 * 2 * 64
     assert row["floor_ms"] == pytest.approx((fp8 + plain + kv) / 1e6)
+
+
+@pytest.mark.slow
+def test_speculation_records_its_acceptance_and_who_made_the_tokens(
+    on_the_cpu, tmp_path, monkeypatch, capfd
+):
+    monkeypatch.setattr(remote, "OUTPUT_TOKENS", 12)
+    pair = save_pair("eagle3", tmp_path)
+    models = [
+        f"{pair.target} --method eagle3 --drafter {pair.drafter} --synthetic-length 4",
+        f"{pair.target} --method ngram --drafts 2",
+    ]
+    flags = "--lean --force --repeats 1 --samplings greedy --cases 1x5"
+    monkeypatch.setattr(sys, "argv", ["engine.py", *models, *flags.split()])
+    engine.main()
+
+    synthetic, true = results.load(tmp_path / "results.json")
+    assert synthetic.variant == "EAGLE-3, 3 drafts, synthetic acceptance"
+    assert true.variant == "n-gram, 2 drafts, true acceptance"
+    (row,), (true_row,) = synthetic.rows, true.rows
+    assert row["stock_length"] == row["megakernel_length"] == 4
+    assert true_row["stock_length"] == true_row["megakernel_length"] < 2
+    assert row["megakernel_share"] == true_row["megakernel_share"] == 1
+    assert synthetic.counters["launches that drafted"] and true.counters["launches that drafted"]
+    assert "4.00 (synthetic)" in capfd.readouterr().out
