@@ -67,8 +67,10 @@ def test_drafters_that_read_no_hidden_state(method, tmp_path):
             assert_every_path_is_as_stock(engine, COUNTING)
 
 
+@pytest.mark.smoke
 def test_a_drafter_with_a_window_has_a_kv_group_of_its_own(tmp_path):
-    pair = save_pair("dflash", tmp_path)
+    """Before 0.36, vLLM also cuts the target's layers into groups as deep as the drafter."""
+    pair = save_pair("dflash", tmp_path, num_hidden_layers=4)
     file = Path(pair.drafter, "config.json")
     window = {"use_sliding_window": True, "sliding_window": 20}
     window["layer_types"] = ["sliding_attention"] * 2

@@ -174,8 +174,8 @@ class Graph:
 
     @cached_property
     def has_own_block_tables(self) -> bool:
-        """An engine may keep a drafter's layers, or those with another window, in other blocks."""
-        return self.drafts > 0 or len({layer.window for layer in self.attentions}) > 1
+        """Beside a drafter or a second window, an engine may keep layers in different blocks."""
+        return self.max_queries > 1 or len({layer.window for layer in self.attentions}) > 1
 
     @cached_property
     def mixtures(self) -> list[MixtureShape]:
