@@ -50,7 +50,7 @@ struct DecodeAttention {
 
     // Main loop: every warp awaits and releases each stage, and one of them reads each slice.
     Softmax softmax;
-    const u32 start = Op::kWindow ? window_start<Op>(worker.shared.rows[item.row].past) : 0;
+    const u32 start = window_start<Op>(worker.shared.rows[item.row].past);
     const u32 slice = worker.warp % Cache::kSlices;
     u32 own = item.begin + worker.warp * kPositions;  // This warp's next slice starts here.
 #pragma unroll 1

@@ -63,7 +63,7 @@ class KvGather {
   // Lane i gets the offset of the slice's position i. Slots before the window or past the end may
   // hold anything, even NaN, so the nearest position within stands in for them.
   __device__ i64 locate_slice(u32 first) {
-    const u32 start = Op::kWindow ? window_start<Op>(loader.shared.rows[item.row].past) : 0;
+    const u32 start = window_start<Op>(loader.shared.rows[item.row].past);
     const u32 position = min(max(first + lane, start), item.end - 1);
     const u32 entry = position / block_size;
     if (__any_sync(kAllLanes, entry >= first_entry + 32)) {

@@ -33,6 +33,8 @@ def small_kernel(scale=1.0, must_store=False, target=SM90, **choices):
         dtype=torch.bfloat16,
         rank=Rank(),
         target=target,
+        max_queries=1,
+        drafts=0,
     )
     return build.build(program, 8, must_store=must_store)
 
