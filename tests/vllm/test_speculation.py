@@ -21,6 +21,8 @@ from speculation import (
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
+from vllm_mpk.engines.vllm import releases
+
 PATHS = {"verified": verified, "rounds": in_rounds}
 each_path = pytest.mark.parametrize("decode", PATHS.values(), ids=PATHS)
 each_setting = pytest.mark.parametrize("settings", [{"logprobs": 0}, {}], ids=PATHS)
@@ -84,14 +86,22 @@ class TestOneEngine:
         manager = AdaptiveVerificationManager(runner.req_states, starts, 1, max_total_logits=6)
         manager.set_cost_curves([(1, 1.0), (40, 1.0)], [(1, 1.0), (40, 1.0)])
         monkeypatch.setattr(runner, "adaptive_verification", manager)
+        trimmed, compact_batch = [], manager.compact_batch
+
+        def note_what_is_trimmed(drafts, scheduled, logit_starts):
+            kept, logit_starts = compact_batch(drafts, scheduled, logit_starts)
+            trimmed.append(scheduled.sum() - kept.sum())
+            return kept, logit_starts
+
+        monkeypatch.setattr(manager, "compact_batch", note_what_is_trimmed)
         confidences = torch.tensor([0.3, 0.9]).repeat(20)[:, None].repeat(1, 3)
         monkeypatch.setattr(runner.speculator, "draft_token_confidence_probs", confidences)
         settings = {"max_tokens": 10, "min_tokens": 1, "logprobs": None, **GREEDY}
         with acceptance(engine) as counts:
             assert_greedy_for(engine.path, verified(engine, prompts(13, 30), **settings))
-        assert (
-            counts["accepted_tokens"][0] > 0 and counts["verified_tokens"] < counts["draft_tokens"]
-        )
+        assert counts["accepted_tokens"][0] > 0 and sum(trimmed) > 0
+        if releases.series() >= (0, 35):  # Earlier releases have no such metric.
+            assert counts["verified_tokens"] < counts["draft_tokens"]
 
     @each_path
     def test_each_stop_falls_inside_accepted_drafts(self, engine, decode):

@@ -8,6 +8,7 @@ from engines import ON_GPU, inspect_models_in_this_process, running
 from speculation import NGRAM
 
 from vllm_mpk.compiler import compile_programs
+from vllm_mpk.engines.vllm import releases
 from vllm_mpk.runtime.build import ROW_LIMITS, kernel_source
 from vllm_mpk.targets.gpus import KNOWN
 
@@ -43,10 +44,11 @@ def test_a_dry_run_has_the_kernels_of_an_engine(method, tmp_path):
 def test_verification_only_is_told_with_its_cause(tmp_path):
     pair = save_pair("eagle3", tmp_path)
     causes = {
-        "SuffixSpeculator": {"method": "suffix", "num_speculative_tokens": 3},
         "StandaloneARSpeculator": {**pair.config(), "method": "draft_model", "model": pair.target},
         "adaptive verification": pair.config(enable_adaptive_verification=True),
     }
+    if releases.series() >= (0, 34):  # Before that, vLLM needs Arctic Inference for this method.
+        causes["SuffixSpeculator"] = {"method": "suffix", "num_speculative_tokens": 3}
     for cause, config in causes.items():
         result = dry_run(pair.target, config)
         assert not result.causes and cause in result.speculation["verification_only"]
