@@ -1,5 +1,6 @@
 """A server under test runs in processes of its own, on a free port."""
 
+import random
 import socket
 import subprocess
 import sys
@@ -10,12 +11,22 @@ from contextlib import contextmanager, suppress
 import httpx
 import psutil
 
+# A server takes long to bind its port, and the system could meanwhile give that port to another
+# process. So these lie below the ephemeral ports, which start at 16,000 in gVisor.
+PORTS = range(10_000, 16_000)
+
+
+def free_port() -> int:
+    for port in random.SystemRandom().sample(PORTS, len(PORTS)):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError(f"No port from {PORTS[0]} to {PORTS[-1]} is free.")
+
 
 @contextmanager
 def serving(arguments: list[str]) -> Iterator[tuple[httpx.Client, psutil.Process]]:
     """Run Python with these arguments, and wait until the server is healthy."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     command = [sys.executable, *arguments, "--host", "127.0.0.1", "--port", str(port)]
     with (
         # SGLang may kill its whole process group.
@@ -33,6 +44,6 @@ def serving(arguments: list[str]) -> Iterator[tuple[httpx.Client, psutil.Process
 
 
 def is_up(client: httpx.Client) -> bool:
-    with suppress(httpx.ConnectError):
+    with suppress(httpx.NetworkError):
         return client.get("/health").is_success
     return False

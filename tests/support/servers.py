@@ -1,7 +1,6 @@
 """Commands and real servers, each in processes of its own."""
 
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -9,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+from harness.serving import free_port
 
 from vllm_mpk.engines.vllm.environment import CPU_VARIABLES
 
@@ -40,8 +40,7 @@ def run(command, **options):
 
 @contextmanager
 def serving(command, log=None, **variables):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     env = {**PLAIN, **variables}
     server = subprocess.Popen(
         [*command, "--host", "127.0.0.1", "--port", str(port)],
@@ -53,7 +52,7 @@ def serving(command, log=None, **variables):
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300) as client:
             for _ in range(3000):
                 assert server.poll() is None, "the server stopped"
-                with suppress(httpx.ConnectError):
+                with suppress(httpx.NetworkError):
                     if client.get("/health").is_success:
                         break
                 time.sleep(0.2)
