@@ -1,12 +1,10 @@
 """Real vLLM engines over small checkpoints, and their logits against transformers."""
 
-import functools
 from contextlib import contextmanager
-from importlib.util import find_spec, module_from_spec
 
 import heap
 import torch
-from models import attention_for, error_ratio
+from models import attention_for, error_ratio, unpatched
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedTokenizerFast
 
@@ -134,14 +132,6 @@ class Engine:
             self.llm.reset_prefix_cache()
             stock = torch.cat([logits_of(request) for request in self.generate(prefixes, 1)])
         return error_ratio(torch.cat(ours), torch.cat(exact), stock)
-
-
-@functools.cache
-def unpatched(model_class):
-    """vLLM alters the transformers classes that it serves, so the reference takes a fresh copy."""
-    spec = find_spec(model_class.__module__)
-    spec.loader.exec_module(module := module_from_spec(spec))
-    return getattr(module, model_class.__name__)
 
 
 def logits_of(request):

@@ -1,9 +1,11 @@
 """Small transformers models with seeded weights, and the meaning of "matches"."""
 
+import functools
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec, module_from_spec
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from vllm_mpk.compiler.tuning import Tuning
 
@@ -71,17 +73,29 @@ MIXTURES = {
 }
 
 
+@functools.cache
+def unpatched(model_class):
+    """vLLM alters the transformers classes that it serves, so this is a fresh copy. Before vLLM
+    0.35, an altered class cannot even be built outside an engine."""
+    spec = find_spec(model_class.__module__)
+    spec.loader.exec_module(module := module_from_spec(spec))
+    return getattr(module, model_class.__name__)
+
+
 def make_other(name, *args, **overrides):
     return make_model(name.split()[0], *args, **{**{**OTHERS, **MIXTURES}[name], **overrides})
 
 
-def make_model(family="qwen3", device="cpu", dtype=None, **overrides):
+def make_model(family="qwen3", device="cpu", dtype=None, fresh_class=False, **overrides):
     """Weights are large enough for errors to show: attention is sharp, and a few channels are
     outliers. They are exact in bf16, so every dtype gets the same model."""
     dtype = dtype or (torch.float32 if device == "cpu" else torch.bfloat16)
     config = AutoConfig.for_model(family, **{**SMALL, **overrides})
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if fresh_class:
+        model_class = unpatched(model_class)
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, **attention_for(config))
+        model = model_class._from_config(config, dtype=dtype, **attention_for(config))
     model.eval().requires_grad_(False)
     generator = torch.Generator(device).manual_seed(0)
     for name, weight in model.named_parameters():

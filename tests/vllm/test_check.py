@@ -162,7 +162,7 @@ def test_every_family_compiles_for_ranks_and_stages(name, tmp_path, monkeypatch)
     # vLLM caches these by class, so a second Phi-3 would get the first one's QKV split.
     get_fusers.cache_clear()
     monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
-    make_other(name, dtype=torch.bfloat16).save_pretrained(tmp_path)
+    make_other(name, fresh_class=True, dtype=torch.bfloat16).save_pretrained(tmp_path)
     of, gpu = TestDryRun().of, KNOWN["h100"]._replace(sms=6)
     result = of(str(tmp_path), "-tp 2 -pp 2", gpu)
     assert result.causes == []

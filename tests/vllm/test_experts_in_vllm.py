@@ -47,7 +47,7 @@ def assert_matches(engine, rows=24 if ON_GPU else 4):
 def test_a_mixture_matches_in_vllm(name, tmp_path):
     from vllm import SamplingParams
 
-    path = save(make_other(name), tmp_path)
+    path = save(make_other(name, fresh_class=True), tmp_path)
     with running(path, {"max_burst": 4}, enforce_eager=True, compilation_config=None) as engine:
         assert_matches(engine)
         assert engine.status()["experts"] > 0

@@ -25,7 +25,7 @@ def assert_matches_in_vllm(model, folder, lengths=(39, 20, 500), **options):
 @pytest.mark.every_release
 @pytest.mark.parametrize("name", OTHERS)
 def test_a_family_matches_in_vllm(name, tmp_path):
-    assert_matches_in_vllm(make_other(name), tmp_path)
+    assert_matches_in_vllm(make_other(name, fresh_class=True), tmp_path)
 
 
 @pytest.mark.every_release
