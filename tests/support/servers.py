@@ -4,11 +4,11 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
-from harness.serving import free_port
+from harness.serving import free_port, is_up
 
 from vllm_mpk.engines.vllm.environment import CPU_VARIABLES
 
@@ -52,9 +52,8 @@ def serving(command, log=None, **variables):
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300) as client:
             for _ in range(3000):
                 assert server.poll() is None, "the server stopped"
-                with suppress(httpx.NetworkError):
-                    if client.get("/health").is_success:
-                        break
+                if is_up(client):
+                    break
                 time.sleep(0.2)
             else:
                 raise TimeoutError("the server was not healthy after ten minutes")
