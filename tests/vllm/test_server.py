@@ -2,8 +2,8 @@
 
 import json
 import re
-import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from threading import Event
 
@@ -58,6 +58,15 @@ def complete(server, prompt, tokens, engine):
         headers={"X-data-parallel-rank": str(engine % ENGINES)},
     )
     return response.raise_for_status().json()["choices"][0]["token_ids"]
+
+
+@contextmanager
+def suspended(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
 
 
 def flip(server, enabled):
@@ -148,10 +157,11 @@ def test_only_a_named_origin_flips_the_switch_and_the_log_says_who(server, folde
 
 def test_every_api_process_gives_every_engines_metrics(server):
     complete(server, [5, 6, 7], 8, 0)
-    engines, pages = status(server)["engines"], {}
-    with ThreadPoolExecutor(4) as threads:
-        for response in threads.map(lambda _: server.get("/metrics"), range(40)):
-            pages[response.headers["x-process"]] = response.text
+    engines, first = status(server)["engines"], server.get("/metrics")
+    # The API processes share a socket, so only stopping one makes sure that the other answers.
+    with suspended(psutil.Process(int(first.headers["x-process"]))):
+        second = server.get("/metrics")
+    pages = {response.headers["x-process"]: response.text for response in (first, second)}
     assert len(pages) == 2
     for text in pages.values():
         samples = [x for family in text_string_to_metric_families(text) for x in family.samples]
@@ -185,11 +195,8 @@ def test_prometheus_and_the_grafana_panel_find_their_metrics(server):
 def test_a_stuck_engine_does_not_take_vllms_metrics_down(server):
     api = psutil.Process(int(server.get("/health").headers["x-process"]))
     engine = next(x for x in api.parent().children() if "EngineCo" in x.name())
-    engine.send_signal(signal.SIGSTOP)
-    try:
+    with suspended(engine):
         names = {sample.name for sample in scrape(server)}
-    finally:
-        engine.send_signal(signal.SIGCONT)
     assert "vllm:generation_tokens_total" in names and "vllm:mpk_enabled" not in names
     assert value(scrape(server), "vllm:mpk_enabled", engine="0") == 1
 
