@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from models import SPLIT_FROM, make_model, make_other
+from models import BATCHES, ODD, SPLIT_FROM, make_model, make_other
 from rig import Rig
 
 from vllm_mpk import UnsupportedError
@@ -15,9 +15,6 @@ from vllm_mpk.ops.dequantize import Quantized
 from vllm_mpk.ops.sampling import Sampling
 
 each_format = pytest.mark.parametrize("format", [FP8_ROWS, FP8_BLOCKS], ids=lambda x: x.name)
-# No block divides these, and a weight row ends in the middle of 16 bytes.
-ODD = {"hidden_size": 1096, "intermediate_size": 2184, "vocab_size": 1001}
-BATCHES = [[50], [3, 70, 9], [4 + 5 * row for row in range(8)], [7, 30] * 6, [20, 3] * 11]
 
 
 def with_uneven_blocks(model):

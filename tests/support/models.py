@@ -10,6 +10,9 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from vllm_mpk.compiler.tuning import Tuning
 
 SPLIT_FROM = Tuning().split_from
+# No block divides these, and a weight row ends in the middle of 16 bytes.
+ODD = {"hidden_size": 1096, "intermediate_size": 2184, "vocab_size": 1001}
+BATCHES = [[50], [3, 70, 9], [4 + 5 * row for row in range(8)], [7, 30] * 6, [20, 3] * 11]
 # Router logits that are closer than this may swap places when they are rounded.
 NEAR_TIE = {torch.float32: 1e-4, torch.float16: 1 / 64, torch.bfloat16: 1 / 16}
 FAMILIES = ["qwen3", "qwen2", "llama"]

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.ir.graph import Node, Rank
+from vllm_mpk.ir.graph import Node, Rank, Weight
 from vllm_mpk.ir.values import Elements, Located, describe, locate
 
 NodeT = TypeVar("NodeT", bound=Node)
@@ -21,10 +21,15 @@ class Builder:
     ) -> None:
         """`materialize` makes a node of a pending expression, if it can."""
         self.weights, self.rank, self._materialize = weights, rank, materialize
+        # A matrix in a format has this shape, which its parts need not have.
+        self.shapes: dict[str, tuple[int, ...]] = {}
         self.nodes: list[Node] = []
         self.shared: dict[Hashable, Any] = {}  # These are the nodes of `add_once`, by their keys.
         self.forwards = 1  # So many forward passes have begun. Each has its own ids and positions.
         self.drafts = 0
+
+    def shape_of(self, weight: Weight) -> tuple[int, ...]:
+        return self.shapes.get(weight.name, self.weights[weight.name].shape)
 
     def add(self, node: NodeT) -> NodeT:
         self.nodes.append(node)

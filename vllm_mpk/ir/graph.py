@@ -1,9 +1,9 @@
 """The operator graph of one decode step. Every node makes `width` values for each token."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
-from typing import ClassVar, NamedTuple, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, dataclass_transform
 
 import torch
 
@@ -13,7 +13,7 @@ from vllm_mpk.ir.formats import FP8, PLAIN, WeightFormat
 
 @dataclass(frozen=True)
 class Weight:
-    """Rows [start, start + size) of one of the model's tensors."""
+    """Rows [start, start + size) of one of the model's tensors, or of a matrix in a format."""
 
     name: str
     start: int
@@ -23,10 +23,9 @@ class Weight:
     def rows(self, start: int, size: int) -> "Weight":
         return replace(self, start=self.start + start, size=size)
 
-    @property
-    def scales_name(self) -> str:
-        """A format's scales are the graph's weight of this name."""
-        return f"{self.name}:scales"
+    def part_name(self, part: str) -> str:
+        """Each part that the format stores is the graph's weight of this name."""
+        return self.name if part == "weight" else f"{self.name}:{part}"
 
 
 class AttentionShape(NamedTuple):
@@ -160,6 +159,30 @@ class Graph:
 
         added = {x: (add(x, "key", k), add(x, "value", v)) for x, (k, v) in scales.items()}
         return replace(self, weights=weights, kv_scales=added)
+
+    def map_nodes(self, change: Callable[[Node], Node]) -> "Graph":
+        """Returns a graph in which every use of a node is of the one that `change` makes of it."""
+        made: dict[Node, Node] = {}
+
+        def follow(value: Any) -> Any:
+            if isinstance(value, Node):
+                if value not in made:
+                    made[value] = change(with_fields_followed(value))
+                return made[value]
+            if is_dataclass(value) and not isinstance(value, Weight):
+                return with_fields_followed(value)
+            return tuple(map(follow, value)) if type(value) is tuple else value
+
+        def with_fields_followed(value: Any) -> Any:
+            return replace(value, **{x.name: follow(getattr(value, x.name)) for x in fields(value)})
+
+        nodes = list(map(follow, self.nodes))
+        results = {x: follow(getattr(self, x)) for x in ("hidden", "logits", "residual")}
+        named = {name: follow(x) for name, x in self.named.items()}
+        return replace(self, nodes=nodes, named=named, **results)
+
+    def parts_of(self, weight: Weight) -> dict[str, torch.Tensor]:
+        return {part: self.weights[weight.part_name(part)] for part in weight.format.parts}
 
     def kv_dtype(self, layer: str) -> torch.dtype:
         return FP8 if layer in self.kv_scales else self.dtype

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vllm_mpk.ir.formats import Fp8
+from vllm_mpk.ir.formats import WeightFormat
 from vllm_mpk.ops.dequantize import Quantized
 
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
@@ -32,7 +32,7 @@ def matrices(model: nn.Module) -> Iterator[tuple[str, Any, str]]:
 
 
 @torch.no_grad()
-def quantize(model: Any, format_of: Callable[[str], Fp8 | None]) -> Any:
+def quantize(model: Any, format_of: Callable[[str], WeightFormat | None]) -> Any:
     """`format_of` takes a weight's path, and returns None to leave it as it is."""
     for path, module, name in list(matrices(model)):
         if format := format_of(path):

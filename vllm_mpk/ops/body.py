@@ -167,7 +167,7 @@ class Body(ABC):
         """Returns the columns that the tile reads of each activation. The twin reads no others."""
 
     def weight_rows(self, tile: Tile) -> dict[str, range]:
-        """Returns the rows that the tile reads of each matrix, and of its format's scales."""
+        """Returns the rows that the tile reads of each part of its matrices."""
         return {}
 
     def writes(self, tile: Tile) -> Regions:
@@ -180,6 +180,10 @@ class Body(ABC):
 
     def cost(self) -> int:
         """Returns the bytes of weights that it streams. Neighbours share the SMs by this."""
+        return 0
+
+    def stage_bytes(self) -> int:
+        """Returns how much of a ring stage the twin fills, if that may be more than is usual."""
         return 0
 
     def constants(self) -> dict[str, float]:

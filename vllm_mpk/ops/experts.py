@@ -10,6 +10,7 @@ from torch.nn.functional import silu
 
 from vllm_mpk.errors import UnsupportedError, refuse_used
 from vllm_mpk.ir.builder import Builder
+from vllm_mpk.ir.formats import PLAIN
 from vllm_mpk.ir.graph import Columns, MixtureShape, Node, Weight
 from vllm_mpk.ir.specs import GateOrder, MoESpec
 from vllm_mpk.ir.values import TOKENS, Apply, Elements, Intermediate, describe, matrix
@@ -26,7 +27,7 @@ from vllm_mpk.ops.body import (
     store_with_residual,
 )
 from vllm_mpk.ops.elementwise import SigmoidGate, peel_scale
-from vllm_mpk.ops.gemm import MATRIX_OPERANDS, SCALES_OF, Gemm
+from vllm_mpk.ops.gemm import PREFIXES, Gemm
 from vllm_mpk.ops.norm import norm_fields, peel_norm, rms_norm
 from vllm_mpk.ops.registry import Context, Stage, lowering, residual_lowering, rule
 from vllm_mpk.targets.target import BLOCK_K, Target
@@ -228,39 +229,42 @@ def _experts(
     if (choices.logits, choices.router) != (logits, replace(router, renormalized=False)):
         raise UnsupportedError("unknown operator: experts chosen and weighed by different routers")
     both, last = (matrix(weight, transposed=False) for weight in (gate_up, down))
-    inner = builder.weights[last.name].shape[-1]
+    inner = builder.shape_of(last)[-1]
     shapes = [(router.experts, 2 * inner, source.size), (router.experts, source.size, inner)]
     for weight, shape in zip((both, last), shapes, strict=True):
-        if (found := builder.weights[weight.name].shape) != shape:
+        if (found := builder.shape_of(weight)) != shape:
             raise UnsupportedError(f"{weight.name} has shape {list(found)}, not {list(shape)}")
 
     gate_order = GateOrder(*order)
-    if _scales(both) and (gate_order.block or not both.format.can_start_at(inner)):
+    if both.format != PLAIN and (gate_order.block or not both.format.can_start_at(inner)):
         raise UnsupportedError(f"{both.name} has scales for gates and ups that are interleaved")
-    gate = _in_runs(builder, both, "gate", lambda x: gate_order.split(x)[0])
-    up = _in_runs(builder, both, "up", lambda x: gate_order.split(x)[1])
+    gate = _select(builder, both, "gate", lambda x: gate_order.split(x)[0])
+    up = _select(builder, both, "up", lambda x: gate_order.split(x)[1])
     gated = builder.add(GatedExperts(router.top_k * inner, source, logits, router, gate, up))
-    weight = _in_runs(builder, last, "runs", lambda x: x[:, None])
+    weight = _select(builder, last, "runs", lambda x: x[:, None])
     return Elements.of(builder.add(Mixture(source.size, gated, weight)), (TOKENS, source.size))
 
 
-def _in_runs(
-    builder: Builder, whole: Weight, part: str, select: Callable[[torch.Tensor], torch.Tensor]
+def _select(
+    builder: Builder, whole: Weight, name: str, select: Callable[[torch.Tensor], torch.Tensor]
 ) -> Weight:
-    """`select` gives a part of the experts' rows, as [experts, blocks, block rows, columns]."""
-    weight = replace(whole, name=f"{whole.name}:{part}")
-    blocks = select(builder.weights[whole.name])
-    run = run_length(blocks.shape[1] * blocks.shape[2])
-    builder.weights[weight.name] = blocks.view(whole.size, -1, run, blocks.shape[-1])
-    if _scales(whole):
-        builder.weights[weight.scales_name] = select(builder.weights[whole.scales_name])[:, 0]
+    """`select` gives some of a part's rows, as [experts, blocks, block rows, columns].
+
+    Only values with a row for each output are put in runs. Other parts are never interleaved.
+    """
+    weight = replace(whole, name=f"{whole.name}:{name}")
+    for part in whole.format.parts:
+        blocks = select(builder.weights[whole.part_name(part)])
+        if part == "weight" and whole.format.granule == 1:
+            run = run_length(blocks.shape[1] * blocks.shape[2])
+            builder.weights[weight.name] = blocks.view(whole.size, -1, run, blocks.shape[-1])
+        else:
+            builder.weights[weight.part_name(part)] = blocks[:, 0]
     return weight
 
 
-def _scales(weight: Weight) -> Weight | None:
-    """The scales of experts are [experts, rows, columns], with no runs."""
-    has_scales = bool(weight.format.scale_rows(range(1)))
-    return Weight(weight.scales_name, 0, weight.size) if has_scales else None
+def _parts(weight: Weight, prefix: str = "") -> dict[str, Weight]:
+    return {prefix + x: Weight(weight.part_name(x), 0, weight.size) for x in weight.format.parts}
 
 
 @lowering(GatedExperts)
@@ -273,10 +277,8 @@ def _lower_gated(node: GatedExperts, context: Context) -> Operator:
         input=source,
         norm=norm.weight if norm else None,
         logits=node.logits,
-        weight=node.gate,
-        up_weight=node.up,
-        scales=_scales(node.gate),
-        up_scales=_scales(node.up),
+        **_parts(node.gate),
+        **_parts(node.up, "up_"),
     )
 
 
@@ -295,8 +297,7 @@ def lower_mixture(x: Columns, residual: Columns | None, context: Context) -> Ope
         return body.on(
             input=gated.whole,
             logits=gated.logits,
-            weight=node.weight,
-            scales=_scales(node.weight),
+            **_parts(node.weight),
             shared=shared,
             shared_gate=shared_gate,
             residual=residual,
@@ -328,10 +329,6 @@ class Experts(Gemm):
     epsilon: float = 0.0
     scale: float = 1.0
 
-    operands = (
-        *("input", "norm", "logits", *MATRIX_OPERANDS),
-        *("shared", "shared_gate", "output", "guess", *RESIDUAL_OPERANDS),
-    )
     has_parts = takes_all_sms = True
     awaits_all_rows, reads_early = ("logits",), ("logits", "guess")
     # An idle row's input is never read, and neither is the guess in a large batch.
@@ -348,6 +345,11 @@ class Experts(Gemm):
             raise UnsupportedError(
                 f"the experts' sizes, {self.width} and {self.inner}, are not multiples of {n}"
             )
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        others = "shared", "shared_gate", "output", "guess", *RESIDUAL_OPERANDS
+        return "input", "norm", "logits", *self.matrix_operands, *others
 
     @property
     def k(self) -> int:
@@ -396,7 +398,7 @@ class Experts(Gemm):
         }
 
     def weight_rows(self, tile: Tile) -> dict[str, range]:
-        return dict.fromkeys(MATRIX_OPERANDS, range(self.router.experts))
+        return dict.fromkeys(self.matrix_operands, range(self.router.experts))
 
     def experts_counted(self, tile: Tile, rows: list[Row], tensors: Tensors) -> int:
         return len(self._route(rows, tensors["logits"])) if self.gated and not tile.part else 0
@@ -436,7 +438,7 @@ class Experts(Gemm):
         # Other rows' choices move the spans, and in float32 a span's length changes the last bits.
         x = x.double()
         for expert, span in self._share(tile, list(chosen)):
-            gate, up = (self._rows(x, expert, span, tensors).double() for x in SCALES_OF)
+            gate, up = (self._rows(x, expert, span, tensors).double() for x in PREFIXES)
             for row, place, _ in chosen[expert]:
                 output[row, place, span] = silu(gate @ x[row]) * (up @ x[row])
 
@@ -447,13 +449,11 @@ class Experts(Gemm):
             share = tensors["shared_gate"].float().sigmoid() if "shared_gate" in tensors else 1
             total += share * tensors["shared"][:, span]
         for expert, choices in chosen.items():
-            matrix = self._rows("weight", expert, span, tensors)
+            matrix = self._rows("", expert, span, tensors)
             for row, place, weight in choices:
                 total[row] += self.scale * weight * (matrix @ x[row, place].float())
         store_with_residual(tensors, span, total)
 
-    def _rows(self, matrix: str, expert: int, span: slice, tensors: Tensors) -> torch.Tensor:
-        runs, scales = tensors[matrix][expert], tensors.get(SCALES_OF[matrix])
-        rows = torch.arange(span.start, span.stop)
-        values = runs[rows // runs.shape[1], rows % runs.shape[1]]
-        return self.format.widen(values, None if scales is None else scales[expert], span.start)
+    def _rows(self, prefix: str, expert: int, span: slice, tensors: Tensors) -> torch.Tensor:
+        parts = {name: x[expert].flatten(0, -2) for name, x in self.parts(tensors, prefix).items()}
+        return self.format.read(parts, range(span.start, span.stop), self.k)

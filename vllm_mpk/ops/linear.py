@@ -22,7 +22,7 @@ from vllm_mpk.ops.body import (
     store_with_residual,
 )
 from vllm_mpk.ops.elementwise import Gated, peel_scale, scale_and_cap
-from vllm_mpk.ops.gemm import MATRIX_OPERANDS, SCALES_OF, Gemm
+from vllm_mpk.ops.gemm import Gemm, of_both
 from vllm_mpk.ops.norm import norm_fields, peel_norm, rms_norm
 from vllm_mpk.ops.registry import Context, lowering, residual_lowering, rule
 from vllm_mpk.targets.target import BLOCK_K
@@ -98,16 +98,13 @@ def _linear(
 
 
 def _parameters(outputs: Columns, prefix: str = "") -> dict[str, Weight | None]:
-    """Returns the rows of a projection's weight, scales and bias that make these of its outputs."""
+    """Returns the rows of a projection's parts and bias that make these of its outputs."""
     node, rows = outputs.node, (outputs.start, outputs.size)
     assert isinstance(node, Project)
     weight = node.weight.rows(*rows)
-    scales = weight.format.scale_rows(range(weight.start, weight.start + weight.size))
+    parts = weight.format.rows(range(weight.start, weight.start + weight.size)).items()
     return {
-        f"{prefix}weight": weight,
-        f"{prefix}scales": Weight(weight.scales_name, scales.start, len(scales))
-        if scales
-        else None,
+        **{prefix + part: Weight(weight.part_name(part), x.start, len(x)) for part, x in parts},
         f"{prefix}bias": node.bias and node.bias.rows(*rows),
     }
 
@@ -129,7 +126,6 @@ class Linear(Gemm):
     scale: float = 1.0
     soft_cap: float = 0.0
 
-    operands = ("input", "norm", *MATRIX_OPERANDS, "bias", "up_bias", "output", *RESIDUAL_OPERANDS)
     awaits_all_rows, reads_late = ("input",), ("residual", "residual_remainder")
 
     def __post_init__(self) -> None:
@@ -137,6 +133,11 @@ class Linear(Gemm):
             raise UnsupportedError(
                 f"a projection has {self.k} input features, which is not a multiple of 8"
             )
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        epilogue = "bias", "up_bias", "output", *RESIDUAL_OPERANDS
+        return "input", "norm", *self.matrix_operands, *epilogue
 
     def constants(self) -> dict[str, float]:
         return {"whole_k_blocks": self.k % BLOCK_K == 0}
@@ -157,15 +158,13 @@ class Linear(Gemm):
         return self.format.bytes(self.outputs, self.k) * (1 + self.gated)
 
     def tiles(self, sms: int) -> list[Tile]:
-        return cut(self.outputs, self.tile_rows, sms)
+        return cut(self.outputs, max(self.tile_rows, self.format.granule), sms)
 
     def reads(self, tile: Tile) -> Regions:
         return {"input": range(self.k), **residual_regions(tile)}
 
     def weight_rows(self, tile: Tile) -> dict[str, range]:
-        outputs = range(tile.begin, tile.end)
-        scales = self.format.scale_rows(outputs)
-        return dict.fromkeys(SCALES_OF, outputs) | dict.fromkeys(SCALES_OF.values(), scales)
+        return of_both(self.format.rows(range(tile.begin, tile.end)))
 
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
         span = slice(tile.begin, tile.end)
@@ -173,13 +172,13 @@ class Linear(Gemm):
         if self.norm_offset is not None:
             x = rms_norm(x, tensors["norm"], self.norm_offset, self.epsilon)
 
-        def multiply(weight: str, bias: str) -> torch.Tensor:
-            scales = tensors.get(SCALES_OF[weight])
-            product = x @ self.format.widen(tensors[weight][span], scales, tile.begin).T
-            return product + tensors[bias][span] if bias in tensors else product
+        def multiply(prefix: str) -> torch.Tensor:
+            outputs, bias = range(tile.begin, tile.end), tensors.get(f"{prefix}bias")
+            product = x @ self.format.read(self.parts(tensors, prefix), outputs, self.k).T
+            return product if bias is None else product + bias[span]
 
-        y = multiply("weight", "bias")
+        y = multiply("")
         if self.gated:
             gate = gelu(y, approximate="tanh") if self.gelu else silu(y)
-            y = gate * multiply("up_weight", "up_bias")
+            y = gate * multiply("up_")
         store_with_residual(tensors, span, scale_and_cap(y, self.scale, self.soft_cap))

@@ -1,12 +1,11 @@
-"""Shows, one layer at a time, that the graph means by its FP8 tensors what stock's kernels do.
+"""Shows, one layer at a time, that the graph means by quantised tensors what stock's do.
 
 Stock rounds activations to FP8, and over a whole model that noise could hide a wrong scale. So each
 of its kernels is given a probe: an input that FP8 holds exactly, because every element is zero or
 has one magnitude. Each function here returns the error, or raises UnsupportedError with it.
 """
 
-from collections.abc import Callable, Iterator
-from itertools import product
+from collections.abc import Callable
 
 import torch
 from torch.nn.functional import pad, silu
@@ -14,8 +13,10 @@ from torch.nn.functional import pad, silu
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.formats import FP8_BLOCKS, FP8_MAX
 from vllm_mpk.ir.graph import AttentionShape, Graph, Weight
+from vllm_mpk.ir.tiled import slabs
 from vllm_mpk.ops.body import ceil_div
 from vllm_mpk.ops.experts import Mixture
+from vllm_mpk.ops.linear import Project
 
 # Rounding to 16 bits moves a probe and its result by at most 0.4% each.
 EXACT_LIMIT = 0.03
@@ -23,7 +24,6 @@ EXACT_LIMIT = 0.03
 EXPERTS_LIMIT = 0.1
 
 _BLOCK = FP8_BLOCKS.block_outputs
-_SLAB_ELEMENTS = 1 << 22  # At most this many weights are dequantised at once.
 _FP8_TINY = 2**-6  # Smaller values are subnormal.
 _SMALLEST_SCALE = 1 / (FP8_MAX * 512)  # Stock's dynamic scales stop here.
 
@@ -37,14 +37,14 @@ def probe_projection(
 
     Short sums also keep the narrow accumulators of FP8 tensor cores out of the comparison.
     """
-    values, scales = graph.weights[weight.name], graph.weights[weight.scales_name]
-    inputs = values.shape[1]
+    nodes = (x for x in graph.nodes if isinstance(x, Project) and x.weight == weight)
+    parts, inputs = graph.parts_of(weight), next(nodes).input.size
     blocks = ceil_div(inputs, _BLOCK)
     x = _probe(graph, (blocks, _BLOCK), scale)
     rows = torch.block_diag(*x[:, None])[:, :inputs].to(graph.dtype).contiguous()
     results, errors = stock(rows).T, []
-    for outputs in _slabs(values):
-        slab = weight.format.widen(values[outputs], scales, outputs.start)
+    for (outputs,) in slabs((weight.size, inputs)):
+        slab = weight.format.read(parts, range(outputs.start, outputs.stop), inputs)
         terms = pad(slab, (0, -inputs % _BLOCK)).view(-1, blocks, _BLOCK).mul_(x)
         ours = terms.sum(-1)
         # A sum may cancel, so its usual size counts too.
@@ -69,14 +69,14 @@ def probe_experts(
     batches = zip(*(y.split(max_rows) for y in (x.to(graph.dtype), weights, ids)), strict=True)
     results = torch.cat([stock(*(y.clone() for y in batch)).float() for batch in batches])
 
-    gate, up = (_by_expert(graph, weight, x)[0] for weight in (gated.gate, gated.up))
+    gate, up = (_by_expert(graph, weight, gated.inner, x)[0] for weight in (gated.gate, gated.up))
     inner = silu(gate) * up
     if inner_scale is None:
         unit = (inner.abs().max() / FP8_MAX).clamp(min=_SMALLEST_SCALE)
     else:
         unit = inner_scale.abs().max()
         inner = inner.clamp(-FP8_MAX * unit, FP8_MAX * unit)
-    ours, norms = _by_expert(graph, mixture.weight, inner)
+    ours, norms = _by_expert(graph, mixture.weight, mixture.width, inner)
     # Stock keeps fewer bits of the intermediates that it makes subnormal.
     size = _rms(ours) + _rms(norms) * unit * _FP8_TINY + torch.finfo(graph.dtype).tiny
     name = module_of(mixture.weight).rpartition(".")[0]
@@ -110,18 +110,14 @@ def _probe(graph: Graph, shape: tuple[int, ...], scale: Scale) -> torch.Tensor:
     return (_signs(graph, shape) * (unit * FP8_MAX / 16)).to(graph.dtype).float()
 
 
-def _slabs(values: torch.Tensor) -> Iterator[slice]:
-    """Cuts a matrix's outputs, or a stack of matrices, into parts that take little memory."""
-    step = max(1, _SLAB_ELEMENTS // values[0].numel())
-    return (slice(first, first + step) for first in range(0, len(values), step))
-
-
-def _by_expert(graph: Graph, weight: Weight, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _by_expert(
+    graph: Graph, weight: Weight, size: int, x: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns each expert's projection of its own row, and the norms of its outputs' weights."""
-    values, scales = graph.weights[weight.name].flatten(1, 2), graph.weights[weight.scales_name]
-    products, norms = x.new_empty(2, *values.shape[:2])
-    for experts, outputs in product(_slabs(values), _slabs(values[0])):
-        slab = weight.format.widen(values[experts, outputs], scales[experts], outputs.start)
+    products, norms = x.new_empty(2, len(x), size)
+    for experts, outputs in slabs((len(x), size, x.shape[1])):
+        parts = {name: y[experts].flatten(1, -2) for name, y in graph.parts_of(weight).items()}
+        slab = weight.format.read(parts, range(outputs.start, outputs.stop), x.shape[1])
         norms[experts, outputs] = slab.norm(dim=-1)
         products[experts, outputs] = slab.mul_(x[experts, None]).sum(-1)
     return products, norms

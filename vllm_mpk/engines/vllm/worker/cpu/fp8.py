@@ -43,7 +43,7 @@ def run_experts(
         """Both the inputs and the result are [tokens, chosen experts, features]."""
         result = x.new_empty(*ids.shape, weight.values.shape[1])
         for expert in ids.unique().tolist():
-            matrix = weight.format.widen(weight.values[expert], weight.scales[expert])
+            matrix = weight.read(range(weight.shape[-2]), expert)
             result[ids == expert] = (inputs[ids == expert] @ matrix.T).to(x.dtype)
         return result
 
