@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/splits.cuh"
+#include "ptx/mma.cuh"
 #include "runtime/role.cuh"
 
 namespace mpk {
@@ -16,7 +17,7 @@ class RowGroups {
     const u32 past = role.shared.rows[row].past;
     const bool continues = role.shared.siblings[row].earlier > 0 && is_cut_like_previous(past);
     const u32 run_starts = __ballot_sync(kAllLanes, !continues);
-    const bool is_first = (row - last_up_to(run_starts, row)) % Op::kGroupRows == 0;
+    const bool is_first = (row - last_up_to(run_starts, row)) % most_rows(role, past) == 0;
     firsts = __ballot_sync(kAllLanes, is_first || role.lane >= role.rows());
   }
 
@@ -29,6 +30,15 @@ class RowGroups {
 
  private:
   u32 firsts;  // Bit i is set if row i begins a group, or lies past the batch.
+
+  // An SM takes a group's queries one MMA's worth after another. So while SMs would be idle, groups
+  // are only as large as it takes to give each an item. They then read the KV at the same time.
+  static __device__ u32 most_rows(const Role& role, u32 past) {
+    const u32 splits = role.lane < role.rows() ? Splits<Op>(past).count : 0;
+    const u32 rows_each = ceil_div(__reduce_add_sync(kAllLanes, splits), role.tile().parts);
+    const u32 rows = max(rows_each, u32{MMA_N / Op::kTileHeads});
+    return min(1 << (32 - __clz(rows - 1)), Op::kGroupRows);  // A power of two divides evenly.
+  }
 
   static __device__ u32 last_up_to(u32 bits, u32 index) {
     return index - __clz(bits << (31 - index));

@@ -20,10 +20,10 @@ from vllm_mpk.runtime.decoder import Decoder, LayerCache
 class Verifier:
     """Feeds a rig's requests several of their tokens in one step, over a copy of its cache."""
 
-    def __init__(self, rig, max_queries, graph=None):
+    def __init__(self, rig, max_queries, graph=None, sms=None):
         self.rig = rig
         graph = replace(graph or rig.decoder.graph, max_queries=max_queries)
-        self.decoder = decoder_on_demand(graph)
+        self.decoder = decoder_on_demand(graph, sms)
 
     def start(self, pasts, counts, **options):
         rig = self.rig.start(pasts, max(counts), **options)
@@ -91,6 +91,12 @@ def test_counts_match_where_a_requests_rows_are_split_differently(verifier):
     )
     verifier.require_match([SPLIT_FROM - 2, 510, 700, 3], [5, 6, 16, 2])
     verifier.require_match([4093 if verifier.rig.device.type == "cuda" else 2045], [8])
+
+
+@pytest.mark.parametrize("sms", [1, 4, pytest.param(16, marks=pytest.mark.emulated)])
+def test_groups_of_any_size_match(verifier, sms):
+    """The more SMs a KV head has, the smaller the groups are."""
+    Verifier(verifier.rig, 16, sms=sms).require_match([29, 200], [16, 3])
 
 
 @pytest.mark.parametrize("window", [1, 3, 33, pytest.param(1200, marks=pytest.mark.emulated)])
