@@ -40,7 +40,7 @@ constexpr int kVectors = WARP_K / 32;
 // A lane holds MMA rows lane / 4 and lane / 4 + 8. The kernel for 8 rows needs only the first.
 constexpr int kLaneRows = kRowLimit > 8 ? 2 : 1;
 
-// A rectangle of a matrix is given by two of these.
+// Two of these bound a rectangle of a matrix.
 struct Corner {
   u32 output;
   u32 k;

@@ -17,14 +17,14 @@
 
 namespace mpk {
 
-// The loader sees a stage's part of a matrix as this. Strides are in elements.
-struct StageSource {
-  const char* first_row;  // The weight row of `first.output` starts here.
-  u32 row_stride;
-  const float* scales;  // This is the whole matrix's first scale.
-  u32 scale_strides[2];
-  Corner first;
-  Corner last;
+// The loader sees evenly spaced weight rows as this. It finds each once, and not for every stage,
+// since a stage of narrow weights leaves it only a few hundred cycles.
+struct WeightRows {
+  const char* first_row;  // The weight row of `first_output` starts here.
+  u32 first_output;
+  u32 row_bytes;         // The next one starts this much later.
+  const float* scales;   // This is the whole matrix's first scale.
+  u32 scale_strides[2];  // They count elements.
 };
 
 template <class Format>
@@ -48,38 +48,49 @@ struct WeightStage {
     return reinterpret_cast<const float*>(stage + kScalesOffset);
   }
 
-  // The stage that starts at `first` ends with the matrix's part before `end`, if that is nearer.
-  static __device__ Corner last_from(Corner first, Corner end) {
-    return {min(first.output + kRows, end.output) - 1, min(first.k + BLOCK_K, end.k) - 1};
-  }
-
+  // This fills the stages of outputs [first.output, end.output), for the k-block from first.k on.
   // Weight rows start on 16 bytes, so a copy that is rounded up to those stays within its row.
-  static __device__ Ranges ranges_of(const StageSource& source) {
-    const u32 bytes = bytes_of(source.last.k + 1 - source.first.k);
-    return {source.first_row + bytes_of(source.first.k), bytes_of(source.row_stride),
-            source.last.output + 1 - source.first.output, ceil_div(bytes, 16) * 16};
+  template <class Producer>
+  static __device__ void load(Producer& producer, const WeightRows& rows, Corner first,
+                              Corner end) {
+    const u32 end_k = min(first.k + BLOCK_K, end.k);
+    const u32 bytes = ceil_div(bytes_of(end_k - first.k), 16) * 16;
+    const char* from =
+        rows.first_row + u64{first.output - rows.first_output} * rows.row_bytes + bytes_of(first.k);
+#pragma unroll 1
+    do {
+      const u32 count = min(kRows, end.output - first.output);
+      const Ranges ranges{from, rows.row_bytes, count, bytes};
+      load_stage(producer, ranges, rows, first, {first.output + count - 1, end_k - 1});
+      from += kRows * rows.row_bytes;
+      first.output += kRows;
+    } while (first.output < end.output);
   }
 
-  // The weights come by TMA. The scales may have any strides, so lane i copies scale i by cp.async.
-  static __device__ void load(Loader& loader, const StageSource& source) {
-    loader.tma_load_stage<kRows, kPitch>(ranges_of(source), [&](char* stage, ptx::Barrier& full) {
+ private:
+  // The weights come by TMA. The scales may have any strides, so each is copied by cp.async. Spare
+  // lanes repeat a copy, which costs less than a branch.
+  static __device__ void load_stage(Loader& loader, const Ranges& ranges, const WeightRows& rows,
+                                    Corner first, Corner last) {
+    loader.tma_load_stage<kRows, kPitch>(ranges, [&](char* stage, ptx::Barrier& full) {
       if constexpr (Format::kScales > 0) {
-        if (loader.lane >= Format::kScales) return;
-        const auto [row, column] = Format::place_of(loader.lane, source.first, source.last);
-        const u32 offset = row * source.scale_strides[0] + column * source.scale_strides[1];
-        ptx::cp_async_4(scales_in(stage) + loader.lane, source.scales + offset);
+        const u32 i = loader.lane % Format::kScales;
+        const auto [row, column] = Format::place_of(i, first, last);
+        const u32 offset = row * rows.scale_strides[0] + column * rows.scale_strides[1];
+        ptx::cp_async_4(scales_in(stage) + i, rows.scales + offset);
         full.track_cp_async();
       }
     });
   }
 
-  // With narrow weights and more than two rows, the SM cannot catch up with a stream that ran ahead
-  // into L2. The prefetch would only delay its activations.
-  static __device__ void load(Prefetcher& prefetcher, const StageSource& source) {
+  // With narrow weights and more than two rows, the workers cannot catch up with a stream that ran
+  // ahead into L2. The prefetch would only delay their activations.
+  static __device__ void load_stage(Prefetcher& prefetcher, const Ranges& ranges, const WeightRows&,
+                                    Corner, Corner) {
     if (kTiles > 1 && prefetcher.rows() > 2)
       prefetcher.skip_stage();
     else
-      prefetcher.prefetch_stage<kRows>(ranges_of(source));
+      prefetcher.prefetch_stage<kRows>(ranges);
   }
 };
 

@@ -20,20 +20,24 @@ struct ExpertWeights {
     return role.operand<char>(id) + Stage::bytes_of(offset);
   }
 
-  // A stage's weight rows are evenly spaced. One MMA tile lies within a run, and a format with more
-  // tiles to a stage has scales, which rule interleaving out.
-  static __device__ StageSource source(const Role& role, bool is_up, u32 expert, Corner first,
-                                       Corner end) {
-    StageSource source{address(role, is_up, expert, first.output),
-                       static_cast<u32>(role.stride(Op::weight, 2))};
+  // These are the weight rows from `first_output` until run_end().
+  static __device__ WeightRows run_from(const Role& role, bool is_up, u32 expert,
+                                        u32 first_output) {
+    WeightRows rows{address(role, is_up, expert, first_output), first_output,
+                    Stage::bytes_of(u32(role.stride(Op::weight, 2)))};
     if constexpr (Op::scales != kAbsent) {
-      source.scales = role.operand<float>(is_up ? Op::up_scales : Op::scales, expert);
-      source.scale_strides[0] = role.stride(Op::scales, 1);
-      source.scale_strides[1] = role.stride(Op::scales, 2);
+      rows.scales = role.operand<float>(is_up ? Op::up_scales : Op::scales, expert);
+      rows.scale_strides[0] = role.stride(Op::scales, 1);
+      rows.scale_strides[1] = role.stride(Op::scales, 2);
     }
-    source.first = first;
-    source.last = Stage::last_from(first, end);
-    return source;
+    return rows;
+  }
+
+  // The weight rows from `output` on are evenly spaced until this one. Scales rule interleaving
+  // out, so a stage of several MMA tiles is never cut.
+  static __device__ u32 run_end(const Role& role, u32 output) {
+    if constexpr (Op::scales != kAbsent) return kNone;
+    return (output | ((1 << Op::run_bits(role.body())) - 1)) + 1;
   }
 };
 

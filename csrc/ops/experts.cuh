@@ -66,10 +66,10 @@ struct Experts {
 #pragma unroll 1
           for (u32 matrix = 0; matrix < matrices; ++matrix) {
 #pragma unroll 1
-            for (u32 output = item.begin; output < item.end; output += Stage::kRows) {
-              const Corner first{output, first_k};
-              Stage::load(producer,
-                          Weights::source(producer, matrix, expert, first, {item.end, k}));
+            for (u32 output = item.begin, end; output < item.end; output = end) {
+              end = min(item.end, Weights::run_end(producer, output));
+              const WeightRows rows = Weights::run_from(producer, matrix, expert, output);
+              Stage::load(producer, rows, {output, first_k}, {end, k});
             }
           }
         }

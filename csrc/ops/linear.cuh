@@ -24,20 +24,16 @@ struct Linear : Body {
 
   // The loader and the prefetcher run this producer loop.
 
-  static __device__ StageSource source(const Role& role, bool is_up, Corner first, Corner end) {
+  static __device__ WeightRows weight_rows(const Role& role, bool is_up) {
     const int weight = is_up ? Op::up_weight : Op::weight;
-    const u32 stride = role.stride(weight, 0);
-    StageSource source{role.operand<char>(weight) + u64{first.output} * Stage::bytes_of(stride),
-                       stride};
+    WeightRows rows{role.operand<char>(weight), 0, Stage::bytes_of(u32(role.stride(weight, 0)))};
     if constexpr (Op::scales != kAbsent) {
       const int scales = is_up ? Op::up_scales : Op::scales;
-      source.scales = role.operand<float>(scales);
-      source.scale_strides[0] = role.stride(scales, 0);
-      source.scale_strides[1] = role.stride(scales, 1);
+      rows.scales = role.operand<float>(scales);
+      rows.scale_strides[0] = role.stride(scales, 0);
+      rows.scale_strides[1] = role.stride(scales, 1);
     }
-    source.first = first;
-    source.last = Stage::last_from(first, end);
-    return source;
+    return rows;
   }
 
   template <class Producer>
@@ -46,14 +42,17 @@ struct Linear : Body {
     if (producer.has(Op::norm) && producer.lane == 0)
       ptx::tma_prefetch_l2(producer.operand(Op::norm), k * sizeof(Half));
     NBlock n_block = first_n_block(producer);
+    // A gated GEMM's two matrices trade places after each use.
+    WeightRows rows = weight_rows(producer, false);
+    WeightRows other_rows = weight_rows(producer, n_block.is_gated);
     do {
+      const Corner end{min(n_block.begin + n_block.num_outputs(), n_block.tile_end), k};
 #pragma unroll 1
       for (u32 first_k = 0; first_k < k; first_k += BLOCK_K) {
 #pragma unroll 1
-        for (u32 n = 0; n < BLOCK_N; n += Stage::kRows) {
-          if (!n_block.has(n)) continue;
-          const Corner first{n_block.output(n), first_k};
-          Stage::load(producer, source(producer, n_block.is_up(n), first, {n_block.tile_end, k}));
+        for (u32 matrix = 0; matrix <= n_block.is_gated; ++matrix) {
+          Stage::load(producer, rows, {n_block.begin, first_k}, end);
+          swap(rows, other_rows);
         }
       }
     } while (n_block.advance());

@@ -14,16 +14,16 @@ struct Ranges {
   u32 count;
   u32 bytes;
 
-  // One lane visits them all. There are at most kMost.
+  // There are at most kMost. A branch for each would halve the rate of a full stage's copies.
   template <int kMost, class Visit>
   __device__ void for_each(Visit visit) const {
-    if (!ptx::elect_one()) return;
     const char* from = first;
+    if (count == kMost) {
 #pragma unroll
-    for (int i = 0; i < kMost; ++i) {
-      if (i == count) break;
-      visit(i, from);
-      from += stride;
+      for (int i = 0; i < kMost; ++i, from += stride) visit(i, from);
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < count; ++i, from += stride) visit(i, from);
     }
   }
 };
@@ -53,11 +53,13 @@ struct Loader : Role {
     ptx::fence_async_proxy();
     copy_extras(stage, full);
     __syncwarp();
-    if (lane == 0) full.arrive_expect_tx(ranges.count * ranges.bytes);
+    if (ptx::elect_one()) {
+      full.arrive_expect_tx(ranges.count * ranges.bytes);
+      ranges.for_each<kMost>([&](int i, const char* from) {
+        ptx::tma_load_evict_first(stage + i * kPitch, from, ranges.bytes, full);
+      });
+    }
     __syncwarp();
-    ranges.for_each<kMost>([&](int i, const char* from) {
-      ptx::tma_load_evict_first(stage + i * kPitch, from, ranges.bytes, full);
-    });
     ring.advance();
   }
 
@@ -73,12 +75,14 @@ struct Loader : Role {
 
  private:
   __device__ char* acquire_stage() {
-    // Wait until the workers have read what the stage held in the previous lap.
-    await_barrier<kRingWait>(launch, shared.empty_barriers[ring.index], ring.phase ^ 1);
-
-    // Wait until fewer than kStagesInFlight stages are in flight.
-    await_barrier<kRingWait>(launch, shared.full_barriers[oldest_in_flight.index],
-                             oldest_in_flight.phase);
+    // Wait until the workers have read what the stage held in the previous lap, and until fewer
+    // than kStagesInFlight stages are in flight. The two tests overlap.
+    await_locally<kRingWait>(launch, [&] {
+      const bool is_empty = shared.empty_barriers[ring.index].try_wait(ring.phase ^ 1);
+      const bool has_landed =
+          shared.full_barriers[oldest_in_flight.index].try_wait(oldest_in_flight.phase);
+      return is_empty && has_landed;
+    });
     oldest_in_flight.advance();
 
     if (kLookaheadStages) shared.issued_stages = ++issued_stages;
@@ -111,9 +115,10 @@ struct Prefetcher : Role {
       return is_issued() || shared.full_barriers[ring.index].try_wait(ring.phase);
     });
 
-    if (__any_sync(kAllLanes, !is_issued()))
+    if (__any_sync(kAllLanes, !is_issued()) && ptx::elect_one())
       ranges.for_each<kMost>(
           [&](int, const char* from) { ptx::tma_prefetch_l2(from, ranges.bytes); });
+    __syncwarp();
     skip_stage();
   }
 
