@@ -79,7 +79,8 @@ struct BatchGemm {
     do {
       // Multiply by each of its stages. Only the MMA rows that hold this k-block get a true sum.
       for_each_stage<Op>(tiles, [&](int t) {
-        multiply_stage(worker, input.vectors_in(k_block), operands, is_last_m_block, acc.c + t);
+        multiply_stage(worker, tiles >> t, input.vectors_in(k_block), operands, is_last_m_block,
+                       acc.c + t);
       });
 
       // Add its squares, from the lane that holds them.

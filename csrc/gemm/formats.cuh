@@ -1,9 +1,14 @@
-// A weight format says how many bytes a weight has, how it is widened to 16 bits, and
-// which scales multiply it. Each has a twin of the same name in vllm_mpk/ir/formats.py.
+// A weight format says how weights are stored, and how they reach the tensor cores. Each has a twin
+// in vllm_mpk/ir. Beside the constants of WeightFormat, it has two types:
+//
+//     Stage           the layout of a ring stage, and how the loader finds and copies its weights
+//     BFragments<Op>  a lane's weights in a stage: it reads them, and then multiplies by them
+//
+// The formats of this file are rows of weights, whose two types are in stage.cuh. The others are in
+// int4.cuh, machete.cuh, fp4.cuh and packed.cuh. A format of rows also has:
 //
 //     Vector              eight neighbouring weights of a weight row, as they are stored
 //     widen(vector)       those weights in 16 bits, without their scales
-//     kNeedsFloat16       whether they are then float16, whatever the model's dtype is
 //     kScales             the number of scales that a ring stage holds beside its weights
 //     place_of(i)         where a stage's scale i is in the tensor of scales
 //     read(scales, ...)   the scales of a lane's two columns of an MMA tile
@@ -13,17 +18,36 @@
 
 namespace mpk {
 
+// These say what a format needs of the activations (see operands.cuh).
+struct WeightFormat {
+  static constexpr bool kNeedsFloat16 = false;  // Its MMAs are in float16 in any model.
+  static constexpr bool kHasMmaOrder = false;   // A lane's weights have the MMA's own order of k.
+  static constexpr int kSummedGroups = 0;  // It needs the sums of so many equal parts of WARP_K.
+};
+
+template <class Format>
+struct RowStage;
+template <class Op, class Format>
+struct RowFragments;
+
+template <class Format>
+struct RowFormat : WeightFormat {
+  using Stage = RowStage<Format>;
+  template <class Op>
+  using BFragments = RowFragments<Op, Format>;
+};
+
 // The weights have the model's dtype.
-struct Plain {
+struct Plain : RowFormat<Plain> {
   using Vector = uint4;
   static constexpr int kScales = 0;
-  static constexpr bool kNeedsFloat16 = false;
 
   static __device__ uint4 widen(Vector weights) { return weights; }
 };
 
 // The weights are e4m3. One instruction widens two of them to float16, where bfloat16 takes three.
-struct Fp8 {
+template <class Format>
+struct Fp8 : RowFormat<Format> {
   using Vector = uint2;
   static constexpr int kScales = 2 * MMA_N;
   static constexpr bool kNeedsFloat16 = true;
@@ -42,7 +66,7 @@ struct ScalePlace {
 };
 
 // Each output has a scale. A stage holds one for each of its weight rows.
-struct Fp8Rows : Fp8 {
+struct Fp8Rows : Fp8<Fp8Rows> {
   static __device__ ScalePlace place_of(u32 i, Corner first, Corner last) {
     return {min(first.output + i, last.output), 0};
   }
@@ -54,7 +78,7 @@ struct Fp8Rows : Fp8 {
 
 // Each block of 128 outputs and 128 inputs has a scale. A warp's part of an MMA tile lies within
 // one block, so a stage holds a scale for each MMA tile and warp.
-struct Fp8Blocks : Fp8 {
+struct Fp8Blocks : Fp8<Fp8Blocks> {
   static constexpr u32 kBlock = 128;
   static_assert(WARP_K == kBlock && kBlock % MMA_N == 0);
 

@@ -20,6 +20,10 @@ struct MmaOperands {
   float squares[2] = {};
   float scales[2] = {1, 1};  // A row of `a` is its activations over this.
 
+  // A format with zero points needs each of its groups' sums of `a`, for the lane's two MMA rows.
+  static constexpr int kGroups = Op::Format::kSummedGroups;
+  float group_sums[kGroups ? kGroups : 1][2];
+
   // A GEMM needs the squares only once, however many n-blocks it has.
   __device__ MmaOperands(const Fragments<Op>& input, bool needs_squares) {
     u32 pairs[2][kPairs];
@@ -40,9 +44,14 @@ struct MmaOperands {
 #pragma unroll
       for (int i = 0; i < kLaneRows; ++i) scales[i] = convert_to_float16(pairs[i]);
     }
+    if constexpr (Op::Format::kHasMmaOrder) {
+#pragma unroll
+      for (int i = 0; i < kLaneRows; ++i) put_in_mma_order(pairs[i], input.worker.lane);
+    }
 #pragma unroll
     for (int j = 0; j < 2 * kVectors; ++j)
       a[j / 2][j % 2] = interleave(j, [&](int i, int nth) { return pairs[i][nth]; });
+    if constexpr (kGroups > 0) sum_groups();
   }
 
   // This lane holds element [m][m] of an 8 x 8 accumulator.
@@ -80,6 +89,38 @@ struct MmaOperands {
       const float even = sums[i][0][2 * i] + sums[i][1][2 * i];
       const float odd = sums[i][0][2 * i + 1] + sums[i][1][2 * i + 1];
       squares[i] = input.worker.lane / 4 % 2 ? odd : even;
+    }
+  }
+
+  // The tensor cores multiply by ones, so every column gets the sum. A lone group has two chains.
+  __device__ void sum_groups() {
+    constexpr int kChains = kGroups > 1 ? kGroups : 2;
+    constexpr u32 kOnes = kInFloat16 ? 0x3c003c00 : 0x3f803f80;
+    MmaTile chains[kChains] = {};
+#pragma unroll
+    for (int j = 0; j < 2 * kVectors; ++j)
+      ptx::mma<kInFloat16>(chains[j / 2 * kChains / kVectors], a[j / 2][j % 2], kOnes, kOnes);
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) {
+#pragma unroll
+      for (int i = 0; i < kLaneRows; ++i)
+        group_sums[g][i] = kGroups > 1 ? chains[g][2 * i] : chains[0][2 * i] + chains[1][2 * i];
+    }
+  }
+
+  // Of each 32 k, an MMA row's lane t has pairs 4 t to 4 t + 3, and the MMA's own order gives it
+  // pairs t, t + 4, t + 8 and t + 12. So the four lanes transpose each vector, in two steps.
+  static __device__ void put_in_mma_order(u32 (&pairs)[kPairs], u32 lane) {
+#pragma unroll
+    for (int step = 1; step <= 2; ++step) {
+      const bool is_upper = lane & step;
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) {
+        if (i & step) continue;
+        const u32 other = __shfl_xor_sync(kAllLanes, is_upper ? pairs[i] : pairs[i + step], step);
+        pairs[i] = is_upper ? other : pairs[i];
+        pairs[i + step] = is_upper ? pairs[i + step] : other;
+      }
     }
   }
 

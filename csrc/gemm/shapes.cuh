@@ -6,7 +6,7 @@
 // registers, where it takes no shared memory whatever K is.
 //
 // A task's tile is a range of N. It is cut into n-blocks, and K is cut into k-blocks. A ring stage
-// holds one k-block of one MMA tile of an n-block, or of two tiles in FP8 (see stage.cuh):
+// holds one k-block of one MMA tile of an n-block, of two in FP8, or of four in 4 bits:
 //
 //                  <-------------- BLOCK_K = 1024 -------------->
 //                   warp 0   warp 1                      warp 7
@@ -39,6 +39,8 @@ constexpr int kVectors = WARP_K / 32;
 
 // A lane holds MMA rows lane / 4 and lane / 4 + 8. The kernel for 8 rows needs only the first.
 constexpr int kLaneRows = kRowLimit > 8 ? 2 : 1;
+
+using MmaTile = float[4];  // It has the layout of ptx::mma's `acc`.
 
 // Two of these bound a rectangle of a matrix.
 struct Corner {

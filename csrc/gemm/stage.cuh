@@ -1,4 +1,4 @@
-// This is a GEMM's ring stage: its layout, and how the loader fills it.
+// This is the ring stage of a format of rows: how the loader fills it, and how a worker uses it.
 //
 // A stage holds one k-block of as many weight rows as its format lets fit, and their scales:
 //
@@ -13,9 +13,26 @@
 #pragma once
 
 #include "gemm/formats.cuh"
+#include "gemm/fragments.cuh"
 #include "runtime/loader.cuh"
 
 namespace mpk {
+
+// These two fill a stage of kTiles MMA tiles, in any format. Loader::tma_load_stage has the rest.
+template <int kTiles, int kMost, int kPitch, class CopyExtras>
+__device__ void stream_stage(Loader& loader, const Ranges& ranges, CopyExtras copy_extras) {
+  loader.tma_load_stage<kMost, kPitch>(ranges, copy_extras);
+}
+
+// With narrow weights and more than two rows, the workers cannot catch up with a stream that ran
+// ahead into L2. The prefetch would only delay their activations.
+template <int kTiles, int kMost, int kPitch, class CopyExtras>
+__device__ void stream_stage(Prefetcher& prefetcher, const Ranges& ranges, CopyExtras) {
+  if (kTiles > 1 && prefetcher.rows() > 2)
+    prefetcher.skip_stage();
+  else
+    prefetcher.prefetch_stage<kMost>(ranges);
+}
 
 // The loader sees evenly spaced weight rows as this. It finds each once, and not for every stage,
 // since a stage of narrow weights leaves it only a few hundred cycles.
@@ -28,7 +45,8 @@ struct WeightRows {
 };
 
 template <class Format>
-struct WeightStage {
+struct RowStage {
+  using Source = WeightRows;
   using Vector = typename Format::Vector;
 
   static constexpr int kTiles = sizeof(uint4) / sizeof(Vector);  // It has so many MMA tiles.
@@ -46,6 +64,19 @@ struct WeightStage {
 
   static __device__ const float* scales_in(const char* stage) {
     return reinterpret_cast<const float*>(stage + kScalesOffset);
+  }
+
+  template <class Op>
+  static __device__ WeightRows find(const Role& role, bool is_up) {
+    const int weight = is_up ? Op::up_weight : Op::weight;
+    WeightRows rows{role.operand<char>(weight), 0, bytes_of(u32(role.stride(weight, 0)))};
+    if constexpr (Format::kScales > 0) {
+      const int scales = is_up ? Op::up_scales : Op::scales;
+      rows.scales = role.operand<float>(scales);
+      rows.scale_strides[0] = role.stride(scales, 0);
+      rows.scale_strides[1] = role.stride(scales, 1);
+    }
+    return rows;
   }
 
   // This fills the stages of outputs [first.output, end.output), for the k-block from first.k on.
@@ -70,11 +101,12 @@ struct WeightStage {
  private:
   // The weights come by TMA. The scales may have any strides, so each is copied by cp.async. Spare
   // lanes repeat a copy, which costs less than a branch.
-  static __device__ void load_stage(Loader& loader, const Ranges& ranges, const WeightRows& rows,
-                                    Corner first, Corner last) {
-    loader.tma_load_stage<kRows, kPitch>(ranges, [&](char* stage, ptx::Barrier& full) {
+  template <class Producer>
+  static __device__ void load_stage(Producer& producer, const Ranges& ranges,
+                                    const WeightRows& rows, Corner first, Corner last) {
+    stream_stage<kTiles, kRows, kPitch>(producer, ranges, [&](char* stage, ptx::Barrier& full) {
       if constexpr (Format::kScales > 0) {
-        const u32 i = loader.lane % Format::kScales;
+        const u32 i = producer.lane % Format::kScales;
         const auto [row, column] = Format::place_of(i, first, last);
         const u32 offset = row * rows.scale_strides[0] + column * rows.scale_strides[1];
         ptx::cp_async_4(scales_in(stage) + i, rows.scales + offset);
@@ -82,15 +114,68 @@ struct WeightStage {
       }
     });
   }
+};
 
-  // With narrow weights and more than two rows, the workers cannot catch up with a stream that ran
-  // ahead into L2. The prefetch would only delay their activations.
-  static __device__ void load_stage(Prefetcher& prefetcher, const Ranges& ranges, const WeightRows&,
-                                    Corner, Corner) {
-    if (kTiles > 1 && prefetcher.rows() > 2)
-      prefetcher.skip_stage();
-    else
-      prefetcher.prefetch_stage<kRows>(ranges);
+// These are a lane's weights in one stage, and their scales.
+template <class Op, class Format>
+struct RowFragments {
+  using Stage = RowStage<Format>;
+  using Vector = typename Format::Vector;
+  static constexpr bool kIsScaled = Format::kScales > 0;
+
+  Vector stored[Stage::kTiles][kVectors] = {};
+  float2 scales[Stage::kTiles] = {};
+  u32 read_bits = 0;  // It depends on every read of the stage.
+
+  RowFragments() = default;
+
+  // Only the lane's first `vectors` lie within K.
+  __device__ RowFragments(const char* stage, const Worker& worker, u32 vectors) {
+    const char* own = stage + worker.lane / 4 * Stage::kPitch + Stage::bytes_of(first_k_of(worker));
+#pragma unroll
+    for (int t = 0; t < Stage::kTiles; ++t) {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        if (Op::kWholeKBlocks || v < vectors)
+          stored[t][v] = reinterpret_cast<const Vector*>(own + t * MMA_N * Stage::kPitch)[4 * v];
+        read_bits |= stored[t][v].y;
+      }
+      if constexpr (kIsScaled) {
+        scales[t] = Format::read(Stage::scales_in(stage), t, worker.warp, worker.lane);
+        read_bits |= __float_as_uint(scales[t].x);
+      }
+    }
+  }
+
+  template <class Operands>
+  __device__ void multiply(const Operands& operands, u32 /*tiles*/, u32 /*vectors*/,
+                           MmaTile* acc) const {
+    // Issue each tile's MMAs in two chains, since those on one accumulator run one after another.
+    constexpr bool kInFloat16 = Operands::kInFloat16;
+    MmaTile chains[Stage::kTiles][2] = {};
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+#pragma unroll
+      for (int t = 0; t < Stage::kTiles; ++t) {
+        const uint4 b = Format::widen(stored[t][v]);
+        ptx::mma<kInFloat16>(kIsScaled ? chains[t][0] : acc[t], operands.a[v][0], b.x, b.y);
+        ptx::mma<kInFloat16>(chains[t][1], operands.a[v][1], b.z, b.w);
+      }
+    }
+
+    // Add the chains up, by the scales of their weights and of their activations.
+#pragma unroll
+    for (int t = 0; t < Stage::kTiles; ++t) {
+#pragma unroll
+      for (int i = 0; i < 2 * kLaneRows; ++i) {
+        if constexpr (kIsScaled) {
+          const float scale = __fmul_rn(i % 2 ? scales[t].y : scales[t].x, operands.scales[i / 2]);
+          acc[t][i] = fmaf(chains[t][0][i] + chains[t][1][i], scale, acc[t][i]);
+        } else {
+          acc[t][i] += chains[t][1][i];
+        }
+      }
+    }
   }
 };
 

@@ -73,10 +73,6 @@ struct ExpertPrefetch {
   u32 next = 0;
   u32 end = 0;
 
-  static __device__ u32 weight_row_bytes(const Role& role) {
-    return ceil_div(ExpertWeights<Op>::Stage::bytes_of(role.arguments().size), 16) * 16;
-  }
-
   // The prefetch starts where enqueue_gate_up would, if the prediction were right.
   static __device__ ExpertPrefetch from(const Dispatcher& dispatcher,
                                         const Routing<Op>& predicted) {
@@ -85,13 +81,13 @@ struct ExpertPrefetch {
     const u32 t = predicted.num_active() * kExpertTiles * tile.part / tile.parts;
     const u32 first = 2 * MMA_N * (t % kExpertTiles);
     return {predicted.active_expert(t / kExpertTiles), first,
-            first + kMaxBytes / weight_row_bytes(dispatcher)};
+            first + kMaxBytes / ExpertWeights<Op>::row_bytes(dispatcher)};
   }
 
   // Each of the first few lanes prefetches one weight row.
   __device__ void issue_some(const Dispatcher& dispatcher) {
     const u32 index = next + dispatcher.lane;
-    const u32 bytes = weight_row_bytes(dispatcher);
+    const u32 bytes = ExpertWeights<Op>::row_bytes(dispatcher);
     const bool issues = index < end && dispatcher.lane * bytes < kBytesPerPoll;
     if (issues) {
       const u32 weight_row = index / 2 % Op::kInner;

@@ -23,7 +23,7 @@ namespace mpk {
 template <class Op>
 struct Experts {
   using Weights = ExpertWeights<Op>;
-  using Stage = typename Weights::Stage;
+  using Stage = typename Op::Format::Stage;
 
   static __device__ bool is_gate_up(const Role& role) { return role.has(Op::up_weight); }
 
@@ -68,7 +68,7 @@ struct Experts {
 #pragma unroll 1
             for (u32 output = item.begin, end; output < item.end; output = end) {
               end = min(item.end, Weights::run_end(producer, output));
-              const WeightRows rows = Weights::run_from(producer, matrix, expert, output);
+              const auto rows = Weights::run_from(producer, matrix, expert, output);
               Stage::load(producer, rows, {output, first_k}, {end, k});
             }
           }
@@ -134,7 +134,7 @@ struct Experts {
         // Multiply all choices by this expert's stage.
         MmaTile c[Stage::kTiles];
         memcpy(c, acc.c + t, sizeof(c));
-        multiply_stage(worker, input.vectors_in(k_block), operands, is_last_m_block, c);
+        multiply_stage(worker, tiles >> t, input.vectors_in(k_block), operands, is_last_m_block, c);
 
         // Keep the sums of its own choices. Multiplying the others by zero would not do, since
         // another row's expert may hold NaN.

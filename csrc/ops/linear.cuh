@@ -16,25 +16,13 @@ namespace mpk {
 
 template <class Op>
 struct Linear : Body {
-  using Stage = WeightStage<typename Op::Format>;
+  using Stage = typename Op::Format::Stage;
 
   static __device__ NBlock first_n_block(const Role& role) {
     return {role.tile().begin, role.tile().end, role.has(Op::up_weight)};
   }
 
   // The loader and the prefetcher run this producer loop.
-
-  static __device__ WeightRows weight_rows(const Role& role, bool is_up) {
-    const int weight = is_up ? Op::up_weight : Op::weight;
-    WeightRows rows{role.operand<char>(weight), 0, Stage::bytes_of(u32(role.stride(weight, 0)))};
-    if constexpr (Op::scales != kAbsent) {
-      const int scales = is_up ? Op::up_scales : Op::scales;
-      rows.scales = role.operand<float>(scales);
-      rows.scale_strides[0] = role.stride(scales, 0);
-      rows.scale_strides[1] = role.stride(scales, 1);
-    }
-    return rows;
-  }
 
   template <class Producer>
   static __device__ void load(Producer& producer) {
@@ -43,8 +31,8 @@ struct Linear : Body {
       ptx::tma_prefetch_l2(producer.operand(Op::norm), k * sizeof(Half));
     NBlock n_block = first_n_block(producer);
     // A gated GEMM's two matrices trade places after each use.
-    WeightRows rows = weight_rows(producer, false);
-    WeightRows other_rows = weight_rows(producer, n_block.is_gated);
+    auto rows = Stage::template find<Op>(producer, false);
+    auto other_rows = Stage::template find<Op>(producer, n_block.is_gated);
     do {
       const Corner end{min(n_block.begin + n_block.num_outputs(), n_block.tile_end), k};
 #pragma unroll 1

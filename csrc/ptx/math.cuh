@@ -78,6 +78,12 @@ __device__ inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   return c;
 }
 
+// The result is (a & mask) | b. With two constants, the compiler would take two instructions.
+__device__ inline u32 and_or(u32 a, u32 mask, u32 b) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(b));
+  return a;
+}
+
 // Four e4m3 values become two pairs.
 __device__ inline uint2 fp8_to_float16_pairs(u32 bytes) {
   uint2 pairs;

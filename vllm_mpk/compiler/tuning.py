@@ -12,7 +12,7 @@ from vllm_mpk.ops.splits import SLICE_POSITIONS
 from vllm_mpk.targets import SM90
 from vllm_mpk.targets.gpus import Gpu
 
-DEEPEST_RING = SM90.max_ring_stages
+DEEPEST_RING = SM90.max_ring_stages()
 
 # Both were measured on an H100. A dependency's time includes the least time of the task it starts.
 STREAM_BYTES_PER_SECOND = 3.23e12
@@ -43,7 +43,7 @@ class Tuning:
     # Splitting costs a dependency. That pays once a head's past no longer fits the ring.
     split_from: int = _one_of((DEEPEST_RING + 1) * SLICE_POSITIONS, 256, 640)
     max_splits: int = _one_of(32, 8)
-    ring_stages: int = _one_of(DEEPEST_RING, 9)
+    ring_stages: int = _one_of(DEEPEST_RING, 9)  # There are fewer if a format's stages do not fit.
     fused_norms: bool = _one_of(True, False)
     polled: bool = _one_of(True, False)  # Without this, every dependency is counted.
 

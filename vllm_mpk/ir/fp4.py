@@ -102,6 +102,7 @@ class Nvfp4(Fp4):
 
     group = 16
     _BIAS = 22  # It puts the largest e4m3 at the top of float16's range.
+    _SHARE = 2.0**7  # The kernel's factors are so much too small, and the float32 makes up for it.
 
     def encode(self, codes: torch.Tensor, scales: torch.Tensor, rows: torch.Tensor) -> Encoded:
         factors = scales.view(torch.float8_e4m3fn).float()
@@ -109,7 +110,7 @@ class Nvfp4(Fp4):
         spread = factors.repeat_interleave(self.group, -1)[..., : 2 * codes.shape[-1]]
         signed = torch.where(spread == 0, 0, from_nibbles(codes) ^ (spread < 0).byte() << 3)
         stored = (factors.abs().view(torch.int32) >> 20) - ((127 - self._BIAS) << 3)
-        rows = rows + 0 * factors.sum(-1, keepdim=True)
+        rows = self._SHARE * rows + 0 * factors.sum(-1, keepdim=True)
         return self._encode(signed, stored.clamp(8, 247).to(torch.uint8), rows)
 
     def quantize(self, weight: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -117,7 +118,7 @@ class Nvfp4(Fp4):
         return {"weight": self.fill(values, lambda x: self.encode(*round_to_nvfp4(x)), weight)}
 
     def _factors(self, stored: torch.Tensor) -> torch.Tensor:
-        return (stored.int() + ((127 - self._BIAS) << 3) << 20).view(torch.float32)
+        return (stored.int() + ((127 - self._BIAS) << 3) << 20).view(torch.float32) / self._SHARE
 
 
 MXFP4 = Mxfp4("Mxfp4")

@@ -21,7 +21,7 @@ from vllm_mpk.compiler.sections import Variant
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.cache import cache_folder, read_sealed, write_sealed
 from vllm_mpk.targets import SM90
-from vllm_mpk.targets.target import Target
+from vllm_mpk.targets.target import STAGE_ALIGNMENT, STAGE_BYTES, Target
 
 SOURCES = Path(__file__).parents[1] / "csrc"
 NVRTC_PROCESS = Path(__file__).with_name("nvrtc_process.py")
@@ -51,15 +51,17 @@ class LocalMemoryError(UnsupportedError):
 def kernel_source(program: Program, row_limit: int, traced: bool = False) -> str:
     """Generates the runtime's macros, a struct of constants for each body, and their list."""
     variants, tuning = program.variants, program.tuning
+    longest = max(STAGE_BYTES, *(variant.body.stage_bytes() for variant in variants))
+    stage_bytes = longest + -longest % STAGE_ALIGNMENT
     defines = {
-        **program.target.defines(),
+        **program.target.defines(stage_bytes),
         "MPK_FLOAT16": int(program.dtype == torch.float16),
         "MPK_RANKS": program.rank.count,
         "MPK_ROW_LIMIT": row_limit,
         "MPK_MAX_QUERIES": program.max_queries,
         "MPK_DRAFTS": program.drafts,
         "MPK_OPERAND_SLOTS": max(len(variant.body.operands) for variant in variants),
-        "MPK_RING_STAGES": tuning.ring_stages,
+        "MPK_RING_STAGES": min(tuning.ring_stages, program.target.max_ring_stages(stage_bytes)),
         "MPK_LOOKAHEAD_STAGES": tuning.lookahead_stages,
         "MPK_POLL_PAUSE_NS": tuning.poll_pause_ns,
     }

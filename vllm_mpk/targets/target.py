@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 STAGE_DATA_BYTES = 16384  # A stage holds this much of a weight or of the KV cache.
 STAGE_BYTES = STAGE_DATA_BYTES + 576  # The rest is padding against bank conflicts, and scales.
+STAGE_ALIGNMENT = 64  # A format with more scales makes every stage longer, by a multiple of this.
 SCRATCH_BYTES = 37 * 1024  # The running task's workers share this.
 QUEUE_BYTES = 7936  # The queues and barriers take at most this, with 16 operands a task.
 
@@ -38,15 +39,14 @@ class Target:
     worker_registers: int  # Each thread of a worker warp has this many.
     helper_registers: int  # Each thread of the other warps has this many.
 
-    @property
-    def max_ring_stages(self) -> int:
-        return (self.shared_bytes - SCRATCH_BYTES - QUEUE_BYTES) // STAGE_BYTES
+    def max_ring_stages(self, stage_bytes: int = STAGE_BYTES) -> int:
+        return (self.shared_bytes - SCRATCH_BYTES - QUEUE_BYTES) // stage_bytes
 
-    def defines(self) -> dict[str, int]:
+    def defines(self, stage_bytes: int = STAGE_BYTES) -> dict[str, int]:
         """Returns the macros that the kernel's headers take their sizes from."""
         return {
             "MPK_SHARED_BYTES": self.shared_bytes,
-            "MPK_STAGE_BYTES": STAGE_BYTES,
+            "MPK_STAGE_BYTES": stage_bytes,
             "MPK_SCRATCH_BYTES": SCRATCH_BYTES,
             "MPK_HAS_TMA": int(self.has_tma),
             "MPK_MMA_M": self.mma.m,
