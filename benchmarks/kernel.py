@@ -16,7 +16,7 @@ from vllm_mpk import _C
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.precision import Precision
 from vllm_mpk.measure.timing import bandwidth_bytes_per_ms, median_ms
-from vllm_mpk.measure.workload import random_context, random_model, traced
+from vllm_mpk.measure.workload import random_context, random_graph
 from vllm_mpk.runtime.decoder import Decoder
 
 
@@ -34,10 +34,10 @@ def time_case(decoder: Decoder, case: Case, bandwidth: float) -> Row:
 def measure(
     name: str, precision: Precision, drafts: int, cases: list[Case], bandwidth: float
 ) -> None:
-    model = random_model(name, "cuda", precision.quantization)
+    graph = replace(random_graph(name, "cuda", precision), max_queries=drafts + 1)
     allocated, started = torch.cuda.memory_allocated(), time.monotonic()
     with tempfile.TemporaryDirectory() as os.environ["MPK_CACHE_DIR"]:
-        decoder = Decoder(replace(traced(model, precision.kv_cache_dtype), max_queries=drafts + 1))
+        decoder = Decoder(graph)
     details: Row = {
         "bandwidth_tb_s": bandwidth / 1e9,
         "compile_seconds": time.monotonic() - started,
@@ -49,9 +49,13 @@ def measure(
         rows.append(time_case(decoder, case, bandwidth))
         print(rows[-1], flush=True)
     counters = {"tasks": sum(decoder.tasks_run().values())}
-    variant = variant_of(decoder.graph, precision.quantization)
-    if drafts:
-        variant = f"{variant}, verifying {drafts} drafts".removeprefix(", ")
+    variants = {
+        variant_of(graph, precision.quantization): True,
+        "packed": precision.pack_weights,
+        "copied": precision.copy_weights,
+        f"verifying {drafts} drafts": drafts > 0,
+    }
+    variant = ", ".join(name for name, applies in variants.items() if name and applies)
     show(record("kernel", name, rows, counters, variant, **details))
 
 

@@ -20,8 +20,9 @@ namespace mpk {
 
 // These say what a format needs of the activations (see operands.cuh).
 struct WeightFormat {
-  static constexpr bool kNeedsFloat16 = false;  // Its MMAs are in float16 in any model.
-  static constexpr bool kHasMmaOrder = false;   // A lane's weights have the MMA's own order of k.
+  static constexpr bool kNeedsFloat16 = false;    // Its MMAs are in float16 in any model.
+  static constexpr bool kStacksOperands = false;  // It takes MmaOperands::kIsStacked.
+  static constexpr bool kHasMmaOrder = false;     // A lane's weights have the MMA's own order of k.
   static constexpr int kSummedGroups = 0;  // It needs the sums of so many equal parts of WARP_K.
 };
 

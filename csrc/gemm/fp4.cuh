@@ -71,7 +71,7 @@ struct Fp4Fragments {
 #pragma unroll
         for (int i = 0; i < 2 * kLaneRows; ++i) {
           const float scale = i % 2 ? scales[first + t].y : scales[first + t].x;
-          acc[first + t][i] = fmaf(chains[t][0][i] + chains[t][1][i], scale, acc[first + t][i]);
+          acc[first + t][i] = fmaf(operands.total(chains[t], i), scale, acc[first + t][i]);
         }
       }
     });
@@ -93,6 +93,7 @@ struct Fp4 : WeightFormat {
   template <class Op>
   using BFragments = Fp4Fragments<Op>;
 
+  static constexpr bool kStacksOperands = true;
   static constexpr int kGroupLanes = kGroup / 8;  // So many lanes' vectors make a group.
 };
 

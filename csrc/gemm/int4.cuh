@@ -39,8 +39,6 @@ template <class Op>
 struct Int4Fragments {
   using Format = typename Op::Format;
   static constexpr int kGroups = Format::kSummedGroups;
-  // MMAs on one accumulator run one after another, so a lone group still has two chains.
-  static constexpr int kChains = kGroups > 1 ? kGroups : 2;
 
   uint4 codes[4];
   typename Format::Sides sides[4];
@@ -63,14 +61,14 @@ struct Int4Fragments {
   template <class Operands>
   __device__ void multiply(const Operands& operands, u32 tiles, u32 vectors, MmaTile* acc) const {
     for_each_tile_pair<Op>(tiles, vectors, [&](int first) {
-      MmaTile chains[2][kChains] = {};
+      MmaTile chains[2][kGroups][2] = {};
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
 #pragma unroll
         for (int t = 0; t < 2; ++t) {
           const uint4 b = Format::widen(codes, first + t, v);
-          ptx::mma(chains[t][v * kChains / kVectors], operands.a[v][0], b.x, b.y);
-          ptx::mma(chains[t][v * kChains / kVectors], operands.a[v][1], b.z, b.w);
+          ptx::mma(chains[t][v * kGroups / kVectors][0], operands.a[v][0], b.x, b.y);
+          ptx::mma(chains[t][v * kGroups / kVectors][1], operands.a[v][1], b.z, b.w);
         }
       }
 #pragma unroll
@@ -80,7 +78,7 @@ struct Int4Fragments {
 
  private:
   template <class Operands>
-  static __device__ void add_groups(const MmaTile (&chains)[kChains],
+  static __device__ void add_groups(const MmaTile (&chains)[kGroups][2],
                                     const typename Format::Sides& sides, const Operands& operands,
                                     MmaTile& acc) {
 #pragma unroll
@@ -92,8 +90,7 @@ struct Int4Fragments {
         float offset = kCodeOffset;
         if constexpr (Format::kZeros == Zeros::kNone) offset += 8;
         if constexpr (Format::kZeros == Zeros::kCodes) offset += side(1);
-        float sum = fmaf(-offset, sum_of_x, chains[g][i]);
-        if constexpr (kGroups == 1) sum += chains[1][i];
+        const float sum = fmaf(-offset, sum_of_x, operands.total(chains[g], i));
         acc[i] = fmaf(side(0), sum, acc[i]);
         if constexpr (Format::kZeros == Zeros::kScaled) acc[i] = fmaf(side(1), sum_of_x, acc[i]);
       }
@@ -103,6 +100,7 @@ struct Int4Fragments {
 
 template <int kGroup, Zeros kKind>
 struct Int4Format : WeightFormat {
+  static constexpr bool kStacksOperands = true;
   static constexpr Zeros kZeros = kKind;
   static constexpr int kSummedGroups = WARP_K / kGroup;
   static constexpr int kSides = kZeros == Zeros::kNone ? 1 : 2;

@@ -92,7 +92,8 @@ struct Machete : Int4Format<kGroup, kHasZeros ? Zeros::kScaled : Zeros::kNone> {
 
   // A warp has two slabs. The lane's codes are [slab][pair of MMA tiles].
   static __device__ uint4 codes_in(const char* stage, const Worker& worker, int i) {
-    return reinterpret_cast<const uint4*>(stage)[(4 * worker.warp + i) * 32 + worker.lane];
+    const uint4* own = reinterpret_cast<const uint4*>(stage) + (4 * 32 * worker.warp + worker.lane);
+    return own[32 * i];
   }
 
   static __device__ Sides sides_in(const char* stage, const Worker& worker, int tile) {

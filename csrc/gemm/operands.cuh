@@ -14,6 +14,11 @@ struct MmaOperands {
   // A bfloat16 model's activations are converted if the format's MMAs are in float16.
   static constexpr bool kInFloat16 = kFloat16 || Op::Format::kNeedsFloat16;
 
+  // The kernel for 8 rows leaves MMA rows 8-15 unused, and the compiler would zero them anew for
+  // each MMA. Where instructions are scarce, those rows hold the vector's second operand instead.
+  // Both of its MMAs then take the same A, and the second one's sums are in the upper rows.
+  static constexpr bool kIsStacked = kLaneRows == 1 && Op::Format::kStacksOperands;
+
   uint4 a[kVectors][2];  // Each vector makes the operands of two MMAs.
   // These are for the lane's two MMA rows. The sums of squares are the diagonal of A * A^T, so only
   // diagonal_lane(m) has those of MMA rows m and m + 8.
@@ -51,7 +56,19 @@ struct MmaOperands {
 #pragma unroll
     for (int j = 0; j < 2 * kVectors; ++j)
       a[j / 2][j % 2] = interleave(j, [&](int i, int nth) { return pairs[i][nth]; });
+    if constexpr (kIsStacked) {
+#pragma unroll
+      for (auto& both : a) both[0] = both[1] = {both[0].x, both[1].x, both[0].z, both[1].z};
+    }
     if constexpr (kGroups > 0) sum_groups();
+  }
+
+  // The second MMA of a vector has element i of its sums here.
+  static __device__ int second(int i) { return kIsStacked ? i + 2 : i; }
+
+  // Chain j has summed the j-th MMAs of some vectors. The result is element i of their total.
+  static __device__ float total(const MmaTile (&chains)[2], int i) {
+    return chains[0][i] + chains[1][second(i)];
   }
 
   // This lane holds element [m][m] of an 8 x 8 accumulator.
@@ -92,19 +109,17 @@ struct MmaOperands {
     }
   }
 
-  // The tensor cores multiply by ones, so every column gets the sum. A lone group has two chains.
+  // The tensor cores multiply by ones, so every column gets the sum.
   __device__ void sum_groups() {
-    constexpr int kChains = kGroups > 1 ? kGroups : 2;
     constexpr u32 kOnes = kInFloat16 ? 0x3c003c00 : 0x3f803f80;
-    MmaTile chains[kChains] = {};
+    MmaTile chains[kGroups][2] = {};
 #pragma unroll
     for (int j = 0; j < 2 * kVectors; ++j)
-      ptx::mma<kInFloat16>(chains[j / 2 * kChains / kVectors], a[j / 2][j % 2], kOnes, kOnes);
+      ptx::mma(chains[j / 2 * kGroups / kVectors][j % 2], a[j / 2][j % 2], kOnes, kOnes);
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
 #pragma unroll
-      for (int i = 0; i < kLaneRows; ++i)
-        group_sums[g][i] = kGroups > 1 ? chains[g][2 * i] : chains[0][2 * i] + chains[1][2 * i];
+      for (int i = 0; i < kLaneRows; ++i) group_sums[g][i] = total(chains[g], 2 * i);
     }
   }
 

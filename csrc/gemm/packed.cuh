@@ -69,7 +69,7 @@ struct PackedFragments : RowFragments<Op, Plain> {
     const bool is_own = worker.lane < PackedHeader::kPatches && (patch >> 16 >> worker.warp & 1);
     const bool is_unpacked = base == PackedHeader::kUnpacked;
     if (const u32 lanes = __ballot_sync(kAllLanes, is_own || is_unpacked)) {
-      if (lanes == kAllLanes)
+      if (__any_sync(kAllLanes, is_unpacked))
         read_original(stage, worker, vectors, pairs);
       else
         apply_patches(patch, lanes, worker.lane, pairs);
@@ -111,7 +111,7 @@ struct PackedFragments : RowFragments<Op, Plain> {
       const u32 patch = __shfl_sync(kAllLanes, own_patch, __ffs(lanes) - 1);
       const u32 pair = patch % (32 * kPairs) - lane * kPairs;
 #pragma unroll
-      for (int i = 0; i < kPairs; ++i) pairs[i] ^= pair == i ? patch & kSpare : 0;
+      for (int i = 0; i < kPairs; ++i) pairs[i] = ptx::flip_if(pair == i, pairs[i], patch & kSpare);
     } while (lanes &= lanes - 1);
   }
 
@@ -133,6 +133,8 @@ struct Packed : WeightFormat {
   using Stage = PackedStage;
   template <class Op>
   using BFragments = PackedFragments<Op>;
+
+  static constexpr bool kStacksOperands = true;
 };
 
 }  // namespace mpk

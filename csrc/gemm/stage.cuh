@@ -172,7 +172,7 @@ struct RowFragments {
           const float scale = __fmul_rn(i % 2 ? scales[t].y : scales[t].x, operands.scales[i / 2]);
           acc[t][i] = fmaf(chains[t][0][i] + chains[t][1][i], scale, acc[t][i]);
         } else {
-          acc[t][i] += chains[t][1][i];
+          acc[t][i] += chains[t][1][operands.second(i)];
         }
       }
     }

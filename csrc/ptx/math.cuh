@@ -84,6 +84,14 @@ __device__ inline u32 and_or(u32 a, u32 mask, u32 b) {
   return a;
 }
 
+// This is one predicated instruction, where the compiler would select the bits first.
+__device__ inline u32 flip_if(bool flips, u32 a, u32 bits) {
+  asm("{.reg .pred p; setp.ne.u32 p, %2, 0; @p xor.b32 %0, %0, %1;}"
+      : "+r"(a)
+      : "r"(bits), "r"(u32{flips}));
+  return a;
+}
+
 // Four e4m3 values become two pairs.
 __device__ inline uint2 fp8_to_float16_pairs(u32 bytes) {
   uint2 pairs;

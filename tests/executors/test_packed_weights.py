@@ -40,6 +40,7 @@ def packs(monkeypatch):
     assert packs.bytes and not packs.left_plain
 
 
+@pytest.mark.emulated
 def test_sizes_that_no_tile_divides_give_the_same_bits(device, packs):
     model = make_model("llama", device, torch.bfloat16, mlp_bias=True, num_hidden_layers=1, **ODD)
     assert_same_bits(with_outliers(model), packs, BATCHES if device != "cpu" else BATCHES[1:2])

@@ -25,7 +25,8 @@ from vllm_mpk.runtime.executor import StepInputs
 
 MODELS = Path(__file__).parents[2] / "benchmarks/models"
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-INT4 = {"weights": {"type": "int", "num_bits": 4}}
+INT8 = {"weights": {"type": "int", "num_bits": 8}}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
 
 
 def formats_in(model):
@@ -85,10 +86,12 @@ def test_a_group_that_names_a_module_wins_over_one_for_its_class():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"quant_method": "awq"}, "the method awq"),
+        ({"quant_method": "bitsandbytes"}, "the method bitsandbytes"),
+        ({**GPTQ, "desc_act": True}, "desc_act"),
+        ({**GPTQ, "group_size": 16}, "groups of 16"),
         ({**BLOCKS, "weight_block_size": [1, 32]}, "blocks of 1 x 32"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "weights in NVFP4"),
-        ({"quant_method": "compressed-tensors", "config_groups": {"a": INT4}}, "4-bit int"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "weights in W4A8_AWQ"),
+        ({"quant_method": "compressed-tensors", "config_groups": {"a": INT8}}, "8-bit int"),
     ],
 )
 def test_other_quantization_is_declined_by_name(settings, cause):
@@ -125,6 +128,40 @@ def test_only_embeddings_and_routers_are_ever_held_in_16_bits(name):
     model = random_model(str(MODELS / name), "meta", num_hidden_layers=1)
     plain = {path.split(".")[-2] for path, x in model.named_parameters() if x.dim() > 1}
     assert plain - {"gate"} == {"embed_tokens", "lm_head"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "projections", "experts"),
+    [
+        (GPTQ, "MacheteGroups128", "Int4Groups128"),
+        ({**GPTQ, "group_size": -1, "desc_act": True}, "MacheteRows", "Int4Groups128"),
+        (
+            {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True},
+            *["Int4Groups32Zeros"] * 2,
+        ),
+        ({"quant_method": "mxfp4"}, None, "Mxfp4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "Nvfp4", "Nvfp4"),
+    ],
+)
+def test_four_bit_weights_have_the_formats_of_an_engine(settings, projections, experts, tmp_path):
+    name = saved(make_other("mixtral").config, tmp_path, quantization_config=settings)
+    formats = formats_in(random_model(name, "meta", num_hidden_layers=1))
+    found = {("experts" in path, format.name) for path, format in formats.items()}
+    assert found == {(True, experts), (False, projections)} - {(False, None)}
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "gigabytes"),
+    [
+        ("qwen3-8b-w4a16", Precision(), 4.83),
+        ("qwen3-8b-w4a16", Precision(copy_weights=True), 4.83),
+        ("qwen3-8b", Precision(pack_weights=True), 11.41),
+    ],
+)
+@pytest.mark.slow
+def test_floors_count_narrow_weights(name, precision, gigabytes):
+    graph = random_graph(str(MODELS / name), "meta", precision)
+    assert round(graph.weight_bytes / 1e9, 2) == gigabytes
 
 
 @pytest.mark.gpu

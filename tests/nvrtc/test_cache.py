@@ -57,9 +57,7 @@ def test_it_is_keyed_by_the_target():
 def test_the_kernel_takes_its_sizes_from_the_target():
     smaller = replace(SM90, shared_bytes=200 * 1024)
     assert smaller.max_ring_stages() == 9
-    assert small_kernel(target=smaller, ring_stages=9).code
-    with pytest.raises(Exception, match="the ring or the operand lists are too long"):
-        small_kernel(target=smaller)
+    assert small_kernel(target=smaller).code == small_kernel(target=smaller, ring_stages=9).code
 
 
 @pytest.mark.parametrize(

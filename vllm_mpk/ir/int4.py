@@ -4,6 +4,7 @@ Without zero points, the zero is 8. Codes come two to a byte, with the earlier i
 nibble. The twins are in csrc/gemm/int4.cuh.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -54,9 +55,15 @@ class Int4(Tiled):
     has_zeros: bool
     scale_dtype: torch.dtype
 
+    @staticmethod
+    def takes(group: int) -> bool:
+        return group in (32, 64) or (group > 0 and group % UNIT == 0)
+
     @classmethod
-    def of(cls, group: int, has_zeros: bool, scale_dtype: torch.dtype = torch.bfloat16) -> Self:
-        return cls(_name("Int4", group, has_zeros), group, has_zeros, scale_dtype)
+    def of(cls, group: int | None, has_zeros: bool, dtype: torch.dtype = torch.bfloat16) -> Self:
+        """Returns the format that holds a checkpoint's groups, or with None its whole rows."""
+        stored = group if group in (32, 64) else UNIT
+        return cls(_name("Int4", stored, has_zeros), stored, has_zeros, dtype)
 
     @property
     def twin(self) -> str:
@@ -115,6 +122,13 @@ class Machete(WeightFormat):
     dtype = torch.uint8
     granule = 16
     slab_inputs = 64
+
+    @classmethod
+    def takes(cls, shape: Sequence[int], group: int | None) -> bool:
+        """These are the weights that vLLM gives to Machete."""
+        *experts, outputs, inputs = shape
+        is_whole = outputs % 128 == 0 and inputs % (group or cls.slab_inputs) == 0
+        return not experts and is_whole and group in (64, 128, None)
 
     @classmethod
     def of(cls, group: int | None, has_zeros: bool) -> Self:

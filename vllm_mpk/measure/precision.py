@@ -1,4 +1,4 @@
-"""vLLM's two flags that quantise a model. The command line parses them before it imports torch."""
+"""The flags that choose a model's formats. The command line parses them before it imports torch."""
 
 from argparse import ArgumentParser, Namespace
 from typing import Any, NamedTuple
@@ -13,11 +13,21 @@ ONLINE: dict[str, dict[str, Any]] = {
 class Precision(NamedTuple):
     quantization: str | None = None  # It applies only to a checkpoint that is not quantised.
     kv_cache_dtype: str = "auto"  # With "auto", the checkpoint decides.
+    pack_weights: bool = False
+    copy_weights: bool = False
 
     @staticmethod
     def add_flags(parser: ArgumentParser) -> None:
         parser.add_argument("--quantization", choices=ONLINE, help="as in vllm serve")
         Precision.add_kv_flag(parser)
+        parser.add_argument(
+            "--mpk-pack-weights", action="store_true", help="pack bf16 weights, as in vllm serve"
+        )
+        parser.add_argument(
+            "--copy-weights",
+            action="store_true",
+            help="copy 4-bit weights, as for an engine that does not use Machete",
+        )
 
     @staticmethod
     def add_kv_flag(parser: ArgumentParser) -> None:
@@ -28,4 +38,6 @@ class Precision(NamedTuple):
 
     @staticmethod
     def of(args: Namespace) -> "Precision":
-        return Precision(args.quantization, args.kv_cache_dtype)
+        return Precision(
+            args.quantization, args.kv_cache_dtype, args.mpk_pack_weights, args.copy_weights
+        )

@@ -15,11 +15,12 @@ from vllm_mpk.ir.graph import Graph
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.precision import ONLINE, Precision
 from vllm_mpk.measure.quantizing import hold, matrices
-from vllm_mpk.measure.scheme import Scheme
+from vllm_mpk.measure.scheme import W4A16, Scheme
 from vllm_mpk.ops.body import ceil_div
 from vllm_mpk.ops.dequantize import Quantized
 from vllm_mpk.runtime.decoder import LayerCache
 from vllm_mpk.runtime.executor import StepInputs
+from vllm_mpk.runtime.packing import PackedWeights
 
 BLOCK_SIZE = 64
 WEIGHT_STD = 0.02  # transformers initialises most models' other weights so.
@@ -33,8 +34,9 @@ class Context(NamedTuple):
 
 def random_graph(name: str, device: str, precision: Precision) -> Graph:
     """The graph has the formats that an engine's would, and so shares its stored tuning."""
-    model = random_model(name, device, precision.quantization)
-    return traced(model, precision.kv_cache_dtype)
+    model = random_model(name, device, precision.quantization, not precision.copy_weights)
+    graph = traced(model, precision.kv_cache_dtype)
+    return PackedWeights().pack(graph) if precision.pack_weights else graph
 
 
 def traced(model: Any, kv_cache_dtype: str) -> Graph:
@@ -47,24 +49,32 @@ def traced(model: Any, kv_cache_dtype: str) -> Graph:
 
 @torch.no_grad()
 def random_model(
-    name: str, device: str, quantization: str | None = None, /, **overrides: Any
+    name: str,
+    device: str,
+    quantization: str | None = None,
+    in_place: bool = True,
+    /,
+    **overrides: Any,
 ) -> Any:
     """Only the configuration is read, so the checkpoint's weights need not be there.
 
     Quantised weights are made one at a time, so the model need not fit the device in 16 bits.
+    Unless `in_place`, W4A16 has the layout of our own copy even where Machete would take it.
     """
     config = AutoConfig.from_pretrained(name, **overrides)
     settings = getattr(config, "quantization_config", None) or _modelopt_settings(name)
     if settings or quantization:
         config.quantization_config = settings or ONLINE[str(quantization)]
     scheme = _scheme_of(config)
+    dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
     quantized = []
     for path, module, attribute in matrices(model):
-        if format := scheme.format_of(path):
+        if form := scheme.format_of(path):
             weight = getattr(module, attribute)
+            format = form.format_for(weight, in_place) if isinstance(form, W4A16) else form
             quantized.append((path, module, attribute, weight, format))
             setattr(module, attribute, nn.Parameter(weight[:0]))
     if device != "meta":

@@ -16,7 +16,7 @@ from vllm_mpk.ir.formats import FP8, FP8_BLOCKS, FP8_ROWS, Parts, WeightFormat
 from vllm_mpk.ir.fp4 import MXFP4, NVFP4
 from vllm_mpk.ir.graph import Weight
 from vllm_mpk.ir.int4 import Int4, Machete
-from vllm_mpk.ir.tiled import UNIT, Encoded
+from vllm_mpk.ir.tiled import Encoded
 from vllm_mpk.ir.values import Matrix, matrix
 from vllm_mpk.ops.registry import rule
 
@@ -98,7 +98,7 @@ class Quantized:
         groups, outputs = scales.shape
         inputs, rest = divmod(2 * prepacked.nbytes, outputs)
         is_dense = prepacked.is_contiguous() or prepacked.mT.is_contiguous()
-        if not is_dense or rest or outputs % 128 or inputs % Machete.slab_inputs:
+        if not is_dense or rest or not Machete.takes((outputs, inputs), None):
             raise UnsupportedError(
                 f"{name} has {_describe(prepacked)}, which is not Machete's for {outputs} outputs"
             )
@@ -119,7 +119,7 @@ class Quantized:
     ) -> Self:
         """Copies W4A16. Scales and integer zero points are [..., outputs, groups]."""
         shape = _shape_of_codes(name, codes)
-        if group not in (32, 64) and (group <= 0 or group % UNIT) and group < shape[-1]:
+        if not Int4.takes(group) and group < shape[-1]:
             raise UnsupportedError(
                 f"{name} has groups of {group} inputs, not of 32, 64, a multiple of 128 or a row"
             )
@@ -127,7 +127,7 @@ class Quantized:
         _require_scales(name, sides, shape, group)
         if scales.dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise UnsupportedError(f"{name} has scales of {scales.dtype}")
-        format = Int4.of(group if group in (32, 64) else UNIT, zeros is not None, scales.dtype)
+        format = Int4.of(group, zeros is not None, scales.dtype)
         columns = torch.arange(0, shape[-1], format.group, device=codes.device) // group
 
         def encode(codes: torch.Tensor, *sides: torch.Tensor) -> Encoded:

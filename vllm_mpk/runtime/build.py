@@ -53,6 +53,8 @@ def kernel_source(program: Program, row_limit: int, traced: bool = False) -> str
     variants, tuning = program.variants, program.tuning
     longest = max(STAGE_BYTES, *(variant.body.stage_bytes() for variant in variants))
     stage_bytes = longest + -longest % STAGE_ALIGNMENT
+    # Longer stages leave room for fewer.
+    ring_stages = min(tuning.ring_stages, program.target.max_ring_stages(stage_bytes))
     defines = {
         **program.target.defines(stage_bytes),
         "MPK_FLOAT16": int(program.dtype == torch.float16),
@@ -61,7 +63,7 @@ def kernel_source(program: Program, row_limit: int, traced: bool = False) -> str
         "MPK_MAX_QUERIES": program.max_queries,
         "MPK_DRAFTS": program.drafts,
         "MPK_OPERAND_SLOTS": max(len(variant.body.operands) for variant in variants),
-        "MPK_RING_STAGES": min(tuning.ring_stages, program.target.max_ring_stages(stage_bytes)),
+        "MPK_RING_STAGES": ring_stages,
         "MPK_LOOKAHEAD_STAGES": tuning.lookahead_stages,
         "MPK_POLL_PAUSE_NS": tuning.poll_pause_ns,
     }

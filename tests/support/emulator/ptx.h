@@ -129,6 +129,7 @@ u32 add_halves_from_zero(u32 a, u32 b) {
 }
 
 u32 and_or(u32 a, u32 mask, u32 b) { return a & mask | b; }
+u32 flip_if(bool flips, u32 a, u32 bits) { return flips ? a ^ bits : a; }
 u32 absolute_pair(u32 pair) { return pair & 0x7fff7fff; }
 u32 max_halves(u32 a, u32 b) { return pair_of(max(Half(a), Half(b)), max(a, b) >> 16); }
 u32 min_halves(u32 a, u32 b) { return pair_of(min(Half(a), Half(b)), min(a, b) >> 16); }
