@@ -18,12 +18,18 @@
 
 namespace mpk {
 
-// These say what a format needs of the activations (see operands.cuh).
+// A format changes those of these that it needs. operands.cuh obeys all but the first.
 struct WeightFormat {
-  static constexpr bool kNeedsFloat16 = false;    // Its MMAs are in float16 in any model.
-  static constexpr bool kStacksOperands = false;  // It takes MmaOperands::kIsStacked.
-  static constexpr bool kHasMmaOrder = false;     // A lane's weights have the MMA's own order of k.
-  static constexpr int kSummedGroups = 0;  // It needs the sums of so many equal parts of WARP_K.
+  // Its BFragments read the stage as they multiply, so it is released only then.
+  static constexpr bool kReadsLate = false;
+  // Its MMAs are in float16, whatever the model's dtype is.
+  static constexpr bool kNeedsFloat16 = false;
+  // A lane's weights have the MMA's own order of k, and not that of fragments.cuh.
+  static constexpr bool kHasMmaOrder = false;
+  // It gives a vector's two MMAs a chain each, and finds the second's sums by MmaOperands::second.
+  static constexpr bool kStacksOperands = false;
+  // It needs the sums of the activations, over so many equal parts of WARP_K.
+  static constexpr int kSummedGroups = 0;
 };
 
 template <class Format>

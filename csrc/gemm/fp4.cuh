@@ -55,7 +55,7 @@ struct Fp4Fragments {
 
   template <class Operands>
   __device__ void multiply(const Operands& operands, u32 tiles, u32 vectors, MmaTile* acc) const {
-    for_each_tile_pair<Op>(tiles, vectors, [&](int first) {
+    for_each_tile_run<Op, 2>(tiles, vectors, [&](int first) {
       MmaTile chains[2][2] = {};
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {

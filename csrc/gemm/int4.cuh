@@ -39,14 +39,44 @@ template <class Op>
 struct Int4Fragments {
   using Format = typename Op::Format;
   static constexpr int kGroups = Format::kSummedGroups;
+  static constexpr int kChains = 1 + Format::kStacksOperands;  // Each group has so many.
+  static constexpr int kAtOnce = Format::kReadsLate ? 1 : 2;   // It multiplies so many tiles.
 
+  const char* stage;
+  const Worker& worker;
   uint4 codes[4];
   typename Format::Sides sides[4];
   u32 read_bits = 0;
 
-  __device__ Int4Fragments(const char* stage, const Worker& worker, u32 /*vectors*/) {
+  __device__ Int4Fragments(const char* stage, const Worker& worker, u32 /*vectors*/)
+      : stage(stage), worker(worker) {
+    if constexpr (!Format::kReadsLate) read(0, 4);
+  }
+
+  template <class Operands>
+  __device__ void multiply(const Operands& operands, u32 tiles, u32 vectors, MmaTile* acc) {
+    for_each_tile_run<Op, kAtOnce>(tiles, vectors, [&](int first) {
+      if constexpr (Format::kReadsLate) read(first, first + kAtOnce);
+      MmaTile chains[kAtOnce][kGroups][kChains] = {};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+      for (int v = 0; v < kVectors; ++v) {
+#pragma unroll
+        for (int t = 0; t < kAtOnce; ++t) {
+          const uint4 b = Format::widen(codes, first + t, v);
+          ptx::mma(chains[t][v * kGroups / kVectors][0], operands.a[v][0], b.x, b.y);
+          ptx::mma(chains[t][v * kGroups / kVectors][kChains - 1], operands.a[v][1], b.z, b.w);
+        }
+      }
+#pragma unroll
+      for (int t = 0; t < kAtOnce; ++t)
+        add_groups(chains[t], sides[first + t], operands, acc[first + t]);
+    });
+  }
+
+ private:
+  __device__ void read(int first, int end) {
+#pragma unroll
+    for (int i = first; i < end; ++i) {
       codes[i] = Format::codes_in(stage, worker, i);
       sides[i] = Format::sides_in(stage, worker, i);
       read_bits |= codes[i].x;
@@ -59,26 +89,7 @@ struct Int4Fragments {
   }
 
   template <class Operands>
-  __device__ void multiply(const Operands& operands, u32 tiles, u32 vectors, MmaTile* acc) const {
-    for_each_tile_pair<Op>(tiles, vectors, [&](int first) {
-      MmaTile chains[2][kGroups][2] = {};
-#pragma unroll
-      for (int v = 0; v < kVectors; ++v) {
-#pragma unroll
-        for (int t = 0; t < 2; ++t) {
-          const uint4 b = Format::widen(codes, first + t, v);
-          ptx::mma(chains[t][v * kGroups / kVectors][0], operands.a[v][0], b.x, b.y);
-          ptx::mma(chains[t][v * kGroups / kVectors][1], operands.a[v][1], b.z, b.w);
-        }
-      }
-#pragma unroll
-      for (int t = 0; t < 2; ++t) add_groups(chains[t], sides[first + t], operands, acc[first + t]);
-    });
-  }
-
- private:
-  template <class Operands>
-  static __device__ void add_groups(const MmaTile (&chains)[kGroups][2],
+  static __device__ void add_groups(const MmaTile (&chains)[kGroups][kChains],
                                     const typename Format::Sides& sides, const Operands& operands,
                                     MmaTile& acc) {
 #pragma unroll
@@ -100,9 +111,10 @@ struct Int4Fragments {
 
 template <int kGroup, Zeros kKind>
 struct Int4Format : WeightFormat {
-  static constexpr bool kStacksOperands = true;
   static constexpr Zeros kZeros = kKind;
   static constexpr int kSummedGroups = WARP_K / kGroup;
+  // Four groups have chains enough, and twice as many would take too many registers.
+  static constexpr bool kStacksOperands = kSummedGroups < 4;
   static constexpr int kSides = kZeros == Zeros::kNone ? 1 : 2;
 
   // Each group has a pair of scales, and perhaps a pair of zeros.
@@ -119,6 +131,9 @@ template <int kGroup, bool kHasZeros>
 struct Int4 : Int4Format<kGroup, kHasZeros ? Zeros::kCodes : Zeros::kNone> {
   using Sides = typename Int4::Int4Format::Sides;
   using Stage = TiledStage<4, 0, kUnitCodeBytes + 4 * sizeof(Sides)>;
+
+  // Beside more than 8 rows, the registers hold the Sides of only one tile with four groups.
+  static constexpr bool kReadsLate = kGroup == 32 && kLaneRows > 1;
 
   static __device__ uint4 codes_in(const char* stage, const Worker& worker, int tile) {
     return reinterpret_cast<const uint4*>(Stage::unit_in(stage, tile, worker.warp))[worker.lane];

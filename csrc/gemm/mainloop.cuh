@@ -22,13 +22,16 @@ template <class Op>
 __device__ void multiply_stage(Worker& worker, u32 tiles, u32 vectors,
                                const MmaOperands<Op>& operands, bool is_last_m_block,
                                MmaTile* acc) {
+  using Format = typename Op::Format;
+
   // Wait at the full barrier, and read the B fragments and their scales.
-  const typename Op::Format::template BFragments<Op> b(worker.await_stage(), worker, vectors);
+  typename Format::template BFragments<Op> b(worker.await_stage(), worker, vectors);
+  if constexpr (Format::kReadsLate) b.multiply(operands, tiles, vectors, acc);
 
   // Arrive at the empty barrier, so that the next TMA copy overlaps the MMAs.
   worker.release_stage_after(b.read_bits, is_last_m_block);
   worker.ring.advance();
-  b.multiply(operands, tiles, vectors, acc);
+  if constexpr (!Format::kReadsLate) b.multiply(operands, tiles, vectors, acc);
 }
 
 // This calls `visit(t)` for each stage of an n-block with this tile_mask(), in one k-block. The

@@ -66,9 +66,11 @@ struct MmaOperands {
   // The second MMA of a vector has element i of its sums here.
   static __device__ int second(int i) { return kIsStacked ? i + 2 : i; }
 
-  // Chain j has summed the j-th MMAs of some vectors. The result is element i of their total.
-  static __device__ float total(const MmaTile (&chains)[2], int i) {
-    return chains[0][i] + chains[1][second(i)];
+  // Of two chains, chain j has summed the j-th MMAs of some vectors. This is their element i.
+  template <int kChains>
+  static __device__ float total(const MmaTile (&chains)[kChains], int i) {
+    if constexpr (kChains == 1) return chains[0][i];
+    return chains[0][i] + chains[kChains - 1][second(i)];
   }
 
   // This lane holds element [m][m] of an 8 x 8 accumulator.
@@ -112,10 +114,11 @@ struct MmaOperands {
   // The tensor cores multiply by ones, so every column gets the sum.
   __device__ void sum_groups() {
     constexpr u32 kOnes = kInFloat16 ? 0x3c003c00 : 0x3f803f80;
-    MmaTile chains[kGroups][2] = {};
+    constexpr int kChains = 1 + Op::Format::kStacksOperands;
+    MmaTile chains[kGroups][kChains] = {};
 #pragma unroll
     for (int j = 0; j < 2 * kVectors; ++j)
-      ptx::mma(chains[j / 2 * kGroups / kVectors][j % 2], a[j / 2][j % 2], kOnes, kOnes);
+      ptx::mma(chains[j / 2 * kGroups / kVectors][j % kChains], a[j / 2][j % 2], kOnes, kOnes);
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
 #pragma unroll
