@@ -3,7 +3,6 @@
 #pragma once
 
 #include "attention/splits.cuh"
-#include "ptx/mma.cuh"
 #include "runtime/role.cuh"
 
 namespace mpk {
@@ -31,12 +30,11 @@ class RowGroups {
  private:
   u32 firsts;  // Bit i is set if row i begins a group, or lies past the batch.
 
-  // An SM takes a group's queries one MMA's worth after another. So while SMs would be idle, groups
-  // are only as large as it takes to give each an item. They then read the KV at the same time.
+  // An SM takes a group's queries a few at a time. So while SMs would be idle, groups are only as
+  // large as it takes to give each SM one item. The SMs then read the same KV side by side.
   static __device__ u32 most_rows(const Role& role, u32 past) {
     const u32 splits = role.lane < role.rows() ? Splits<Op>(past).count : 0;
-    const u32 rows_each = ceil_div(__reduce_add_sync(kAllLanes, splits), role.tile().parts);
-    const u32 rows = max(rows_each, u32{MMA_N / Op::kTileHeads});
+    const u32 rows = ceil_div(__reduce_add_sync(kAllLanes, splits), role.tile().parts);
     return min(1 << (32 - __clz(rows - 1)), Op::kGroupRows);  // A power of two divides evenly.
   }
 
