@@ -16,6 +16,8 @@ from vllm_mpk.compiler.inspection import operator_bodies
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.formats import FP8_BLOCKS
+from vllm_mpk.ir.fp4 import NVFP4
+from vllm_mpk.ir.int4 import Machete
 from vllm_mpk.measure.quantizing import quantize
 from vllm_mpk.ops.linear import Linear
 
@@ -195,7 +197,8 @@ def read_deeper(program, sections):
 
 def take_a_norm_from_a_buffer(program, sections):
     operands = sections.operators["operands"][sections.tasks["op"][first_of(program, "Linear")]]
-    operands[Linear.operands.index("norm")] = operands[Linear.operands.index("output")]
+    slots = Linear(8, 8, 8).operands
+    operands[slots.index("norm")] = operands[slots.index("output")]
 
 
 def share_a_kv_cache(program, sections):
@@ -276,14 +279,25 @@ def test_the_decoder_survives_fuzzing_under_sanitizers(program, tmp_path):
     assert FUZZ_ROUNDS / 2 < int(rejected) < FUZZ_ROUNDS
 
 
-@pytest.mark.parametrize("operand", ["weight", "up_scales"])
-def test_a_task_cannot_reach_past_its_weights_or_their_scales(operand):
-    model = quantize(make_model(num_hidden_layers=1), lambda path: FP8_BLOCKS)
+@pytest.mark.parametrize(
+    ("format", "operand"),
+    [
+        (FP8_BLOCKS, "weight"),
+        (FP8_BLOCKS, "up_scales"),
+        (NVFP4, "up_weight"),
+        (Machete.of(128, True), "up_zeros"),
+    ],
+)
+def test_a_task_cannot_reach_past_its_weights_or_their_scales(format, operand):
+    model = quantize(
+        make_model(num_hidden_layers=1), lambda path: format if "mlp" in path else None
+    )
     program = compile_program(trace_causal_lm(model), 8, False, Tuning())
 
     def drop_a_row(sections):
         gated = [getattr(body, "gated", False) for body in operator_bodies(program)]
-        sections.operators["operands"]["size"][gated, Linear.operands.index(operand)] -= 1
+        slot = operator_bodies(program)[gated.index(True)].operands.index(operand)
+        sections.operators["operands"]["size"][gated, slot] -= 1
 
     with pytest.raises(ValueError, match="outside its weights or their scales"):
         edited(program, drop_a_row)
