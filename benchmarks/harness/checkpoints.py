@@ -4,24 +4,20 @@ Nothing here comes from vLLM or the plugin, so the truth is independent of both.
 requantise blocks to other scales, so compare under VLLM_USE_DEEP_GEMM_E8M0=0 where it is installed.
 """
 
-import json
 import re
-import shutil
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad, silu
 
-FP8_MAX, BLOCK = 448.0, 128
-HEAD_AND_ROUTERS = "lm_head|gate$"  # Published checkpoints leave these in 16 bits.
+from harness import checkpoint_files as files
+from harness.checkpoint_files import HEAD_AND_ROUTERS, Tensors
 
-Tensors = dict[str, torch.Tensor]
+FP8_MAX, BLOCK = 448.0, 128
 
 
 class Form(NamedTuple):
@@ -44,8 +40,6 @@ FORMS = {
     "modelopt-channel": Form("modelopt", "channel"),
     "modelopt-block": Form("modelopt", "block"),
 }
-_FUSED = {"q_proj": "qkv", "k_proj": "qkv", "v_proj": "qkv"}
-_FUSED |= dict.fromkeys(["gate_proj", "up_proj", "w1", "w3"], "gate_up")
 
 
 def write_fp8(
@@ -61,13 +55,13 @@ def write_fp8(
     a tensor with one for each KV head. Modules that match the pattern `keep` stay in 16 bits, and
     so does whatever vLLM cannot run in this form.
     """
-    tensors, kind = _read(source), FORMS[form]
+    tensors, kind = files.read(source), FORMS[form]
     modules = [x for group in _fused_groups(tensors, kind, keep) for x in group]
-    ignored = _ignored(tensors, modules)
+    ignored = files.ignored(tensors, modules)
     if kind.method == "online":
         if kv_scales:
             raise ValueError(f"the form {form} has no FP8 checkpoint to hold KV scales")
-        _write(source, target, tensors)
+        files.write(source, target, tensors)
         if kind.scales == "tensor" and ignored == ["lm_head"]:
             return {"quantization": "fp8"}
         return {
@@ -89,7 +83,7 @@ def write_fp8(
             tensors[f"model.layers.{layer}.self_attn{owner}.{part}_scale"] = scale.float().clone()
             per_head |= scale.numel() > 1
     kv_scheme = _fp8_scheme("attn_head" if per_head else "tensor") if kv_scales else None
-    _write(source, target, tensors, _quantization_config(kind, ignored, kv_scheme))
+    files.write(source, target, tensors, _quantization_config(kind, ignored, kv_scheme))
     return {}
 
 
@@ -97,18 +91,18 @@ def write_truth(
     source: Path | str, target: Path | str, form: str, keep: str = HEAD_AND_ROUTERS
 ) -> None:
     """Writes a plain checkpoint, in which float32 weights are what vLLM holds after loading."""
-    tensors, kind = _read(source), FORMS[form]
+    tensors, kind = files.read(source), FORMS[form]
     for group in _fused_groups(tensors, kind, keep):
         names = [f"{module}.weight" for module in group]
         tensors.update(zip(names, _as_loaded([tensors[x] for x in names], kind), strict=True))
-    _write(source, target, tensors)
+    files.write(source, target, tensors)
 
 
 def load_truth(source: Path | str, form: str, keep: str = HEAD_AND_ROUTERS) -> torch.nn.Module:
     """Returns the transformers model of `write_truth`, in float32 on the CPU."""
     with tempfile.TemporaryDirectory() as folder:
         write_truth(source, folder, form, keep)
-        return _load_model(folder)
+        return files.load_model(folder)
 
 
 def calibrate_kv(model: Any, tokens: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -123,15 +117,8 @@ def _head_scales(half: torch.Tensor) -> torch.Tensor:
 
 
 def _fused_groups(tensors: Tensors, kind: Form, keep: str) -> Iterator[list[str]]:
-    """Yields the modules to quantise, in the groups that vLLM joins into one matrix."""
-    groups = defaultdict(list)
-    for module in _linear_modules(tensors):
-        parent, _, name = module.rpartition(".")
-        groups[parent, _FUSED.get(name, name)].append(module)
-    for group in groups.values():
-        shapes = [tensors[f"{module}.weight"].shape for module in group]
-        is_kept = any(re.search(keep, module) for module in group)
-        if not is_kept and _can_run(group[0], shapes, kind):
+    for group in files.joined_modules(tensors, keep):
+        if _can_run(group[0], [tensors[f"{module}.weight"].shape for module in group], kind):
             yield group
 
 
@@ -150,17 +137,6 @@ def _can_run(module: str, shapes: Sequence[torch.Size], kind: Form) -> bool:
     if outputs % 16:
         return False
     return inputs % BLOCK == 0 and all(shape[0] % BLOCK == 0 for shape in shapes[:-1])
-
-
-def _linear_modules(tensors: Tensors) -> list[str]:
-    matrices = [name for name, x in tensors.items() if x.dim() == 2 and "embed" not in name]
-    return [name.removesuffix(".weight") for name in matrices]
-
-
-def _ignored(tensors: Tensors, quantized: Sequence[str]) -> list[str]:
-    plain = {"lm_head", *_linear_modules(tensors)} - set(quantized)
-    mixtures = {x.partition(".experts.")[0] + ".experts" for x in plain if ".experts." in x}
-    return sorted(plain | mixtures)
 
 
 def _to_fp8(x: torch.Tensor) -> torch.Tensor:
@@ -219,13 +195,13 @@ def _stored_scales(module: str, scales: torch.Tensor, kind: Form) -> Tensors:
 def _input_of(module: str) -> str:
     """All experts of a layer share their two scales of activations."""
     if match := re.fullmatch(r"(.*\.\d+)\.\w+\.experts\.\d+\.(\w+)", module):
-        return f"{match[1]}.{_FUSED.get(match[2], 'down')}"
+        return f"{match[1]}.{files.FUSED.get(match[2], 'down')}"
     return module
 
 
 def _calibrate(source: Path | str) -> Tensors:
     """Returns the largest input of each projection, over some seeded tokens."""
-    model, largest = _load_model(source), {}
+    model, largest = files.load_model(source), {}
 
     def record(name: str, module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         if isinstance(module, torch.nn.Linear):
@@ -281,32 +257,3 @@ def _quantization_config(
             "kv_cache_scheme": kv_scheme,
         }
     return {"quant_method": kind.method, **config}
-
-
-def _load_model(folder: Path | str) -> Any:
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return model.eval().requires_grad_(False)
-
-
-def _read(folder: Path | str) -> Tensors:
-    if not (files := sorted(Path(folder).glob("*.safetensors"))):
-        raise FileNotFoundError(f"{folder} has no safetensors files")
-    return {name: tensor for file in files for name, tensor in load_file(file).items()}
-
-
-def _write(
-    source: Path | str, target: Path | str, tensors: Tensors, quantization: Any = None
-) -> None:
-    """The tokenizer and the settings are the source's."""
-    source, target = Path(source), Path(target)
-    target.mkdir(parents=True, exist_ok=True)
-    for file in source.iterdir():
-        if file.suffix in (".json", ".txt", ".jinja", ".model") and ".index" not in file.name:
-            shutil.copyfile(file, target / file.name)
-    if quantization:
-        config = json.loads((source / "config.json").read_text())
-        config["quantization_config"] = quantization
-        (target / "config.json").write_text(json.dumps(config, indent=2))
-    save_file(tensors, target / "model.safetensors", {"format": "pt"})
