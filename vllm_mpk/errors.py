@@ -14,3 +14,8 @@ def refuse_used(name: str, features: Mapping[str, object]) -> None:
     for feature, used in features.items():
         if used:
             raise UnsupportedError(f"{name} uses {feature}")
+
+
+def describe_bytes(count: float) -> str:
+    """Errors, the log and `check` all give sizes so."""
+    return f"{count / 1e9:.2f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"

@@ -176,7 +176,9 @@ def _quantization_config(kind: Form, ignored: list[str], quantized: list[str]) -
     config: dict[str, Any] = {}
     if kind.method == "gptq":
         config = {**integers, "sym": True, "desc_act": False}
-        config["modules_in_block_to_quantize"] = quantized
+        # vLLM's Qwen3 mixture looks for a dense layer's joined matrix only by its own name.
+        joined = {x.replace("mlp.gate_proj", "mlp.gate_up_proj") for x in quantized}
+        config["modules_in_block_to_quantize"] = sorted({*quantized, *joined})
     elif kind.method == "awq":
         config = {**integers, "zero_point": True, "version": "gemm"}
         config["modules_to_not_convert"] = ignored
@@ -184,7 +186,8 @@ def _quantization_config(kind: Form, ignored: list[str], quantized: list[str]) -
         config = {"quant_algo": "NVFP4", "group_size": kind.group, "ignore": ignored}
     elif kind.method == "compressed-tensors":
         strategy = {"nvfp4": "tensor_group"}.get(kind.values, "group" if kind.group else "channel")
-        weights = {"num_bits": 4, "type": "int" if kind.values == "int4" else "float"}
+        number = "int" if kind.values == "int4" else "float"
+        weights: dict[str, Any] = {"num_bits": 4, "type": number}
         weights |= {"strategy": strategy, "group_size": kind.group, "symmetric": not kind.has_zeros}
         inputs = {**weights, "dynamic": "local"} if kind.has_input_scales else None
         targets = ["Linear", "lm_head"] if has_head else ["Linear"]

@@ -14,14 +14,15 @@ K = 7
 
 
 @contextlib.contextmanager
-def bursting(checkpoint, overlapped, cap=K, force=True, **options):
+def bursting(checkpoint, overlapped, cap=K, force=True, pack_weights=False, **options):
     with pytest.MonkeyPatch.context() as patch:
         for margin in ("OVERLAPPED_MARGIN", "SERIAL_MARGIN"):  # The cap decides, not the clock.
             patch.setattr(path_choice, margin, 1e6)
         if overlapped and not ON_GPU:
             keep_async_scheduling(patch)
         options = {"block_size": 16, "max_model_len": 64, "async_scheduling": overlapped, **options}
-        with running(checkpoint, {"max_burst": cap, "force": force}, **options) as engine:
+        mpk = {"max_burst": cap, "force": force, "pack_weights": pack_weights}
+        with running(checkpoint, mpk, **options) as engine:
             assert engine.llm.llm_engine.vllm_config.scheduler_config.async_scheduling == overlapped
             if ON_GPU:  # There, bursts start once one has been timed.
                 generate(engine, prompts(3), max_tokens=60)

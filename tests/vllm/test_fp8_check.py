@@ -98,7 +98,7 @@ def test_the_remedy_for_ranks_that_split_a_block_of_experts_works(tmp_path):
 @pytest.mark.parametrize(
     ("quantization", "flags", "cause"),
     [
-        ({"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}, "", "awq)"),
+        (None, "--quantization experts_int8", "a method that is not fp8"),
         ({**BLOCKS, "weight_block_size": [64, 64]}, "", "blocks of 64 x 64"),
         (BLOCKS, "--linear-backend marlin", "use --linear-backend cutlass"),
         (BLOCKS, "--moe-backend marlin", "use --moe-backend triton"),
@@ -110,7 +110,6 @@ def test_the_remedy_for_ranks_that_split_a_block_of_experts_works(tmp_path):
             "",
             "o_proj has a transform",
         ),
-        (modelopt("NVFP4", group_size=16), "", "modelopt_fp4"),
         (
             modelopt("MIXED_PRECISION", quantized_layers={"x": {"quant_algo": "MXFP8"}}),
             "",

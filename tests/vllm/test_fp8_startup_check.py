@@ -54,14 +54,14 @@ class TestProbes:
 
     @staticmethod
     def probe(worker, graph):
-        from vllm_mpk.engines.vllm.worker.fp8_kernels import probe_layers
+        from vllm_mpk.engines.vllm.worker.stock_kernels import probe_layers
 
         return probe_layers(worker.model_runner, graph)
 
     def test_right_scales_pass_however_the_weights_are_cut(self, worker, monkeypatch):
         whole = self.probe(worker, worker._decoder.graph)
         assert 0.01 < whole < probes.EXPERTS_LIMIT / 2  # The experts' rounding is all of it.
-        monkeypatch.setattr(probes, "_SLAB_ELEMENTS", 100 * 256)
+        monkeypatch.setattr("vllm_mpk.ir.tiled.SLAB_WEIGHTS", 100 * 256)
         assert self.probe(worker, worker._decoder.graph) == pytest.approx(whole, 1e-3)
 
     @pytest.mark.parametrize(
@@ -96,12 +96,12 @@ def test_an_engine_refuses_one_layers_wrong_scales(
     is_probed, change, figures, tmp_path, monkeypatch
 ):
     from vllm_mpk.engines.vllm.worker import worker  # noqa: I001 (it must patch vLLM first)
-    from vllm_mpk.engines.vllm.worker import fp8_kernels
+    from vllm_mpk.engines.vllm.worker import stock_kernels
 
     trace = worker.MpkWorker._trace
     monkeypatch.setattr(worker.MpkWorker, "_trace", lambda x: changed(trace(x), O_PROJ, change))
     if not is_probed:
-        monkeypatch.setattr(fp8_kernels, "probe_layers", lambda *_: 0.0)
+        monkeypatch.setattr(stock_kernels, "probe_layers", lambda *_: 0.0)
     path, _, _ = write(make_model(), tmp_path, "fp8-block")
     with pytest.raises(UnsupportedError, match=figures), running(path, **SHORT):
         pass

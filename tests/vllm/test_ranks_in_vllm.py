@@ -4,6 +4,7 @@ import re
 from contextlib import contextmanager, nullcontext
 
 import forking
+import four_bit_engines
 import pytest
 import torch
 import zmq
@@ -148,6 +149,18 @@ def test_sharded_fp8_weights_and_scales_match_on_two_ranks(form, tmp_path, monke
     unrounded = nullcontext() if ON_GPU else unrounded_activations()
     with unrounded, parallel(path, ranks=2, **options) as engine:
         assert_matches(engine, truth)
+
+
+@pytest.mark.parametrize("form", ["awq-64", pytest.param("nvfp4-modelopt", marks=pytest.mark.cpu)])
+def test_sharded_4_bit_weights_and_a_packed_head_match_on_two_ranks(form, tmp_path):
+    """Without Marlin and Humming, a GPU's workers have no kernel for the experts."""
+    model = make_model(num_key_value_heads=4) if ON_GPU else dense_and_experts()
+    path, _, truth = four_bit_engines.write(model, tmp_path, form)
+    in_16_bits = {"dtype": "bfloat16"} if form == "awq-64" and not ON_GPU else {}
+    mpk = {"pack_weights": form == "awq-64"}
+    with parallel(path, ranks=2, mpk=mpk, **in_16_bits) as engine:
+        four_bit_engines.assert_matches(engine, truth)
+        assert all(each["program"]["copied_bytes"] for each in statuses(engine))
 
 
 @pytest.mark.gpu

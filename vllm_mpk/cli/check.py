@@ -12,7 +12,7 @@ from rich.text import Text
 
 from vllm_mpk.cli.common import plain_console
 from vllm_mpk.engines.vllm.environment import use_cpu, use_quiet_loopback
-from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.errors import UnsupportedError, describe_bytes
 from vllm_mpk.runtime.cache import cache_folder
 from vllm_mpk.targets.gpus import KNOWN, Gpu, find_gpu
 
@@ -103,6 +103,13 @@ def _report(result: "DryRun", is_gpu_assumed: bool) -> dict[str, Any]:
         "gpu_assumed": is_gpu_assumed,
         **{key: round(gpu.floor_ms(size), 4) if runs else None for key, size in floors.items()},
         "program": result.programs[0].size if runs else None,
+        "copied_bytes": result.copied_bytes if runs else None,
+        "packing": result.packing
+        and {
+            "enabled": result.packing.is_on,
+            "copied_bytes": result.packing.copied_bytes,
+            "floor_ms_saved": round(gpu.floor_ms(result.packing.saved_bytes), 4),
+        },
         "fallbacks": result.fallbacks,
         "vllm_samples": result.without_bursts,
         "speculation": result.speculation,
@@ -114,6 +121,11 @@ def _describe(method: str, drafts: int, verification_only: str | None) -> str:
     return f"{method}, {drafts} drafts: {gets}"
 
 
+def _describe_packing(enabled: bool, copied_bytes: int, floor_ms_saved: float) -> str:
+    effect = f"{floor_ms_saved:.2f} ms off the floor, for {describe_bytes(copied_bytes)} on a GPU"
+    return f"on: it takes {effect}" if enabled else f"off: --mpk-pack-weights would take {effect}"
+
+
 def _table(report: dict[str, Any]) -> Table:
     rows = {
         "Model": [report["model"] or "not read"],
@@ -121,15 +133,20 @@ def _table(report: dict[str, Any]) -> Table:
         "GPU": [report["gpu"] + report["gpu_assumed"] * " (assumed: none was found; see --gpu)"],
     }
     if report["supported"]:
-        size = "{operators:,} operators in {tasks:,} tasks".format(**report["program"])
-        rows["Megakernel"] = [f"runs it: {size}"]
+        program = "{operators:,} operators in {tasks:,} tasks".format(**report["program"])
+        rows["Megakernel"] = [f"runs it: {program}"]
         if speculation := report["speculation"]:
             rows["Speculation"] = [_describe(**speculation)]
         unit = "round" if speculation else "token"
         floor = "{floor_ms:.2f} ms per {unit}, and {floor_ms_per_1000_positions:.3f} more"
         floor = floor.format(unit=unit, **report)
+        rows["Floor"] = [f"{floor} for each 1,000 tokens of context in the batch"]
+        if size := report["copied_bytes"]:
+            copy = f"{describe_bytes(size)} on a GPU, of 4-bit weights that cannot be read in place"
+            rows["Copy"] = [copy]
+        if packing := report["packing"]:
+            rows["Packing"] = [_describe_packing(**packing)]
         rows |= {
-            "Floor": [f"{floor} for each 1,000 tokens of context in the batch"],
             "Steps on stock": [f"{key}: {steps}" for key, steps in report["fallbacks"].items()],
             "Requests without bursts": report["vllm_samples"],
         }

@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import pad, silu
 
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.ir.formats import FP8_BLOCKS, FP8_MAX
+from vllm_mpk.ir.formats import FP8_BLOCKS, FP8_MAX, Fp8
 from vllm_mpk.ir.graph import AttentionShape, Graph, Weight
 from vllm_mpk.ir.tiled import slabs
 from vllm_mpk.ops.body import ceil_div
@@ -20,6 +20,9 @@ from vllm_mpk.ops.linear import Project
 
 # Rounding to 16 bits moves a probe and its result by at most 0.4% each.
 EXACT_LIMIT = 0.03
+# Stock may round a 4-bit code's product with its scale to bfloat16 before it subtracts the zero
+# point's. Beside an outlier that moves a sum by 1%, and a wrong code or scale by far more.
+FOUR_BIT_LIMIT = 0.1
 # Experts round once more, between their GEMMs. That moves a value by 2.6%, and at most by 6.25%.
 EXPERTS_LIMIT = 0.1
 
@@ -50,7 +53,8 @@ def probe_projection(
         # A sum may cancel, so its usual size counts too.
         size = ours.abs() + terms.norm(dim=-1) + torch.finfo(graph.dtype).tiny
         errors.append(((results[outputs] - ours).abs() / size).max())
-    return _require(module_of(weight), torch.stack(errors), EXACT_LIMIT)
+    limit = EXACT_LIMIT if isinstance(weight.format, Fp8) else FOUR_BIT_LIMIT
+    return _require(module_of(weight), torch.stack(errors), limit)
 
 
 def probe_experts(

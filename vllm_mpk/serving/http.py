@@ -77,7 +77,7 @@ async def _require_possible(flip: Flip, engines: Engines) -> None:
         return  # A roll-back waits for nothing.
     status = _combine(await engines(None))
     if flip.enabled and (cause := status["declined"]):
-        message = f"The megakernel was declined at start-up: {cause}"
+        message = f"The megakernel was declined: {cause}"
         raise HTTPException(HTTPStatus.CONFLICT, message)
     if flip.if_flips is not None and len(flip.if_flips) != len(status["engines"]):
         message = f"if_flips needs a count for each of the {len(status['engines'])} engines"

@@ -93,6 +93,17 @@ class Supervisor:
             self.rounds = None
             self._program["speculation"].update(verification_only=cause, round=None)
 
+    def withdraw(self, cause: str | None) -> None:
+        """Leaves all later steps to stock, if any process has a cause. All must call it."""
+        if cause := self.agree(cause):
+            self.logger.error("Serving on stock %s from now on: %s.", self.engine, cause)
+            self.declined, self.enabled = cause, False
+
+    def note_copies(self, sizes: Mapping[str, int]) -> None:
+        """Takes the bytes of each kind of copy of the weights, for the status."""
+        if sizes:
+            self._program["copied_bytes"] = dict(sizes)
+
     @property
     def decoders(self) -> list[Decoder]:
         return [x for x in (self.decoder, self.rounds) if x]
@@ -135,13 +146,13 @@ class Supervisor:
         return decoder, figures
 
     def probe(self, probe_layers: Callable[[Graph], float]) -> None:
-        """Runs the start-up check's probes of the layers that are in FP8."""
+        """Runs the start-up check's probes of the quantised layers."""
         assert self.decoder is not None
         with self.declining():
             started, error = time.monotonic(), probe_layers(self.decoder.graph)
             self._program["fp8_check"] = {"probes": round(error, 4)}
             self.logger.info(
-                "The probes of FP8 layers passed in %.1f s. Worst error against stock: %.4f",
+                "The probes of quantised layers passed in %.1f s. Worst error against stock: %.4f",
                 time.monotonic() - started,
                 error,
             )
@@ -250,7 +261,7 @@ class Supervisor:
         if not isinstance(enabled, bool):
             raise TypeError(f"mpk_enable takes True or False, not {enabled!r}")
         if enabled and self.declined:
-            raise UnsupportedError(f"the megakernel was declined at start-up: {self.declined}")
+            raise UnsupportedError(f"the megakernel was declined: {self.declined}")
         if if_flips is None:
             self._configured = enabled
         elif if_flips != self._flips:

@@ -23,13 +23,17 @@ if TYPE_CHECKING:
 class CompiledDecoder:
     """It follows the model: each call decodes with the model as it is when the call starts."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, pack_weights: bool = False) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"compile takes a torch.nn.Module, not {type(model).__name__}")
+        if not isinstance(pack_weights, bool):
+            raise TypeError(f"pack_weights must be True or False, not {pack_weights!r}")
         is_transformers = isinstance(model, PreTrainedModel)
         self._model: Model = CausalLm(model) if is_transformers else OwnDecoder(model)
         self._model.require_supported()
         self._snapshot = Snapshot(self._model)
+        if pack_weights:
+            self._snapshot.pack()
         self._runner = Runner(self._model, self._snapshot)
         self._lock = threading.RLock()  # It keeps the snapshot and the runner a pair.
 
@@ -73,7 +77,9 @@ class CompiledDecoder:
             if changes := self._snapshot.watch.changes():
                 try:
                     snapshot = Snapshot(self._model)
-                    if snapshot.signature.program != self._snapshot.signature.program:
+                    if self._snapshot.packed:
+                        snapshot.pack(self._snapshot)
+                    if snapshot.program != self._snapshot.program:
                         self._runner = Runner(self._model, snapshot)
                 except UnsupportedError as error:
                     raise UnsupportedError(

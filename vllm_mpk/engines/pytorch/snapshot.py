@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from vllm_mpk.engines.pytorch.models import Model
+from vllm_mpk.engines.pytorch.packing import PackedCopies
 from vllm_mpk.engines.pytorch.watch import Watch
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.graph import Graph, Node, Weight
@@ -27,14 +28,26 @@ class Snapshot:
         self._sources = traced.weights
         self._copies = _readable_copies(traced, list(self.signature.weights))
         self.graph = replace(traced, weights=traced.weights | self._copies)
+        self.program = self.signature.program
+        self.packed: PackedCopies | None = None
 
         self.vocabulary = min(x.table.size for x in traced.nodes if isinstance(x, Embed))
         self._rope_tables = [x.table for x in traced.nodes if isinstance(x, Angles) and x.table]
+
+    def pack(self, earlier: "Snapshot | None" = None) -> None:
+        """The earlier snapshot's copies serve again if the weights are where they were."""
+        is_same = earlier and earlier.signature.weights == self.signature.weights
+        reused = earlier.packed if earlier and is_same and not self._copies else None
+        self.packed = reused or PackedCopies()
+        self.graph = self.packed.pack(self.graph)
+        self.program = _Signature(self.graph).program
 
     def refresh_copies(self) -> None:
         """A weight may have been changed in place, which leaves no sign."""
         for name, copy in self._copies.items():
             copy.copy_(self._sources[name])
+        if self.packed:
+            self.packed.refresh()
 
     def reach(self, wanted: int) -> int:
         """Returns how many of the wanted positions the model's RoPE tables have."""

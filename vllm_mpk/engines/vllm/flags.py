@@ -7,7 +7,7 @@ from typing import Any
 import vllm.envs
 
 from vllm_mpk.engines.vllm import releases
-from vllm_mpk.engines.vllm.settings import WORKER, Settings
+from vllm_mpk.engines.vllm.settings import PACK_FLAG, WORKER, Settings
 from vllm_mpk.serving.flags import add_group, take_settings
 
 MIDDLEWARE = "vllm_mpk.engines.vllm.api_server.middleware.MpkMiddleware"
@@ -28,6 +28,12 @@ def add_flags(parser: argparse.ArgumentParser, has_executor: bool) -> None:
         help="The most tokens that one launch decodes for a request; 1 turns bursts off. With "
         "speculation it counts rounds. By default a burst is just long enough to hide vLLM's "
         "host loop.",
+    )
+    group.add_argument(
+        PACK_FLAG,
+        action=argparse.BooleanOptionalAction,
+        help="Decode from a lossless 12-bit copy of the bfloat16 weights. It takes three quarters "
+        "as much memory again, which the KV cache loses. `vllm-mpk check` gives the figures.",
     )
 
 

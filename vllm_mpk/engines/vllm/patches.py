@@ -62,7 +62,7 @@ def count_bursts_in_iteration_details() -> None:
 
 @functools.cache
 def allow_quantized_float32() -> None:
-    """vLLM's FP8 kernels need a 16-bit model, but their stand-ins on a CPU do not."""
+    """vLLM's quantised kernels need a 16-bit model, but their stand-ins on a CPU do not."""
     import torch
     from vllm.config import VllmConfig
 
@@ -89,6 +89,17 @@ def sample_from_model_state(model: Any, state: Any) -> None:
 def draft_in_the_kernel(runner: Any) -> None:
     """The runner always asks its speculator for the next drafts."""
     runner.speculator.propose = _around(runner.speculator.propose, runner.drafts_or)
+
+
+def before_loading_weights(model: Any, notify: Callable[[], None]) -> None:
+    """Trainers call a model's `load_weights` themselves, so the worker would not hear of it."""
+
+    def load(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        notify()
+        return stock(*args, **kwargs)
+
+    if hasattr(model, "load_weights"):
+        model.load_weights = _around(model.load_weights, load)
 
 
 def _around(stock: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:

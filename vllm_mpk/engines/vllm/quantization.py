@@ -1,7 +1,7 @@
 """Declines the quantisation that a configuration already shows to be unreadable.
 
 This saves loading the weights, and `check` has no kernels to load them for. Whatever passes here is
-judged again by its tensors, in worker/quantized.py.
+judged again by its tensors, in worker/quantized.py and worker/four_bit.py.
 """
 
 from collections.abc import Iterator
@@ -11,6 +11,17 @@ import torch
 
 _ONLINE = ("online", "fp8_per_tensor", "fp8_per_channel", "fp8_per_block")
 _MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "FP8_BLOCK_SCALES")
+_MODELOPT_FP4 = ("NVFP4", "W4A16_NVFP4")
+_INTEGER_METHODS = (
+    "gptq",
+    "auto_gptq",
+    "gptq_marlin",
+    "awq",
+    "auto_awq",
+    "awq_marlin",
+    "moe_wna16",
+)
+_INTEGER_GROUPS = (-1, None, 32, 64)  # Any multiple of 128 will do too.
 _REPACKING = ("marlin", "humming")
 _WEIGHT_ONLY = "weight-only FP8, which vLLM repacks for Marlin or Humming"
 
@@ -21,8 +32,24 @@ def causes(config: Any) -> Iterator[str]:
         return
     if forms := sorted(set(_unreadable_forms(method, settings))):
         yield f"the model uses quantization ({method}) with {' and '.join(forms)}"
-    else:
+    elif _has_fp8(method, settings):
         yield from _backend_causes(config)
+
+
+def is_w4a16(config: Any) -> bool:
+    """Says whether all that is quantised are integer weights. The forms must be readable."""
+    method, settings = config.model_config.quantization, config.quant_config
+    if getattr(settings, "online_quantization_config", None):
+        return False
+    if method == "compressed-tensors":
+        return all(x["weights"].type == "int" for x in settings.target_scheme_map.values())
+    return method in _INTEGER_METHODS
+
+
+def _has_fp8(method: str, settings: Any) -> bool:
+    if method == "compressed-tensors":
+        return any(x["weights"].num_bits == 8 for x in settings.target_scheme_map.values())
+    return method in ("fp8", "modelopt", "modelopt_mixed", *_ONLINE)
 
 
 def _unreadable_forms(method: str, settings: Any) -> Iterator[str]:
@@ -35,13 +62,15 @@ def _unreadable_forms(method: str, settings: Any) -> Iterator[str]:
     elif method == "compressed-tensors":
         for scheme in settings.target_scheme_map.values():
             yield from _compressed_tensors_forms(scheme["weights"], scheme["input_activations"])
-    elif method in ("modelopt", "modelopt_mixed"):
+    elif method in _INTEGER_METHODS:
+        yield from _gptq_and_awq_forms(settings)
+    elif method in ("modelopt", "modelopt_mixed", "modelopt_fp4"):
         by_layer = getattr(settings, "quantized_layers", {}).values()
         for algorithm in [x["quant_algo"].upper() for x in by_layer] or [settings.quant_method]:
-            if algorithm not in _MODELOPT_FP8:
+            if algorithm not in _MODELOPT_FP8 + _MODELOPT_FP4:
                 yield _WEIGHT_ONLY if algorithm == "W8A16_FP8" else f"weights in {algorithm}"
-    else:
-        yield "a method that is not fp8, compressed-tensors or ModelOpt's FP8"
+    elif method not in ("mxfp4", "gpt_oss_mxfp4"):
+        yield "a method that is not fp8, gptq, awq, mxfp4, compressed-tensors or ModelOpt"
         return
     if arguments := getattr(online, "args", None):
         targets = getattr(arguments, "targets", None) or {}
@@ -54,8 +83,35 @@ def _block_forms(block: list[int] | None) -> Iterator[str]:
         yield f"scales for blocks of {' x '.join(map(str, block))}, not of 128 x 128"
 
 
+def _gptq_and_awq_forms(settings: Any) -> Iterator[str]:
+    """GPTQ's `dynamic` rules give some layers other settings."""
+    base = {"bits": settings.weight_bits, "group_size": settings.group_size}
+    base["desc_act"] = getattr(settings, "desc_act", False)
+    rules: list[Any] = [{}, *getattr(settings, "dynamic", {}).values()]
+    for rule in rules:
+        own = base | (rule or {})
+        yield from _integer_forms(own["bits"], own["group_size"], own["desc_act"])
+
+
+def _integer_forms(bits: int, group: int | None, is_reordered: bool) -> Iterator[str]:
+    if bits != 4:
+        yield f"{bits}-bit int weights"
+    elif group not in _INTEGER_GROUPS and (group or 0) % 128:
+        yield f"scales for groups of {group} weights"
+    elif is_reordered and group not in (-1, None):
+        yield "groups in the order of the activations (desc_act, or actorder: group)"
+
+
 def _compressed_tensors_forms(weights: Any, activations: Any) -> Iterator[str]:
-    if (weights.type, weights.num_bits) != ("float", 8):
+    if weights.type == "int":
+        is_reordered = weights.actorder in ("group", "dynamic")
+        yield from _integer_forms(weights.num_bits, weights.group_size, is_reordered)
+        if weights.num_bits == 4 and activations is not None:
+            yield f"4-bit int weights and {activations.num_bits}-bit activations"
+    elif weights.num_bits == 4:
+        if (weights.strategy, weights.group_size) not in (("tensor_group", 16), ("group", 32)):
+            yield "4-bit float weights that are neither NVFP4 nor MXFP4"
+    elif weights.num_bits != 8:
         yield f"{weights.num_bits}-bit {weights.type} weights"
     elif weights.strategy not in ("tensor", "channel", "block"):
         yield f"scales for groups of {weights.group_size} weights"

@@ -7,6 +7,7 @@ from vllm_mpk import _C
 
 WORKER = "vllm_mpk.engines.vllm.worker.worker.MpkWorker"
 SCHEDULER = "vllm_mpk.engines.vllm.engine_core.scheduler.MpkScheduler"
+PACK_FLAG = "--mpk-pack-weights"
 _KEY = "mpk"
 
 
@@ -16,10 +17,11 @@ class Settings:
     base_scheduler: str | None = None
     max_burst: int | None = None
     force: bool = False
+    pack_weights: bool = False
 
     def __post_init__(self) -> None:
-        for name, value in {"fallback": self.fallback, "force": self.force}.items():
-            if not isinstance(value, bool):
+        for name in ("fallback", "force", "pack_weights"):
+            if not isinstance(value := getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
         cap = self.max_burst
         if cap is not None and (type(cap) is not int or not 1 <= cap <= _C.MAX_BURST):
@@ -61,6 +63,7 @@ def engine_args(
     fallback: bool = False,
     force: bool = False,
     max_burst: int | None = None,
+    pack_weights: bool = False,
     scheduler_cls: str | type | None = None,
     additional_config: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
@@ -70,8 +73,12 @@ def engine_args(
         fallback: Serve on stock vLLM, and say why, where start-up would otherwise be refused.
         force: Take the megakernel for every step that it can run, even where stock is faster.
         max_burst: The most tokens that one launch decodes for a request; 1 turns bursts off.
+        pack_weights: Decode from a lossless 12-bit copy of the bfloat16 weights, which takes three
+            quarters as much memory again.
         scheduler_cls: Your own scheduler class or its qualified name. The plugin extends it.
         additional_config: Your own `additional_config`. The plugin adds its settings to a copy.
     """
-    settings = Settings(fallback=fallback, max_burst=max_burst, force=force)
+    settings = Settings(
+        fallback=fallback, max_burst=max_burst, force=force, pack_weights=pack_weights
+    )
     return settings.engine_args(scheduler_cls, settings.added_to(additional_config))

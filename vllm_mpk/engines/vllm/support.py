@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import torch
 import vllm
 from vllm.platforms import current_platform
 
 from vllm_mpk import _C
 from vllm_mpk.engines.vllm import patches, quantization, releases
-from vllm_mpk.engines.vllm.settings import SCHEDULER
+from vllm_mpk.engines.vllm.settings import PACK_FLAG, SCHEDULER, Settings
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.decoder import require_dtype
 from vllm_mpk.serving import flags
@@ -67,8 +68,13 @@ def num_drafts(config: Any) -> int:
 
 
 def is_quantized(config: Any) -> bool:
-    """Stock then rounds activations or queries to FP8."""
     return bool(config.quant_config) or config.cache_config.cache_dtype in FP8_KV_DTYPES
+
+
+def may_round_activations(config: Any) -> bool:
+    """Stock rounds activations or queries to FP8 or less, unless only weights are integers."""
+    has_fp8_kv = config.cache_config.cache_dtype in FP8_KV_DTYPES
+    return has_fp8_kv or (bool(config.quant_config) and not quantization.is_w4a16(config))
 
 
 def has_layerwise_connector(config: Any) -> bool:
@@ -117,6 +123,8 @@ def _config_causes(config: Any) -> Iterator[str]:
         yield from _speculation_causes(config)
     yield from quantization.causes(config)
     yield from kv_dtype_causes(config.cache_config.cache_dtype, model.dtype)
+    if Settings.of(config).pack_weights and model.dtype != torch.bfloat16:
+        yield f"{PACK_FLAG} takes only bfloat16 weights, and the model's dtype is {model.dtype}"
     if model.runner_type != "generate":
         yield f"the model is a {model.runner_type} model, which does not decode"
     features = {
@@ -220,7 +228,7 @@ def use_cpu_defaults(engine: Any) -> None:
     engine.enforce_eager = True
     engine.compilation_config.custom_ops = ["none"]
     if engine.dtype == "auto":
-        engine.dtype = "float32"
+        engine.dtype = "bfloat16" if Settings.of(engine).pack_weights else "float32"
     patches.allow_quantized_float32()
     if engine.kv_cache_memory_bytes is None:
         engine.kv_cache_memory_bytes = 1 << 30

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_mpk import _C
 from vllm_mpk.compiler import compile_programs
@@ -13,10 +13,18 @@ from vllm_mpk.engines.vllm.offline.meta_model import Traced, serve_config, trace
 from vllm_mpk.engines.vllm.settings import Settings
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.graph import Graph
+from vllm_mpk.ir.packed import PACKED
+from vllm_mpk.runtime.packing import PackedWeights
 from vllm_mpk.runtime.tunings import load_tuning
 from vllm_mpk.serving.path_choice import REASONS
 from vllm_mpk.targets import target_for
 from vllm_mpk.targets.gpus import Gpu
+
+
+class Packing(NamedTuple):
+    is_on: bool
+    copied_bytes: int
+    saved_bytes: int  # A step reads this much less, if every matrix packs well.
 
 
 @dataclass
@@ -28,6 +36,9 @@ class DryRun:
     programs: list[Program] = field(default_factory=list)
     weight_bytes: int = 0  # One row reads these, on one rank of each pipeline stage.
     position_bytes: int = 0
+    # These are of the worker that has the most. Packing's figures are there even while it is off.
+    copied_bytes: int = 0
+    packing: Packing | None = None
     fallbacks: dict[str, str] = field(default_factory=dict)  # These steps would run on stock.
     without_bursts: list[str] = field(default_factory=list)  # vLLM samples these requests.
     speculation: dict[str, Any] | None = None  # It has the keys that the status has.
@@ -44,24 +55,31 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
         result.causes = list(support.causes(config, (gpu.name, gpu.capability)))
         if result.causes:
             return result
-        stages = trace_on_meta(config)
+        plain = trace_on_meta(config)
+        packed, packed_bytes = _packed(plain)
+        stages = packed if Settings.of(config).pack_weights else plain
         for traced in itertools.chain(*stages):
             result.programs += _compiled(traced.step, config, gpu)
     except UnsupportedError as cause:
         result.causes.append(str(cause))
         return result
-    graphs = [first.step for first, *_ in stages]
+    has_rounds = False
     if speculation := config.speculative_config:
         (ranks,) = stages
         why = _add_rounds(result, ranks, config)
-        graphs = graphs if why else [x.round for x in ranks[:1] if x.round]
+        has_rounds = not why
         drafts = speculation.num_speculative_tokens
         result.speculation = {
             "method": speculation.method,
             "drafts": drafts,
             "verification_only": why,
         }
-    result.weight_bytes = sum(graph.weight_bytes for graph in graphs)
+    graphs = _leading_graphs(stages, has_rounds)
+    result.weight_bytes = _weight_bytes(graphs)
+    result.copied_bytes = max(x.copied_bytes for x in itertools.chain(*stages))
+    if packed_bytes:
+        before, after = (_weight_bytes(_leading_graphs(x, has_rounds)) for x in (plain, packed))
+        result.packing = Packing(stages is packed, packed_bytes, before - after)
     if support.has_wider_head(config):  # vLLM reads the head, in the same step.
         model, shards = config.model_config, config.parallel_config.tensor_parallel_size
         head = model.get_vocab_size() * model.get_hidden_size() // shards
@@ -70,6 +88,30 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
     result.fallbacks = {reason: REASONS[reason] for reason in _reasons(config)}
     result.without_bursts = list(_without_bursts(config, result.speculation))
     return result
+
+
+def _packed(stages: list[list[Traced]]) -> tuple[list[list[Traced]], int]:
+    """Returns the graphs with packed weights, and the most that a worker's copies take."""
+    sizes = [0]
+
+    def pack(traced: Traced) -> Traced:
+        if not PACKED.suits(traced.step.dtype):
+            return traced
+        copies = PackedWeights()
+        step, whole = copies.pack(traced.step), traced.round and copies.pack(traced.round)
+        sizes.append(copies.bytes)
+        return traced._replace(step=step, round=whole)
+
+    return [list(map(pack, ranks)) for ranks in stages], max(sizes)
+
+
+def _leading_graphs(stages: list[list[Traced]], has_rounds: bool) -> list[Graph]:
+    """Returns what the first rank of each stage runs."""
+    return [first.round if has_rounds and first.round else first.step for first, *_ in stages]
+
+
+def _weight_bytes(graphs: list[Graph]) -> int:
+    return sum(graph.weight_bytes for graph in graphs)
 
 
 def _compiled(graph: Graph, config: Any, gpu: Gpu) -> list[Program]:

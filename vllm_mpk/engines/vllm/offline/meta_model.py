@@ -15,11 +15,13 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_mpk.engines.vllm.flags import add_serve_flags
 from vllm_mpk.engines.vllm.support import verification_only_causes
+from vllm_mpk.engines.vllm.worker import four_bit
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.trace_patches import TracePatches
 from vllm_mpk.ir.graph import Graph
 
 _GPU_ONLY = {"enable_sleep_mode": False, "enable_cumem_allocator": False, "device_ids": None}
+_WEIGHTS = ("weight", "w13_weight")
 
 
 class Traced(NamedTuple):
@@ -28,6 +30,7 @@ class Traced(NamedTuple):
     step: Graph
     round: Graph | None = None  # It is a whole speculative round.
     verification_only: str | None = None  # This says why a server with a drafter has no `round`.
+    copied_bytes: int = 0  # The 4-bit weights that cannot be read in place take these.
 
 
 def serve_config(arguments: Sequence[str]) -> Any:
@@ -98,6 +101,8 @@ class _WithoutValues(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.Tensor.__bool__, torch.allclose) and args[0].is_meta:
             return True
+        if func is torch.isnan:
+            return torch.zeros((), dtype=torch.bool, device="cpu")
         if func is torch.unique:
             return args[0][:1]
         if func is torch.distributed.all_reduce:
@@ -106,11 +111,11 @@ class _WithoutValues(TorchFunctionMode):
 
 
 def _finish_loading(model: torch.nn.Module) -> None:
-    """Has vLLM quantise, transpose and pad its FP8 weights, as it does once they have loaded."""
+    """Has vLLM quantise, transpose and repack its weights, as it does once they have loaded."""
     with _WithoutValues():
         for module in model.modules():
             method = getattr(module, "quant_method", None)
-            has_weights = hasattr(module, "weight") or hasattr(module, "w13_weight")
+            has_weights = four_bit.of(module) or any(hasattr(module, x) for x in _WEIGHTS)
             if method and has_weights and not type(method).__name__.startswith("Unquantized"):
                 method.process_weights_after_loading(module)
 
@@ -128,6 +133,14 @@ def _build(vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Mo
 
 
 def _build_and_trace(config: Any) -> Traced:
+    with (layers := four_bit.FourBitLayers()).loading():
+        model, traced = _trace_target_and_drafter(config)
+    if not traced.round:
+        layers.release_all_but(model)
+    return traced._replace(copied_bytes=layers.copied_bytes)
+
+
+def _trace_target_and_drafter(config: Any) -> tuple[torch.nn.Module, Traced]:
     from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 
     from vllm_mpk.engines.vllm.worker.trace import trace_model
@@ -135,17 +148,17 @@ def _build_and_trace(config: Any) -> Traced:
     try:
         model = _build(config, config.model_config)
         if not config.speculative_config:
-            return Traced(trace_model(model, config))
+            return model, Traced(trace_model(model, config))
         from vllm_mpk.engines.vllm.offline import meta_drafter
 
         meta_drafter.ask_for_aux_states(model, config.speculative_config)
         step = trace_model(model, config)
         if cause := next(verification_only_causes(config), None):
-            return Traced(step, verification_only=cause)
+            return model, Traced(step, verification_only=cause)
         try:
-            return Traced(step, meta_drafter.build_and_trace(model, config, _build))
+            return model, Traced(step, meta_drafter.build_and_trace(model, config, _build))
         except UnsupportedError as error:
-            return Traced(step, verification_only=str(error))
+            return model, Traced(step, verification_only=str(error))
     finally:  # A later model would be given these meta tables, and would repeat these names.
         _ROPE_DICT.clear()
         config.compilation_config.static_forward_context.clear()

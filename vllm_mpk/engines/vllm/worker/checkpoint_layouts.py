@@ -21,6 +21,11 @@ import torch
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.formats import FP8
 
+_ROLES = (
+    ("qweight", "weight_packed", "weight"),
+    ("scales", "weight_scale"),
+    ("qzeros", "weight_zero_point"),
+)
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # These hold a word's eight outputs.
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _SYMMETRIC_ZERO, _EXPONENT_BIAS = 8, 127
@@ -51,24 +56,25 @@ class Stored(NamedTuple):
         return (table[codes.int()] * scales).flatten(-2)
 
 
-def values_name(tensors: Tensors) -> str | None:
-    """Names the tensor that has several weights to an element, if there is one."""
-    present = (x for x in ("qweight", "weight_packed", "weight") if x in tensors)
-    return next((x for x in present if tensors[x].dtype in (torch.int32, torch.uint8)), None)
+def roles(tensors: Tensors) -> tuple[torch.Tensor | None, ...]:
+    """Returns the values, if those have several weights to an element, the scales and the zeros."""
+    values, scales, zeros = (
+        next((tensors[x] for x in names if x in tensors), None) for names in _ROLES
+    )
+    is_packed = values is not None and values.dtype in (torch.int32, torch.uint8)
+    return values if is_packed else None, scales, zeros
 
 
 def read(tensors: Tensors, inputs: int) -> Stored:
     """The names have no prefix. An UnsupportedError's message is to follow the layer's name."""
-    name = str(values_name(tensors))
-    values, scales = tensors[name], tensors.get("scales", tensors.get("weight_scale"))
-    zeros = tensors.get("qzeros", tensors.get("weight_zero_point"))
-    if scales is None:
-        raise UnsupportedError(f"has no scales beside its {name}")
+    values, scales, zeros = roles(tensors)
+    if values is None or scales is None:
+        raise UnsupportedError("has no 4-bit values with scales")
     if scales.dtype == torch.uint8:
         stored = Stored("mxfp4", _own(values), _own(scales))
     elif scales.dtype == FP8:
         stored = Stored("nvfp4", _own(values), _own(scales), None, _global_scale(tensors, values))
-    elif name != "qweight" or values.dtype == torch.uint8:
+    elif "qweight" not in tensors or values.dtype == torch.uint8:
         zeros = None if zeros is None else nibbles(zeros.mT).mT
         stored = Stored("int4", _own(values).view(torch.uint8), _own(scales), zeros)
     elif values.shape[-2] == inputs and zeros is not None:
@@ -79,7 +85,7 @@ def read(tensors: Tensors, inputs: int) -> Stored:
     has_zeros_for_each = stored.zeros is None or stored.zeros.shape == stored.scales.shape
     if stored.values.shape != (*outputs, inputs / 2) or inputs % groups or not has_zeros_for_each:
         raise UnsupportedError(
-            f"has a {name} of shape {list(values.shape)} and scales of shape "
+            f"has values of shape {list(values.shape)} and scales of shape "
             f"{list(scales.shape)}, which are not 4-bit weights for {inputs} inputs"
         )
     return stored

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from vllm_mpk.engines.vllm.worker import quantized
+from vllm_mpk.engines.vllm.worker import four_bit, quantized
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.specs import GateOrder, MoESpec
-from vllm_mpk.ops.dequantize import Quantized
 from vllm_mpk.ops.experts import choose_experts, run_experts
 
 ORDERS = {  # Each back end leaves `w13_weight` in its own order.
@@ -33,36 +32,32 @@ def is_experts(layer: Any) -> bool:
     return hasattr(layer, "routed_experts")
 
 
-def plain_forward(layer: Any, run_fp8: Callable[..., torch.Tensor] | None = None) -> Any:
-    """Returns what computes `vllm.moe_forward`, or with a shared expert `vllm.moe_forward_shared`.
+def plain_forward(layer: Any) -> Any:
+    """Returns what computes `vllm.moe_forward`, or `moe_forward_shared` with a shared expert."""
+    describe(layer)  # Its refusals come first, since they name the remedy.
+    experts, matrices = layer.routed_experts, quantized.expert_weights(layer)
 
-    `run_fp8` takes the arguments of `run_experts`, with quantised weights.
-    """
-    spec, experts = describe(layer), layer.routed_experts
-    fp8 = quantized.expert_weights(layer)
-    run: Callable[..., torch.Tensor] = (run_fp8 or _run_dequantized) if fp8 else run_experts
-    gate_up, down = fp8 or (experts.w13_weight, experts.w2_weight)
+    def run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, spec: MoESpec) -> Any:
+        if not matrices:
+            return run_experts(x, ids, weights, experts.w13_weight, experts.w2_weight, spec)
+        gate_up, down = (matrix.dequantized(x.dtype) for matrix in matrices)
+        return run_experts(x, ids, weights, gate_up, down, spec)
+
+    return routed_forward(layer, run)
+
+
+def routed_forward(layer: Any, run: Callable[..., torch.Tensor]) -> Any:
+    """`run` takes the inputs, the chosen experts, their weights and the layer's `MoESpec`."""
+    spec = describe(layer)
 
     def forward(x: torch.Tensor, logits: torch.Tensor, shared_input: Any, *_: Any) -> Any:
         if layer.gate is not None:
             logits, _bias = layer.gate(x)
         weights, ids = choose_experts(logits, spec)
-        routed, shared = run(x, ids, weights, gate_up, down, spec), layer.shared_experts
+        routed, shared = run(x, ids, weights, spec), layer.shared_experts
         return (shared._layer(shared_input), routed) if shared else routed
 
     return forward
-
-
-def _run_dequantized(
-    x: torch.Tensor,
-    ids: torch.Tensor,
-    weights: torch.Tensor,
-    gate_up: Quantized,
-    down: Quantized,
-    spec: MoESpec,
-) -> torch.Tensor:
-    matrices = gate_up.dequantized(x.dtype), down.dequantized(x.dtype)
-    return run_experts(x, ids, weights, *matrices, spec)
 
 
 def _gate_order(name: str, method: Any) -> GateOrder:
@@ -85,7 +80,8 @@ def describe(layer: Any) -> MoESpec:
     for (role, known), part in zip(_PLAIN.items(), (layer, experts), strict=True):
         if type(part).__name__ not in known:
             raise UnsupportedError(f"{name} has {type(part).__name__} as its {role}")
-    gate_order = _gate_order(name, experts.quant_method)
+    # A copy of 4-bit experts has the order in which vLLM loads them.
+    gate_order = GateOrder() if four_bit.of(experts) else _gate_order(name, experts.quant_method)
     swiglu = experts.swiglu_limit, experts.swiglu_alpha, experts.swiglu_beta
     # Only the plain routers are sure to have these settings. The experts keep a copy of them.
     router = type(layer.router).__name__

@@ -1,5 +1,6 @@
-"""Finds FP8 weights among vLLM's live tensors, and spells their layers as plain projections.
+"""Finds each quantised layer's weights, and spells the layer as a plain projection.
 
+4-bit weights were followed as they loaded, in four_bit.py. FP8 ones are among vLLM's live tensors.
 Every FP8 kernel that vLLM runs on Hopper with FP8 activations leaves one of these layouts:
 
 | Scales              | Values                                     | Scales' shape              |
@@ -22,6 +23,7 @@ from torch import nn
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from vllm_mpk.engines.vllm.worker import four_bit
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.dequantize import Quantized
 
@@ -43,13 +45,23 @@ class PlainProjection(NamedTuple):
 def projections(model: nn.Module) -> Iterator[tuple[Any, Quantized]]:
     """Yields each quantised projection or LM head with its weight, or declines one by name."""
     for name, layer in model.named_modules():
-        if isinstance(layer, LinearBase | ParallelLMHead) and not _is_plain(layer, "weight"):
+        if not isinstance(layer, LinearBase | ParallelLMHead):
+            continue
+        if followed := four_bit.of(layer):
+            _require_no_transform(name, layer)
+            yield layer, followed.weight(name)
+        elif not _is_plain(layer, "weight"):
             yield layer, _projection(name, layer)
 
 
 def expert_weights(layer: Any) -> tuple[Quantized, Quantized] | None:
     """Returns the gate-up and down weights of a layer of experts, if those are quantised."""
     experts = layer.routed_experts
+    if followed := four_bit.of(experts):
+        gate_up, down = (
+            followed.weight(f"{layer.layer_name}.{x}weight", x) for x in ("w13_", "w2_")
+        )
+        return gate_up, down
     if _is_plain(experts, "w13_weight"):
         return None
     # A rank's part of an expert may end inside a block. vLLM then cuts the blocks smaller.
@@ -78,9 +90,10 @@ def _is_plain(layer: Any, weight: str) -> bool:
 def _projection(name: str, layer: Any) -> Quantized:
     values, scales = _values_and_scales(name, layer, "weight", "--linear-backend cutlass")
     _require_no_transform(name, layer)
+    _require_known_tensors(name, layer)
     block = getattr(layer, "weight_block_size", None)
     rows = values if block else values.t()  # `recognize` checks the strides, which tell a square.
-    outputs, inputs = sum(layer.logical_widths), _input_size(layer)
+    outputs, inputs = sum(layer.logical_widths), four_bit.input_size(layer)
     if not (0 <= len(rows) - outputs < 128 and 0 <= rows.shape[1] - inputs < 16):
         raise UnsupportedError(
             f"{name} has a weight of shape {list(values.shape)}, "
@@ -89,12 +102,6 @@ def _projection(name: str, layer: Any) -> Quantized:
     if not block and scales.shape in ((len(rows),), (len(rows), 1)):
         scales = scales.view(-1, 1)[:outputs]
     return Quantized.recognize(name, rows[:outputs, :inputs], scales, block)
-
-
-def _input_size(layer: Any) -> int:
-    if isinstance(layer, ParallelLMHead):
-        return layer.embedding_dim
-    return getattr(layer, "input_size_per_partition", layer.input_size)
 
 
 def _values_and_scales(
@@ -112,10 +119,13 @@ def _values_and_scales(
 
 
 def _require_no_transform(name: str, layer: Any) -> None:
-    """A rotation of the inputs or outputs wraps the layer's method, and adds its own tensors."""
+    """A rotation of the inputs or outputs wraps the layer's method."""
     if hasattr(layer.quant_method, "quant_method"):
         method = type(layer.quant_method).__name__
         raise UnsupportedError(f"{name} has a transform around its quantized weight ({method})")
+
+
+def _require_known_tensors(name: str, layer: Any) -> None:
     members = vars(layer) | layer._parameters | layer._buffers | layer._modules
     held = {key for key, x in members.items() if isinstance(x, torch.Tensor | nn.Module)}
     if unknown := sorted(held - _KNOWN_TENSORS):

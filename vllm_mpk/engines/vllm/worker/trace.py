@@ -15,7 +15,7 @@ from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 
 from vllm_mpk.engines.vllm.support import has_wider_head
-from vllm_mpk.engines.vllm.worker import experts, quantized, ranks
+from vllm_mpk.engines.vllm.worker import experts, four_bit, quantized, ranks
 from vllm_mpk.engines.vllm.worker.kv_scales import fp8_kv_scales
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.trace import Forward, trace
@@ -97,7 +97,7 @@ def trace_in_vllm(
 
 @contextmanager
 def _plain_forms(model: nn.Module) -> Iterator[None]:
-    """Takes LoRA's wrappers off, and has FP8 layers and custom operators use a PyTorch form."""
+    """Takes LoRA's wrappers off, and has quantised layers and custom operators use PyTorch."""
     with TracePatches() as patches:
         for owner, name, method in ranks.plain_collectives():
             patches.replace_attribute(owner, name, method)
@@ -105,6 +105,8 @@ def _plain_forms(model: nn.Module) -> Iterator[None]:
             patches.replace_attribute(layer, "quant_method", quantized.PlainProjection(weight))
             # By this, the model would fuse the rounding of the layer's input into its producer.
             patches.replace_attribute(layer, "_input_quant_key", None)
+            if (followed := four_bit.of(layer)) and followed.bias is not None:
+                patches.replace(layer._parameters, "bias", followed.bias)
         for module in list(model.modules()):
             for name, child in module._modules.items():
                 if hasattr(child, "base_layer"):

@@ -1,6 +1,7 @@
 """vLLM's worker, which also compiles the model, checks and times the kernel, and uses it."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from vllm.platforms import current_platform
 from vllm_mpk.engines.vllm import patches, releases, support
 from vllm_mpk.engines.vllm.settings import Settings
 from vllm_mpk.engines.vllm.worker.paths import PathSelector
+from vllm_mpk.engines.vllm.worker.weight_copies import WeightCopies
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.decoder import Decoder, naming_faults
@@ -46,6 +48,7 @@ class MpkWorker(Worker):
             "vLLM", logger, refusal, untested=releases.forward_only_cause()
         )
         self._selector: PathSelector | None = None  # Steps before it exists are warm-ups.
+        self._copies = WeightCopies(logger)
 
     # Start-up, in the order in which vLLM calls it.
 
@@ -79,6 +82,9 @@ class MpkWorker(Worker):
                 for decoder in self._supervisor.decoders:
                     connect(decoder)
                 logger.warning(UNTRIED_ACROSS_GPUS)
+        self._release_unread_copies()
+        self._copies.log()
+        self._supervisor.note_copies(self._copies.sizes)
 
     def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
         if self._decoder and releases.is_tested() and not self.model_runner.use_pp:
@@ -98,6 +104,9 @@ class MpkWorker(Worker):
         execute = super().execute_model
         if not self._selector:
             return execute(scheduler_output, *args, **kwargs)
+        # An empty step may come during sleep.
+        if self._copies.pool_tags and scheduler_output.total_num_scheduled_tokens:
+            self._copies.refresh_packed()
         with self._naming_faults(), self._selector.on_its_path(scheduler_output):
             return execute(scheduler_output, *args, **kwargs)
 
@@ -106,12 +115,27 @@ class MpkWorker(Worker):
             output = super().sample_tokens(*args, **kwargs)
         return self._selector.wrap_output(output) if self._selector else output
 
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        with self._updating_weights():
+            super().reload_weights(*args, **kwargs)
+
+    def finish_weight_update(self, *args: Any, **kwargs: Any) -> None:
+        with self._updating_weights():
+            super().finish_weight_update(*args, **kwargs)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """New weights often follow, so packing waits for those, or for the next step."""
+        has_weights = tags is not None and "weights" in tags
+        super().wake_up([*tags, *self._copies.pool_tags] if tags and has_weights else tags)
+        self._copies.mark_stale()
+
     def shutdown(self) -> None:
         # vLLM may have met the CUDA error outside a step.
         for decoder in self._supervisor.decoders:
             if fault := decoder.fault():
                 logger.error(fault)
         self._supervisor.decoder = self._supervisor.rounds = self._selector = None
+        self._copies.release()
         super().shutdown()
 
     def mpk_status(self) -> dict[str, Any]:
@@ -146,20 +170,23 @@ class MpkWorker(Worker):
         if not isinstance(self.model_runner, MpkModelRunner):
             raise UnsupportedError(f"vLLM chose {type(self.model_runner).__name__} as its runner")
 
-    def _loading(self) -> AbstractContextManager[Any]:
-        is_dummy = self.load_config.load_format == "dummy"
-        if not (is_dummy and self.vllm_config.quant_config) or self._supervisor.declined:
-            return nullcontext()
-        from vllm_mpk.engines.vllm.worker.dummy_scales import unit_dummy_scales
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if not self._supervisor.declined:
+                stack.enter_context(self._copies.four_bit.loading())
+                if self.load_config.load_format == "dummy" and self.vllm_config.quant_config:
+                    from vllm_mpk.engines.vllm.worker.dummy_weights import usable_dummy_weights
 
-        return unit_dummy_scales()
+                    stack.enter_context(usable_dummy_weights())
+            yield
 
     def _trace(self) -> Graph:
         from vllm_mpk.engines.vllm.worker.trace import trace_model
 
         graph = trace_model(self.model_runner.get_model(), self.vllm_config)
         self.model_runner.use_our_model_state()
-        return graph
+        return self._packed(graph)
 
     def _trace_round(self) -> Graph:
         from vllm_mpk.engines.vllm.worker.drafters import trace_round
@@ -169,12 +196,29 @@ class MpkWorker(Worker):
             raise UnsupportedError(cause)
         if not runner.has_ordinary_sampler():
             raise UnsupportedError("vLLM's sampler is not its ordinary one")
-        return trace_round(runner.get_model(), runner.speculator, self.vllm_config)
+        return self._packed(trace_round(runner.get_model(), runner.speculator, self.vllm_config))
+
+    def _packed(self, graph: Graph) -> Graph:
+        return self._copies.pack(graph, self) if self._settings.pack_weights else graph
+
+    def _release_unread_copies(self) -> None:
+        if not self._decoder:
+            self._copies.release()
+        elif not self._supervisor.rounds:
+            self._copies.four_bit.release_all_but(self.model_runner.get_model())
+
+    @contextmanager
+    def _updating_weights(self) -> Iterator[None]:
+        self._copies.mark_stale()  # An update that fails may still have written some weights.
+        yield
+        if not self._supervisor.declined:
+            self._supervisor.withdraw(self._copies.follow_update())
 
     def _finish_start_up(self) -> None:
         """The KV cache now has its final size and place."""
         self._selector = None
         launcher = self._checked_launcher() if self._decoder else None
+        self._release_unread_copies()
         self._selector = PathSelector(self._supervisor, launcher, self.vllm_config)
 
     def _checked_launcher(self) -> "Launcher | None":
@@ -185,10 +229,10 @@ class MpkWorker(Worker):
             from vllm_mpk.engines.vllm.worker import memory
             from vllm_mpk.engines.vllm.worker.checked_rounds import CheckedRounds
             from vllm_mpk.engines.vllm.worker.checked_steps import CheckedSteps
-            from vllm_mpk.engines.vllm.worker.fp8_kernels import probe_layers
             from vllm_mpk.engines.vllm.worker.ranks import from_leader
             from vllm_mpk.engines.vllm.worker.runner import Launcher
             from vllm_mpk.engines.vllm.worker.speculation import SpeculativeLauncher
+            from vllm_mpk.engines.vllm.worker.stock_kernels import probe_layers
             from vllm_mpk.engines.vllm.worker.timed_steps import TimedSteps
 
             caches = memory.layer_caches(runner, decoder.graph)
@@ -208,12 +252,12 @@ class MpkWorker(Worker):
                 else Launcher(runner, decoder)
             )
             checked, timed = CheckedSteps(self, launcher), TimedSteps(self, launcher)
-        # A pipeline stage may have no FP8 layer, but it takes the same steps as the others.
-        is_quantized = support.is_quantized(self.vllm_config)
-        if self._decoder and is_quantized:
+        # A pipeline stage may have no quantised layer, but it takes the same steps as the others.
+        if self._decoder and support.is_quantized(self.vllm_config):
             supervisor.probe(partial(probe_layers, runner))
         if self._decoder:
-            repeat = checked.repeat_on_stock if is_quantized else None
+            is_noisy = support.may_round_activations(self.vllm_config)
+            repeat = checked.repeat_on_stock if is_noisy else None
             supervisor.check(
                 caches,
                 inputs,

@@ -22,7 +22,8 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import gumbel, sampler
 
 from vllm_mpk.engines.vllm.worker import experts, quantized
-from vllm_mpk.engines.vllm.worker.cpu import attention, context_kv, fp8  # noqa: F401 (they patch)
+from vllm_mpk.engines.vllm.worker.cpu import attention, context_kv, four_bit, fp8  # noqa: F401
+from vllm_mpk.ops.experts import run_experts
 
 __all__ = ["Worker"]
 
@@ -42,17 +43,24 @@ def _sample(
 
 
 def _run_experts(layer: Any, *args: Any) -> Any:
-    run_fp8 = partial(fp8.run_experts, layer.routed_experts.quant_method.moe_quant_config)
-    return experts.plain_forward(layer, run_fp8)(*args)
+    return experts.routed_forward(layer, partial(_mix, layer))(*args)
 
 
 def _run_routed(routed: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> Any:
-    """The start-up check's probes choose the FP8 experts themselves."""
+    """The start-up check's probes choose the quantised experts themselves."""
     layer = get_forward_context().no_compile_layers[routed.layer_name]
-    matrices = quantized.expert_weights(layer)
-    assert matrices is not None
-    settings = routed.quant_method.moe_quant_config
-    return fp8.run_experts(settings, x, ids, weights, *matrices, experts.describe(layer))
+    return _mix(layer, x, ids, weights, experts.describe(layer))
+
+
+def _mix(layer: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, spec: Any) -> Any:
+    routed = layer.routed_experts
+    if hasattr(routed, "dequantized"):  # They were in 4 bits.
+        gate_up, down = routed.dequantized
+        return run_experts(x, ids, weights, gate_up, down, spec)
+    if matrices := quantized.expert_weights(layer):
+        settings = routed.quant_method.moe_quant_config
+        return fp8.run_experts(settings, x, ids, weights, *matrices, spec)
+    return run_experts(x, ids, weights, routed.w13_weight, routed.w2_weight, spec)
 
 
 def _speed_up_interpreter() -> None:

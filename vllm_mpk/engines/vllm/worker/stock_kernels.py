@@ -1,4 +1,4 @@
-"""Runs the start-up check's probes through vLLM's own kernel for each FP8 layer."""
+"""Runs the start-up check's probes through vLLM's own kernel for each quantised layer."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -9,11 +9,14 @@ from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 
 from vllm_mpk import _C
-from vllm_mpk.ir.formats import FP8, PLAIN
+from vllm_mpk.ir.formats import FP8, PLAIN, Fp8
 from vllm_mpk.ir.graph import Graph
+from vllm_mpk.ir.packed import PACKED
 from vllm_mpk.ops.experts import Mixture
 from vllm_mpk.ops.linear import Project
 from vllm_mpk.runtime.probes import module_of, probe_experts, probe_kv, probe_projection
+
+_UNROUNDED = (PLAIN, PACKED)
 
 
 @torch.inference_mode()
@@ -37,14 +40,16 @@ def _errors(runner: Any, graph: Graph, max_rows: int) -> Iterator[float]:
     layers = runner.compilation_config.static_forward_context
     weights = {module_of(x.weight): x.weight for x in graph.nodes if isinstance(x, Project)}
     for name, weight in weights.items():
-        if weight.format != PLAIN:
+        if weight.format not in _UNROUNDED:
             project = partial(modules[name].quant_method.apply, modules[name], bias=None)
-            scale = getattr(modules[name], "input_scale", None)
+            kind = "input_scale" if isinstance(weight.format, Fp8) else "input_global_scale"
+            scale = getattr(modules[name], kind, None)
             yield probe_projection(graph, weight, project, scale)
     for node in graph.nodes:
-        if isinstance(node, Mixture) and node.weight.format != PLAIN:
+        if isinstance(node, Mixture) and node.weight.format not in _UNROUNDED:
             experts = layers[module_of(node.weight).removesuffix(".w2_weight")].routed_experts
-            first, second = (getattr(experts, f"{x}_input_scale", None) for x in ("w13", "w2"))
+            scaled = experts if isinstance(node.weight.format, Fp8) else None
+            first, second = (getattr(scaled, f"{x}_input_scale", None) for x in ("w13", "w2"))
             yield probe_experts(graph, node, partial(_mix, experts), (first, second), max_rows)
     for attention in graph.attentions:
         if attention.layer in graph.kv_scales:
@@ -52,6 +57,11 @@ def _errors(runner: Any, graph: Graph, max_rows: int) -> Iterator[float]:
 
 
 def _mix(experts: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    if experts.quant_method.is_monolithic:  # It routes by itself, so it gets a sure choice.
+        logits = x.new_zeros(len(x), experts.global_num_experts).scatter_(
+            1, ids, 32 * weights.to(x)
+        )
+        return experts.forward_monolithic(x, logits)
     dtype = experts.quant_method.topk_indices_dtype or torch.int32
     return experts.forward_modular(x, weights, ids.to(dtype))
 

@@ -1,0 +1,230 @@
+"""4-bit weights in real engines."""
+
+import pytest
+import torch
+from bursts import bursting, expecting_bursts, generate, seen, single_stepped
+from drafters import save_pair
+from engines import ON_GPU, prompts, running
+from four_bit_engines import assert_matches, formats_of, reload, worker_of, write
+from fp8_engines import dense_and_experts
+from harness import four_bit
+from harness.fp8_attention import fp8_attention_options
+from harness.stock_kernels import four_bit_options, has_default_kernels
+from models import make_model
+from speculation import (
+    GREEDY,
+    acceptance,
+    assert_partly_accepted,
+    in_rounds,
+    speculating,
+    verified,
+)
+
+from vllm_mpk import UnsupportedError
+from vllm_mpk.ops.dequantize import Quantized
+
+on_cpu = pytest.mark.skipif(ON_GPU, reason="it changes the stand-ins, or needs Marlin")
+slow = pytest.mark.slow
+with_defaults = pytest.mark.skipif(not has_default_kernels(), reason="stock has no kernel for it")
+SHORT = {"max_model_len": 64, "max_num_seqs": 4}
+
+
+@pytest.fixture(autouse=True)
+def v2_runner(monkeypatch):
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
+
+
+def case(form, formats, *marks):
+    return pytest.param(form, {"Plain", *formats.split()}, marks=marks, id=form)
+
+
+def bytes_outside_the_model(engine):
+    """Counts the memory that the kernel reads, and that is in none of the model's tensors."""
+    worker = worker_of(engine)
+    model, weights = worker.model_runner.get_model(), worker._decoder.graph.weights
+    names = worker._decoder.executors[0].program.externals
+    bound = (weights[x].untyped_storage() for x in names if x in weights)
+    own = {x.untyped_storage().data_ptr() for x in (*model.parameters(), *model.buffers())}
+    return sum({x.data_ptr(): x.nbytes() for x in bound if x.data_ptr() not in own}.values())
+
+
+@pytest.mark.parametrize(
+    ("form", "formats"),
+    [
+        case("awq-128", "MacheteGroups128Zeros Int4Groups128Zeros", pytest.mark.every_release),
+        case("gptq-128", "MacheteGroups128 Int4Groups128", pytest.mark.smoke),
+        case("gptq-channel", "MacheteRows Int4Groups128", slow, with_defaults),
+        case("awq-32", "Int4Groups32Zeros", slow, pytest.mark.cpu),
+        case("w4a16-128", "MacheteGroups128 Int4Groups128", slow),
+        case("w4a16-32", "Int4Groups32", slow),
+        case("w4a16-zeros-64", "MacheteGroups64Zeros Int4Groups64Zeros"),
+        case("w4a16-zeros-channel", "MacheteRowsZeros", slow, pytest.mark.cpu),
+        case("nvfp4-modelopt", "Nvfp4"),
+        case("nvfp4-compressed", "Nvfp4", slow),
+        case("nvfp4a16-compressed", "Nvfp4", slow, with_defaults),
+        case("mxfp4", "Mxfp4"),
+        case("mxfp4-compressed", "Mxfp4", slow, with_defaults),
+    ],
+)
+def test_each_4_bit_form_matches_bursts_and_reloads(form, formats, tmp_path, monkeypatch):
+    if form.startswith("gptq"):  # Only so can vLLM itself reload GPTQ.
+        monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
+    path, options, truth = write(dense_and_experts(), tmp_path / "first", form)
+    with bursting(path, False, max_num_seqs=4, **options) as engine:
+        assert formats_of(worker_of(engine)._decoder.graph) == formats
+        copied = engine.status()["program"].get("copied_bytes", {})
+        assert copied.get("four_bit", 0) == bytes_outside_the_model(engine)
+        assert_matches(engine, truth)
+        with expecting_bursts(engine):
+            burst = generate(engine, prompts(9), max_tokens=9, temperature=0)
+        assert seen(burst) == seen(single_stepped(engine, prompts(9), max_tokens=9, temperature=0))
+
+        path, _, truth = write(dense_and_experts(), tmp_path / "second", form, 1)
+        reload(engine, path)
+        assert_matches(engine, truth)
+
+
+@slow
+@pytest.mark.parametrize("form", ["w4a16-128", "awq-64"])
+def test_machetes_tensors_are_all_that_a_dense_model_needs(form, tmp_path, caplog_vllm):
+    """The LM head is in 4 bits too, and AWQ's usual dtype is float16."""
+    path, options, truth = write(make_model(vocab_size=1024), tmp_path, form, keep="^$")
+    dtype = "float16" if form == "awq-64" else "bfloat16"
+    with running(path, dtype=dtype, **SHORT, **options) as engine:
+        assert_matches(engine, truth)
+        assert bytes_outside_the_model(engine) == 0
+        assert "copied_bytes" not in engine.status()["program"]
+    assert "Of 9 layers in 4 bits, 9 are read in place" in caplog_vllm.text
+
+
+@on_cpu
+@pytest.mark.parametrize("mode", ["direct", pytest.param("layerwise", marks=slow)])
+def test_a_copy_has_the_bias_from_before_the_repack(mode, tmp_path, monkeypatch, caplog_vllm):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    first, second = (write(make_model("qwen2"), tmp_path / str(x), "w4a16-128", x) for x in (0, 1))
+    with running(first[0], linear_backend="marlin", **SHORT) as engine:
+        assert_matches(engine, first[2])
+        reload(engine, second[0])
+        assert_matches(engine, second[2])
+    weights = 2 * 256 * (512 + 256 + 3 * 512)
+    size = weights / 2 + weights / 128 * 4
+    assert f"0 are read in place, and 8 from a copy of {size / 1e6:.1f} MB" in caplog_vllm.text
+
+
+@slow
+@pytest.mark.parametrize("form", ["gptq-128", "awq-128"])
+def test_experts_that_vllm_lays_out_for_triton_match(form, tmp_path, monkeypatch):
+    if not ON_GPU:  # vLLM would refuse AWQ for a device with no compute capability.
+        monkeypatch.setattr(
+            "vllm.model_executor.layers.quantization.auto_awq.AutoAWQConfig.get_min_capability",
+            lambda *_: -1,
+        )
+    path, _, truth = write(dense_and_experts(), tmp_path, form)
+    options = {"moe_backend": "triton"} if ON_GPU else {}
+    with running(path, quantization="moe_wna16", **SHORT, **options) as engine:
+        experts = worker_of(engine).model_runner.get_model().model.layers[0].mlp.experts
+        assert experts.routed_experts.w13_qweight.dtype == torch.uint8
+        assert_matches(engine, truth)
+
+
+@on_cpu
+class TestAnotherLayout:
+    @pytest.fixture
+    def checkpoint(self, tmp_path, monkeypatch):
+        """Stock's kernel swaps two of a lane's words, and its tensors have Machete's shapes."""
+        from vllm_mpk.engines.vllm.worker.cpu import four_bit as stand_in
+
+        def swapped(*shape, order=stand_in.machete_order):
+            return order(*shape).view(-1, 4, 8)[:, [0, 1, 3, 2]].flatten()
+
+        monkeypatch.setattr(stand_in, "machete_order", swapped)
+        return write(make_model(num_hidden_layers=1), tmp_path, "awq-128")
+
+    def test_a_wrong_layout_is_caught_and_gets_a_copy(self, checkpoint):
+        with running(checkpoint[0], **SHORT) as engine:
+            assert formats_of(worker_of(engine)._decoder.graph) == {"Int4Groups128Zeros", "Plain"}
+            assert_matches(engine, checkpoint[2])
+
+    def test_stocks_own_kernel_would_show_it_too(self, checkpoint, monkeypatch):
+        monkeypatch.setattr("vllm_mpk.engines.vllm.worker.four_bit._reads_back", lambda *_: True)
+        with (
+            pytest.raises(UnsupportedError, match=r"on a probe, \S+qkv_proj differs from stock"),
+            running(checkpoint[0], **SHORT),
+        ):
+            pass
+
+    def test_dummy_weights_prove_as_much(self, checkpoint, monkeypatch):
+        """vLLM leaves their codes unset, and fresh memory is often all zeros."""
+        from vllm.model_executor.model_loader import dummy_loader
+
+        def fill(tensor, *args, stock=dummy_loader.initialize_single_dummy_weight, **kwargs):
+            stock(tensor.data.zero_(), *args, **kwargs)
+
+        monkeypatch.setattr(dummy_loader, "initialize_single_dummy_weight", fill)
+        with running(checkpoint[0], load_format="dummy", **SHORT) as engine:
+            assert engine.status()["program"]["copied_bytes"]
+
+
+@on_cpu
+def test_an_update_that_bypasses_the_repack_leaves_the_steps_to_stock(tmp_path):
+    path, _, _ = write(make_model(num_hidden_layers=1), tmp_path, "w4a16-32")
+    with running(path, **SHORT) as engine:
+        model = worker_of(engine).model_runner.get_model()
+
+        @torch.no_grad()
+        def update(name):
+            weights = [(name, model.get_parameter(name).roll(1, -1))]
+            engine.llm.collective_rpc("reload_weights", args=(weights, None, False))
+            with engine.counting() as counts:
+                engine.generate(prompts(5), 3)
+            return counts
+
+        assert update("model.norm.weight") == {"tokens": 2}
+        assert update("model.layers.0.mlp.down_proj.weight_packed") == {"unsupported": 2}
+        assert "in their kernel's layout" in engine.status()["declined"]
+
+
+@on_cpu
+def test_a_copy_that_does_not_fit_is_declined_and_stock_gets_the_memory(tmp_path, monkeypatch):
+    made = []
+
+    def until_full(*args, copy=Quantized.int4):
+        if len(made) == 2:
+            raise torch.OutOfMemoryError
+        made.append(copy(*args))
+        return made[-1]
+
+    monkeypatch.setattr(Quantized, "int4", until_full)
+    path, _, truth = write(make_model(num_hidden_layers=1), tmp_path, "w4a16-32")
+    with running(path, {"fallback": True}, **SHORT) as engine:
+        assert "the GPU has no room" in engine.status()["declined"]
+        assert worker_of(engine)._copies.sizes == {}
+        engine.path = truth
+        assert engine.error(engine.generate(prompts(5), 2)) <= 1
+
+
+@slow
+def test_4_bit_weights_and_fp8_kv_take_a_drafter(tmp_path):
+    pair = save_pair("dflash", tmp_path, hidden_size=256, num_attention_heads=4)
+    four_bit.write_checkpoint(pair.target, path := tmp_path / "4-bit", "w4a16-128")
+    options = {"kv_cache_dtype": "fp8", **fp8_attention_options(), **four_bit_options("w4a16-128")}
+    with speculating(str(path), pair.config(5), **options) as engine:
+        with acceptance(engine) as counts:
+            made = [x(engine, prompts(13), max_tokens=20, **GREEDY) for x in (verified, in_rounds)]
+        assert_partly_accepted(counts)
+        assert seen(made[0]) == seen(made[1])
+        assert "MacheteGroups128" in formats_of(worker_of(engine)._supervisor.rounds.graph)
+
+
+@pytest.mark.alone
+@pytest.mark.gpu
+def test_copies_of_4_bit_weights_sleep_and_wake(tmp_path):
+    first, second = (write(dense_and_experts(), tmp_path / str(x), "w4a16-128", x) for x in (0, 1))
+    with running(first[0], enable_sleep_mode=True, **first[1]) as engine:
+        engine.llm.sleep(1)
+        engine.llm.wake_up()
+        assert_matches(engine, first[2])
+        engine.llm.sleep(2)
+        engine.llm.wake_up()
+        reload(engine, second[0])
+        assert_matches(engine, second[2])

@@ -1,0 +1,260 @@
+"""Follows each 4-bit layer through vLLM's repack, and keeps its weights in a form that we read.
+
+The checkpoint's tensors are put aside before the repack. If the layer's tensors then read back as
+Machete's layout of those, they are used in place. Otherwise the layer gets a copy of our own. vLLM
+repacks again in each reload, which repeats the proof or refreshes the copy.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from vllm_mpk.engines.copies import checksums
+from vllm_mpk.engines.vllm.worker import checkpoint_layouts
+from vllm_mpk.engines.vllm.worker.checkpoint_layouts import Stored
+from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.ops.dequantize import Quantized
+
+SAMPLE_OUTPUTS = 128  # The proof reads so many at a time, with all of their inputs.
+_ATTRIBUTE = "mpk_four_bit"
+_KNOWN_TENSORS = {
+    *("qweight", "weight", "weight_packed", "weight_shape", "bias"),
+    *("scales", "weight_scale", "weight_scale_2", "weight_global_scale"),
+    *("qzeros", "weight_zero_point", "w_zp"),
+    *("input_scale", "input_global_scale"),  # Stock may round its activations by these.
+    *("g_idx", "g_idx_sort_indices"),  # They count only with desc_act, which is declined.
+}
+_OUT_OF_MEMORY = (
+    "is in a layout that needs a copy of the 4-bit weights, and the GPU has no room for one"
+)
+
+
+class FourBitLayer:
+    """A projection has one matrix, whose prefix is empty. Experts have `w13_` and `w2_`."""
+
+    def __init__(self, layer: Any, inputs: dict[str, int]) -> None:
+        self._inputs = inputs  # Each matrix has so many.
+        # Some kernels add names for the same tensors, and those are still there in a reload.
+        self._names = list(layer._parameters)
+        self._weights: dict[str, Quantized] = {}
+        self._cause: str | None = "has not been through vLLM's repack"
+        self._checksums: torch.Tensor | None = None
+        self.is_copied = False
+        self.bias: torch.Tensor | None = None  # Marlin reorders the layer's own.
+
+    def weight(self, name: str, prefix: str = "") -> Quantized:
+        if self._cause:
+            raise UnsupportedError(f"{name} {self._cause}")
+        return replace(self._weights[prefix], name=name)
+
+    @property
+    def copies(self) -> list[torch.Tensor]:
+        return [x.values for x in self._weights.values()] if self.is_copied else []
+
+    def release(self, cause: str) -> None:
+        self._weights, self._cause, self.is_copied, self.bias = {}, cause, False, None
+
+    def is_current(self, layer: nn.Module) -> bool:
+        """Says whether only repacks have changed the layer since the last call."""
+        own = (x for x in layer.parameters(recurse=False) if not x.is_meta)
+        before, self._checksums = self._checksums, checksums(own)
+        return before is None or torch.equal(before, self._checksums)
+
+    @torch.no_grad()
+    def load(self, layer: Any, repack: Callable[[], None]) -> None:
+        """If we cannot read the layer, vLLM still loads it, and the trace declines it."""
+        try:
+            stored, bias = self._put_aside(layer)
+        except UnsupportedError as error:
+            self.release(str(error))
+            return repack()
+        repack()
+        try:
+            if in_place := self._in_place(layer, stored):
+                self._weights = {"": in_place}
+            else:
+                self._weights = {prefix: _copy_of(x) for prefix, x in stored.items()}
+                self.is_copied, self.bias = True, bias
+            self._cause = None
+        except UnsupportedError as error:
+            self.release(str(error).lstrip())
+
+    @torch.no_grad()
+    def reload(self, layer: Any, repack: Callable[[], None]) -> None:
+        """vLLM's tensors end where they were, as its own CUDA graphs need, and so do ours."""
+        if self._cause:
+            return repack()
+        stored, bias = self._put_aside(layer)
+        repack()
+        self._checksums = None
+        if self.is_copied:
+            for prefix, weight in self._weights.items():
+                weight.values.copy_(_copy_of(stored[prefix]).values)
+            if self.bias is not None and bias is not None:
+                self.bias.copy_(bias)
+        elif not self._in_place(layer, stored):
+            raise RuntimeError(f"vllm-mpk: {layer.prefix} no longer reads back as its checkpoint")
+
+    def _put_aside(self, layer: Any) -> tuple[dict[str, Stored], torch.Tensor | None]:
+        stored = {}
+        for prefix, inputs in self._inputs.items():
+            tensors = _tensors(layer, self._names, prefix)
+            if unknown := sorted(tensors.keys() - _KNOWN_TENSORS):
+                raise UnsupportedError(f"has {', '.join(unknown)} beside its 4-bit weights")
+            stored[prefix] = checkpoint_layouts.read(tensors, inputs)
+        bias = _tensors(layer, self._names).get("bias")
+        return stored, None if bias is None else bias.clone()
+
+    def _in_place(self, layer: Any, stored: dict[str, Stored]) -> Quantized | None:
+        if "" not in stored or stored[""].kind != "int4":
+            return None
+        tensors = _tensors(layer, self._names)
+        values, scales, zeros = checkpoint_layouts.roles(tensors)
+        if values is None or scales is None:
+            return None
+        try:
+            found = Quantized.machete(
+                "", values, scales, None if stored[""].zeros is None else zeros
+            )
+        except UnsupportedError:
+            return None
+        return found if _reads_back(found, stored[""]) else None
+
+
+class FourBitLayers:
+    """Holds the 4-bit layers of a target and its drafter."""
+
+    def __init__(self) -> None:
+        self._layers: dict[nn.Module, FourBitLayer] = {}
+        self._is_loading = self._is_out_of_memory = False
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Models must be built and loaded inside this."""
+        self._is_loading = True
+        with register_module_module_registration_hook(self._follow):
+            yield
+        self._is_loading = False
+        self.are_current()  # This takes the first checksums.
+
+    @property
+    def copied_bytes(self) -> int:
+        return sum(x.nbytes for layer in self._layers.values() for x in layer.copies)
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """Returns how many layers there are, and how many of those have copies."""
+        return len(self._layers), sum(x.is_copied for x in self._layers.values())
+
+    def release_all_but(self, kept: nn.Module | None) -> None:
+        for layer in self._layers.keys() - set(kept.modules() if kept else ()):
+            self._layers.pop(layer).release("is not read by the megakernel")
+
+    def are_current(self) -> bool:
+        """Weights that arrive in the kernel's layout bypass the repack, and so our copies."""
+        found = [x.is_current(layer) for layer, x in self._layers.items() if x.is_copied]
+        return all(found)
+
+    def _follow(self, parent: nn.Module, name: str, layer: Any) -> None:
+        if layer is None or of(layer) or not (inputs := _inputs_of_matrices(layer)):
+            return
+        self._layers[layer] = vars(layer)[_ATTRIBUTE] = FourBitLayer(layer, inputs)
+        method = layer.quant_method
+        method.process_weights_after_loading = partial(
+            self._process, method.process_weights_after_loading
+        )
+
+    def _process(self, stock: Callable[[Any], None], layer: Any) -> None:
+        own = of(layer)
+        if not own or self._is_out_of_memory:
+            stock(layer)
+        elif self._is_loading:
+            self._load(own, layer, stock)
+        else:
+            own.reload(layer, partial(stock, layer))
+
+    def _load(self, own: FourBitLayer, layer: Any, stock: Callable[[Any], None]) -> None:
+        """If our copies fill the GPU, all of them go, so that stock can still serve."""
+        has_begun = has_ended = False
+
+        def repack() -> None:
+            nonlocal has_begun, has_ended
+            has_begun = True
+            stock(layer)
+            has_ended = True
+
+        try:
+            own.load(layer, repack)
+        except torch.OutOfMemoryError as error:
+            if has_begun and not has_ended:
+                error.add_note("vllm-mpk's copies of 4-bit weights hold some of that memory.")
+                raise
+            self._is_out_of_memory = True
+            for each in self._layers.values():
+                each.release(_OUT_OF_MEMORY)
+        if not has_begun:
+            stock(layer)
+
+
+def of(layer: Any) -> FourBitLayer | None:
+    return vars(layer).get(_ATTRIBUTE)
+
+
+def _tensors(layer: Any, names: list[str], prefix: str = "") -> dict[str, torch.Tensor]:
+    found = {x.removeprefix(prefix): getattr(layer, x, None) for x in names if x.startswith(prefix)}
+    return {name: x.data for name, x in found.items() if x is not None and x.numel()}
+
+
+def _inputs_of_matrices(layer: Any) -> dict[str, int]:
+    """Returns nothing unless the layer is a quantised one with several weights to an element."""
+
+    def is_packed(prefix: str) -> bool:
+        tensors = _tensors(layer, list(layer._parameters), prefix)
+        return checkpoint_layouts.roles(tensors)[0] is not None
+
+    if not hasattr(layer, "quant_method"):
+        return {}
+    if is_packed("w13_"):
+        return {"w13_": layer.hidden_size, "w2_": layer.intermediate_size_per_partition}
+    return {"": input_size(layer)} if is_packed("") else {}
+
+
+def input_size(layer: Any) -> int:
+    """Takes a projection or an LM head, and counts this rank's inputs."""
+    if hasattr(layer, "embedding_dim"):
+        return layer.embedding_dim
+    return getattr(layer, "input_size_per_partition", layer.input_size)
+
+
+def _copy_of(stored: Stored) -> Quantized:
+    _, values, scales, zeros, global_scale = stored
+    if stored.kind == "int4":
+        return Quantized.int4("", values, scales, zeros, 2 * values.shape[-1] // scales.shape[-1])
+    if global_scale is None:
+        return Quantized.mxfp4("", values, scales)
+    return Quantized.nvfp4("", values, scales, global_scale[..., None, None])
+
+
+def _reads_back(found: Quantized, stored: Stored) -> bool:
+    """Compares the first, the middle and the last outputs. `check` has only their shapes.
+
+    Machete rounds the product of a scale and its zero point, by at most a sixteenth of the scale.
+    A wrong code is off by all of it.
+    """
+    outputs, pairs = stored.values.shape
+    if found.shape != (outputs, 2 * pairs):
+        return False
+    last = outputs - SAMPLE_OUTPUTS
+    for first in () if stored.values.is_meta else {0, last // 2, last}:
+        sample = slice(first, first + SAMPLE_OUTPUTS)
+        errors = found.read(range(outputs)[sample]) - stored.dequantized(sample)
+        scales = stored.scales[sample, :, None].float()
+        if not (errors.unflatten(1, (scales.shape[1], -1)).abs() <= scales.abs() / 8).all():
+            return False
+    return True
