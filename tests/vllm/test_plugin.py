@@ -15,7 +15,7 @@ from vllm_mpk.engines.vllm.flags import MIDDLEWARE, add_serve_flags
 from vllm_mpk.engines.vllm.settings import SCHEDULER, WORKER, Settings
 from vllm_mpk.targets import target_for
 
-GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
+GPTQ = {"quant_method": "gptq", "bits": 8, "group_size": 128, "desc_act": False, "sym": True}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
 
 
