@@ -18,15 +18,18 @@ from results import record
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vllm_mpk import _C
-from vllm_mpk.ir.formats import FP8_BLOCKS, FP8_ROWS
+from vllm_mpk.ir.formats import FP8_BLOCKS, FP8_ROWS, WeightFormat
+from vllm_mpk.ir.fp4 import NVFP4
+from vllm_mpk.ir.int4 import Int4, Machete
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.quantizing import quantize
 from vllm_mpk.measure.workload import random_context, traced
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.runtime.build import ROW_LIMITS, Cubin, compile_kernel, kernel_source
+from vllm_mpk.runtime.build import ROW_LIMITS, Cubin, compile_to_fit, kernel_source
 from vllm_mpk.runtime.cuda import CudaExecutor
 from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.runtime.executor import Executor
+from vllm_mpk.runtime.packing import PackedWeights
 
 SHAPES = Path(__file__).parent / "models/qwen3-0.6b"
 # It is ragged, so attention is dispatched dynamically. Each last block has room for a burst.
@@ -39,9 +42,12 @@ RECORD_FROM_STEPS = 100_000  # A shorter run is a smoke test, and must not repla
 # Each MPK_JITTER gets this share of the launches. Rare delays leave a few warps far behind.
 # Frequent ones shuffle every dependency, but make a step several times as long.
 JITTERS = {12: 0.95, 4: 0.05}
+# Each kind of ring stage is here, since `--narrow` packs the other weights.
+NARROW: dict[str, WeightFormat] = {"o_proj": NVFP4, "down_proj": Int4.of(32, has_zeros=True)}
+NARROW |= dict.fromkeys(("gate_proj", "up_proj"), Machete.of(128, has_zeros=True))
 
 
-compile_once = cache(compile_kernel)  # The ranks share their kernels.
+compile_once = cache(compile_to_fit)  # The ranks share their kernels.
 
 
 def delayed(executor: Executor, jitter: int, device: torch.device) -> CudaExecutor:
@@ -79,10 +85,12 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10**6)
     parser.add_argument("--no-delays", action="store_true", help="for compute-sanitizer")
     parser.add_argument("--ranks", type=int, default=1, help="side by side, each late at times")
-    parser.add_argument("--fp8", action="store_true", help="FP8 weights and KV, on one rank")
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument("--fp8", action="store_true", help="FP8 weights and KV, on one rank")
+    formats.add_argument("--narrow", action="store_true", help="4-bit and packed, on one rank")
     args, draw = parser.parse_args(), random.Random(0)
-    if args.fp8 and args.ranks > 1:
-        parser.error("--fp8 takes one rank")
+    if (args.fp8 or args.narrow) and args.ranks > 1:
+        parser.error("--fp8 and --narrow take one rank")
     share_the_gpu()
     ids = {"bos_token_id": 1, "eos_token_id": 2}
     config = AutoConfig.from_pretrained(SHAPES, num_hidden_layers=2, vocab_size=4096, **ids)
@@ -90,7 +98,11 @@ def main() -> None:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if args.fp8:
         quantize(model, lambda path: FP8_BLOCKS if "mlp" in path else FP8_ROWS)
+    if args.narrow:
+        quantize(model, lambda path: NARROW.get(path.split(".")[-2]))
     graph = traced(model, "fp8" if args.fp8 else "auto")
+    if args.narrow:
+        graph = PackedWeights().pack(graph)
     ranks = SideBySide(model, args.ranks, whole=graph)
     memory = random_context(graph, CASE)[:2]
     ranks.bind(*memory)
@@ -129,7 +141,7 @@ def main() -> None:
     if steps >= RECORD_FROM_STEPS and not args.no_delays:
         row = {"ranks": args.ranks, "steps": steps, "wrong_launches": int(wrong)}
         counters = {f"{kind} tasks": count for kind, count in tasks.items() if count}
-        variant = "FP8" if args.fp8 else f"tp={args.ranks}"
+        variant = "FP8" if args.fp8 else "4-bit and packed" if args.narrow else f"tp={args.ranks}"
         show(record("stress", str(SHAPES), [row], counters, variant=variant))
 
 

@@ -29,7 +29,16 @@ static_assert(MPK_HAS_TMA, "the loader and the scheduler copy by TMA");
 // One copy of a body's code serves every task whose `body` is one of kBodies.
 template <class Code, u32... kBodies>
 struct Serving : Code {
-  static __device__ bool serves(u32 body) { return ((body == kBodies) || ...); }
+  static __device__ bool serves(u32 body) {
+    const bool is_own = ((body == kBodies) || ...);
+#ifdef MPK_LEAN
+    // A switch over many bodies makes the compiler lose sight of a warp's convergence, and values
+    // that are uniform then take every lane's registers. The vote keeps it from making a switch.
+    return __any_sync(kAllLanes, is_own);
+#else
+    return is_own;
+#endif
+  }
 };
 
 // Without __forceinline__ a large kernel would make this a call, which needs a stack.

@@ -6,6 +6,7 @@ from models import BATCHES, ODD, make_model, make_other, rms
 from rig import Rig
 
 from vllm_mpk import UnsupportedError
+from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.fp4 import MXFP4, NVFP4
 from vllm_mpk.ir.int4 import Int4, Machete
@@ -53,7 +54,7 @@ def test_sizes_that_no_tile_divides_match(device, format):
 
 @each(Machete.of(128, False), Machete.of(64, True))
 def test_machetes_layout_matches(device, format):
-    model = make_model("llama", device, mlp_bias=True, num_hidden_layers=1, **MACHETE_SIZES)
+    model = make_model("qwen3", device, attention_bias=True, num_hidden_layers=1, **MACHETE_SIZES)
     assert_matches(model, format, device)
 
 
@@ -107,7 +108,8 @@ def test_one_product_errs_less_than_rounded_weights_do_beside_massive_activation
     model = make_model("qwen3", device, dtype, hidden_size=2048, num_hidden_layers=1)
     model.model.norm.weight[5::512] *= 300
     quantize(model, {"lm_head.weight": Int4.of(128, True, dtype)}.get)
-    outputs, head = Rig(model).start([3, 9]).step(), model.lm_head.quantized["weight"]
+    rig = Rig(model, tuning=Tuning(fused_norms=False))  # The head then reads `hidden` itself.
+    outputs, head = rig.start([3, 9]).step(), model.lm_head.quantized["weight"]
     exact, stock = (
         outputs.hidden.float() @ head.dequantized(x).float().T for x in (torch.float32, dtype)
     )

@@ -14,7 +14,10 @@ from vllm_mpk import UnsupportedError
 from vllm_mpk.frontend.trace import trace
 from vllm_mpk.frontend.transformers import copy_to_trace, trace_causal_lm
 from vllm_mpk.ir.graph import Rank
+from vllm_mpk.ir.int4 import Machete
+from vllm_mpk.measure.quantizing import quantize
 from vllm_mpk.runtime.decoder import Decoder, LayerCache
+from vllm_mpk.runtime.packing import PackedWeights
 
 
 class Verifier:
@@ -60,6 +63,15 @@ class Verifier:
         if rig.is_exact and rig.kv_scales is not None:
             tolerance["rtol"] = 1 / 8  # Float32's noise may round a value to the next FP8 one.
         torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerance)
+
+
+def test_4_bit_and_packed_weights_verify_drafts(device):
+    model = make_model("qwen3", device, num_hidden_layers=1)
+    quantize(model, lambda path: Machete.of(128, True) if "mlp" in path else None)
+    graph = trace_causal_lm(model)
+    if graph.dtype == torch.bfloat16:
+        graph = PackedWeights().pack(graph)
+    Verifier(Rig(model), 4, graph).require_match([9, 40, 21], [4, 3, 4])
 
 
 @functools.cache

@@ -27,13 +27,16 @@ from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.trace import trace
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.formats import FP8_BLOCKS, FP8_ROWS
+from vllm_mpk.ir.fp4 import NVFP4
 from vllm_mpk.ir.graph import Rank
+from vllm_mpk.ir.int4 import Int4, Machete
 from vllm_mpk.measure.quantizing import quantize
 from vllm_mpk.ops.experts import MAX_EXPERTS, MAX_TOP_K
 from vllm_mpk.ops.receive import Receive
 from vllm_mpk.ops.rotary import Rotary
 from vllm_mpk.runtime import build
 from vllm_mpk.runtime.build import compile_kernel
+from vllm_mpk.runtime.packing import PackedWeights
 
 MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
 ODD = {"hidden_size": 1096, "intermediate_size": 2056, "num_key_value_heads": 1, "head_dim": 128}
@@ -130,7 +133,7 @@ def test_the_largest_routers_fit_the_dispatchers_registers(experts, top_k):
 
 
 def in_fp8(model, format):
-    graph = trace_causal_lm(quantize(model, lambda path: format if "proj" in path else None))
+    graph = trace_causal_lm(in_format(model, format))
     scale = torch.ones(1, device=graph.device)
     scales = {x.layer: (scale, scale) for x in graph.attentions}
     return compile_program(graph.with_fp8_kv(scales), 132, True, Tuning())
@@ -155,6 +158,36 @@ def test_any_model_in_fp8_can_be_compiled_to_fit(name, row_limit):
     format = FP8_BLOCKS if name == "qwen3-30b-a3b" else FP8_ROWS
     source = build.kernel_source(in_fp8(model, format), row_limit)
     assert "0 bytes stack frame, 0 bytes spill stores" in build.compile_to_fit(source)[1]
+
+
+def in_format(model, format):
+    return quantize(model, lambda path: format if "proj" in path else None)
+
+
+@pytest.mark.parametrize("row_limit", [slow(8), MOST_ROWS])
+def test_machete_and_a_packed_head_do_not_spill_and_stay_converged(row_limit, tmp_path):
+    graph = trace_causal_lm(in_format(real_shapes("qwen3-8b"), Machete.of(128, False)))
+    compiled = compile_program(PackedWeights().pack(graph), 132, True, Tuning())
+    assert_no_spills(compiled, row_limit)
+    assert_converged(build.kernel_source(compiled, row_limit), tmp_path)
+
+
+@pytest.mark.slow
+def test_a_round_on_machete_with_zeros_does_not_spill():
+    target = in_format(real_shapes("qwen3-8b"), Machete.of(128, True))
+    graph = trace_round(target, real_shapes("llama-3.1-8b"), "parallel", 15)
+    assert_no_spills(compile_program(graph, 132, True, Tuning()), 16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("format", "row_limit"), [(Int4.of(32, True), MOST_ROWS), (NVFP4, 16)], ids=["int4", "nvfp4"]
+)
+def test_4_bit_experts_that_verify_drafts_can_be_compiled_to_fit(format, row_limit, tmp_path):
+    """These two have the most scales."""
+    graph = trace_causal_lm(in_format(real_shapes("qwen3-30b-a3b"), format))
+    compiled = compile_program(replace(graph, max_queries=4), 132, True, Tuning())
+    assert_converged(build.kernel_source(compiled, row_limit), tmp_path)
 
 
 def test_an_earlier_use_of_nvrtc_changes_no_kernel():
@@ -345,7 +378,7 @@ def test_a_competing_stream_only_delays_a_step():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("flags", [[], ["--fp8"]], ids=["bf16", "FP8"])
+@pytest.mark.parametrize("flags", [[], ["--fp8"], ["--narrow"]], ids=["bf16", "FP8", "narrow"])
 def test_delayed_blocks_and_counters_that_wrap_change_no_bit(flags):
     stress = [sys.executable, Path(__file__).parents[2] / "benchmarks/stress.py", "--steps", "3000"]
     assert "3,000 steps, all bit-identical" in subprocess.check_output(stress + flags, text=True)
