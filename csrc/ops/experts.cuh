@@ -16,6 +16,7 @@
 
 #include "gemm/epilogue.cuh"
 #include "moe/dispatch.cuh"
+#include "moe/fragments.cuh"
 #include "runtime/body.cuh"
 
 namespace mpk {
@@ -84,39 +85,10 @@ struct Experts {
   static constexpr int kWarpRows = kRowLimit / kWorkerWarps;
   using DownOutputs = float[kWarpRows][2];
 
-  // This gathers the A fragments of the choices from `first_m` on. They are not double-buffered,
-  // since the ring keeps memory busy during this trip to L2.
-  static __device__ Fragments<Op> gather_input(const Worker& worker, const Item& item, u32 k_block,
-                                               u32 first_m) {
-    Fragments<Op> input{worker};
-    const u32 offset = k_block * BLOCK_K + input.lane_k;
-    const u32 vectors = input.vectors_in(k_block);
-    const u32 top_k_stride = is_gate_up(worker) ? 0 : input.k;
-    if (input.is_normed) {
-      const Half* norm = worker.operand(Op::norm) + offset;
-      input.load(input.norm, reinterpret_cast<const uint4*>(norm), vectors);
-    }
-    worker.poll([&] {
-#pragma unroll
-      for (int i = 0; i < kLaneRows; ++i) {
-        const u32 m = first_m + worker.lane / 4 + 8 * i;
-        if (m < item.num_choices) {
-          const Choice choice = worker.choices()[m];
-          const Half* from =
-              worker.operand(Op::input, choice.row) + choice.top_k_index * top_k_stride;
-          input.load(input.values[i], reinterpret_cast<const uint4*>(from + offset), vectors);
-        }
-      }
-      return input.written().all();
-    });
-    return input;
-  }
-
   static __device__ void multiply_k_block(Worker& worker, const Item& item, const NBlock& n_block,
-                                          const Fragments<Op>& input, u32 k_block,
+                                          const MmaOperands<Op>& operands, u32 vectors,
                                           bool is_last_m_block, Accumulators& acc) {
-    // Make the A operands, and add their squares from the lane that holds them.
-    const MmaOperands<Op> operands(input, /*needs_squares=*/true);
+    // Add the squares of the A operands, from the lane that holds them.
     const u32 holder = operands.diagonal_lane(worker.lane / 4);
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i)
@@ -134,7 +106,7 @@ struct Experts {
         // Multiply all choices by this expert's stage.
         MmaTile c[Stage::kTiles];
         memcpy(c, acc.c + t, sizeof(c));
-        multiply_stage(worker, tiles >> t, input.vectors_in(k_block), operands, is_last_m_block, c);
+        multiply_stage(worker, tiles >> t, vectors, operands, is_last_m_block, c);
 
         // Keep the sums of its own choices. Multiplying the others by zero would not do, since
         // another row's expert may hold NaN.
@@ -199,16 +171,29 @@ struct Experts {
     Accumulators other_acc;
 
     // Main loop: it runs over K, and over the m-blocks within that. Each starts from the same
-    // stage.
+    // stage. With one m-block, there are registers to fetch the next k-block's input ahead.
+    constexpr bool kFetchesAhead = kRowLimit <= BLOCK_M;
+    ChoiceFragments<Op> input{{worker}, item.num_choices};
+    if (kFetchesAhead) input.fetch(0, 0);
 #pragma unroll 1
-    for (u32 k_block = 0; k_block * BLOCK_K < worker.arguments().size; ++k_block) {
+    for (u32 k_block = 0; k_block < input.num_k_blocks; ++k_block) {
       const auto first_stage = worker.ring;
 #pragma unroll 1
       for (u32 first_m = 0; first_m < padded_m; first_m += BLOCK_M) {
+        // Wait for the activations, and make the A operands.
+        if (!kFetchesAhead) {
+          input.clear();
+          input.fetch(k_block, first_m);
+        }
+        input.await(k_block, first_m);
+        const MmaOperands<Op> operands(input, /*needs_squares=*/true);
+        if (kFetchesAhead && k_block + 1 < input.num_k_blocks) input.fetch(k_block + 1, 0);
+
+        // Multiply by the weights.
         worker.ring = first_stage;
-        const Fragments<Op> input = gather_input(worker, item, k_block, first_m);
         const bool is_last_m_block = first_m + BLOCK_M == padded_m;
-        multiply_k_block(worker, item, n_block, input, k_block, is_last_m_block, acc);
+        multiply_k_block(worker, item, n_block, operands, input.vectors_in(k_block),
+                         is_last_m_block, acc);
         if (padded_m > BLOCK_M) swap(acc, other_acc);
       }
     }
