@@ -58,6 +58,7 @@ struct Fp8 : RowFormat<Format> {
   using Vector = uint2;
   static constexpr int kScales = 2 * MMA_N;
   static constexpr bool kNeedsFloat16 = true;
+  static constexpr bool kStacksOperands = true;
 
   static __device__ uint4 widen(Vector weights) {
     const uint2 first = ptx::fp8_to_float16_pairs(weights.x);

@@ -170,7 +170,7 @@ struct RowFragments {
       for (int i = 0; i < 2 * kLaneRows; ++i) {
         if constexpr (kIsScaled) {
           const float scale = __fmul_rn(i % 2 ? scales[t].y : scales[t].x, operands.scales[i / 2]);
-          acc[t][i] = fmaf(chains[t][0][i] + chains[t][1][i], scale, acc[t][i]);
+          acc[t][i] = fmaf(operands.total(chains[t], i), scale, acc[t][i]);
         } else {
           acc[t][i] += chains[t][1][operands.second(i)];
         }

@@ -21,7 +21,7 @@ from vllm_mpk.compiler.tuning import CHOICES, Tuning, untuned
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.measure.autotune import RejectedError, Trials, search
 from vllm_mpk.measure.case import Case
-from vllm_mpk.measure.workload import random_model
+from vllm_mpk.measure.workload import random_model, traced
 from vllm_mpk.ops.merge import Merge
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.build import kernel_source
@@ -88,6 +88,12 @@ def test_choices_combine_and_burst(device, seed):
 def test_the_defaults_follow_what_bounds_a_layer(name, expected):
     folder = Path(__file__).parents[2] / "benchmarks" / "models" / name
     assert untuned(trace_causal_lm(random_model(str(folder), "meta"))) == expected
+
+
+def test_the_defaults_follow_the_formats():
+    folder = Path(__file__).parents[2] / "benchmarks" / "models" / "qwen3-8b-fp8-channel"
+    graph = traced(random_model(str(folder), "meta", num_hidden_layers=2), "fp8")
+    assert untuned(graph) == Tuning(lookahead_stages=8, tile_rows=16, min_span=512)
 
 
 @pytest.mark.parametrize(("gpu", "lookahead"), [("h100", 4), ("h200", 0)])

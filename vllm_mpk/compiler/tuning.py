@@ -1,6 +1,6 @@
 """The compiler's free choices. They change a step's time, and at most how its values round."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from vllm_mpk import _C
@@ -78,11 +78,15 @@ def untuned(graph: Graph, gpu: Gpu | None = None) -> Tuning:
     stream = (graph.weight_bytes - head_bytes) / STREAM_BYTES_PER_SECOND
     collectives = sum(isinstance(node, Collective) for node in graph.nodes)
     chain = (len(graph.attentions) * DEPENDENCIES_A_LAYER + collectives) * DEPENDENCY_SECONDS
+    is_plain = all(node.weight.format == PLAIN for node in projections)
+    # A stage of narrow weights holds at least 16 rows, and takes the workers as long with fewer.
+    tuning = Tuning(tile_rows=8 if is_plain else 16)
     if chain > stream or graph.mixtures:
-        return Tuning(lookahead_stages=0, min_span=128)
+        return replace(tuning, lookahead_stages=0, min_span=128)
+    if graph.kv_scales:  # A span of FP8 KV then has as many bytes as one of 16 bits.
+        tuning = replace(tuning, min_span=2 * tuning.min_span)
     gpu = gpu or Gpu.at(graph.device)
     if gpu and gpu.peak_bytes_per_second > NO_PREFETCH_BYTES_PER_SECOND:
-        return Tuning(lookahead_stages=0)
+        return replace(tuning, lookahead_stages=0)
     # The workers drain narrow weights more slowly, so the ring is full for longer.
-    is_plain = all(node.weight.format == PLAIN for node in projections)
-    return Tuning() if is_plain else Tuning(lookahead_stages=8)
+    return tuning if is_plain else replace(tuning, lookahead_stages=8)
