@@ -8,14 +8,9 @@ import torch
 from harness.four_bit import FORMS
 
 
-def has_default_kernels() -> bool:
-    """On a CPU, the plugin stands in for them."""
-    return not torch.cuda.is_available() or bool(find_spec("humming"))
-
-
 def four_bit_options(form: str) -> dict[str, Any]:
     """Returns an engine's options. The engine must run in this process, which may be patched."""
-    if has_default_kernels():
+    if find_spec("humming") or not torch.cuda.is_available():  # A CPU has stand-ins for them.
         return {}
     from vllm.model_executor.kernels.linear import MarlinLinearKernel
 

@@ -9,7 +9,7 @@ from four_bit_engines import assert_matches, formats_of, reload, worker_of, writ
 from fp8_engines import dense_and_experts
 from harness import four_bit
 from harness.fp8_attention import fp8_attention_options
-from harness.stock_kernels import four_bit_options, has_default_kernels
+from harness.stock_kernels import four_bit_options
 from models import make_model
 from speculation import (
     GREEDY,
@@ -24,8 +24,7 @@ from vllm_mpk import UnsupportedError
 from vllm_mpk.ops.dequantize import Quantized
 
 on_cpu = pytest.mark.skipif(ON_GPU, reason="it changes the stand-ins, or needs Marlin")
-slow = pytest.mark.slow
-with_defaults = pytest.mark.skipif(not has_default_kernels(), reason="stock has no kernel for it")
+slow, cpu = pytest.mark.slow, pytest.mark.cpu
 SHORT = {"max_model_len": 64, "max_num_seqs": 4}
 
 
@@ -51,19 +50,19 @@ def bytes_outside_the_model(engine):
 @pytest.mark.parametrize(
     ("form", "formats"),
     [
-        case("awq-128", "MacheteGroups128Zeros Int4Groups128Zeros", pytest.mark.every_release),
-        case("gptq-128", "MacheteGroups128 Int4Groups128", pytest.mark.smoke),
-        case("gptq-channel", "MacheteRows Int4Groups128", slow, with_defaults),
-        case("awq-32", "Int4Groups32Zeros", slow, pytest.mark.cpu),
-        case("w4a16-128", "MacheteGroups128 Int4Groups128", slow),
-        case("w4a16-32", "Int4Groups32", slow),
-        case("w4a16-zeros-64", "MacheteGroups64Zeros Int4Groups64Zeros"),
-        case("w4a16-zeros-channel", "MacheteRowsZeros", slow, pytest.mark.cpu),
+        case("awq-128", "MacheteGroups128Zeros Int4Groups128Zeros", cpu, pytest.mark.every_release),
+        case("gptq-128", "MacheteGroups128 Int4Groups128", cpu),
+        case("gptq-channel", "MacheteRows Int4Groups128", cpu, slow),
+        case("awq-32", "Int4Groups32Zeros", cpu, slow),
+        case("w4a16-128", "MacheteGroups128 Int4Groups128", slow, pytest.mark.smoke),
+        case("w4a16-32", "Int4Groups32", cpu, slow),
+        case("w4a16-zeros-64", "MacheteGroups64Zeros Int4Groups64Zeros", cpu, slow),
+        case("w4a16-zeros-channel", "MacheteRowsZeros", cpu, slow),
         case("nvfp4-modelopt", "Nvfp4"),
-        case("nvfp4-compressed", "Nvfp4", slow),
-        case("nvfp4a16-compressed", "Nvfp4", slow, with_defaults),
+        case("nvfp4-compressed", "Nvfp4", cpu, slow),
+        case("nvfp4a16-compressed", "Nvfp4", cpu, slow),
         case("mxfp4", "Mxfp4"),
-        case("mxfp4-compressed", "Mxfp4", slow, with_defaults),
+        case("mxfp4-compressed", "Mxfp4", cpu, slow),
     ],
 )
 def test_each_4_bit_form_matches_bursts_and_reloads(form, formats, tmp_path, monkeypatch):
@@ -85,7 +84,7 @@ def test_each_4_bit_form_matches_bursts_and_reloads(form, formats, tmp_path, mon
 
 
 @slow
-@pytest.mark.parametrize("form", ["w4a16-128", "awq-64"])
+@pytest.mark.parametrize("form", [pytest.param("w4a16-128", marks=cpu), "awq-64"])
 def test_machetes_tensors_are_all_that_a_dense_model_needs(form, tmp_path, caplog_vllm):
     """The LM head is in 4 bits too, and AWQ's usual dtype is float16."""
     path, options, truth = write(make_model(vocab_size=1024), tmp_path, form, keep="^$")
@@ -112,6 +111,7 @@ def test_a_copy_has_the_bias_from_before_the_repack(mode, tmp_path, monkeypatch,
 
 
 @slow
+@cpu
 @pytest.mark.parametrize("form", ["gptq-128", "awq-128"])
 def test_experts_that_vllm_lays_out_for_triton_match(form, tmp_path, monkeypatch):
     if not ON_GPU:  # vLLM would refuse AWQ for a device with no compute capability.
@@ -204,6 +204,7 @@ def test_a_copy_that_does_not_fit_is_declined_and_stock_gets_the_memory(tmp_path
 
 
 @slow
+@cpu
 def test_4_bit_weights_and_fp8_kv_take_a_drafter(tmp_path):
     pair = save_pair("dflash", tmp_path, hidden_size=256, num_attention_heads=4)
     four_bit.write_checkpoint(pair.target, path := tmp_path / "4-bit", "w4a16-128")

@@ -80,6 +80,7 @@ def test_packing_changes_no_bit_and_follows_each_way_to_load_weights(checkpoints
         assert torch.cosine_similarity(logits_of(on_stock)[1], torch.tensor(negated[1]), 0) > 0.9
 
 
+@pytest.mark.cpu
 def test_too_little_memory_to_pack_stops_start_up(checkpoints, monkeypatch):
     monkeypatch.setattr("vllm_mpk.engines.vllm.worker.weight_copies.free_bytes", lambda _: 1 << 28)
     message = r"--mpk-pack-weights needs \d\.\d MB for a packed copy .* room for 0\.0 MB"
@@ -97,6 +98,7 @@ def test_packing_is_off_unless_it_is_asked_for():
 
 
 @pytest.mark.slow
+@pytest.mark.cpu
 def test_rounds_share_the_targets_packed_copies(tmp_path):
     pair, made = save_pair("eagle3", tmp_path, hidden_size=256, num_attention_heads=4), []
     for mpk in ({}, PACKED):

@@ -151,14 +151,13 @@ def test_sharded_fp8_weights_and_scales_match_on_two_ranks(form, tmp_path, monke
         assert_matches(engine, truth)
 
 
-@pytest.mark.parametrize("form", ["awq-64", pytest.param("nvfp4-modelopt", marks=pytest.mark.cpu)])
+@pytest.mark.cpu
+@pytest.mark.parametrize("form", ["awq-64", "nvfp4-modelopt"])
 def test_sharded_4_bit_weights_and_a_packed_head_match_on_two_ranks(form, tmp_path):
-    """Without Marlin and Humming, a GPU's workers have no kernel for the experts."""
-    model = make_model(num_key_value_heads=4) if ON_GPU else dense_and_experts()
-    path, _, truth = four_bit_engines.write(model, tmp_path, form)
-    in_16_bits = {"dtype": "bfloat16"} if form == "awq-64" and not ON_GPU else {}
-    mpk = {"pack_weights": form == "awq-64"}
-    with parallel(path, ranks=2, mpk=mpk, **in_16_bits) as engine:
+    path, _, truth = four_bit_engines.write(dense_and_experts(), tmp_path, form)
+    packs = form == "awq-64"
+    options = {"dtype": "bfloat16"} if packs else {}
+    with parallel(path, ranks=2, mpk={"pack_weights": packs}, **options) as engine:
         four_bit_engines.assert_matches(engine, truth)
         assert all(each["program"]["copied_bytes"] for each in statuses(engine))
 

@@ -11,6 +11,8 @@ or `w2_` before each name. Lower bits come first, but for AWQ's order within a w
 | compressed-tensors | weight_packed, int32 [N, K/8]    | weight_scale [N, G]   | [N/8, G], or 8 |
 | NVFP4              | weight(_packed), uint8 [N, K/2]  | The same, in e4m3     | None           |
 | MXFP4              | The same                         | The same, in e8m0     | None           |
+
+Older releases of vLLM transpose all of compressed-tensors' integer experts.
 """
 
 from collections.abc import Mapping
@@ -74,13 +76,15 @@ def read(tensors: Tensors, inputs: int) -> Stored:
         stored = Stored("mxfp4", _own(values), _own(scales))
     elif scales.dtype == FP8:
         stored = Stored("nvfp4", _own(values), _own(scales), None, _global_scale(tensors, values))
-    elif "qweight" not in tensors or values.dtype == torch.uint8:
+    elif values.shape[-1] == scales.shape[-1]:  # The outputs are last.
+        # vLLM loads only symmetric GPTQ, and ignores its zero points.
+        zeros = None if zeros is None or "qweight" in tensors else nibbles(zeros).mT
+        stored = Stored("int4", _own(values.mT).view(torch.uint8), _own(scales.mT), zeros)
+    elif "qweight" in tensors and values.dtype == torch.int32 and zeros is not None:
+        stored = _awq(values, scales, zeros)
+    else:
         zeros = None if zeros is None else nibbles(zeros.mT).mT
         stored = Stored("int4", _own(values).view(torch.uint8), _own(scales), zeros)
-    elif values.shape[-2] == inputs and zeros is not None:
-        stored = _awq(values, scales, zeros)
-    else:  # vLLM loads only symmetric GPTQ, and ignores its zero points.
-        stored = Stored("int4", _own(values.mT).view(torch.uint8), _own(scales.mT))
     *outputs, groups = stored.scales.shape
     has_zeros_for_each = stored.zeros is None or stored.zeros.shape == stored.scales.shape
     if stored.values.shape != (*outputs, inputs / 2) or inputs % groups or not has_zeros_for_each:

@@ -28,7 +28,7 @@ _KNOWN_TENSORS = {
     *("scales", "weight_scale", "weight_scale_2", "weight_global_scale"),
     *("qzeros", "weight_zero_point", "w_zp"),
     *("input_scale", "input_global_scale"),  # Stock may round its activations by these.
-    *("g_idx", "g_idx_sort_indices"),  # They count only with desc_act, which is declined.
+    *("g_idx", "weight_g_idx", "g_idx_sort_indices"),  # The orders that use these are declined.
 }
 _OUT_OF_MEMORY = (
     "is in a layout that needs a copy of the 4-bit weights, and the GPU has no room for one"
