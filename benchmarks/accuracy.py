@@ -3,8 +3,10 @@
 The float32 model samples the texts. One engine then decodes them twice, with the switch off and on.
 A logits processor scores each step's logits on the device, and forces the text's next token.
 
-With --form the engine gets the weights in FP8, and the float32 model gets them dequantised. Each
-form is a run of its own, and several can run side by side.
+With --form the engine gets the weights in FP8 or 4 bits, and the float32 model gets them
+dequantised. Each form is a run of its own, and several can run side by side. Matrices whose sizes
+do not suit a form stay in 16 bits. Machete takes few of SmolLM2's, and it has no experts, so the
+models "seeded-dense" and "seeded-mixture" have sizes that suit all, and weights with outliers.
 """
 
 import argparse
@@ -19,8 +21,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from harness import checkpoint_files, four_bit, seeded_models
 from harness.checkpoints import FORMS, calibrate_kv, write_fp8, write_truth
 from harness.fp8_attention import fp8_attention_options
+from harness.stock_kernels import four_bit_options
 from harness.tables import show
 from huggingface_hub import snapshot_download
 from results import Row, counters_of, record
@@ -204,15 +208,22 @@ def kv_scales_for(source: str, form: str, texts: Texts) -> list[tuple[Any, Any]]
 
 def prepare(args: argparse.Namespace, folder: str) -> tuple[Texts, dict[str, Any]]:
     """Returns the texts, and the engine's model with the options that it needs."""
-    prompts = tokenized_prompts(args.model, args.sequences)
-    if not args.form:
-        return sample_texts(args.model, prompts, args.steps), {"model": args.model}
     source = args.model
+    if source in seeded_models.NAMES:
+        source = seeded_models.write(source, Path(folder, "source"))
+        prompts = seeded_models.prompts(args.sequences)
+    else:
+        prompts = tokenized_prompts(source, args.sequences)
+    if not args.form:
+        return sample_texts(source, prompts, args.steps), {"model": source}
     if not Path(source).is_dir():
         source = snapshot_download(source, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     with tempfile.TemporaryDirectory() as truth:
-        write_truth(source, truth, args.form)
+        (write_truth if args.form in FORMS else four_bit.write_truth)(source, truth, args.form)
         texts = sample_texts(truth, prompts, args.steps)
+    if args.form not in FORMS:
+        four_bit.write_checkpoint(source, folder, args.form)
+        return texts, {"model": folder, **four_bit_options(args.form)}
     kv_scales = kv_scales_for(source, args.form, texts) if args.fp8_kv else ()
     options = {"model": folder, **write_fp8(source, folder, args.form, kv_scales)}
     if args.fp8_kv:
@@ -235,10 +246,21 @@ def fp8_share(worker: Any) -> float:
     return in_fp8 / sum(x.numel() for x in weights)
 
 
+def four_bit_share(folder: str) -> float:
+    """Returns the share of a checkpoint's weights that are in 4 bits."""
+    tensors = checkpoint_files.read(folder)
+    packed = (x for name, x in tensors.items() if name.endswith(("weight", "weight_packed")))
+    sizes = [(x.numel(), 0) if x.is_floating_point() else (0, 2 * x.nbytes) for x in packed]
+    plain, in_4_bits = map(sum, zip(*sizes, strict=True))
+    return in_4_bits / (plain + in_4_bits)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--form", choices=FORMS, help="quantise the weights to this form of FP8")
+    forms = [*FORMS, *four_bit.FORMS]
+    parser.add_argument("--form", choices=forms, help="quantise the weights to this form")
+    parser.add_argument("--mpk-pack-weights", action="store_true", help="as in vllm serve")
     parser.add_argument("--fp8-kv", action="store_true", help="and the KV cache, with scales")
     parser.add_argument("--no-compile", action="store_true", help="skip stock's torch.compile")
     parser.add_argument("--sequences", type=int, default=48, help="default: %(default)s")
@@ -248,8 +270,8 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.sequences < 2 or args.steps < 1 or args.batch < 1:
         parser.error("it takes at least two sequences, one step and a batch of one")
-    if args.fp8_kv and (not args.form or FORMS[args.form].method == "online"):
-        parser.error("--fp8-kv needs a --form that has a checkpoint to hold the scales")
+    if args.fp8_kv and (args.form not in FORMS or FORMS[args.form].method == "online"):
+        parser.error("--fp8-kv needs a --form of FP8 that has a checkpoint to hold the scales")
     return args
 
 
@@ -268,6 +290,9 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         texts, options = prepare(args, folder)
+        details: Row = {"compiled": not args.no_compile}
+        if args.form in four_bit.FORMS:
+            details["four_bit_share"] = four_bit_share(folder)
         torch.cuda.empty_cache()
         progress("sampled the texts")
         if args.no_compile:
@@ -278,12 +303,12 @@ def main() -> None:
             skip_tokenizer_init=True,
             max_model_len=length,
             max_num_seqs=args.batch,
-            kv_cache_memory_bytes=kv_cache_bytes(args.model, args.batch, length),
+            kv_cache_memory_bytes=kv_cache_bytes(options["model"], args.batch, length),
             gpu_memory_utilization=0.01,  # It would only check that this much is free.
             enable_prefix_caching=False,
             logits_processors=[teacher.logits_processor()],
             **options,
-            **vllm_mpk.engine_args(force=True),
+            **vllm_mpk.engine_args(force=True, pack_weights=args.mpk_pack_weights),
         )
     program = llm.collective_rpc("mpk_status")[0]["program"]
     checks = program["self_check"] | program.get("fp8_check", {})
@@ -293,8 +318,9 @@ def main() -> None:
     progress(f"decoded them twice: {row}")
     counters = counters_of(llm.collective_rpc("mpk_status")[0])
     variant = (args.form or "") + args.fp8_kv * " with FP8 KV"
-    details = {"compiled": not args.no_compile, "startup_check": checks}
-    if args.form:
+    variant = ", ".join(filter(None, [variant, "packed" * args.mpk_pack_weights]))
+    details["startup_check"] = checks
+    if args.form in FORMS:
         details["fp8_share"] = llm.collective_rpc(fp8_share)[0]
     show(record("accuracy", args.model, [row], counters, variant, **details))
     llm.llm_engine.engine_core.shutdown()

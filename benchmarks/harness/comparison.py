@@ -13,9 +13,13 @@ from harness.fp8_attention import fp8_attention_options
 from harness.remote import Remote, median_ms_per_token
 from harness.speculation import Speculation
 from harness.tables import show
+from vllm_mpk.ir.graph import Graph
+from vllm_mpk.ir.tiled import Tiled
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.precision import Precision
 from vllm_mpk.measure.workload import random_graph
+from vllm_mpk.ops.linear import Project
+from vllm_mpk.runtime.packing import PackedWeights
 
 STOCK, MEGAKERNEL = ARMS = "stock", "megakernel"
 LEAN = {"max_num_seqs": 32, "max_num_batched_tokens": 2048}
@@ -30,6 +34,13 @@ class Comparison:
     def __init__(self, model: str, args: Namespace) -> None:
         self.model, self.args, self.speculation = model, args, Speculation.of(args)
         self.graph = random_graph(model, "meta", Precision(kv_cache_dtype=args.kv_cache_dtype))
+        self._copied_bytes = _four_bit_copies(self.graph)
+        self._weight_bytes = self.graph.weight_bytes_with(
+            sum(x.experts for x in self.graph.mixtures)
+        )
+        if args.mpk_pack_weights:
+            self.graph = (copies := PackedWeights()).pack(self.graph)
+            self._copied_bytes += copies.bytes
         self._rows: dict[tuple[Case, str], Row] = defaultdict(dict)
         self._first_token: Row = {}
         self._tensor_bytes: dict[str, list[int]] = {}  # An arm's are from before and after timing.
@@ -47,9 +58,9 @@ class Comparison:
 
     @property
     def engine_bytes(self) -> float:
-        """Estimate the GPU memory of one engine."""
+        """Estimate the mean GPU memory of the two engines. Only one of them holds copies."""
         graph = self.graph
-        weights = graph.weight_bytes_with(sum(layer.experts for layer in graph.mixtures))
+        weights = self._weight_bytes + self._copied_bytes / len(ARMS)
         embedding = graph.logits.size * graph.hidden.size * graph.dtype.itemsize
         overhead = LEAN_OVERHEAD_BYTES if self.args.lean else OVERHEAD_BYTES
         return weights + embedding + self._drafter_bytes + self._kv_bytes + overhead
@@ -69,7 +80,12 @@ class Comparison:
         if self.args.lean:
             rows = max(LEAN["max_num_seqs"], *(case.rows for case in self.args.cases))
             options |= {**LEAN, "max_num_seqs": rows}
-        return options | (vllm_mpk.engine_args(force=self.args.force) if arm == MEGAKERNEL else {})
+        packs = self.args.mpk_pack_weights
+        if packs and "load_format" not in options:
+            options["model_loader_extra_config"] = {"seeded": True}
+        if arm == STOCK:
+            return options
+        return options | vllm_mpk.engine_args(force=self.args.force, pack_weights=packs)
 
     def time(self, arms: dict[str, Remote], bandwidth: float) -> None:
         """Time one arm, or both alternately. Once both have been timed, the run is recorded."""
@@ -119,7 +135,10 @@ class Comparison:
         return row | {"floor_ms": (weight_bytes + mean_kv_bytes(graph, case)) / bandwidth}
 
     def _record(self, bandwidth: float) -> None:
-        status, variant = self._status, variant_of(self.graph)
+        status, variant = (
+            self._status,
+            variant_of(self.graph, "packed" * self.args.mpk_pack_weights),
+        )
         pairs = zip(self._tensor_bytes[STOCK], self._tensor_bytes[MEGAKERNEL], strict=True)
         details = {
             "bandwidth_tb_s": bandwidth / 1e9,
@@ -141,3 +160,13 @@ class Comparison:
         show(record(benchmark, self.model, [*self._rows.values()], counters, variant, **details))
         if self._first_token:
             show(record("first_token", self.model, [self._first_token], counters, variant))
+
+
+def _four_bit_copies(graph: Graph) -> int:
+    """Returns the bytes of the 4-bit weights that the plugin cannot read in place."""
+    dense = (
+        x for x in graph.nodes if isinstance(x, Project) and isinstance(x.weight.format, Tiled)
+    )
+    mixtures = (x for x in graph.mixtures if isinstance(x.down_format, Tiled))
+    experts = sum(x.experts * x.bytes_each(graph.dtype) for x in mixtures)
+    return experts + sum(x.dense_bytes(graph.dtype) for x in dense)

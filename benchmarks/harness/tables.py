@@ -101,6 +101,7 @@ LAYOUTS = {
             **_MODEL,
             "Form": lambda x: x["variant"] or "bf16",
             "Weights in FP8": "{fp8_share:.0%}",
+            "Weights in 4 bits": "{four_bit_share:.0%}",
             "Stock compiled": lambda x: "yes" if x.get("compiled", True) else "no",
             "Tokens": "{tokens:,}",
             "Stock's KL": "{stock_kl:.3e}",
@@ -264,7 +265,9 @@ def _fields(run: Run, row: Row) -> Row:
 
 def _model(run: Run) -> str:
     """The folders in benchmarks/models have the published names in lower case."""
-    name = run.model.title().replace("Fp8", "FP8") if run.model.islower() else run.model
+    name = run.model
+    if name.islower():
+        name = re.sub("Fp8|Awq", lambda word: word[0].upper(), name.title())
     return f"{name} ({run.variant})" if run.variant and run.benchmark in WITH_PRECISION else name
 
 

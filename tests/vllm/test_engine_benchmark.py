@@ -10,7 +10,7 @@ import results
 import torch
 from drafters import save_pair
 from engines import running, save
-from harness import comparison, remote
+from harness import comparison, four_bit, remote
 from harness.checkpoints import write_fp8
 from models import make_model, make_other
 from servers import path_with
@@ -76,6 +76,31 @@ def test_seeded_weights_fill_fp8_and_keep_the_size_of_their_inputs(seeded):
         assert scales.min() > 0 and 0.03 < gain < 1.3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["awq-128", "w4a16-128", "nvfp4-compressed", "mxfp4"])
+def test_seeded_4_bit_weights_have_the_size_and_formats_of_a_random_models(
+    form, folder, tmp_path, monkeypatch
+):
+    from vllm.model_executor import model_loader
+
+    loaders = dict(model_loader._LOAD_FORMAT_TO_MODEL_LOADER)
+    monkeypatch.setattr(model_loader, "_LOAD_FORMAT_TO_MODEL_LOADER", loaders)
+    from harness.worker import SeededLoader
+
+    loaders["dummy"] = SeededLoader
+    four_bit.write_checkpoint(folder / "source", tmp_path, form)
+    options = {"load_format": "dummy", "dtype": "bfloat16", "max_model_len": 64, "max_num_seqs": 2}
+    with running(str(tmp_path), **options) as served:
+        graph = served.llm.collective_rpc(lambda worker: worker._decoder.graph)[0]
+        model = served.llm.collective_rpc(lambda worker: worker.model_runner.get_model())[0]
+    random = random_graph(str(tmp_path), "cpu", Precision())
+    assert (random.weight_bytes, tuning_path(random)) == (graph.weight_bytes, tuning_path(graph))
+    gate_up, down = model.model.layers[0].mlp.experts.routed_experts.dequantized
+    for weight, gain in ((gate_up.float(), 1), (down.float(), 0.05)):
+        assert 0.7 < weight.std() * weight.shape[-1] ** 0.5 / gain < 1.4
+        assert weight.mean().abs() < weight.std() / 30
+
+
 @pytest.fixture
 def on_the_cpu(tmp_path, monkeypatch):
     options = comparison.Comparison.options
@@ -83,7 +108,7 @@ def on_the_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr(
         comparison.Comparison,
         "options",
-        lambda self, arm: options(self, arm) | vllm_mpk.engine_args() | {"dtype": "bfloat16"},
+        lambda self, arm: vllm_mpk.engine_args() | options(self, arm) | {"dtype": "bfloat16"},
     )
     monkeypatch.setattr(engine, "measure_gpu", lambda: (1e6, 20 << 30))
     monkeypatch.setattr(remote, "OUTPUT_TOKENS", 4)

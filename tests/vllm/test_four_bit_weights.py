@@ -10,7 +10,7 @@ from fp8_engines import dense_and_experts
 from harness import four_bit
 from harness.fp8_attention import fp8_attention_options
 from harness.stock_kernels import four_bit_options
-from models import make_model
+from models import make_model, make_other
 from speculation import (
     GREEDY,
     acceptance,
@@ -124,6 +124,24 @@ def test_experts_that_vllm_lays_out_for_triton_match(form, tmp_path, monkeypatch
     with running(path, quantization="moe_wna16", **SHORT, **options) as engine:
         experts = worker_of(engine).model_runner.get_model().model.layers[0].mlp.experts
         assert experts.routed_experts.w13_qweight.dtype == torch.uint8
+        assert_matches(engine, truth)
+
+
+@slow
+@cpu
+@pytest.mark.parametrize(
+    ("family", "form", "options"),
+    [
+        ("llama", "gptq-128", {}),  # vLLM runs transformers' model.
+        ("qwen3", "awq-128", {"enable_lora": True, "max_lora_rank": 8}),
+        ("mixtral", "nvfp4-modelopt", {}),
+    ],
+)
+def test_4_bit_layers_are_found_in_other_models(family, form, options, tmp_path):
+    model = make_other(family) if family == "mixtral" else make_model(family)
+    path, _, truth = write(model, tmp_path, form)
+    with running(path, **SHORT, **options) as engine:
+        assert formats_of(worker_of(engine)._decoder.graph) > {"Plain"}
         assert_matches(engine, truth)
 
 

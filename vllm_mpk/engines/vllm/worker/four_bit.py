@@ -162,7 +162,7 @@ class FourBitLayers:
         return all(found)
 
     def _follow(self, parent: nn.Module, name: str, layer: Any) -> None:
-        if layer is None or of(layer) or not (inputs := _inputs_of_matrices(layer)):
+        if layer is None or of(layer) or not (inputs := inputs_of_matrices(layer)):
             return
         self._layers[layer] = vars(layer)[_ATTRIBUTE] = FourBitLayer(layer, inputs)
         method = layer.quant_method
@@ -211,8 +211,8 @@ def _tensors(layer: Any, names: list[str], prefix: str = "") -> dict[str, torch.
     return {name: x.data for name, x in found.items() if x is not None and x.numel()}
 
 
-def _inputs_of_matrices(layer: Any) -> dict[str, int]:
-    """Returns nothing unless the layer is a quantised one with several weights to an element."""
+def inputs_of_matrices(layer: Any) -> dict[str, int]:
+    """Returns each 4-bit matrix's inputs by its prefix. The layer must not be repacked yet."""
 
     def is_packed(prefix: str) -> bool:
         tensors = _tensors(layer, list(layer._parameters), prefix)

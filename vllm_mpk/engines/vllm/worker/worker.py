@@ -125,9 +125,10 @@ class MpkWorker(Worker):
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         """New weights often follow, so packing waits for those, or for the next step."""
-        has_weights = tags is not None and "weights" in tags
-        super().wake_up([*tags, *self._copies.pool_tags] if tags and has_weights else tags)
-        self._copies.mark_stale()
+        if tags is None or "weights" in tags:
+            tags = tags and [*tags, *self._copies.pool_tags]
+            self._copies.mark_stale()
+        super().wake_up(tags)
 
     def shutdown(self) -> None:
         # vLLM may have met the CUDA error outside a step.
