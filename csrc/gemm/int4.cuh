@@ -1,11 +1,9 @@
 // W4A16: a weight is (code - zero) * scale. The twins are in vllm_mpk/ir/int4.py.
 //
-// One instruction puts two codes into the mantissas of two 16-bit numbers, which gives
-// kCodeOffset + code. Those go into the MMAs as they are. The rest is done to each group's fp32
-// sum:
+// A small integer in 16 bits is a subnormal number, which the tensor cores take at full speed. So
+// one mask makes two codes into an operand. The rest is done to each group's fp32 sum:
 //
-//     sum of x * weight = scale * (sum of x * (kCodeOffset + code) - (kCodeOffset + zero) * sum of
-//     x)
+//     sum(x * weight) = scale * (sum(x * code) - zero * sum(x))
 //
 // So no weight is ever rounded. Machete's layout (machete.cuh) and our own share this arithmetic.
 #pragma once
@@ -14,15 +12,10 @@
 
 namespace mpk {
 
-constexpr float kCodeOffset = kFloat16 ? 64 : 128;
-
-// The result holds nibbles `nth` and `nth + 4` of the word. In a float16 they go four bits up,
-// since a larger offset would cost the sums more of their precision.
-__device__ inline u32 widen_codes(u32 word, int nth) {
-  if constexpr (kFloat16)
-    return ptx::and_or(nth ? word >> 4 * (nth - 1) : word << 4, 0x00f000f0, 0x54005400);
-  return ptx::and_or(word >> 4 * nth, 0x000f000f, 0x43004300);
-}
+// The integer 1 is 2^-24 as a float16, and 2^-133 as a bfloat16. Such products would underflow
+// float32, so a bfloat16 model's activations are 2^64 times too large (see operands.cuh).
+constexpr float kProductScale = kFloat16 ? 0x1p24f : 0x1p69f;
+constexpr u32 kLowNibbles = 0x000f000f;
 
 enum class Zeros {
   kNone,    // Every zero is 8.
@@ -33,8 +26,10 @@ enum class Zeros {
 // These are a lane's weights in one stage. The Format says where they lie:
 //
 //     codes_in(stage, worker, i)               the i-th 16 bytes of the lane's codes
-//     sides_in(stage, worker, tile)            the Int4Sides of the lane's two columns of the tile
+//     sides_in(stage, worker, tile)            the Sides of the lane's two columns of the tile
 //     widen(codes, tile, v)                    the B operands of vector v's two MMAs
+//     products(chain, t)                       tile t's sum(x * code) in a run of tiles, where
+//                                              chain(t, j) is what the j-th MMAs of tile t summed
 template <class Op>
 struct Int4Fragments {
   using Format = typename Op::Format;
@@ -69,7 +64,7 @@ struct Int4Fragments {
       }
 #pragma unroll
       for (int t = 0; t < kAtOnce; ++t)
-        add_groups(chains[t], sides[first + t], operands, acc[first + t]);
+        add_groups(chains, t, sides[first + t], operands, acc[first + t]);
     });
   }
 
@@ -89,7 +84,7 @@ struct Int4Fragments {
   }
 
   template <class Operands>
-  static __device__ void add_groups(const MmaTile (&chains)[kGroups][kChains],
+  static __device__ void add_groups(const MmaTile (&chains)[kAtOnce][kGroups][kChains], int t,
                                     const typename Format::Sides& sides, const Operands& operands,
                                     MmaTile& acc) {
 #pragma unroll
@@ -98,10 +93,12 @@ struct Int4Fragments {
       for (int i = 0; i < 2 * kLaneRows; ++i) {
         const auto side = [&](int nth) { return ptx::widen(sides.pairs[g][nth] >> i % 2 * 16); };
         const float sum_of_x = operands.group_sums[g][i / 2];
-        float offset = kCodeOffset;
-        if constexpr (Format::kZeros == Zeros::kNone) offset += 8;
-        if constexpr (Format::kZeros == Zeros::kCodes) offset += side(1);
-        const float sum = fmaf(-offset, sum_of_x, operands.total(chains[g], i));
+        const auto chain = [&](int tile, int j) {
+          return chains[tile][g][j][j ? operands.second(i) : i];
+        };
+        float sum = Format::products(chain, t) * kProductScale;
+        if constexpr (Format::kZeros == Zeros::kNone) sum += -8 * sum_of_x;
+        if constexpr (Format::kZeros == Zeros::kCodes) sum = fmaf(-side(1), sum_of_x, sum);
         acc[i] = fmaf(side(0), sum, acc[i]);
         if constexpr (Format::kZeros == Zeros::kScaled) acc[i] = fmaf(side(1), sum_of_x, acc[i]);
       }
@@ -116,9 +113,10 @@ struct Int4Format : WeightFormat {
   // Four groups have chains enough, and twice as many would take too many registers.
   static constexpr bool kStacksOperands = kSummedGroups < 4;
   static constexpr int kSides = kZeros == Zeros::kNone ? 1 : 2;
+  static constexpr int kPairs = kSummedGroups * kSides;
 
   // Each group has a pair of scales, and perhaps a pair of zeros.
-  struct alignas(kSummedGroups* kSides < 4 ? 4 * kSummedGroups * kSides : 16) Sides {
+  struct alignas(kPairs < 4 ? 4 * kPairs : 16) Sides {
     u32 pairs[kSummedGroups][kSides];
   };
 
@@ -144,9 +142,20 @@ struct Int4 : Int4Format<kGroup, kHasZeros ? Zeros::kCodes : Zeros::kNone> {
     return reinterpret_cast<const Sides*>(sides)[worker.lane % 4];
   }
 
+  // With two chains, the second MMA takes the high nibbles where they are, 16 times too large.
   static __device__ uint4 widen(const uint4 (&codes)[4], int tile, int v) {
-    const u32 word = word_of(codes[tile], v);
-    return {widen_codes(word, 0), widen_codes(word, 1), widen_codes(word, 2), widen_codes(word, 3)};
+    const u32 low = word_of(codes[tile], v);
+    const u32 high = low >> 8;
+    const auto second = [](u32 bytes) {
+      return Int4::kStacksOperands ? bytes & kLowNibbles << 4 : bytes >> 4 & kLowNibbles;
+    };
+    return {low & kLowNibbles, high & kLowNibbles, second(low), second(high)};
+  }
+
+  template <class Chain>
+  static __device__ float products(Chain chain, int t) {
+    if constexpr (Int4::kStacksOperands) return fmaf(chain(t, 1), 1.f / 16, chain(t, 0));
+    return chain(t, 0);
   }
 };
 

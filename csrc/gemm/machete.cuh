@@ -111,12 +111,22 @@ struct Machete : Int4Format<kGroup, kHasZeros ? Zeros::kScaled : Zeros::kNone> {
     return sides;
   }
 
+  // A byte has a code of an even tile, below the code of the next tile for the same input. That
+  // tile takes the whole byte, which saves a shift, and then has the even tile's sum to take off.
   static __device__ uint4 widen(const uint4 (&codes)[4], int tile, int v) {
     const uint4 words = codes[v / 2 * 2 + tile / 2];
-    const u32 first = word_of(words, v % 2 * 2);
-    const u32 second = word_of(words, v % 2 * 2 + 1);
-    return {widen_codes(first, tile % 2), widen_codes(first, tile % 2 + 2),
-            widen_codes(second, tile % 2), widen_codes(second, tile % 2 + 2)};
+    const auto operand = [&](int word, int byte) {
+      const u32 all = word_of(words, v % 2 * 2 + word);
+      const u32 bytes = byte ? __byte_perm(all, 0, 0x4341) : all & 0x00ff00ff;
+      return tile % 2 ? bytes : bytes & kLowNibbles;
+    };
+    return {operand(0, 0), operand(0, 1), operand(1, 0), operand(1, 1)};
+  }
+
+  template <class Chain>
+  static __device__ float products(Chain chain, int t) {
+    const float even = chain(0, 0) + chain(0, 1);
+    return t ? (chain(1, 0) + chain(1, 1) - even) * (1.f / 16) : even;
   }
 };
 

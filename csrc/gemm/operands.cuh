@@ -49,6 +49,11 @@ struct MmaOperands {
 #pragma unroll
       for (int i = 0; i < kLaneRows; ++i) scales[i] = convert_to_float16(pairs[i]);
     }
+    if constexpr (kIsRaised) {
+#pragma unroll
+      for (int i = 0; i < kLaneRows * kPairs; ++i)
+        pairs[i / kPairs][i % kPairs] = ptx::multiply_pairs(pairs[i / kPairs][i % kPairs], kRaise);
+    }
     if constexpr (Op::Format::kHasMmaOrder) {
 #pragma unroll
       for (int i = 0; i < kLaneRows; ++i) put_in_mma_order(pairs[i], input.worker.lane);
@@ -78,6 +83,10 @@ struct MmaOperands {
 
  private:
   static constexpr int kPairs = 4 * kVectors;
+
+  // Integer codes need bfloat16 activations that are 2^64 times too large (see int4.cuh).
+  static constexpr bool kIsRaised = kGroups > 0 && !kFloat16;
+  static constexpr u32 kRaise = 0x5f805f80;
 
   static __device__ u32 pair(const uint4 (&vectors)[kVectors], int nth) {
     const uint4 vector = vectors[nth / 4];
@@ -113,7 +122,7 @@ struct MmaOperands {
 
   // The tensor cores multiply by ones, so every column gets the sum.
   __device__ void sum_groups() {
-    constexpr u32 kOnes = kInFloat16 ? 0x3c003c00 : 0x3f803f80;
+    constexpr u32 kOnes = kIsRaised ? 0x1f801f80 : 0x3c003c00;  // They undo kRaise.
     constexpr int kChains = 1 + Op::Format::kStacksOperands;
     MmaTile chains[kGroups][kChains] = {};
 #pragma unroll

@@ -39,6 +39,11 @@ def from_nibbles(pairs: torch.Tensor) -> torch.Tensor:
     return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
 
 
+def _reverse_order(vectors: torch.Tensor) -> torch.Tensor:
+    """Reverses the three bits of each code's index, in [..., 4 pairs, 2]."""
+    return vectors.unflatten(-2, (2, 2)).transpose(-3, -1).flatten(-3, -2)
+
+
 def _name(layout: str, group: int | None, has_zeros: bool) -> str:
     return f"{layout}{f'Groups{group}' if group else 'Rows'}{'Zeros' * has_zeros}"
 
@@ -47,7 +52,7 @@ def _name(layout: str, group: int | None, has_zeros: bool) -> str:
 class Int4(Tiled):
     """This is our own copy. A unit has a word for each lane and vector, and then the scales:
 
-    word      nibble j is the first code of pair j, and nibble j + 4 is the second
+    word      its nibbles hold the vector's codes 0, 4, 2, 6, 1, 5, 3, 7
     scales    [4 pairs of outputs][groups][the scale, and any zero point][2 outputs]
     """
 
@@ -78,7 +83,7 @@ class Int4(Tiled):
         return model_dtype in (self.scale_dtype, torch.float32)
 
     def encode(self, codes: torch.Tensor, *scales_and_zeros: torch.Tensor) -> Encoded:
-        words = to_nibbles(to_lanes(from_nibbles(codes)).transpose(-2, -1).flatten(-4))
+        words = to_nibbles(_reverse_order(to_lanes(from_nibbles(codes))).flatten(-4))
         groups = UNIT // self.group
         sides = [by_unit(padded(x, -1, groups), groups) for x in scales_and_zeros]
         stacked = torch.stack([x.to(self.scale_dtype) for x in sides], -1)
@@ -87,8 +92,8 @@ class Int4(Tiled):
         return by_block(units[..., :1])[..., 0, :0], units
 
     def decode(self, headers: torch.Tensor, units: torch.Tensor) -> torch.Tensor:
-        nibbles = from_nibbles(units[..., :CODE_BYTES]).unflatten(-1, (32, 4, 2, 4))
-        codes = from_lanes(nibbles.transpose(-2, -1)).unflatten(-1, (-1, self.group))
+        nibbles = from_nibbles(units[..., :CODE_BYTES]).unflatten(-1, (32, 4, 4, 2))
+        codes = from_lanes(_reverse_order(nibbles)).unflatten(-1, (-1, self.group))
         stored = reinterpret(units[..., CODE_BYTES:], self.scale_dtype).float()
         sides = stored.unflatten(-1, (4, -1, 1 + self.has_zeros, 2)).movedim(-1, -3).flatten(-4, -3)
         scales, *zeros = (from_units(x)[..., None] for x in sides.unbind(-1))
