@@ -92,7 +92,9 @@ struct BatchGemm {
       // Move the sums to the MMA rows of the next k-block, or back to MMA row 0 after the last.
       const u32 next = k_block + 1 < input.num_k_blocks ? k_block + 1 : 0;
       const u32 distance = input.first_mma_row(next) - input.first_mma_row(k_block);
-      if (distance) {
+      if constexpr (kIsTransposed<typename Op::Format>) {
+        if (distance) move_transposed(tiles, input.first_mma_row(k_block), distance, acc);
+      } else if (distance) {
 #pragma unroll
         for (auto& c : acc.c) {
 #pragma unroll
@@ -101,6 +103,29 @@ struct BatchGemm {
         }
       }
     } while (++k_block < end);
+  }
+
+  // Four lanes have two MMA rows each. A lone row may therefore move within its lane.
+  __device__ void move_transposed(u32 tiles, u32 from, u32 distance, Accumulators& acc) const {
+    const auto for_each_tile = [&](auto visit) {
+      for_each_stage<Op>(tiles, [&](int first) {
+#pragma unroll
+        for (int t = 0; t < Op::Format::Stage::kTiles; ++t) visit(acc.c[first + t]);
+      });
+    };
+    if (input.row_bits) {
+      for_each_tile([&](MmaTile& c) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i)
+          c[i] = __shfl_sync(kAllLanes, c[i], worker.lane - distance / 2, 4);
+      });
+    } else if (from % 2) {
+      for_each_tile([&](MmaTile& c) { c[0] = __shfl_sync(kAllLanes, c[1], from / 2, 4); });
+    } else if (distance == 1) {
+      for_each_tile([&](MmaTile& c) { c[1] = c[0]; });
+    } else {
+      for_each_tile([&](MmaTile& c) { c[0] = __shfl_sync(kAllLanes, c[0], from / 2, 4); });
+    }
   }
 };
 

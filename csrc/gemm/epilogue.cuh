@@ -19,18 +19,32 @@ struct SplitKPartials {
 
 // The m-block starts at `first_m`, and the GEMM's M is `num_m`. The workers must sync before this
 // if any of them may still be reading the previous partials, and again after it.
-__device__ inline void store_partials(Worker& worker, u32 first_m, u32 num_m,
-                                      const Accumulators& acc, bool has_squares = true) {
+template <class Format>
+__device__ void store_partials(Worker& worker, u32 first_m, u32 num_m, const Accumulators& acc,
+                               bool has_squares = true) {
   const u32 m = worker.lane / 4;
   const u32 n = worker.lane % 4 * 2;
+  auto& own = worker.scratch<SplitKPartials>().values[worker.warp];
+  if constexpr (kIsTransposed<Format>) {
+    // The lane's two numbers trade their meanings, but for the squares.
 #pragma unroll
-  for (int i = 0; i < kLaneRows; ++i) {
-    if (first_m + m + 8 * i >= num_m) continue;
-    float* partials = worker.scratch<SplitKPartials>().values[worker.warp][m + 8 * i];
+    for (int i = 0; i < 2; ++i) {
+      if (n + i >= num_m) continue;
 #pragma unroll
-    for (int t = 0; t < kMmaTiles; ++t)
-      *reinterpret_cast<float2*>(partials + t * MMA_N + n) = {acc.c[t][2 * i], acc.c[t][2 * i + 1]};
-    if (n == 0 && has_squares) partials[SplitKPartials::kSquares] = acc.squares[i];
+      for (int t = 0; t < kMmaTiles; ++t) own[n + i][t * MMA_N + m] = acc.c[t][i];
+    }
+    if (n == 0 && has_squares) own[m][SplitKPartials::kSquares] = acc.squares[0];
+  } else {
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+      if (first_m + m + 8 * i >= num_m) continue;
+      float* partials = own[m + 8 * i];
+#pragma unroll
+      for (int t = 0; t < kMmaTiles; ++t)
+        *reinterpret_cast<float2*>(partials + t * MMA_N + n) = {acc.c[t][2 * i],
+                                                                acc.c[t][2 * i + 1]};
+      if (n == 0 && has_squares) partials[SplitKPartials::kSquares] = acc.squares[i];
+    }
   }
 }
 

@@ -18,7 +18,7 @@
 
 namespace mpk {
 
-// A format changes those of these that it needs. operands.cuh obeys all but the first.
+// A format changes those of these that it needs.
 struct WeightFormat {
   // Its BFragments read the stage as they multiply, so it is released only then.
   static constexpr bool kReadsLate = false;
@@ -26,11 +26,18 @@ struct WeightFormat {
   static constexpr bool kNeedsFloat16 = false;
   // A lane's weights have the MMA's own order of k, and not that of fragments.cuh.
   static constexpr bool kHasMmaOrder = false;
+  // In the kernel for 8 rows, its weights are the MMA's A operand (see tile_runs.cuh).
+  static constexpr bool kTransposes = false;
   // It gives a vector's two MMAs a chain each, and finds the second's sums by MmaOperands::second.
   static constexpr bool kStacksOperands = false;
   // It needs the sums of the activations, over so many equal parts of WARP_K.
   static constexpr int kSummedGroups = 0;
 };
+
+// The MMA tiles of such accumulators are transposed: a lane has n = lane / 4, and two neighbouring
+// m.
+template <class Format>
+constexpr bool kIsTransposed = kLaneRows == 1 && Format::kTransposes;
 
 template <class Format>
 struct RowStage;

@@ -9,6 +9,7 @@
 //     unit     | a word for each lane and vector | a word of factors for each output and group |
 #pragma once
 
+#include "gemm/tile_runs.cuh"
 #include "gemm/tiled.cuh"
 
 namespace mpk {
@@ -38,7 +39,7 @@ struct Fp4Fragments {
 
   uint4 codes[Stage::kTiles];
   u32 factors[Stage::kTiles];    // Byte v is for the lane's vector v.
-  float2 scales[Stage::kTiles];  // They are for the lane's two columns of the accumulators.
+  float2 scales[Stage::kTiles];  // They are for the lane's even and odd elements of a tile.
   u32 read_bits = 0;
 
   __device__ Fp4Fragments(const char* stage, const Worker& worker, u32 /*vectors*/) {
@@ -48,7 +49,10 @@ struct Fp4Fragments {
       codes[t] = reinterpret_cast<const uint4*>(unit)[worker.lane];
       factors[t] =
           reinterpret_cast<const u32*>(unit + kUnitCodeBytes)[worker.lane / Format::kGroupLanes];
-      scales[t] = reinterpret_cast<const float2*>(Stage::header_in(stage, t))[worker.lane % 4];
+      const float* own = reinterpret_cast<const float*>(Stage::header_in(stage, t)) +
+                         output_in_tile<Format>(worker.lane, 0);
+      scales[t] =
+          kIsTransposed<Format> ? float2{*own, *own} : *reinterpret_cast<const float2*>(own);
       read_bits |= codes[t].x | factors[t] | __float_as_uint(scales[t].x);
     }
   }
@@ -56,22 +60,20 @@ struct Fp4Fragments {
   template <class Operands>
   __device__ void multiply(const Operands& operands, u32 tiles, u32 vectors, MmaTile* acc) const {
     for_each_tile_run<Op, 2>(tiles, vectors, [&](int first) {
-      MmaTile chains[2][2] = {};
+      TileRun<Format, 2> chains[2];
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
+        const uint4 b[] = {widen(first, v), widen(first + 1, v)};
 #pragma unroll
-        for (int t = 0; t < 2; ++t) {
-          const uint4 b = widen(first + t, v);
-          ptx::mma(chains[t][0], operands.a[v][0], b.x, b.y);
-          ptx::mma(chains[t][1], operands.a[v][1], b.z, b.w);
-        }
+        for (int j = 0; j < 2; ++j) chains[j].multiply(operands.a[v], b, j);
       }
 #pragma unroll
       for (int t = 0; t < 2; ++t) {
 #pragma unroll
         for (int i = 0; i < 2 * kLaneRows; ++i) {
           const float scale = i % 2 ? scales[first + t].y : scales[first + t].x;
-          acc[first + t][i] = fmaf(operands.total(chains[t], i), scale, acc[first + t][i]);
+          acc[first + t][i] =
+              fmaf(chains[0].at(t, i) + chains[1].at(t, i), scale, acc[first + t][i]);
         }
       }
     });
@@ -93,7 +95,7 @@ struct Fp4 : WeightFormat {
   template <class Op>
   using BFragments = Fp4Fragments<Op>;
 
-  static constexpr bool kStacksOperands = true;
+  static constexpr bool kTransposes = true;
   static constexpr int kGroupLanes = kGroup / 8;  // So many lanes' vectors make a group.
 };
 

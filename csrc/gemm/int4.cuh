@@ -8,6 +8,7 @@
 // So no weight is ever rounded. Machete's layout (machete.cuh) and our own share this arithmetic.
 #pragma once
 
+#include "gemm/tile_runs.cuh"
 #include "gemm/tiled.cuh"
 
 namespace mpk {
@@ -26,7 +27,7 @@ enum class Zeros {
 // These are a lane's weights in one stage. The Format says where they lie:
 //
 //     codes_in(stage, worker, i)               the i-th 16 bytes of the lane's codes
-//     sides_in(stage, worker, tile)            the Sides of the lane's two columns of the tile
+//     sides_in(stage, worker, tile)            the Sides of the pair that has the lane's outputs
 //     widen(codes, tile, v)                    the B operands of vector v's two MMAs
 //     products(chain, t)                       tile t's sum(x * code) in a run of tiles, where
 //                                              chain(t, j) is what the j-th MMAs of tile t summed
@@ -34,8 +35,8 @@ template <class Op>
 struct Int4Fragments {
   using Format = typename Op::Format;
   static constexpr int kGroups = Format::kSummedGroups;
-  static constexpr int kChains = 1 + Format::kStacksOperands;  // Each group has so many.
-  static constexpr int kAtOnce = Format::kReadsLate ? 1 : 2;   // It multiplies so many tiles.
+  static constexpr int kAtOnce = Format::kReadsLate ? 1 : 2;  // It multiplies so many tiles.
+  using Chains = TileRun<Format, kAtOnce>[kGroups][Format::kChains];
 
   const char* stage;
   const Worker& worker;
@@ -52,15 +53,15 @@ struct Int4Fragments {
   __device__ void multiply(const Operands& operands, u32 tiles, u32 vectors, MmaTile* acc) {
     for_each_tile_run<Op, kAtOnce>(tiles, vectors, [&](int first) {
       if constexpr (Format::kReadsLate) read(first, first + kAtOnce);
-      MmaTile chains[kAtOnce][kGroups][kChains] = {};
+      Chains chains;
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
+        uint4 b[kAtOnce];
 #pragma unroll
-        for (int t = 0; t < kAtOnce; ++t) {
-          const uint4 b = Format::widen(codes, first + t, v);
-          ptx::mma(chains[t][v * kGroups / kVectors][0], operands.a[v][0], b.x, b.y);
-          ptx::mma(chains[t][v * kGroups / kVectors][kChains - 1], operands.a[v][1], b.z, b.w);
-        }
+        for (int t = 0; t < kAtOnce; ++t) b[t] = Format::widen(codes, first + t, v);
+#pragma unroll
+        for (int j = 0; j < 2; ++j)
+          chains[v * kGroups / kVectors][j % Format::kChains].multiply(operands.a[v], b, j);
       }
 #pragma unroll
       for (int t = 0; t < kAtOnce; ++t)
@@ -84,18 +85,16 @@ struct Int4Fragments {
   }
 
   template <class Operands>
-  static __device__ void add_groups(const MmaTile (&chains)[kAtOnce][kGroups][kChains], int t,
-                                    const typename Format::Sides& sides, const Operands& operands,
-                                    MmaTile& acc) {
+  __device__ void add_groups(const Chains& chains, int t, const typename Format::Sides& sides,
+                             const Operands& operands, MmaTile& acc) const {
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
 #pragma unroll
       for (int i = 0; i < 2 * kLaneRows; ++i) {
-        const auto side = [&](int nth) { return ptx::widen(sides.pairs[g][nth] >> i % 2 * 16); };
-        const float sum_of_x = operands.group_sums[g][i / 2];
-        const auto chain = [&](int tile, int j) {
-          return chains[tile][g][j][j ? operands.second(i) : i];
-        };
+        const u32 shift = 16 * (kIsTransposed<Format> ? worker.lane / 4 % 2 : i % 2);
+        const auto side = [&](int nth) { return ptx::widen(sides.pairs[g][nth] >> shift); };
+        const auto chain = [&](int tile, int j) { return chains[g][j].at(tile, i); };
+        const float sum_of_x = operands.group_sums[g][kIsTransposed<Format> ? i : i / 2];
         float sum = Format::products(chain, t) * kProductScale;
         if constexpr (Format::kZeros == Zeros::kNone) sum += -8 * sum_of_x;
         if constexpr (Format::kZeros == Zeros::kCodes) sum = fmaf(-side(1), sum_of_x, sum);
@@ -110,8 +109,10 @@ template <int kGroup, Zeros kKind>
 struct Int4Format : WeightFormat {
   static constexpr Zeros kZeros = kKind;
   static constexpr int kSummedGroups = WARP_K / kGroup;
+  // MMAs on one accumulator run one after another, so each of a vector's two has its own chain.
   // Four groups have chains enough, and twice as many would take too many registers.
-  static constexpr bool kStacksOperands = kSummedGroups < 4;
+  static constexpr int kChains = kSummedGroups < 4 ? 2 : 1;
+  static constexpr bool kTransposes = true;
   static constexpr int kSides = kZeros == Zeros::kNone ? 1 : 2;
   static constexpr int kPairs = kSummedGroups * kSides;
 
@@ -124,7 +125,7 @@ struct Int4Format : WeightFormat {
   using BFragments = Int4Fragments<Op>;
 };
 
-// This is our own copy. A unit's codes are followed by the Sides of each four lanes' columns.
+// This is our own copy. A unit's codes are followed by the Sides of each pair of its outputs.
 template <int kGroup, bool kHasZeros>
 struct Int4 : Int4Format<kGroup, kHasZeros ? Zeros::kCodes : Zeros::kNone> {
   using Sides = typename Int4::Int4Format::Sides;
@@ -139,7 +140,7 @@ struct Int4 : Int4Format<kGroup, kHasZeros ? Zeros::kCodes : Zeros::kNone> {
 
   static __device__ Sides sides_in(const char* stage, const Worker& worker, int tile) {
     const char* sides = Stage::unit_in(stage, tile, worker.warp) + kUnitCodeBytes;
-    return reinterpret_cast<const Sides*>(sides)[worker.lane % 4];
+    return reinterpret_cast<const Sides*>(sides)[output_in_tile<Int4>(worker.lane, 0) / 2];
   }
 
   // With two chains, the second MMA takes the high nibbles where they are, 16 times too large.
@@ -147,14 +148,14 @@ struct Int4 : Int4Format<kGroup, kHasZeros ? Zeros::kCodes : Zeros::kNone> {
     const u32 low = word_of(codes[tile], v);
     const u32 high = low >> 8;
     const auto second = [](u32 bytes) {
-      return Int4::kStacksOperands ? bytes & kLowNibbles << 4 : bytes >> 4 & kLowNibbles;
+      return Int4::kChains > 1 ? bytes & kLowNibbles << 4 : bytes >> 4 & kLowNibbles;
     };
     return {low & kLowNibbles, high & kLowNibbles, second(low), second(high)};
   }
 
   template <class Chain>
   static __device__ float products(Chain chain, int t) {
-    if constexpr (Int4::kStacksOperands) return fmaf(chain(t, 1), 1.f / 16, chain(t, 0));
+    if constexpr (Int4::kChains > 1) return fmaf(chain(t, 1), 1.f / 16, chain(t, 0));
     return chain(t, 0);
   }
 };

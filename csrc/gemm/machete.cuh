@@ -105,7 +105,7 @@ struct Machete : Int4Format<kGroup, kHasZeros ? Zeros::kScaled : Zeros::kNone> {
 #pragma unroll
       for (int side = 0; side <= kHasZeros; ++side) {
         const u32* pairs = reinterpret_cast<const u32*>(group + Stage::side_offset(side));
-        sides.pairs[g][side] = pairs[4 * tile + worker.lane % 4];
+        sides.pairs[g][side] = pairs[4 * tile + output_in_tile<Machete>(worker.lane, 0) / 2];
       }
     }
     return sides;

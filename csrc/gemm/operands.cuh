@@ -6,6 +6,7 @@
 #pragma once
 
 #include "gemm/fragments.cuh"
+#include "gemm/tile_runs.cuh"
 
 namespace mpk {
 
@@ -25,7 +26,7 @@ struct MmaOperands {
   float squares[2] = {};
   float scales[2] = {1, 1};  // A row of `a` is its activations over this.
 
-  // A format with zero points needs each of its groups' sums of `a`, for the lane's two MMA rows.
+  // A format with zero points needs each of its groups' sums of `a`, for the lane's two rows.
   static constexpr int kGroups = Op::Format::kSummedGroups;
   float group_sums[kGroups ? kGroups : 1][2];
 
@@ -71,13 +72,6 @@ struct MmaOperands {
   // The second MMA of a vector has element i of its sums here.
   static __device__ int second(int i) { return kIsStacked ? i + 2 : i; }
 
-  // Of two chains, chain j has summed the j-th MMAs of some vectors. This is their element i.
-  template <int kChains>
-  static __device__ float total(const MmaTile (&chains)[kChains], int i) {
-    if constexpr (kChains == 1) return chains[0][i];
-    return chains[0][i] + chains[kChains - 1][second(i)];
-  }
-
   // This lane holds element [m][m] of an 8 x 8 accumulator.
   static __device__ u32 diagonal_lane(u32 m) { return 4 * m + m / 2; }
 
@@ -120,18 +114,23 @@ struct MmaOperands {
     }
   }
 
-  // The tensor cores multiply by ones, so every column gets the sum.
+  // The tensor cores multiply by ones, so every output gets the sum.
   __device__ void sum_groups() {
+    using Format = typename Op::Format;
     constexpr u32 kOnes = kIsRaised ? 0x1f801f80 : 0x3c003c00;  // They undo kRaise.
-    constexpr int kChains = 1 + Op::Format::kStacksOperands;
-    MmaTile chains[kGroups][kChains] = {};
+    const uint4 ones[] = {{kOnes, kOnes, kOnes, kOnes}};
+    TileRun<Format, 1> chains[kGroups][Format::kChains];
 #pragma unroll
     for (int j = 0; j < 2 * kVectors; ++j)
-      ptx::mma(chains[j / 2 * kGroups / kVectors][j % kChains], a[j / 2][j % 2], kOnes, kOnes);
+      chains[j / 2 * kGroups / kVectors][j % Format::kChains].multiply(a[j / 2], ones, j % 2);
 #pragma unroll
     for (int g = 0; g < kGroups; ++g) {
 #pragma unroll
-      for (int i = 0; i < kLaneRows; ++i) group_sums[g][i] = total(chains[g], 2 * i);
+      for (int i = 0; i < 2; ++i) {
+        const int element = kIsTransposed<Format> ? i : 2 * i;
+        group_sums[g][i] = chains[g][0].at(0, element);
+        if constexpr (Format::kChains > 1) group_sums[g][i] += chains[g][1].at(0, element);
+      }
     }
   }
 

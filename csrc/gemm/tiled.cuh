@@ -83,27 +83,6 @@ struct TiledStage {
 // A 4-bit unit starts with a word for each lane and vector.
 constexpr int kUnitCodeBytes = MMA_N * WARP_K / 2;
 
-// A stage of 4-bit weights holds four MMA tiles. This calls `multiply(first tile)` for each run of
-// kRun that `tiles` has a bit for, unless the warp's part lies past K and is stale.
-template <class Op, int kRun, class Multiply>
-__device__ void for_each_tile_run(u32 tiles, u32 vectors, Multiply multiply) {
-  if (!Op::kWholeKBlocks && !__any_sync(kAllLanes, vectors)) return;
-  if constexpr (kRun == 2) {
-    // A full stage is one basic block, so its halves overlap. That is a tenth faster.
-    if (tiles >> 2 & 1) {
-      multiply(0);
-      multiply(2);
-    } else {
-      multiply(0);
-    }
-  } else {
-#pragma unroll
-    for (int t = 0; t < 4; ++t) {
-      if (t == 0 || tiles >> t & 1) multiply(t);
-    }
-  }
-}
-
 __device__ inline u32 word_of(uint4 words, int nth) {
   const u32 each[] = {words.x, words.y, words.z, words.w};
   return each[nth];

@@ -112,7 +112,8 @@ struct Experts {
         // another row's expert may hold NaN.
 #pragma unroll
         for (int i = 0; i < 2 * kLaneRows; ++i) {
-          const u32 m = worker.lane / 4 + i / 2 * 8;
+          const u32 m = kIsTransposed<typename Op::Format> ? worker.lane % 4 * 2 + i
+                                                           : worker.lane / 4 + i / 2 * 8;
           if (m - first >= count) continue;
 #pragma unroll
           for (int j = 0; j < Stage::kTiles; ++j) acc.c[t + j][i] = c[j][i];
@@ -203,7 +204,7 @@ struct Experts {
     for (u32 first_m = 0; first_m < padded_m; first_m += BLOCK_M) {
       if (first_m) acc = other_acc;
       worker.sync();  // The old partials have been read.
-      store_partials(worker, first_m, item.num_choices, acc);
+      store_partials<typename Op::Format>(worker, first_m, item.num_choices, acc);
       worker.sync();  // Every warp's partials are stored.
       if (n_block.is_gated)
         write_gated(worker, item, first_m);

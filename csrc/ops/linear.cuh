@@ -166,7 +166,7 @@ struct Linear : Body {
           addends = other_addends;
         }
         if (first_row || !is_first_n_block) worker.sync();  // The old partials have been read.
-        store_partials(worker, first_row, worker.rows(), acc, needs_squares);
+        store_partials<typename Op::Format>(worker, first_row, worker.rows(), acc, needs_squares);
         await_addends(worker, n_block, first_row, addends);
         worker.sync();  // Every warp's partials are stored.
         write_outputs(worker, n_block, gemm.input, first_row, addends);
