@@ -34,8 +34,7 @@ struct WeightFormat {
   static constexpr int kSummedGroups = 0;
 };
 
-// The MMA tiles of such accumulators are transposed: a lane has n = lane / 4, and two neighbouring
-// m.
+// Each MMA tile of the accumulators is then transposed: a lane has one n and two m.
 template <class Format>
 constexpr bool kIsTransposed = kLaneRows == 1 && Format::kTransposes;
 

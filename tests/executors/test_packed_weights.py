@@ -1,15 +1,22 @@
 """Packed weights lose no bit, so a step gives the very bits that it does on plain ones."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from cubins import decoder_on_demand
 from models import BATCHES, ODD, make_model, make_other
 from rig import Rig
+from speculating import make_drafter, trace_round
 
 from vllm_mpk import UnsupportedError
+from vllm_mpk.compiler import compile_program
+from vllm_mpk.compiler.inspection import operator_bodies
+from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.packed import PACKED
 from vllm_mpk.measure.quantizing import matrices
+from vllm_mpk.ops.linear import Linear, Project
 from vllm_mpk.runtime.packing import PackedWeights
 
 
@@ -77,6 +84,21 @@ def test_a_tensor_that_packs_badly_stays_plain_and_graphs_share_the_rest():
     assert packs.left_plain == {"model.layers.0.mlp.down_proj.weight"}
     assert packs.bytes == most - PACKED.bytes(*pruned.shape) == graph.weight_bytes - pruned.nbytes
     assert 0.75 < most / plain.weight_bytes < 0.77
+
+
+def test_every_pass_of_a_round_reads_one_copy_and_a_tied_table_stays_plain():
+    target = make_model("qwen3", dtype=torch.bfloat16, tie_word_embeddings=True)
+    plain = trace_round(target, make_drafter("cpu", torch.bfloat16), "autoregressive", 3)
+    packs = PackedWeights()
+    before, after = (compile_program(x, 8, False, Tuning()) for x in (plain, packs.pack(plain)))
+    pairs = list(zip(operator_bodies(before), operator_bodies(after), strict=True))
+    assert all(
+        new == (replace(old, format=PACKED) if isinstance(old, Linear) else old)
+        for old, new in pairs
+    )
+    assert "target.model.embed_tokens.weight" in after.externals
+    shapes = {x.weight.name: (x.width, x.input.size) for x in plain.nodes if isinstance(x, Project)}
+    assert packs.bytes == sum(PACKED.bytes(*shape) for shape in shapes.values())
 
 
 def test_float16_is_declined():
