@@ -72,6 +72,11 @@ struct MmaOperands {
   // The second MMA of a vector has element i of its sums here.
   static __device__ int second(int i) { return kIsStacked ? i + 2 : i; }
 
+  // Chain j has summed the j-th MMAs of some vectors. The result is element i of their total.
+  static __device__ float total(const MmaTile (&chains)[2], int i) {
+    return chains[0][i] + chains[1][second(i)];
+  }
+
   // This lane holds element [m][m] of an 8 x 8 accumulator.
   static __device__ u32 diagonal_lane(u32 m) { return 4 * m + m / 2; }
 
