@@ -51,7 +51,7 @@ def bytes_outside_the_model(engine):
     ("form", "formats"),
     [
         case("awq-128", "MacheteGroups128Zeros Int4Groups128Zeros", cpu, pytest.mark.every_release),
-        case("gptq-128", "MacheteGroups128 Int4Groups128", cpu),
+        case("gptq-128", "MacheteGroups128 Int4Groups128", cpu, slow),
         case("gptq-channel", "MacheteRows Int4Groups128", cpu, slow),
         case("awq-32", "Int4Groups32Zeros", cpu, slow),
         case("w4a16-128", "MacheteGroups128 Int4Groups128", slow, pytest.mark.smoke),
@@ -171,6 +171,7 @@ class TestAnotherLayout:
         ):
             pass
 
+    @slow
     def test_dummy_weights_prove_as_much(self, checkpoint, monkeypatch):
         """vLLM leaves their codes unset, and fresh memory is often all zeros."""
         from vllm.model_executor.model_loader import dummy_loader
@@ -219,6 +220,16 @@ def test_a_copy_that_does_not_fit_is_declined_and_stock_gets_the_memory(tmp_path
         assert worker_of(engine)._copies.sizes == {}
         engine.path = truth
         assert engine.error(engine.generate(prompts(5), 2)) <= 1
+
+
+@on_cpu
+@slow
+def test_a_copy_that_takes_the_kv_caches_place_stops_start_up(tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm_mpk.engines.vllm.worker.weight_copies.free_bytes", lambda _: 1 << 20)
+    path, _, _ = write(make_model(num_hidden_layers=1), tmp_path, "w4a16-32")
+    message = r"a copy of 0\.\d MB, .* leaves no room for the KV cache"
+    with pytest.raises(UnsupportedError, match=message), running(path, **SHORT):
+        pass
 
 
 @slow

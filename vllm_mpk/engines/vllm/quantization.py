@@ -39,7 +39,7 @@ def causes(config: Any) -> Iterator[str]:
 def is_w4a16(config: Any) -> bool:
     """Says whether all that is quantised are integer weights. The forms must be readable."""
     method, settings = config.model_config.quantization, config.quant_config
-    if getattr(settings, "online_quantization_config", None):
+    if any(getattr(settings, x, None) for x in ("online_quantization_config", "kv_cache_scheme")):
         return False
     if method == "compressed-tensors":
         return all(x["weights"].type == "int" for x in settings.target_scheme_map.values())

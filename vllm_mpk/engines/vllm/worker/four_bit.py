@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -35,6 +35,13 @@ _OUT_OF_MEMORY = (
 )
 
 
+class Loaded(NamedTuple):
+    """A layer's tensors as its checkpoint has them."""
+
+    matrices: dict[str, Stored]
+    bias: torch.Tensor | None
+
+
 class FourBitLayer:
     """A projection has one matrix, whose prefix is empty. Experts have `w13_` and `w2_`."""
 
@@ -43,14 +50,15 @@ class FourBitLayer:
         # Some kernels add names for the same tensors, and those are still there in a reload.
         self._names = list(layer._parameters)
         self._weights: dict[str, Quantized] = {}
-        self._cause: str | None = "has not been through vLLM's repack"
+        # It says why we cannot read the layer, in words that follow the layer's name.
+        self.cause: str | None = "has not been through vLLM's repack"
         self._checksums: torch.Tensor | None = None
         self.is_copied = False
         self.bias: torch.Tensor | None = None  # Marlin reorders the layer's own.
 
     def weight(self, name: str, prefix: str = "") -> Quantized:
-        if self._cause:
-            raise UnsupportedError(f"{name} {self._cause}")
+        if self.cause:
+            raise UnsupportedError(f"{name} {self.cause}")
         return replace(self._weights[prefix], name=name)
 
     @property
@@ -58,7 +66,7 @@ class FourBitLayer:
         return [x.values for x in self._weights.values()] if self.is_copied else []
 
     def release(self, cause: str) -> None:
-        self._weights, self._cause, self.is_copied, self.bias = {}, cause, False, None
+        self._weights, self.cause, self.is_copied, self.bias = {}, cause, False, None
 
     def is_current(self, layer: nn.Module) -> bool:
         """Says whether only repacks have changed the layer since the last call."""
@@ -66,65 +74,47 @@ class FourBitLayer:
         before, self._checksums = self._checksums, checksums(own)
         return before is None or torch.equal(before, self._checksums)
 
-    @torch.no_grad()
-    def load(self, layer: Any, repack: Callable[[], None]) -> None:
-        """If we cannot read the layer, vLLM still loads it, and the trace declines it."""
-        try:
-            stored, bias = self._put_aside(layer)
-        except UnsupportedError as error:
-            self.release(str(error))
-            return repack()
-        repack()
-        try:
-            if in_place := self._in_place(layer, stored):
-                self._weights = {"": in_place}
-            else:
-                self._weights = {prefix: _copy_of(x) for prefix, x in stored.items()}
-                self.is_copied, self.bias = True, bias
-            self._cause = None
-        except UnsupportedError as error:
-            self.release(str(error).lstrip())
-
-    @torch.no_grad()
-    def reload(self, layer: Any, repack: Callable[[], None]) -> None:
-        """vLLM's tensors end where they were, as its own CUDA graphs need, and so do ours."""
-        if self._cause:
-            return repack()
-        stored, bias = self._put_aside(layer)
-        repack()
-        self._checksums = None
-        if self.is_copied:
-            for prefix, weight in self._weights.items():
-                weight.values.copy_(_copy_of(stored[prefix]).values)
-            if self.bias is not None and bias is not None:
-                self.bias.copy_(bias)
-        elif not self._in_place(layer, stored):
-            raise RuntimeError(f"vllm-mpk: {layer.prefix} no longer reads back as its checkpoint")
-
-    def _put_aside(self, layer: Any) -> tuple[dict[str, Stored], torch.Tensor | None]:
-        stored = {}
+    def put_aside(self, layer: Any) -> Loaded:
+        """Call it before the repack."""
+        matrices = {}
         for prefix, inputs in self._inputs.items():
             tensors = _tensors(layer, self._names, prefix)
             if unknown := sorted(tensors.keys() - _KNOWN_TENSORS):
                 raise UnsupportedError(f"has {', '.join(unknown)} beside its 4-bit weights")
-            stored[prefix] = checkpoint_layouts.read(tensors, inputs)
+            matrices[prefix] = checkpoint_layouts.read(tensors, inputs)
         bias = _tensors(layer, self._names).get("bias")
-        return stored, None if bias is None else bias.clone()
+        return Loaded(matrices, None if bias is None else bias.clone())
 
-    def _in_place(self, layer: Any, stored: dict[str, Stored]) -> Quantized | None:
-        if "" not in stored or stored[""].kind != "int4":
-            return None
-        tensors = _tensors(layer, self._names)
-        values, scales, zeros = checkpoint_layouts.roles(tensors)
-        if values is None or scales is None:
+    def adopt(self, layer: Any, loaded: Loaded) -> None:
+        """Call it after the first repack."""
+        if in_place := self._in_place(layer, loaded):
+            self._weights = {"": in_place}
+        else:
+            self._weights = {prefix: _copy_of(x) for prefix, x in loaded.matrices.items()}
+            self.is_copied, self.bias = True, loaded.bias
+        self.cause = None
+
+    def refresh(self, layer: Any, loaded: Loaded) -> None:
+        """In a reload, vLLM's tensors end where they were, as its CUDA graphs need. So do ours."""
+        self._checksums = None
+        if self.is_copied:
+            for prefix, weight in self._weights.items():
+                weight.values.copy_(_copy_of(loaded.matrices[prefix]).values)
+            if self.bias is not None and loaded.bias is not None:
+                self.bias.copy_(loaded.bias)
+        elif not self._in_place(layer, loaded):
+            raise RuntimeError(f"vllm-mpk: {layer.prefix} no longer reads back as its checkpoint")
+
+    def _in_place(self, layer: Any, loaded: Loaded) -> Quantized | None:
+        stored = loaded.matrices.get("")
+        values, scales, zeros = checkpoint_layouts.roles(_tensors(layer, self._names))
+        if stored is None or stored.kind != "int4" or values is None or scales is None:
             return None
         try:
-            found = Quantized.machete(
-                "", values, scales, None if stored[""].zeros is None else zeros
-            )
+            found = Quantized.machete("", values, scales, None if stored.zeros is None else zeros)
         except UnsupportedError:
             return None
-        return found if _reads_back(found, stored[""]) else None
+        return found if _reads_back(found, stored) else None
 
 
 class FourBitLayers:
@@ -170,36 +160,35 @@ class FourBitLayers:
             self._process, method.process_weights_after_loading
         )
 
-    def _process(self, stock: Callable[[Any], None], layer: Any) -> None:
-        own = of(layer)
-        if not own or self._is_out_of_memory:
-            stock(layer)
-        elif self._is_loading:
-            self._load(own, layer, stock)
+    @torch.no_grad()
+    def _process(self, repack: Callable[[Any], None], layer: Any) -> None:
+        own = self._layers.get(layer)
+        if own and self._is_loading and not self._is_out_of_memory:
+            loaded = None
+            with self._giving_up(own):
+                loaded = own.put_aside(layer)
+            repack(layer)
+            if loaded:
+                with self._giving_up(own):
+                    own.adopt(layer, loaded)
+        elif own and not own.cause:
+            loaded = own.put_aside(layer)
+            repack(layer)
+            own.refresh(layer, loaded)
         else:
-            own.reload(layer, partial(stock, layer))
+            repack(layer)
 
-    def _load(self, own: FourBitLayer, layer: Any, stock: Callable[[Any], None]) -> None:
-        """If our copies fill the GPU, all of them go, so that stock can still serve."""
-        has_begun = has_ended = False
-
-        def repack() -> None:
-            nonlocal has_begun, has_ended
-            has_begun = True
-            stock(layer)
-            has_ended = True
-
+    @contextmanager
+    def _giving_up(self, own: FourBitLayer) -> Iterator[None]:
+        """vLLM goes on loading, so that stock can serve. The trace then declines the layer."""
         try:
-            own.load(layer, repack)
-        except torch.OutOfMemoryError as error:
-            if has_begun and not has_ended:
-                error.add_note("vllm-mpk's copies of 4-bit weights hold some of that memory.")
-                raise
+            yield
+        except UnsupportedError as error:
+            own.release(str(error).lstrip())
+        except torch.OutOfMemoryError:
             self._is_out_of_memory = True
             for each in self._layers.values():
                 each.release(_OUT_OF_MEMORY)
-        if not has_begun:
-            stock(layer)
 
 
 def of(layer: Any) -> FourBitLayer | None:

@@ -12,7 +12,7 @@ from vllm_mpk.engines.copies import free_bytes, require_room_to_pack
 from vllm_mpk.engines.vllm import patches
 from vllm_mpk.engines.vllm.settings import PACK_FLAG
 from vllm_mpk.engines.vllm.worker.four_bit import FourBitLayers
-from vllm_mpk.errors import describe_bytes
+from vllm_mpk.errors import UnsupportedError, describe_bytes
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.packing import PackedWeights
 
@@ -30,6 +30,14 @@ class WeightCopies:
         """Returns the bytes of each kind of copy that there is."""
         sizes = {"four_bit": self.four_bit.copied_bytes, "packed": self._packed.bytes}
         return {kind: size for kind, size in sizes.items() if size}
+
+    def require_room(self, graph: Graph, worker: Any) -> None:
+        """Copies of 4-bit weights may have fitted, and yet have taken the KV cache's place."""
+        if (size := self.four_bit.copied_bytes) and _spare_bytes(worker, graph) < 0:
+            raise UnsupportedError(
+                f"a copy of {describe_bytes(size)}, of the 4-bit weights that cannot be read in "
+                "place, leaves no room for the KV cache"
+            )
 
     def pack(self, graph: Graph, worker: Any) -> Graph:
         """Call it before vLLM sizes its KV cache."""

@@ -187,6 +187,7 @@ class MpkWorker(Worker):
 
         graph = trace_model(self.model_runner.get_model(), self.vllm_config)
         self.model_runner.use_our_model_state()
+        self._copies.require_room(graph, self)
         return self._packed(graph)
 
     def _trace_round(self) -> Graph:
@@ -203,17 +204,25 @@ class MpkWorker(Worker):
         return self._copies.pack(graph, self) if self._settings.pack_weights else graph
 
     def _release_unread_copies(self) -> None:
+        before = sum(self._copies.sizes.values())
         if not self._decoder:
             self._copies.release()
         elif not self._supervisor.rounds:
             self._copies.four_bit.release_all_but(self.model_runner.get_model())
+        if freed := before - sum(self._copies.sizes.values()):
+            self.model_runner.model_memory_usage -= freed
 
     @contextmanager
     def _updating_weights(self) -> Iterator[None]:
-        self._copies.mark_stale()  # An update that fails may still have written some weights.
-        yield
-        if not self._supervisor.declined:
-            self._supervisor.withdraw(self._copies.follow_update())
+        """A worker whose update fails must still answer its peers."""
+        self._copies.mark_stale()
+        cause = None
+        try:
+            yield
+            cause = self._copies.follow_update()
+        finally:
+            if self._decoder and not self._supervisor.declined:
+                self._supervisor.withdraw(cause)
 
     def _finish_start_up(self) -> None:
         """The KV cache now has its final size and place."""
