@@ -39,6 +39,7 @@ _ENGINES: Columns = {
     "Start-up check's worst error": "{startup_error:.1%}",
     "Plugin's GPU memory, MB": "{plugin_mb:.0f}",
     "Stock's FP8 GEMM": "`{linear_backend}`",
+    "Stock's 4-bit GEMM": "`{four_bit_backend}`",
     "Stock's MoE back end": "`{moe_backend}`",
     "Stock's attention": "`{attention_backend}`",
 }

@@ -126,13 +126,15 @@ class Extension:
                 weight.data.fill_(SHARP_QUERIES)
 
     def stock_kernels(self) -> dict[str, str]:
-        """Name what stock runs for "attention", "linear" and "moe". vLLM tells since 0.35."""
+        """Name stock's kernels: "attention", "linear", "four_bit", "moe". vLLM tells since 0.35."""
         if not hasattr(model_inspection, "collect_layer_backends"):
             return {}
-        names = defaultdict(set)
-        for layers in model_inspection.collect_layer_backends(self.model_runner.get_model()):
+        model, names = self.model_runner.get_model(), defaultdict(set)
+        has_fp8 = any(x.dtype == FP8 and "scale" not in y for y, x in model.named_parameters())
+        for layers in model_inspection.collect_layer_backends(model):
             if layers.backend != "unquantized":
-                names[layers.kind].add(layers.backend)
+                is_four_bit = layers.kind == "linear" and not has_fp8
+                names["four_bit" if is_four_bit else layers.kind].add(layers.backend)
         return {kind: ", ".join(sorted(own)) for kind, own in names.items()}
 
     def tensor_bytes(self) -> int:

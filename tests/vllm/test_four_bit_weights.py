@@ -4,6 +4,7 @@ import pytest
 import torch
 from bursts import bursting, expecting_bursts, generate, seen, single_stepped
 from drafters import save_pair
+from emulator import emulating
 from engines import ON_GPU, prompts, running
 from four_bit_engines import assert_matches, formats_of, reload, worker_of, write
 from fp8_engines import dense_and_experts
@@ -143,6 +144,29 @@ def test_4_bit_layers_are_found_in_other_models(family, form, options, tmp_path)
     with running(path, **SHORT, **options) as engine:
         assert formats_of(worker_of(engine)._decoder.graph) > {"Plain"}
         assert_matches(engine, truth)
+
+
+@on_cpu
+@slow
+def test_the_kernels_own_source_reads_an_engines_tensors(tmp_path):
+    path, _, truth = write(dense_and_experts(), tmp_path, "w4a16-zeros-128")
+    with emulating(), running(path, {"pack_weights": True}, dtype="bfloat16", **SHORT) as engine:
+        assert_matches(engine, truth)
+
+
+@on_cpu
+@slow
+def test_a_back_end_may_pad_experts_but_not_their_hidden_size(tmp_path, monkeypatch):
+    from vllm_mpk.engines.vllm.worker import cpu  # noqa: F401, I001 (it must patch vLLM first)
+    from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
+
+    path, _, truth = write(dense_and_experts(), tmp_path, "mxfp4")
+    monkeypatch.setattr(Mxfp4MoEMethod, "maybe_roundup_sizes", lambda *_, **__: (256, 320))
+    with running(path, **SHORT) as engine:
+        assert_matches(engine, truth)
+    monkeypatch.setattr(Mxfp4MoEMethod, "maybe_roundup_sizes", lambda *_, **__: (512, 256))
+    with pytest.raises(UnsupportedError, match="hidden size padded to 512"), running(path, **SHORT):
+        pass
 
 
 @on_cpu

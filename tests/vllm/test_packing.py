@@ -1,7 +1,6 @@
 """`--mpk-pack-weights` in real engines."""
 
 import pytest
-import torch
 from bursts import seen
 from drafters import save_pair
 from engines import logits_of, prompts, running, save
@@ -67,17 +66,15 @@ def test_packing_changes_no_bit_and_follows_each_way_to_load_weights(checkpoints
 
         # A trainer's worker extension does this.
         model = worker.model_runner.get_model()
-        model.load_weights([("lm_head.weight", -model.lm_head.weight[:1000])])
-        worst = [torch.tensor(x).argmin().item() for x in second_logits]
-        assert torch.tensor(decoded(engine)[0]).argmax() == worst[0]
-        negated = decoded(engine)
+        model.load_weights([("lm_head.weight", 2 * model.lm_head.weight.data[:1000])])
+        assert decoded(engine) == [[2 * x for x in step] for step in second_logits]
+        model.lm_head.weight.data.div_(2)
+        model.load_weights([])  # The docs give this for any other write.
+        assert decoded(engine) == second_logits
         for tensor in packed_tensors(engine):  # Sleep discards them.
             tensor.zero_()
         engine.llm.collective_rpc("wake_up")
-        assert decoded(engine) == negated
-        engine.enable(False)
-        (on_stock,) = engine.generate(prompts(9), 3)
-        assert torch.cosine_similarity(logits_of(on_stock)[1], torch.tensor(negated[1]), 0) > 0.9
+        assert decoded(engine) == second_logits
 
 
 @pytest.mark.cpu

@@ -58,6 +58,11 @@ def expert_weights(layer: Any) -> tuple[Quantized, Quantized] | None:
     """Returns the gate-up and down weights of a layer of experts, if those are quantised."""
     experts = layer.routed_experts
     if followed := four_bit.of(experts):
+        if (padded := experts.hidden_size) != (layer.moe_config.hidden_dim_unpadded or padded):
+            raise UnsupportedError(
+                f"{layer.layer_name} has its hidden size padded to {padded} (use another "
+                "--moe-backend)"
+            )
         gate_up, down = (
             followed.weight(f"{layer.layer_name}.{x}weight", x) for x in ("w13_", "w2_")
         )
