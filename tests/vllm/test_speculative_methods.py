@@ -104,6 +104,7 @@ def test_fp8_weights_and_kv_take_a_drafter(tmp_path):
     assert all(tokens == made[0] for tokens in made)
 
 
+@pytest.mark.cpu  # The GPU tier needs no network.
 def test_ngram_on_real_weights():
     text = "Repeat this: The quick brown fox jumps over the lazy dog by the river. The quick brown"
     made = []

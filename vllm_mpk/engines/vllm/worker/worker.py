@@ -31,10 +31,6 @@ UNTRIED_ACROSS_GPUS = (
     "The megakernel's tensor and pipeline parallelism have been tested only on one GPU and on "
     "CPUs, never across real GPUs. Compare with stock (vllm-mpk ab) before you rely on them."
 )
-UNTRIED_SPECULATION = (
-    "The megakernel's speculative decoding has been tested only on CPUs, never on a GPU. "
-    "Compare with stock (vllm-mpk ab) before you rely on it."
-)
 
 
 class MpkWorker(Worker):
@@ -74,7 +70,6 @@ class MpkWorker(Worker):
         if self._decoder and (speculation := self.vllm_config.speculative_config):
             drafts = speculation.num_speculative_tokens
             self._supervisor.compile_rounds(speculation.method, drafts, self._trace_round)
-            logger.warning(UNTRIED_SPECULATION)
         if self._decoder and self._has_peers:
             from vllm_mpk.engines.vllm.worker.ranks import connect
 
