@@ -31,8 +31,9 @@ struct Ranges {
 // The loader runs as far ahead as the ring allows, across tasks and iterations. It never waits for
 // a task's dependencies, so it may read only what no task of this iteration writes.
 struct Loader : Role {
-  // Four stages in flight keep memory busy. More would only queue up ahead of the workers' reads.
-  static constexpr int kStagesInFlight = 4;
+  // Three stages in flight keep memory busy. A fourth only queues up ahead of the workers' reads,
+  // which costs an H200 up to 8%.
+  static constexpr int kStagesInFlight = 3;
 
   // This state trails `ring` by kStagesInFlight. The stages before the first count as landed.
   PipelineState<kStages> oldest_in_flight{kStages - kStagesInFlight, 1};
