@@ -91,7 +91,8 @@ def main() -> None:
     args, draw = parser.parse_args(), random.Random(0)
     if (args.fp8 or args.narrow) and args.ranks > 1:
         parser.error("--fp8 and --narrow take one rank")
-    share_the_gpu()
+    if args.ranks > 1:
+        share_the_gpu()
     ids = {"bos_token_id": 1, "eos_token_id": 2}
     config = AutoConfig.from_pretrained(SHAPES, num_hidden_layers=2, vocab_size=4096, **ids)
     with torch.device("cuda"):

@@ -70,8 +70,14 @@ class TakingTurns(Peers):
 
 
 def share_the_gpu() -> None:
-    """Call this before CUDA starts, or a rank could queue up behind one that waits for it."""
-    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+    """Call this before CUDA starts, or a rank could queue up behind one that waits for it.
+
+    A GPU has connections for only about 16 such processes, so children do not inherit the setting.
+    """
+    if torch.cuda.device_count():
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+        torch.zeros(1, device="cuda")  # This makes the context.
+        del os.environ["CUDA_DEVICE_MAX_CONNECTIONS"]
 
 
 class SideBySide:

@@ -204,9 +204,11 @@ def test_a_rank_that_cannot_be_resident_declines_before_any_peer_waits():
 
 LOST_PEER = """
 import torch
+from harness.side_by_side import share_the_gpu
 from models import make_model
 from rig import rig_of
 
+share_the_gpu()
 rig = rig_of(make_model(device="{device}"), 2).start([5])
 rig.step()
 ranks = rig.decoder.ranks

@@ -10,6 +10,7 @@ from drafters import METHODS, save_pair
 from engines import ON_GPU, prompts
 from fp8_engines import unrounded_activations
 from harness.checkpoints import write_fp8
+from harness.fp8_attention import fp8_attention_options
 from round_comparison import DRAFTS, assert_drafts_as_stock, compare_rounds, generate, stock
 from safetensors.torch import load_file
 
@@ -165,7 +166,8 @@ def test_an_fp8_target_with_fp8_kv_drafts_as_stock(method, tmp_path):
     pair = save_pair(method, tmp_path, hidden_size=288)
     write_fp8(pair.target, path := tmp_path / "fp8", "compressed-channel")
     rounding = nullcontext() if ON_GPU else unrounded_activations()
-    with rounding, stock(pair._replace(target=str(path)), kv_cache_dtype="fp8") as engine:
+    options = {"kv_cache_dtype": "fp8", **fp8_attention_options()}
+    with rounding, stock(pair._replace(target=str(path)), **options) as engine:
         graph = round_of(engine)
         assert graph.kv_scales.keys() == {x.layer for x in graph.attentions}
         assert_drafts_as_stock(engine, kv_error=0.1, share=0.7)

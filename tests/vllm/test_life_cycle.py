@@ -88,7 +88,7 @@ def test_bursts_cross_windows_in_several_kv_groups(overlapped, tmp_path):
 @pytest.mark.every_release
 def test_no_shape_compiles_after_start_up(tmp_path, monkeypatch, caplog_vllm):
     with bursting(save(make_model(), tmp_path), True, 16, max_model_len=1024) as engine:
-        monkeypatch.setattr("vllm_mpk.runtime.build.core.Program", None)
+        monkeypatch.setattr("vllm_mpk.runtime.build.compile_kernel", None)
         for rows, length, tokens in product((1, 9, 17), (5, 600), (4, 40)):
             generate(engine, prompts(*[length] * rows), max_tokens=tokens, temperature=0)
         assert len(engine.status()["bursts"]) > 2
