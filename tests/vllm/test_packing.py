@@ -134,8 +134,8 @@ def test_sleep_releases_the_packed_copies(checkpoints):
 def test_the_kv_cache_gives_way_to_the_packed_copies(tmp_path):
     path, blocks = save(make_model(hidden_size=2048, intermediate_size=16384), tmp_path), []
     options = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.05, **SHORT}
-    for mpk in ({}, PACKED):
+    for mpk in ({}, {}, PACKED):  # A process's first engine also pays for CUDA's libraries.
         with running(path, mpk, **options) as engine:
             blocks.append(worker_of(engine).available_kv_cache_memory_bytes)
             copied = engine.status()["program"].get("copied_bytes")
-    assert blocks[0] - blocks[1] > 0.8 * copied["packed"]
+    assert blocks[1] - blocks[2] > 0.8 * copied["packed"]
