@@ -7,6 +7,7 @@ from models import make_model
 
 import vllm_mpk
 from vllm_mpk import UnsupportedError
+from vllm_mpk.engines.copies import checksums
 from vllm_mpk.runtime.packing import PackedWeights
 
 
@@ -38,3 +39,15 @@ def test_packing_is_refused_by_its_cause(monkeypatch):
     monkeypatch.setattr("vllm_mpk.engines.pytorch.packing.free_bytes", lambda _: 0)
     with pytest.raises(UnsupportedError, match=r"pack_weights needs \d\.\d MB .* room for 0\.0 MB"):
         vllm_mpk.compile(make_model(dtype=torch.bfloat16, num_hidden_layers=1), pack_weights=True)
+
+
+@pytest.mark.parametrize("factor", [2, -1])
+@pytest.mark.parametrize("shape", [(512, 1024), (2, 512, 512), (510, 510)])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_checksums_show_a_write_that_moves_all_bits_alike(shape, factor, is_transposed, device):
+    """Doubling adds 128 to each weight's bits, and 512 of those are nothing in 16 bits."""
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    weight = (weight.mT if is_transposed else weight).to(device, torch.bfloat16)
+    before = checksums([weight])
+    assert torch.equal(before, checksums([weight]))
+    assert not torch.equal(before, checksums([weight.mul_(factor)]))

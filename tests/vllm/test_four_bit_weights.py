@@ -1,5 +1,7 @@
 """4-bit weights in real engines."""
 
+import weakref
+
 import pytest
 import torch
 from bursts import bursting, expecting_bursts, generate, seen, single_stepped
@@ -8,7 +10,7 @@ from emulator import emulating
 from engines import ON_GPU, prompts, running
 from four_bit_engines import assert_matches, formats_of, reload, worker_of, write
 from fp8_engines import dense_and_experts
-from harness import four_bit
+from harness import checkpoint_files, four_bit
 from harness.fp8_attention import fp8_attention_options
 from harness.stock_kernels import four_bit_options
 from models import make_model, make_other
@@ -208,23 +210,111 @@ class TestAnotherLayout:
             assert engine.status()["program"]["copied_bytes"]
 
 
+def edit(path, change):
+    change(tensors := checkpoint_files.read(path))
+    checkpoint_files.write(path, edited := f"{path}-edited", tensors)
+    return edited
+
+
+@slow
+def test_nvfp4_may_have_scales_that_marlin_takes_for_zero(tmp_path):
+    """A nearly dead neuron has such scales."""
+
+    def with_subnormal_scales(tensors):
+        tensors["model.layers.0.mlp.up_proj.weight_scale"].view(torch.uint8)[3] = 7
+
+    path, options, _ = write(make_model(num_hidden_layers=1), tmp_path, "nvfp4-modelopt")
+    with running(edit(path, with_subnormal_scales), **SHORT, **options) as engine:
+        with engine.counting() as counts:
+            engine.generate(prompts(5), 3)
+        assert counts == {"tokens": 2}
+
+
 @on_cpu
-def test_an_update_that_bypasses_the_repack_leaves_the_steps_to_stock(tmp_path):
-    path, _, _ = write(make_model(num_hidden_layers=1), tmp_path, "w4a16-32")
-    with running(path, **SHORT) as engine:
-        model = worker_of(engine).model_runner.get_model()
+@slow
+def test_gptq_experts_may_have_undeclared_biases_only_of_zero(tmp_path):
+    path, _, truth = write(dense_and_experts(), tmp_path, "gptq-128")
 
-        @torch.no_grad()
-        def update(name):
-            weights = [(name, model.get_parameter(name).roll(1, -1))]
-            engine.llm.collective_rpc("reload_weights", args=(weights, None, False))
-            with engine.counting() as counts:
-                engine.generate(prompts(5), 3)
-            return counts
+    def with_biases(value):
+        names = (f"model.layers.0.mlp.experts.{i}.down_proj.bias" for i in range(4))
+        return edit(path, lambda x: x.update({y: torch.full((256,), value) for y in names}))
 
-        assert update("model.norm.weight") == {"tokens": 2}
-        assert update("model.layers.0.mlp.down_proj.weight_packed") == {"unsupported": 2}
+    with running(with_biases(0.0), **SHORT) as engine:
+        assert_matches(engine, truth)
+    with (
+        pytest.raises(UnsupportedError, match="experts has biases in its checkpoint"),
+        running(with_biases(0.01), **SHORT),
+    ):
+        pass
+
+
+@on_cpu
+class TestUpdatesThatBypassTheRepack:
+    CODES = "model.layers.0.mlp.down_proj.weight_packed"
+
+    @pytest.fixture
+    def engine(self, tmp_path):
+        path, _, _ = write(make_model(num_hidden_layers=1), tmp_path, "w4a16-32")
+        with running(path, **SHORT) as engine:
+            yield engine
+
+    @torch.no_grad()
+    def update(self, engine, name):
+        weight = worker_of(engine).model_runner.get_model().get_parameter(name)
+        engine.llm.collective_rpc(
+            "reload_weights", args=([(name, weight.roll(1, -1))], None, False)
+        )
+        with engine.counting() as counts:
+            engine.generate(prompts(5), 3)
+        return counts
+
+    def test_they_leave_the_steps_to_stock(self, engine):
+        assert self.update(engine, "model.norm.weight") == {"tokens": 2}
+        assert self.update(engine, self.CODES) == {"unsupported": 2}
         assert "in their kernel's layout" in engine.status()["declined"]
+
+    @slow
+    def test_they_are_seen_after_a_reload_that_the_worker_did_not_hear_of(self, engine):
+        engine.llm.collective_rpc(lambda worker: worker.model_runner.reload_weights())
+        assert self.update(engine, self.CODES) == {"unsupported": 2}
+
+    @slow
+    def test_they_do_not_bring_back_a_copy_that_sleep_discarded(self, engine):
+        """Older releases of vLLM keep nothing of the weights' pool at level 2."""
+        weights = worker_of(engine)._decoder.graph.weights
+        next(x for name, x in weights.items() if name.endswith(":Int4Groups32")).zero_()
+        assert self.update(engine, "model.norm.weight") == {"unsupported": 2}
+
+
+@on_cpu
+@slow
+def test_copies_leave_room_for_vllms_own_repack(tmp_path, monkeypatch):
+    """It needs more memory than a copy does, so it would be the first to find none."""
+    from vllm.model_executor.kernels.linear import MarlinLinearKernel
+
+    from vllm_mpk.engines.vllm.worker import cpu  # noqa: F401 (it must patch vLLM first)
+
+    copies = weakref.WeakSet()
+
+    def counted(*args, copy=Quantized.int4):
+        copies.add(made := copy(*args))
+        return made
+
+    def repack(kernel, layer, stock=MarlinLinearKernel.process_weights_after_loading):
+        if len(copies) == 2:
+            raise torch.OutOfMemoryError
+        stock(kernel, layer)
+
+    monkeypatch.setattr(Quantized, "int4", counted)
+    monkeypatch.setattr(MarlinLinearKernel, "process_weights_after_loading", repack)
+    monkeypatch.setattr(
+        "vllm_mpk.engines.vllm.worker.four_bit.free_bytes", lambda _: (2 - len(copies)) << 30
+    )
+    path, _, truth = write(make_model(num_hidden_layers=1), tmp_path, "w4a16-32")
+    with running(path, {"fallback": True}, **SHORT) as engine:
+        assert "the GPU has no room" in engine.status()["declined"]
+        engine.path = truth
+        assert engine.error(engine.generate(prompts(5), 2)) <= 1
 
 
 @on_cpu

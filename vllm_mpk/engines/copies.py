@@ -31,7 +31,15 @@ def checksums(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     """Sums the bits of each row and column, so that a write in place shows."""
     sums = []
     for tensor in tensors:
-        bits = torch.atleast_2d(tensor.detach().as_subclass(torch.Tensor))
-        bits = bits.view(_INTEGERS[bits.itemsize])
-        sums += [bits.sum(axis, dtype=bits.dtype).flatten().view(torch.uint8) for axis in (-1, -2)]
+        words = _as_words(torch.atleast_2d(tensor.detach().as_subclass(torch.Tensor)))
+        sums += [words.sum(axis).flatten() for axis in (-1, -2)]
     return torch.cat(sums) if sums else torch.empty(0)
+
+
+def _as_words(matrix: torch.Tensor) -> torch.Tensor:
+    """Narrower sums would wrap, and miss that all weights were doubled or negated."""
+    rows = matrix if matrix.stride(-1) == 1 else matrix.mT
+    try:
+        return rows.view(torch.int64)
+    except RuntimeError:  # The rows are not whole words, so this takes a copy.
+        return rows.view(_INTEGERS[rows.itemsize]).long()

@@ -5,13 +5,14 @@ of its kernels is given a probe: an input that FP8 holds exactly, because every 
 has one magnitude. Each function here returns the error, or raises UnsupportedError with it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.nn.functional import pad, silu
 
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.formats import FP8_BLOCKS, FP8_MAX, Fp8
+from vllm_mpk.ir.fp4 import NVFP4
 from vllm_mpk.ir.graph import AttentionShape, Graph, Weight
 from vllm_mpk.ir.tiled import slabs
 from vllm_mpk.ops.body import ceil_div
@@ -29,6 +30,8 @@ EXPERTS_LIMIT = 0.1
 _BLOCK = FP8_BLOCKS.block_outputs
 _FP8_TINY = 2**-6  # Smaller values are subnormal.
 _SMALLEST_SCALE = 1 / (FP8_MAX * 512)  # Stock's dynamic scales stop here.
+# Marlin takes NVFP4's subnormal scales for zero. Their weights are below this share of the largest.
+_NVFP4_FLUSHED = 2**-12
 
 Scale = torch.Tensor | None  # It is stock's static scale for some activations, if it has one.
 
@@ -41,18 +44,23 @@ def probe_projection(
     Short sums also keep the narrow accumulators of FP8 tensor cores out of the comparison.
     """
     nodes = (x for x in graph.nodes if isinstance(x, Project) and x.weight == weight)
-    parts, inputs = graph.parts_of(weight), next(nodes).input.size
+    inputs = next(nodes).input.size
     blocks = ceil_div(inputs, _BLOCK)
     x = _probe(graph, (blocks, _BLOCK), scale)
     rows = torch.block_diag(*x[:, None])[:, :inputs].to(graph.dtype).contiguous()
-    results, errors = stock(rows).T, []
-    for (outputs,) in slabs((weight.size, inputs)):
-        slab = weight.format.read(parts, range(outputs.start, outputs.stop), inputs)
-        terms = pad(slab, (0, -inputs % _BLOCK)).view(-1, blocks, _BLOCK).mul_(x)
+    results, errors, least = stock(rows).T, [], 0.0
+    if weight.format == NVFP4:
+        largest = max(terms.abs().max().item() for _, terms in _terms(graph, weight, inputs, x))
+        least = _NVFP4_FLUSHED * largest
+    for outputs, terms in _terms(graph, weight, inputs, x):
         ours = terms.sum(-1)
+        difference = (results[outputs] - ours).abs()
+        if least:
+            flushed = terms.abs().where(terms.abs() < least, 0).sum(-1)
+            difference = (difference - flushed).clamp(min=0)
         # A sum may cancel, so its usual size counts too.
         size = ours.abs() + terms.norm(dim=-1) + torch.finfo(graph.dtype).tiny
-        errors.append(((results[outputs] - ours).abs() / size).max())
+        errors.append((difference / size).max())
     limit = EXACT_LIMIT if isinstance(weight.format, Fp8) else FOUR_BIT_LIMIT
     return _require(module_of(weight), torch.stack(errors), limit)
 
@@ -112,6 +120,16 @@ def _probe(graph: Graph, shape: tuple[int, ...], scale: Scale) -> torch.Tensor:
     """The magnitude is FP8's largest over a power of two, so a scale that is one too is exact."""
     unit = 1 / 32 if scale is None else scale.abs().max()
     return (_signs(graph, shape) * (unit * FP8_MAX / 16)).to(graph.dtype).float()
+
+
+def _terms(
+    graph: Graph, weight: Weight, inputs: int, x: torch.Tensor
+) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Yields slabs of outputs, with their weights times the probe, as [outputs, blocks, 128]."""
+    parts = graph.parts_of(weight)
+    for (outputs,) in slabs((weight.size, inputs)):
+        slab = weight.format.read(parts, range(outputs.start, outputs.stop), inputs)
+        yield outputs, pad(slab, (0, -inputs % _BLOCK)).view(-1, *x.shape).mul_(x)
 
 
 def _by_expert(

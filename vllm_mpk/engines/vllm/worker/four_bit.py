@@ -15,13 +15,14 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from vllm_mpk.engines.copies import checksums
+from vllm_mpk.engines.copies import checksums, free_bytes
 from vllm_mpk.engines.vllm.worker import checkpoint_layouts
 from vllm_mpk.engines.vllm.worker.checkpoint_layouts import Stored
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.dequantize import Quantized
 
 SAMPLE_OUTPUTS = 128  # The proof reads so many at a time, with all of their inputs.
+_REPACK_ROOM = 8  # A layer is repacked and copied within so many times its own bytes.
 _ATTRIBUTE = "mpk_four_bit"
 _KNOWN_TENSORS = {
     *("qweight", "weight", "weight_packed", "weight_shape", "bias"),
@@ -68,11 +69,20 @@ class FourBitLayer:
     def release(self, cause: str) -> None:
         self._weights, self.cause, self.is_copied, self.bias = {}, cause, False, None
 
+    def watch(self, layer: nn.Module) -> None:
+        """Takes checksums, unless it has done so since the last repack."""
+        if self._checksums is None:
+            self._checksums = self._current_checksums(layer)
+
     def is_current(self, layer: nn.Module) -> bool:
-        """Says whether only repacks have changed the layer since the last call."""
-        own = (x for x in layer.parameters(recurse=False) if not x.is_meta)
-        before, self._checksums = self._checksums, checksums(own)
+        """Says whether only repacks have changed the layer and its copy since `watch`."""
+        before, self._checksums = self._checksums, self._current_checksums(layer)
         return before is None or torch.equal(before, self._checksums)
+
+    def _current_checksums(self, layer: nn.Module) -> torch.Tensor:
+        """The copy counts too, since sleep may have discarded it."""
+        tensors = *layer.parameters(recurse=False), *self.copies
+        return checksums(x for x in tensors if not x.is_meta)
 
     def put_aside(self, layer: Any) -> Loaded:
         """Call it before the repack."""
@@ -131,7 +141,7 @@ class FourBitLayers:
         with register_module_module_registration_hook(self._follow):
             yield
         self._is_loading = False
-        self.are_current()  # This takes the first checksums.
+        self.watch()
 
     @property
     def copied_bytes(self) -> int:
@@ -145,6 +155,12 @@ class FourBitLayers:
     def release_all_but(self, kept: nn.Module | None) -> None:
         for layer in self._layers.keys() - set(kept.modules() if kept else ()):
             self._layers.pop(layer).release("is not read by the megakernel")
+
+    def watch(self) -> None:
+        """Call it before an update. A worker extension may have had the layers repacked."""
+        for layer, own in self._layers.items():
+            if own.is_copied:
+                own.watch(layer)
 
     def are_current(self) -> bool:
         """Weights that arrive in the kernel's layout bypass the repack, and so our copies."""
@@ -166,6 +182,7 @@ class FourBitLayers:
         if own and self._is_loading and not self._is_out_of_memory:
             loaded = None
             with self._giving_up(own):
+                self._require_room_to_repack(layer)
                 loaded = own.put_aside(layer)
             repack(layer)
             if loaded:
@@ -177,6 +194,13 @@ class FourBitLayers:
             own.refresh(layer, loaded)
         else:
             repack(layer)
+
+    def _require_room_to_repack(self, layer: nn.Module) -> None:
+        """vLLM's repack cannot be tried twice, so the copies must give way before it fails."""
+        tensors = [x for x in layer.parameters(recurse=False) if not x.is_meta]
+        needed = _REPACK_ROOM * sum(x.nbytes for x in tensors)
+        if needed and self.copied_bytes and free_bytes(tensors[0].device) < needed:
+            raise torch.OutOfMemoryError
 
     @contextmanager
     def _giving_up(self, own: FourBitLayer) -> Iterator[None]:

@@ -63,6 +63,7 @@ def expert_weights(layer: Any) -> tuple[Quantized, Quantized] | None:
                 f"{layer.layer_name} has its hidden size padded to {padded} (use another "
                 "--moe-backend)"
             )
+        _require_no_undeclared_biases(layer)
         gate_up, down = (
             followed.weight(f"{layer.layer_name}.{x}weight", x) for x in ("w13_", "w2_")
         )
@@ -86,6 +87,16 @@ def expert_weights(layer: Any) -> tuple[Quantized, Quantized] | None:
         return Quantized.recognize(name, values, scales, block)
 
     return recognize("w13_weight"), recognize("w2_weight")
+
+
+def _require_no_undeclared_biases(layer: Any) -> None:
+    """vLLM adds the biases that a GPTQ checkpoint has, even if the model declares none."""
+    experts = layer.routed_experts
+    biases = (getattr(experts, x, None) for x in getattr(experts, "_loaded_expert_biases", ()))
+    if not layer.moe_config.has_bias and any(x is not None and x.any() for x in biases):
+        raise UnsupportedError(
+            f"{layer.layer_name} has biases in its checkpoint that the model does not declare"
+        )
 
 
 def _is_plain(layer: Any, weight: str) -> bool:

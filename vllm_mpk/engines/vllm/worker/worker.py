@@ -111,8 +111,13 @@ class MpkWorker(Worker):
         return self._selector.wrap_output(output) if self._selector else output
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        self._copies.four_bit.watch()
         with self._updating_weights():
             super().reload_weights(*args, **kwargs)
+
+    def start_weight_update(self, *args: Any, **kwargs: Any) -> None:
+        self._copies.four_bit.watch()
+        super().start_weight_update(*args, **kwargs)
 
     def finish_weight_update(self, *args: Any, **kwargs: Any) -> None:
         with self._updating_weights():

@@ -32,6 +32,7 @@ _MACHETE_BITS = (
     *((0, 8), (8, 0), (1, 0), (16, 0), (32, 0), (2, 0), (4, 0)),
     *((0, 1), (0, 2), (0, 4), (0, 16), (0, 32), (0, 64)),
 )
+_MARLINS_LEAST_SCALE = 2**-6 / 448  # It takes NVFP4's subnormal scales for zero.
 _EXPERT_MODULES = (
     *("auto_awq", "auto_gptq", "moe_wna16", "modelopt", "mxfp4"),
     *(
@@ -97,7 +98,8 @@ def _repack_floats(kernel: Any, layer: Any) -> None:
     if layer.weight_scale.dtype == torch.uint8:
         scales = (scales - 127).exp2()
     else:
-        scales = scales * layer.weight_global_scale.data
+        is_kept = scales >= scales.max() * _MARLINS_LEAST_SCALE
+        scales = scales * is_kept * layer.weight_global_scale.data
     values = break_fp4_bytes(layer.weight.data, torch.float32).view(*scales.shape[:2], -1)
     _keep(layer, (values * scales).flatten(1), layer.weight)
 
