@@ -7,6 +7,7 @@ import pytest
 from engines import ON_GPU, inspect_models_in_this_process, running
 from four_bit_engines import worker_of, write
 from fp8_engines import dense_and_experts
+from models import make_model
 
 from vllm_mpk.cli import check
 from vllm_mpk.compiler import compile_programs
@@ -120,3 +121,12 @@ def test_an_unreadable_4_bit_form_is_declined_by_name(quantization, cause, tmp_p
     config.save_pretrained(tmp_path)
     (found,) = dry_run(tmp_path, "--dtype", "bfloat16").causes
     assert cause in found
+
+
+def test_a_quantized_embedding_is_declined_by_name(tmp_path):
+    config = make_model(num_hidden_layers=1, tie_word_embeddings=False).config
+    config.architectures, config.quantization_config = ["Qwen3ForCausalLM"], compressed(INT4)
+    config.quantization_config["config_groups"]["group_0"]["targets"].append("re:.*embed_tokens")
+    config.save_pretrained(tmp_path)
+    (found,) = dry_run(tmp_path, "--dtype", "bfloat16").causes
+    assert "model.embed_tokens is a quantized embedding" in found

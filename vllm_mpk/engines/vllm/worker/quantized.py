@@ -21,7 +21,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 
 from vllm_mpk.engines.vllm.worker import four_bit
 from vllm_mpk.errors import UnsupportedError
@@ -46,6 +49,8 @@ def projections(model: nn.Module) -> Iterator[tuple[Any, Quantized]]:
     """Yields each quantised projection or LM head with its weight, or declines one by name."""
     for name, layer in model.named_modules():
         if not isinstance(layer, LinearBase | ParallelLMHead):
+            if isinstance(layer, VocabParallelEmbedding) and four_bit.of(layer):
+                raise UnsupportedError(f"{name} is a quantized embedding")
             continue
         if followed := four_bit.of(layer):
             _require_no_transform(name, layer)
