@@ -249,7 +249,7 @@ def test_gptq_experts_may_have_undeclared_biases_only_of_zero(tmp_path):
 
 
 @on_cpu
-class TestUpdatesThatBypassTheRepack:
+class TestAnUpdateInTheKernelsLayout:
     CODES = "model.layers.0.mlp.down_proj.weight_packed"
 
     @pytest.fixture
@@ -268,18 +268,18 @@ class TestUpdatesThatBypassTheRepack:
             engine.generate(prompts(5), 3)
         return counts
 
-    def test_they_leave_the_steps_to_stock(self, engine):
+    def test_an_update_that_bypasses_the_repack_leaves_the_steps_to_stock(self, engine):
         assert self.update(engine, "model.norm.weight") == {"tokens": 2}
         assert self.update(engine, self.CODES) == {"unsupported": 2}
         assert "in their kernel's layout" in engine.status()["declined"]
 
     @slow
-    def test_they_are_seen_after_a_reload_that_the_worker_did_not_hear_of(self, engine):
+    def test_it_is_seen_after_a_reload_that_the_worker_did_not_hear_of(self, engine):
         engine.llm.collective_rpc(lambda worker: worker.model_runner.reload_weights())
         assert self.update(engine, self.CODES) == {"unsupported": 2}
 
     @slow
-    def test_they_do_not_bring_back_a_copy_that_sleep_discarded(self, engine):
+    def test_it_does_not_bring_back_a_copy_that_sleep_discarded(self, engine):
         """Older releases of vLLM keep nothing of the weights' pool at level 2."""
         weights = worker_of(engine)._decoder.graph.weights
         next(x for name, x in weights.items() if name.endswith(":Int4Groups32")).zero_()
