@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from engines import ON_GPU, prompts, running
+from engines import ON_GPU, as_inputs, prompts, running
 from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 
@@ -55,9 +55,8 @@ def assert_all_blocks_free(engine):
 def generate(engine, token_lists, each=None, **settings):
     each = each or [{}] * len(token_lists)
     sampling = [SamplingParams(**{"ignore_eos": True, **settings, **own}) for own in each]
-    inputs = [{"prompt_token_ids": prompt} for prompt in token_lists]
     engine.llm.reset_prefix_cache()
-    requests = engine.llm.generate(inputs, sampling, use_tqdm=False)
+    requests = engine.llm.generate(as_inputs(token_lists), sampling, use_tqdm=False)
     drain(engine)
     return requests
 

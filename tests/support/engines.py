@@ -40,6 +40,11 @@ def prompts(*lengths, seed=0):
     return [torch.randint(1000, (length,), generator=generator).tolist() for length in lengths]
 
 
+def as_inputs(token_lists):
+    """A prompt with images is in vLLM's form already."""
+    return [x if isinstance(x, dict) else {"prompt_token_ids": x} for x in token_lists]
+
+
 @contextmanager
 def running(path, mpk=None, **options):
     import vllm
@@ -103,8 +108,7 @@ class Engine:
         sampling = SamplingParams(
             temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=-1, detokenize=False
         )
-        inputs = [{"prompt_token_ids": prompt} for prompt in token_lists]
-        return self.llm.generate(inputs, sampling, use_tqdm=False, **options)
+        return self.llm.generate(as_inputs(token_lists), sampling, use_tqdm=False, **options)
 
     def exact_logits(self, requests):
         """Yields each request's logits from transformers in float32, fed the engine's tokens."""

@@ -13,6 +13,7 @@ from importlib.metadata import version
 from packaging.version import Version
 
 OLDEST = (0, 26)
+FIRST_MULTIMODAL = (0, 36)  # Multimodal models are tested from this series on.
 TESTED = (OLDEST, (0, 33), (0, 34), (0, 35), (0, 36))
 
 # The forward pass rests on these: by module, each attribute and the parameters that it starts with.

@@ -17,7 +17,8 @@ from vllm_mpk.runtime.decoder import require_dtype
 from vllm_mpk.serving import flags
 from vllm_mpk.targets import target_for
 
-ATTENTION_BACKENDS = ("FLASH_ATTN", "TRITON_ATTN", "CPU_ATTN")
+# vLLM joins the first two, over one cache, for a model whose image tokens see each other.
+ATTENTION_BACKENDS = ("FLASH_ATTN", "TRITON_ATTN", "TRITON_FLASH_ATTN", "CPU_ATTN")
 FP8_KV_DTYPES = ("fp8", "fp8_e4m3")
 
 
@@ -121,6 +122,8 @@ def _config_causes(config: Any) -> Iterator[str]:
         yield from _rank_causes(parallel)
     if config.speculative_config:
         yield from _speculation_causes(config)
+    if model.is_multimodal_model or model.uses_mrope:
+        yield from _multimodal_causes(config)
     yield from quantization.causes(config)
     yield from kv_dtype_causes(config.cache_config.cache_dtype, model.dtype)
     if Settings.of(config).pack_weights and model.dtype != torch.bfloat16:
@@ -135,7 +138,6 @@ def _config_causes(config: Any) -> Iterator[str]:
         "LoRA with experts": model.is_moe and config.lora_config,
         # The start-up check's made-up tokens would be the ones that it calibrates on.
         "--calculate-kv-scales": getattr(config.cache_config, "calculate_kv_scales", False),
-        "multimodal input": model.is_multimodal_model,
         "prompt embedding input": model.enable_prompt_embeds,
         "diffusion decoding": config.diffusion_config,
         "weight offloading": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
@@ -167,6 +169,22 @@ def _speculation_causes(config: Any) -> Iterator[str]:
     for flag, limit in limits.items():
         if limit <= 2 * (drafts + 1):
             yield f"{flag} {limit} leaves the start-up check no room for {drafts} drafts"
+
+
+def _multimodal_causes(config: Any) -> Iterator[str]:
+    """The megakernel decodes from token ids and the KV cache, so media must end with the prompt."""
+    if not releases.is_tested() or releases.series() < releases.FIRST_MULTIMODAL:
+        yield f"a multimodal model is not supported on vLLM {releases.installed()}"
+        return
+    model = config.model_config
+    model_class, _ = model.registry.resolve_model_cls(model.architectures, model)
+    features = {
+        "an encoder-decoder model": model.is_encoder_decoder,
+        "real-time input": getattr(model_class, "supports_realtime", False),
+        "video pruning": getattr(model.multimodal_config, "video_pruning_rate", None),
+        "speculative decoding with a multimodal model": config.speculative_config,
+    }
+    yield from (f"{feature} is not supported" for feature, used in features.items() if used)
 
 
 def _rank_causes(parallel: Any) -> Iterator[str]:

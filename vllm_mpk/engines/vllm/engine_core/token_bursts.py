@@ -14,6 +14,7 @@ class TokenPlanner(Planner):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._takes_seeds = releases.shares_our_noise()
+        self._uses_mrope = self.vllm_config.model_config.uses_mrope
         self._uncached: set[str] = set()  # A burst may have filled blocks of these requests.
         patches.count_bursts_in_iteration_details()
 
@@ -49,7 +50,7 @@ class TokenPlanner(Planner):
 
     def _plan(self, step: Any, batch: Batch) -> tuple[dict[str, TokenBudget], int]:
         requests = [self.requests[name] for name in step.scheduled_cached_reqs.req_ids]
-        if not all(is_samplable(request, self._takes_seeds) for request in requests):
+        if not all(is_samplable(request, self._takes_seed_of(request)) for request in requests):
             return {}, 0
         burst = burst_on_one_path(batch, self._worker.timings, self._wanted_burst())
         burst = self._burst_that_fits(requests, burst)
@@ -60,6 +61,10 @@ class TokenPlanner(Planner):
             budgets[request.request_id] = budget_of(request, 1 + extra)
             self._book_steps(request, extra)
         return budgets, 0
+
+    def _takes_seed_of(self, request: Any) -> bool:
+        """The kernel draws its noise by position, which M-RoPE shifts after media."""
+        return self._takes_seeds and not (self._uses_mrope and request.mm_features)
 
     def _extra_slots(self, request: Any, burst: int) -> int:
         return max(0, min(burst, self._tokens_left(request)) - 1)

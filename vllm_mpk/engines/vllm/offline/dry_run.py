@@ -159,3 +159,5 @@ def _without_bursts(config: Any, speculation: dict[str, Any] | None) -> Iterator
     yield "those with penalties, logprobs, logit_bias, min_tokens or structured output"
     if speculation or not releases.shares_our_noise():
         yield "those with a seed"
+    elif model.uses_mrope and model.supports_multimodal_inputs:
+        yield "those with both a seed and an image or video"

@@ -16,9 +16,11 @@ def step_inputs(runner: Any, graph: Graph) -> StepInputs:
     """A drafter's layers may have KV groups of their own, so the first layer picks the group."""
     inputs, tables = runner.input_buffers, runner.block_tables
     group = _groups(runner)[graph.attentions[0].layer]
+    # In decode, each axis of M-RoPE has the token's index plus the request's offset.
+    mrope = runner.model_state.rope_state if runner.model_config.uses_mrope else None
     return StepInputs(
         inputs.input_ids,
-        inputs.positions,
+        mrope.positions[0] if mrope else inputs.positions,
         inputs.seq_lens,
         tables.slot_mappings[group],
         tables.input_block_tables[group],

@@ -30,8 +30,9 @@ else:
 
 
 class MpkModelState(DefaultModelState):
-    """Skips the attention metadata of a megakernel step, and gives the sampler its logits."""
+    """Skips the inputs that a megakernel step does not read, and gives the sampler its logits."""
 
+    skips_embeddings = False
     skips_metadata = False
     metadata_mode: CUDAGraphMode | None = None  # If set, it replaces the mode that was dispatched.
     input_batch: Any = None
@@ -43,6 +44,10 @@ class MpkModelState(DefaultModelState):
         if self.metadata_mode is not None:
             return super().prepare_attn(input_batch, self.metadata_mode, *args[1:], **kwargs)
         return None if self.skips_metadata else super().prepare_attn(input_batch, *args, **kwargs)
+
+    def prepare_inputs_embeds(self, *args: Any, **kwargs: Any) -> Any:
+        """Media are all in the prompt, and the kernel looks a decoded token up itself."""
+        return None if self.skips_embeddings else super().prepare_inputs_embeds(*args, **kwargs)
 
     def compute_sample_logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.logits_or(self.model.compute_logits, hidden)
@@ -76,13 +81,13 @@ class MpkModelRunner(ModelRunner):
     def launching(self, launcher: "Launcher") -> Iterator[None]:
         """Runs the steps of this block on the megakernel."""
         graphs = vars(self)["cudagraph_manager"]
-        self.cudagraph_manager = launcher
+        self.cudagraph_manager, self.model_state.skips_embeddings = launcher, True
         # Only a KV connector would read the attention back end's metadata.
         self.model_state.skips_metadata = self.vllm_config.kv_transfer_config is None
         try:
             yield
         finally:
-            self.cudagraph_manager = graphs
+            self.cudagraph_manager, self.model_state.skips_embeddings = graphs, False
             self.model_state.skips_metadata, self.model_state.metadata_mode = False, None
 
     def sample(self, *args: Any, **kwargs: Any) -> Any:
@@ -135,6 +140,7 @@ class Launcher:
         self.max_queries = decoder.graph.max_queries
         self.has_head = bool(decoder.graph.logits.size)
         self.can_sample = self.has_head and releases.is_tested() and runner.has_ordinary_sampler()
+        self._uses_mrope = runner.model_config.uses_mrope
         self._longest = self._rounds = 0
         self._budgets: dict[str, TokenBudget] = {}
         self.launch_seconds = 0.0  # The last burst's launch held the host for this long.
@@ -206,12 +212,16 @@ class Launcher:
     def _sampling(self, index: int, budget: TokenBudget) -> Sampling:
         """Reads a request's settings from vLLM's sampler, which gave an unseeded one its seed."""
         states = self._runner.sampler.sampling_states
+        # vLLM draws a token's noise by its index, and the kernel by its position, which M-RoPE
+        # offsets. With the same seed, it would then repeat the noise of another of vLLM's draws.
+        state = self._runner.model_state
+        offset = state.get_mrope_position_delta(index) if self._uses_mrope else 0
         return Sampling(
             budget=budget.tokens,
             temperature=float(states.temperature.np[index]),
             top_k=int(states.top_k.np[index]) % states.vocab_size,  # All of it means off.
             top_p=float(states.top_p.np[index]),
             min_p=float(states.min_p.np[index]),
-            seed=int(states.seeds.np[index]),
+            seed=int(states.seeds.np[index]) + offset,
             stops=budget.stop_tokens,
         )

@@ -13,6 +13,7 @@ from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 
 from vllm_mpk.engines.vllm.support import has_wider_head
 from vllm_mpk.engines.vllm.worker import experts, four_bit, quantized, ranks
@@ -112,6 +113,9 @@ def _plain_forms(model: nn.Module) -> Iterator[None]:
                 if hasattr(child, "base_layer"):
                     patches.replace(module._modules, name, getattr(child, "base_layer"))  # noqa: B009
             patches.use_native(module)
+            if type(module) is MRotaryEmbedding:  # In decode its axes agree, so it is plain RoPE.
+                plain_rope = functools.partial(RotaryEmbedding.forward_native, module)
+                patches.replace_attribute(module, "_forward_method", plain_rope)
             if isinstance(module, Attention):  # Only stock rounds its queries to FP8.
                 patches.replace_attribute(module, "query_quant", None)
             if "_aux_hidden_states" in vars(module):  # Its hooks would leave fake tensors there.
@@ -126,15 +130,16 @@ def _plain_forms(model: nn.Module) -> Iterator[None]:
 def _describe_attention(name: str, layer: Any) -> AttentionSpec:
     if type(layer) is not Attention:
         raise UnsupportedError(f"unknown operator: {type(layer).__name__} ({name})")
+    impl = getattr(layer.impl, "general_impl", layer.impl)  # A composite lacks some settings.
     return AttentionSpec(
         name=name,
         layer=name,
-        scale=layer.impl.scale,
+        scale=impl.scale,
         window=layer.sliding_window or 0,
-        soft_cap=getattr(layer.impl, "logits_soft_cap", None) or 0.0,
+        soft_cap=getattr(impl, "logits_soft_cap", None) or 0.0,
         is_causal=layer.attn_type == "decoder",
         is_cross_attention=layer.attn_type == "encoder_decoder",
-        has_alibi=getattr(layer.impl, "alibi_slopes", None) is not None,
+        has_alibi=getattr(impl, "alibi_slopes", None) is not None,
         has_sinks=layer.has_sink,
         shares_kv=layer.kv_sharing_target_layer_name is not None,
     )
@@ -164,6 +169,8 @@ def _rms_norm(
 ) -> Elements:
     if variance_size is not None:
         raise UnsupportedError("unknown operator: an RMS norm over part of its input")
+    if weight is None:
+        raise UnsupportedError("unknown operator: an RMS norm without a weight")
     return normalize(builder, x, weight, epsilon)
 
 

@@ -62,6 +62,9 @@ class TorchAttention(cpu_attn.CPUAttentionBackendImpl):
             entries = cache[batch.block_table_tensor[row, at // block_size], :, at % block_size]
             age = at[tokens.start - tokens.stop :, None] - at
             visible = (age.abs() < window) & ((age >= 0) | (not batch.causal))
+            for first, last in _bidirectional_spans(layer, batch, row):
+                inside = (first <= at) & (at <= last)
+                visible |= inside[tokens.start - tokens.stop :, None] & inside
             queries = query[tokens].float().unflatten(1, (entries.shape[1], -1))
             if is_fp8 := self.kv_cache_dtype in FP8_KV_DTYPES:
                 keys, values = entries.view(FP8).float().chunk(2, -1)
@@ -80,6 +83,12 @@ class TorchAttention(cpu_attn.CPUAttentionBackendImpl):
                 weights = _rounded_weights(weights)
             output[tokens] = torch.einsum("hgtp,phd->thgd", weights, values).flatten(1, 2)
         return output
+
+
+def _bidirectional_spans(layer: Any, batch: Any, row: int) -> list[tuple[int, int]]:
+    """In some models, the tokens of an image all see each other."""
+    spans = getattr(batch, "mm_req_doc_ranges", None)
+    return spans[row] if spans and layer.use_mm_prefix else []
 
 
 def _unscaled_queries(queries: torch.Tensor, layer: Any) -> torch.Tensor:
@@ -110,6 +119,10 @@ class Backend(cpu_attn.CPUAttentionBackend):
     @classmethod
     def supports_kv_cache_dtype(cls, kv_cache_dtype: str | None) -> bool:
         return kv_cache_dtype in (None, "auto", "bfloat16", "float16", *FP8_KV_DTYPES)
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
 
     @classmethod
     def supports_per_head_quant_scales(cls) -> bool:

@@ -1,0 +1,233 @@
+"""Multimodal checkpoints in real engines: stock prefills the images, and the megakernel decodes."""
+
+import pytest
+from bursts import bursting, drain, expecting_bursts, generate, scheduler_of, seen, single_stepped
+from engines import ON_GPU, inspect_models_in_this_process, running
+from models import OTHERS, SMALL
+from multimodal import (
+    CONFIGS,
+    IMAGE,
+    assert_greedy,
+    config_of,
+    error,
+    image_prompt,
+    save_multimodal,
+)
+from transformers import AutoConfig
+from vllm import SamplingParams
+
+from vllm_mpk.engines.vllm import releases
+from vllm_mpk.targets.gpus import KNOWN
+
+pytestmark = pytest.mark.skipif(
+    releases.series() < releases.FIRST_MULTIMODAL, reason="this vLLM's are declined"
+)
+
+WITH_MROPE = ("qwen2_5_vl", "qwen3_vl")
+LIMITS = {"max_model_len": 128, "max_num_seqs": 4, "limit_mm_per_prompt": {"image": 2, "video": 0}}
+NGRAM = '{"method":"ngram_gpu","num_speculative_tokens":2,"prompt_lookup_max":2}'
+
+
+def back_ends(family):
+    """For Gemma's bidirectional attention at this head size, a GPU would get FlashAttention 4."""
+    decoder = "TRITON_ATTN" if ON_GPU and family == "gemma3" else None
+    return {"attention_backend": decoder, "mm_encoder_attn_backend": "TORCH_SDPA"}
+
+
+def mixed_prompts(family):
+    """With M-RoPE, each of these has another offset."""
+    return [
+        image_prompt(family, 5, [(32, 40)], 3),
+        image_prompt(family, 9, [], 0),
+        image_prompt(family, 2, [(24, 16), (16, 32)], 2, seed=1),
+    ]
+
+
+# The fast tier has a family with bidirectional attention, and one with M-RoPE and deepstack inputs.
+@pytest.fixture(
+    scope="module",
+    params=[
+        "gemma3",
+        "qwen3_vl",
+        pytest.param("mistral3", marks=pytest.mark.slow),
+        pytest.param("qwen2_5_vl", marks=pytest.mark.slow),
+    ],
+)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def path(family, tmp_path_factory):
+    return save_multimodal(family, tmp_path_factory.mktemp(family))
+
+
+class TestWithImages:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def engine(path, family):
+        with bursting(path, overlapped=True, **LIMITS, **back_ends(family)) as engine:
+            yield engine
+
+    def test_the_logits_match(self, engine, family):
+        inputs = mixed_prompts(family)
+        with engine.counting() as counts:
+            requests = engine.generate(inputs, 5)
+        assert counts == {"tokens": 4 * len(inputs)}
+        assert error(engine, inputs, requests) <= 1
+
+    def test_bursts_match(self, engine, family):
+        inputs = mixed_prompts(family)
+        with engine.counting() as counts, expecting_bursts(engine):
+            requests = generate(engine, inputs, max_tokens=18, temperature=0)
+        assert counts == {"tokens": 17 * len(inputs)}
+        assert_greedy(engine, inputs, requests)
+
+    def test_a_request_may_be_preempted_and_change_paths(self, engine, family):
+        core, prompt = engine.llm.llm_engine, image_prompt(family, 4, [(40, 32)], 2, seed=2)
+        sampling = SamplingParams(temperature=0, max_tokens=36, ignore_eos=True)
+        core.add_request("flipped", core.renderer.render_cmpl([prompt])[0], sampling)
+        (request,), steps = scheduler_of(engine).requests.values(), 0
+        with engine.counting() as counts, expecting_bursts(engine):
+            while core.has_unfinished_requests():
+                engine.enable(steps % 6 < 4)
+                if steps == 3:
+                    assert core.reset_prefix_cache(reset_running_requests=True)
+                outputs, steps = core.step(), steps + 1
+        engine.enable(True)
+        drain(engine)
+        assert request.num_preemptions == 1 and counts["disabled"] > 0
+        assert_greedy(engine, [prompt], outputs[-1:])
+
+    def test_a_prefix_hit_may_end_inside_an_image(self, engine, family):
+        prompt = image_prompt(family, 8, [(32, 32)], 1, seed=3)
+        generate(engine, [prompt], max_tokens=1)
+        (request,) = engine.generate([prompt], 4)
+        cached = request.num_cached_tokens
+        assert request.prompt_token_ids[cached - 1 : cached + 1] == [IMAGE, IMAGE]
+        assert error(engine, [prompt], [request]) <= 1
+
+    def test_a_lone_image_token_is_left_to_stock(self, engine, family, monkeypatch):
+        """Its id would give the megakernel the placeholder's embedding."""
+        if family == "gemma3":
+            pytest.skip("its image tokens see each other, so they cannot be prefilled one by one")
+        monkeypatch.setattr(scheduler_of(engine), "max_num_scheduled_tokens", 1)
+        prompt = image_prompt(family, 1, [(16, 16)], 1, seed=4)
+        with engine.counting() as counts:
+            requests = engine.generate([prompt], 3)
+        monkeypatch.undo()
+        assert counts == {"tokens": 2}
+        assert error(engine, [prompt], requests) <= 1
+
+    def test_a_seed_gives_what_vllms_sampler_draws(self, engine, family):
+        inputs, settings = mixed_prompts(family)[:1], {"max_tokens": 4, "temperature": 2, "seed": 5}
+        before = engine.status()["bursts"]
+        requests = generate(engine, inputs, **settings)
+        assert (engine.status()["bursts"] == before) == (family in WITH_MROPE)
+        assert seen(requests) == seen(single_stepped(engine, inputs, **settings))
+
+    def test_an_offset_does_not_bring_back_the_noise_of_an_earlier_token(self, engine, family):
+        """At this temperature the noise alone picks a token. Stock draws the first ones."""
+        if family not in WITH_MROPE:
+            pytest.skip("it has no offset")
+        core, prompt = engine.llm.llm_engine, image_prompt(family, 2, [(16, 24)], 1, seed=5)
+        lag = 2 * 3 - 3  # The image's 2 x 3 tokens take 3 positions.
+        sampling = SamplingParams(temperature=2, max_tokens=4 * lag, ignore_eos=True)
+        core.add_request("hot", core.renderer.render_cmpl([prompt])[0], sampling)
+        (request,) = scheduler_of(engine).requests.values()
+        request.sampling_params.temperature = 1e4  # A client may ask for 2 at most.
+        with engine.counting() as counts:
+            while core.has_unfinished_requests():
+                engine.enable(request.num_output_tokens >= lag)
+                outputs = core.step()
+        drain(engine)
+        tokens = outputs[-1].outputs[0].token_ids
+        repeats = sum(x == y for x, y in zip(tokens, tokens[lag:], strict=False))
+        assert counts["tokens"] >= lag > repeats
+
+
+@pytest.mark.slow
+def test_the_language_model_alone_matches(path, family):
+    inputs = [image_prompt(family, length, [], 0) for length in (39, 3)]
+    options = {"max_model_len": 128, "block_size": 16, **back_ends(family)}
+    with running(path, language_model_only=True, **options) as engine:
+        with engine.counting() as counts:
+            requests = engine.generate(inputs, 4)
+        assert counts == {"tokens": 3 * len(inputs)}
+        assert error(engine, inputs, requests) <= 1
+
+
+@pytest.mark.skipif(ON_GPU, reason="it needs vLLM on its CPU platform, as the command has it")
+class TestDryRun:
+    @staticmethod
+    def of(config, folder, flags=""):
+        from vllm_mpk.engines.vllm.offline.dry_run import dry_run
+
+        inspect_models_in_this_process()
+        config.save_pretrained(folder)
+        arguments = [str(folder), "--dtype", "bfloat16", *flags.split()]
+        return dry_run(arguments, KNOWN["h100"]._replace(sms=6))
+
+    @pytest.mark.parametrize("name", CONFIGS)
+    @pytest.mark.parametrize("flags", ["", "--language-model-only"])
+    def test_the_floor_is_the_text_decoders(self, name, flags, tmp_path):
+        result = self.of(config := config_of(name), tmp_path, flags)
+        text = config.text_config
+        layer = 256 + 2 * 64 * text.num_key_value_heads + 256 + 3 * 512
+        assert result.causes == []
+        assert result.weight_bytes == 2 * 256 * (text.num_hidden_layers * layer + 1024)
+        has_offsets = name in WITH_MROPE and not flags
+        assert any("an image" in x for x in result.without_bursts) == has_offsets
+
+    @pytest.mark.parametrize(
+        ("flags", "cause"),
+        [
+            (f"--speculative-config {NGRAM}", "speculative decoding with a multimodal model"),
+            ("--video-pruning-rate 0.5", "video pruning"),
+        ],
+    )
+    def test_other_settings_are_declined_by_name(self, flags, cause, tmp_path):
+        assert f"{cause} is not supported" in self.of(config_of("qwen3_vl"), tmp_path, flags).causes
+
+    @pytest.mark.parametrize(
+        ("name", "architecture", "cause"),
+        [
+            ("whisper", "Whisper", "encoder-decoder"),
+            ("qwen3_5", "Qwen3_5", "GatedDeltaNet"),
+            ("gemma4", "Gemma4", "an RMS norm without a weight"),
+        ],
+    )
+    def test_other_models_are_declined_by_name(self, name, architecture, cause, tmp_path):
+        architectures = [f"{architecture}ForConditionalGeneration"]
+        parts = {"text_config": {"num_hidden_layers": 6, "hidden_size_per_layer_input": 0}}
+        parts = {} if name == "whisper" else {**parts, "vision_config": {}}
+        config = AutoConfig.for_model(name, architectures=architectures, **parts)
+        flags = "--language-model-only --skip-tokenizer-init"
+        assert cause in " ".join(self.of(config, tmp_path, flags).causes)
+
+    def test_a_model_that_takes_media_while_it_decodes_is_declined(self, tmp_path, monkeypatch):
+        from vllm.model_executor.models.mistral3 import Mistral3ForConditionalGeneration as Model
+
+        monkeypatch.setattr(Model, "supports_realtime", True, raising=False)
+        causes = self.of(config_of("mistral3"), tmp_path).causes
+        assert causes == ["real-time input is not supported"]
+
+    def test_a_composite_back_end_keeps_a_soft_cap(self, tmp_path, monkeypatch):
+        from vllm.v1.attention.backends import composite
+
+        from vllm_mpk.engines.vllm.worker.cpu.attention import Backend
+
+        options = {**SMALL, **OTHERS["gemma2"], "final_logit_softcapping": None}
+        config = AutoConfig.for_model("gemma2", architectures=["Gemma2ForCausalLM"], **options)
+        alone = self.of(config, tmp_path).programs
+        parts = [type("Part", (Backend,), {"get_impl_cls": Backend.get_impl_cls})] * 2
+        joined = composite.create_composite_attention_backend(
+            *parts,
+            name="Joined",
+            backend_name="JOINED",
+            module=__name__,
+            routing_policy=composite.MMPrefixAttentionRouting,
+        )
+        monkeypatch.setattr(Backend, "get_impl_cls", joined.get_impl_cls)
+        for programs in (alone, self.of(config, tmp_path).programs):
+            assert {getattr(x.body, "soft_cap", 0) for x in programs[0].variants} == {0, 2}
