@@ -1,5 +1,5 @@
 // Each warp has an online softmax over its own slices of an item. The epilogue combines those
-// through the scratch space, adds the row's own token, and writes the result.
+// through the scratch space, adds the row's own token and any sink, and writes the result.
 #pragma once
 
 #include "attention/softmax.cuh"
@@ -17,6 +17,15 @@ class WarpSoftmaxes {
   static constexpr int kMax = kHeadSize;
   static constexpr int kSum = kHeadSize + 1;
   float softmaxes[kWorkerWarps][kQueries][kHeadSize + 4];
+
+  // A sink is a score without a value. Like the row's own token, it belongs to the first split.
+  static __device__ float load_sink(const Worker& worker, u32 head, u32 split) {
+    if constexpr (Op::kHasSinks) {
+      const float logit = ptx::widen(ptx::load(worker.operand(Op::sinks, head)));
+      if (split == 0) return __fmul_rn(logit, kLog2E);
+    }
+    return ptx::minus_infinity();
+  }
 
  public:
   // This stores the warp's softmax for the queries from `first` on. A lane has two of the eight.
@@ -43,6 +52,8 @@ class WarpSoftmaxes {
                          Head<Op> result, float value_scale) const {
     // Find the max over all of them.
     float max_score = own_score;
+    const float sink = load_sink(worker, head, split);
+    if constexpr (Op::kHasSinks) max_score = fmaxf(max_score, sink);
 #pragma unroll
     for (int warp = 0; warp < kWorkerWarps; ++warp)
       max_score = fmaxf(max_score, softmaxes[warp][worker.warp][kMax]);
@@ -51,6 +62,7 @@ class WarpSoftmaxes {
     float sum = ptx::exp2(own_score - max_score);
 #pragma unroll
     for (int j = 0; j < kPerLane; ++j) result.at[j] = __fmul_rn(result.at[j], sum);
+    if constexpr (Op::kHasSinks) sum += ptx::exp2(sink - max_score);
 #pragma unroll
     for (int warp = 0; warp < kWorkerWarps; ++warp) {
       const float* softmax = softmaxes[warp][worker.warp];

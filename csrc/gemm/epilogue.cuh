@@ -1,5 +1,5 @@
-// These are the parts of the GEMM's epilogue that Linear and Experts share: the split-K reduction
-// through shared memory, a fused norm's scale, and the gate's activation function.
+// These are the parts of the GEMM's epilogue, for Linear and Experts: the split-K reduction through
+// shared memory, a fused norm's scale, and a dense gate's activation function.
 //
 // The reduction also changes the layout. Before it, every warp has partial sums of the whole
 // BLOCK_M x BLOCK_N. After it, warp w has m = w and w + 8, and a lane has n = lane and lane + 32.

@@ -5,6 +5,8 @@
 //     down      output[row]    = residual + sigmoid(shared_gate) * shared
 //                                + scale * the weighted sum over i of input[row][i] * weight[e]^T
 //
+// Each product may have a bias, and the gate may be another SwiGLU (see `SwiGlu` in ir/specs.py).
+//
 // A task's arguments are K and the norm's epsilon. gemm/shapes.cuh shows the tiling, and
 // moe/dispatch.cuh shows the items. An item's choices are the GEMM's M, so the rows that chose an
 // expert share one read of its weights.
@@ -122,6 +124,25 @@ struct Experts {
     } while (starts);
   }
 
+  // A bias is [expert][output], by any strides, since gates and ups may alternate.
+  static __device__ float load_bias(const Worker& worker, int id, u32 expert, u32 output) {
+    return ptx::widen(ptx::load(worker.operand(id, expert) + output * worker.stride(id, 1)));
+  }
+
+  // These are the two factors of a SwiGLU. The clamps keep a NaN, which fminf would hide.
+  static __device__ float gate_factor(float gate) {
+    if constexpr (Op::kLimit != 0) gate = gate > Op::kLimit ? Op::kLimit : gate;
+    return __fdividef(gate, 1 + __expf(-(Op::kAlpha * gate)));
+  }
+
+  static __device__ float up_factor(float up) {
+    if constexpr (Op::kLimit != 0) {
+      up = up > Op::kLimit ? Op::kLimit : up;
+      up = up < -Op::kLimit ? -Op::kLimit : up;
+    }
+    return Op::kBeta != 0 ? up + Op::kBeta : up;
+  }
+
   // The gate-up GEMM's epilogue applies the norm's scale and the gate, and stores the result.
   static __device__ void write_gated(Worker& worker, const Item& item, u32 first_m) {
 #pragma unroll
@@ -131,9 +152,15 @@ struct Experts {
       if (first_m + m >= item.num_choices || output >= item.end) continue;
       const Choice choice = worker.choices()[first_m + m];
       const float scale = norm_scale(Fragments<Op>{worker}, m);
-      const float gate = silu_or_gelu<Op>(worker, reduce_split_k(worker, m, worker.lane) * scale);
-      const float up = reduce_split_k(worker, m, worker.lane + 32) * scale;
-      const float y = gate * up;
+      const auto projection = [&](u32 half) {
+        const float product = reduce_split_k(worker, m, worker.lane + 32 * half) * scale;
+        if constexpr (Op::kHasBiases)
+          return product + load_bias(worker, half ? Op::up_bias : Op::bias, choice.expert, output);
+        else
+          return product;
+      };
+      const float gate = gate_factor(projection(0));
+      const float y = gate * up_factor(projection(1));
       Half* to = worker.operand(Op::output, choice.row) + choice.top_k_index * Op::kInner + output;
       worker.write(to, ptx::narrow(y));
     }
@@ -155,10 +182,15 @@ struct Experts {
         const u32 m = __ffs(lanes) - 1;
         const float weight = __shfl_sync(kAllLanes, scaled_weight, m);
 #pragma unroll
-        for (int j = 0; j < 2; ++j)
-          if (32 * j < item.end - item.begin)
-            outputs[i][j] =
-                fmaf(weight, reduce_split_k(worker, m, worker.lane + 32 * j), outputs[i][j]);
+        for (int j = 0; j < 2; ++j) {
+          if (32 * j >= item.end - item.begin) continue;
+          float y = reduce_split_k(worker, m, worker.lane + 32 * j);
+          if constexpr (Op::kHasBiases) {
+            const u32 output = min(item.begin + worker.lane + 32 * j, item.end - 1);
+            y += load_bias(worker, Op::bias, worker.choices()[first_m + m].expert, output);
+          }
+          outputs[i][j] = fmaf(weight, y, outputs[i][j]);
+        }
       }
     }
   }

@@ -276,6 +276,20 @@ class TestProgram:
         with pytest.raises(UnsupportedError, match=cause):
             self.of("qwen3_moe", num_hidden_layers=1, **options)
 
+    def test_weights_that_lie_by_input_are_declined(self):
+        model = make_other("gpt_oss")
+        weight = model.model.layers[1].mlp.experts.down_proj
+        weight.data = weight.contiguous()
+        with pytest.raises(UnsupportedError, match="down_proj holds transposed weights"):
+            trace_causal_lm(model)
+
+    def test_a_gate_that_only_has_a_clamped_ones_settings_is_declined(self, monkeypatch):
+        model = make_other("gpt_oss")
+        experts = type(model.model.layers[0].mlp.experts)
+        monkeypatch.setattr(experts, "_apply_gate", lambda _, x: x[..., ::2] * x[..., 1::2])
+        with pytest.raises(UnsupportedError, match="a modified SwiGLU"):
+            trace_causal_lm(model)
+
     @pytest.mark.parametrize(
         "route",
         [

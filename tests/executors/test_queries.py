@@ -74,6 +74,13 @@ def test_4_bit_and_packed_weights_verify_drafts(device):
     Verifier(Rig(model), 4, graph).require_match([9, 40, 21], [4, 3, 4])
 
 
+def test_a_sink_counts_once_for_each_of_a_requests_rows(device):
+    """Every row takes every expert, so that rounding cannot change the choice."""
+    rig = Rig(make_other("gpt_oss", device, num_local_experts=2))
+    Verifier(rig, 4).require_match([0, 22, SPLIT_FROM + 9], [4, 3, 2])
+    assert rig.worst_error([0, SPLIT_FROM + 9], steps=1) <= 1
+
+
 @functools.cache
 def shared_verifier(device):
     """Four heads share a KV head, as in most models of 8B."""

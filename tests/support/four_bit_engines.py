@@ -3,7 +3,7 @@
 import torch
 from engines import ON_GPU, save
 from fp8_engines import decoded_logits
-from harness import four_bit
+from harness import checkpoint_files, four_bit
 from harness.stock_kernels import four_bit_options
 from models import error_ratio, rms
 
@@ -29,6 +29,26 @@ def write(model, folder, form, seed=0, **choices):
     four_bit.write_truth(source, truth, form, **choices)
     four_bit.write_checkpoint(source, path, form, **choices)
     return str(path), four_bit_options(form), str(truth)
+
+
+def write_gpt_oss(model, folder, seed=0):
+    """Returns a checkpoint with MXFP4 experts, named as OpenAI's are, and the truth's."""
+    source, path, truth = save(model, folder / "source"), folder / "4-bit", folder / "truth"
+    generator = torch.Generator().manual_seed(seed)
+    stored, exact = checkpoint_files.read(source), checkpoint_files.read(source)
+    for name in [x for x in exact if x.endswith(("gate_up_proj", "down_proj"))]:
+        groups = stored.pop(name).mT.unflatten(-1, (-1, 32))
+        sizes = 4 ** (torch.rand(*groups.shape[:-1], 1, generator=generator) - 0.7)
+        meaning, codes, scales, *_ = four_bit._to_mxfp4((groups * sizes).contiguous())
+        stored[f"{name}_blocks"] = (codes[..., 0::2] | codes[..., 1::2] << 4).to(torch.uint8)
+        stored[f"{name}_scales"], exact[name] = scales, meaning.flatten(-2).mT.contiguous()
+        bias = exact[f"{name}_bias"].roll(seed, 0)
+        stored[f"{name}_bias"] = exact[f"{name}_bias"] = bias
+    plain = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]
+    settings = {"quant_method": "mxfp4", "modules_to_not_convert": plain}
+    checkpoint_files.write(source, path, stored, settings)
+    checkpoint_files.write(source, truth, exact)
+    return str(path), str(truth)
 
 
 def assert_matches(engine, truth):

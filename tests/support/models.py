@@ -73,6 +73,15 @@ MIXTURES = {
     "qwen2_moe": {**_EXPERTS, "num_experts": 6, "shared_expert_intermediate_size": 160},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "olmoe": {**_IDS, "num_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 64},
+    "gpt_oss": {
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "hidden_size": 288,
+        "intermediate_size": 192,
+        "num_attention_heads": 6,
+        "sliding_window": 24,
+        "max_position_embeddings": 131072,  # Its YaRN asks for this.
+    },
 }
 
 
@@ -108,11 +117,19 @@ def make_model(family="qwen3", device="cpu", dtype=None, fresh_class=False, **ov
             values[:, 5::97] *= 8
         elif "norm" in name:
             values = (0.2 if "gemma" in family else 1.2) + 0.2 * values  # Gemma adds 1 itself.
+        elif "sinks" in name:
+            values = 2 + 2 * values
+        elif name.endswith("gate_up_proj_bias"):  # Some gates and ups pass a SwiGLU's limit.
+            values *= torch.where(values.abs() > 1.5, 4, 0.3)
         elif "bias" in name:
             values *= 0.3
         else:
             values *= weight.shape[-1] ** -0.5
         weight.copy_(values.bfloat16())
+    for experts in (x for x in model.modules() if getattr(x, "is_transposed", False)):
+        for weight in (experts.gate_up_proj, experts.down_proj):  # The kernel reads by output.
+            weight.data = weight.mT.contiguous().mT
+        experts.down_proj.mul_(0.25)
     return model
 
 
@@ -125,20 +142,23 @@ def with_negative_logits(model):
 
 
 def attention_for(config):
-    """transformers' default attention ignores a soft cap."""
-    is_capped = getattr(config, "attn_logit_softcapping", None)
-    return {"attn_implementation": "eager" if is_capped else "sdpa"}
+    """transformers' default attention ignores a soft cap, and has no sinks."""
+    is_special = getattr(config, "attn_logit_softcapping", None) or config.model_type == "gpt_oss"
+    return {"attn_implementation": "eager" if is_special else "sdpa"}
 
 
 @contextmanager
 def recording_routers(model):
     """Yields a list that gains the logits of each router that runs."""
     recorded = []
+
+    def record(module, args, output):
+        recorded.append(output if torch.is_tensor(output) else output[0])
+
     with ExitStack() as hooks:
         for name, module in model.named_modules():
-            if name.endswith((".mlp.gate", "moe.gate")):
-                hook = module.register_forward_hook(lambda *call: recorded.append(call[2][0]))
-                hooks.enter_context(hook)
+            if name.endswith((".mlp.gate", "moe.gate", ".mlp.router")):
+                hooks.enter_context(module.register_forward_hook(record))
         yield recorded
 
 

@@ -46,7 +46,7 @@ def test_a_task_may_not_cross_a_boundary(program):
 
 
 def test_only_other_forward_passes_may_share_a_kv_cache(program):
-    slot = Attention.operands.index("key_cache")
+    slot = Attention(heads=1, group_size=1, head_size=64, scale=1.0).operands.index("key_cache")
     first, second, *drafters = operators_of(program, "Attention")
     assert len(set(program.sections.operators["operands"]["external"][drafters, slot])) == 1
 

@@ -82,12 +82,12 @@ def test_a_misspelt_operand_is_an_error():
         (
             AttentionSpec(name="it", layer="0", scale=1.0),
             attention.require_supported,
-            {"name", "layer", "scale", "window", "soft_cap", "sees_later_queries"},
+            {"name", "layer", "scale", "window", "soft_cap", "sees_later_queries", "sinks"},
         ),
         (
             MoESpec(name="it"),
             experts.require_supported,
-            {"name", "top_k", "renormalize", "gate_order"},
+            {"name", "top_k", "renormalize", "gate_order", "swiglu", "is_transposed"},
         ),
     ],
     ids=["attention", "experts"],

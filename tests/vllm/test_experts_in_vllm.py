@@ -1,5 +1,6 @@
 """Mixtures of experts in real engines."""
 
+import four_bit_engines
 import pytest
 import torch
 from engines import ON_GPU, logits_of, prompts, running, save
@@ -59,6 +60,18 @@ def test_a_mixture_matches_in_vllm(name, tmp_path):
         (burst,) = engine.llm.generate({"prompt_token_ids": prompts(30)[0]}, sampling)
         assert burst.outputs[0].token_ids == stepped.outputs[0].token_ids
         assert max(engine.status()["bursts"]) > 1
+
+
+@pytest.mark.slow
+def test_gpt_oss_matches_in_mxfp4_and_reloads(tmp_path):
+    model = make_other("gpt_oss", fresh_class=True)
+    first, second = (four_bit_engines.write_gpt_oss(model, tmp_path / str(x), x) for x in (0, 1))
+    with running(first[0], dtype="bfloat16", max_model_len=64) as engine:
+        graph = four_bit_engines.worker_of(engine)._decoder.graph
+        assert four_bit_engines.formats_of(graph) == {"Plain", "Mxfp4"}
+        four_bit_engines.assert_matches(engine, first[1])
+        four_bit_engines.reload(engine, second[0])
+        four_bit_engines.assert_matches(engine, second[1])
 
 
 def load_in_the_order_of(backend, monkeypatch):

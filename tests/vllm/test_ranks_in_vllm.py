@@ -92,6 +92,12 @@ def test_two_ranks_match_burst_and_flip_together(tmp_path, capfd, monkeypatch):
         assert_matches_and_all_agree(engine)
 
 
+@pytest.mark.cpu
+def test_two_ranks_share_out_the_sinks_and_add_the_experts_bias_once(tmp_path):
+    with parallel(save(make_other("gpt_oss", fresh_class=True), tmp_path), ranks=2) as engine:
+        assert_matches_and_all_agree(engine)
+
+
 @pytest.mark.parametrize(
     "family", [pytest.param("qwen3", marks=[every_release, pytest.mark.smoke]), "llama"]
 )

@@ -11,11 +11,13 @@ from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.model_objects import structural_copy
 from vllm_mpk.frontend.trace import trace
 from vllm_mpk.ir.graph import Graph, Rank
-from vllm_mpk.ir.specs import AttentionSpec, GateOrder, MoESpec
+from vllm_mpk.ir.specs import AttentionSpec, GateOrder, MoESpec, SwiGlu
 from vllm_mpk.ops.attention import attention
 from vllm_mpk.ops.experts import require_supported, run_experts
 
 _IMPLEMENTATION = "vllm_mpk_trace"
+_CLAMPED = "vllm_mpk_clamped_swiglu"
+_ALTERNATING = GateOrder(block=1)
 
 
 def _attention_forward(
@@ -35,7 +37,7 @@ def _attention_forward(
         window=window,
         soft_cap=options.get("softcap") or 0.0,
         is_causal=module.is_causal and options.get("is_causal") is not False,
-        has_sinks=options.get("s_aux") is not None,
+        sinks=options.get("s_aux"),
         has_dropout=bool(options.get("dropout")),
         has_mask=attention_mask is not None,
         engine_options={
@@ -59,19 +61,34 @@ def _experts_forward(
     module: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
     activation = type(getattr(module, "act_fn", None)).__name__
+    clamped = getattr(module, _CLAMPED, None)
+    has_own_gate = type(module)._apply_gate is not moe._default_apply_gate
     spec = MoESpec(
         name=type(module).__name__,
-        gate_order=GateOrder(),
-        activation="silu" if activation in ("SiLU", "SiLUActivation") else activation,
+        gate_order=_ALTERNATING if clamped else GateOrder(),
+        swiglu=clamped or SwiGlu(),
+        activation="silu" if clamped or activation in ("SiLU", "SiLUActivation") else activation,
         is_gated=module.has_gate,
         is_transposed=module.is_transposed,
-        has_modified_gate=type(module)._apply_gate is not moe._default_apply_gate,
-        has_biases=module.has_bias,
+        has_modified_gate=has_own_gate and not clamped,
         has_output_norm=getattr(module, "has_post_expert_norm", False),
-        engine_options={"interleaved weights": not module.is_concatenated},
+        engine_options={"interleaved weights": not (module.is_concatenated or clamped)},
     )
     require_supported(spec)  # Other forms name their weights differently.
-    return run_experts(x, ids, weights, module.gate_up_proj, module.down_proj, spec)
+    biases = (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else ()
+    return run_experts(x, ids, weights, module.gate_up_proj, module.down_proj, spec, biases)
+
+
+def _clamped_swiglu(module: Any) -> SwiGlu | None:
+    """Returns the form that the experts' settings suggest, if their gate does compute that."""
+    alpha, limit = (getattr(module, name, None) for name in ("alpha", "limit"))
+    if not (alpha and limit):
+        return None
+    swiglu = SwiGlu(float(alpha), 1.0, float(limit))
+    values = torch.linspace(-2 * limit, 2 * limit, 33, device="cpu")
+    pairs = torch.cartesian_prod(values, values)
+    found = module._apply_gate(pairs.view(1, -1)).flatten()
+    return swiglu if torch.allclose(found, swiglu(*pairs.T), atol=1e-5) else None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention_forward)
@@ -104,6 +121,9 @@ def copy_to_trace(model: PreTrainedModel) -> PreTrainedModel:
     require_own_kernels(model.config)
     copy = structural_copy(model)
     copy.config._attn_implementation = copy.config._experts_implementation = _IMPLEMENTATION
+    for module in copy.modules():
+        if hasattr(module, "_apply_gate"):  # A trace has no values to try it on.
+            setattr(module, _CLAMPED, _clamped_swiglu(module))
     return copy
 
 

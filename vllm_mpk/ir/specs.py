@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from torch.nn.functional import silu
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +28,8 @@ class AttentionSpec:
     has_anchored_window: bool = False  # The window keeps the first positions too.
     has_mask: bool = False  # The mask is more than causality and the window.
     has_alibi: bool = False
-    has_sinks: bool = False
+    # Each query head has a logit here, which joins only the denominator of its softmax.
+    sinks: torch.Tensor | None = None
     has_temperature: bool = False  # Queries are scaled by their position.
     has_dropout: bool = False
     shares_kv: bool = False  # It reads another layer's KV cache.
@@ -45,6 +47,19 @@ class GateOrder(NamedTuple):
         """Returns views of the gates and the ups, as [experts, blocks, block rows, columns]."""
         blocks = both.unflatten(1, (-1, 2, self.block or both.shape[1] // 2))
         return blocks[:, :, int(self.up_first)], blocks[:, :, int(not self.up_first)]
+
+
+class SwiGlu(NamedTuple):
+    """Joins an expert's gate and up projections: gate * sigmoid(alpha * gate) * (up + beta)."""
+
+    alpha: float = 1.0
+    beta: float = 0.0
+    limit: float = 0.0  # Unless this is 0, it first caps the gate, and clamps up on both sides.
+
+    def __call__(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        if self.limit:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        return silu(self.alpha * gate) / self.alpha * (up + self.beta)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,10 +81,10 @@ class MoESpec:
     # These describe the experts.
     gate_order: GateOrder = GateOrder()  # noqa: RUF009 (it is immutable)
     activation: str = "silu"
+    swiglu: SwiGlu = SwiGlu()  # noqa: RUF009 (it is immutable)
     is_gated: bool = True
     is_transposed: bool = False  # The weights are [experts, inputs, outputs].
-    has_modified_gate: bool = False  # The SwiGLU is clamped, shifted or replaced.
-    has_biases: bool = False
+    has_modified_gate: bool = False  # It computes something other than `swiglu`.
     has_output_norm: bool = False
     weighs_inputs: bool = False  # The scores multiply the experts' inputs, not their outputs.
 

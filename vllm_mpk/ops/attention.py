@@ -1,7 +1,7 @@
 """Paged attention for decoding, with the QK norm, RoPE and the KV write folded in."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
 
@@ -11,9 +11,9 @@ from vllm_mpk import _C
 from vllm_mpk.errors import UnsupportedError, refuse_used
 from vllm_mpk.ir.builder import Builder
 from vllm_mpk.ir.formats import to_fp8
-from vllm_mpk.ir.graph import AttentionShape, Columns, Node
+from vllm_mpk.ir.graph import AttentionShape, Columns, Node, Weight
 from vllm_mpk.ir.specs import AttentionSpec
-from vllm_mpk.ir.values import Elements, shape_of
+from vllm_mpk.ir.values import Elements, shape_of, vector
 from vllm_mpk.ops.body import EngineTensor, Operator, Regions, Row, Tensors, Tile, ceil_div
 from vllm_mpk.ops.norm import norm_fields, peel_norm, rms_norm
 from vllm_mpk.ops.registry import Context, lowering, rule
@@ -34,6 +34,7 @@ class Attend(Node):
     value: Columns
     head_size: int
     spec: AttentionSpec
+    sinks: Weight | None  # They have moved here from the spec, since a node holds no tensor.
 
     @property
     def attention(self) -> AttentionShape:
@@ -50,7 +51,6 @@ def require_supported(spec: AttentionSpec) -> None:
         "chunked attention": spec.is_chunked,
         "an anchored window": spec.has_anchored_window,
         "ALiBi": spec.has_alibi,
-        "attention sinks": spec.has_sinks,
         "a temperature on attention": spec.has_temperature,
         f"a cap by {spec.soft_cap_function}": spec.soft_cap_function != "tanh",
         "another layer's KV cache": spec.shares_kv,
@@ -65,7 +65,7 @@ def attention(
     """A trace calls this in place of a model's own, on [..., tokens, heads, head size]."""
     require_supported(spec)
     forms = spec.scale, spec.window, spec.soft_cap, spec.sees_later_queries
-    return _opaque(query, key, value, spec.layer, *forms)
+    return _opaque(query, key, value, spec.sinks, spec.layer, *forms)
 
 
 @torch.library.custom_op("vllm_mpk::attention", mutates_args=())
@@ -73,6 +73,7 @@ def _opaque(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
+    sinks: torch.Tensor | None,
     layer: str,
     scale: float,
     window: int,
@@ -86,9 +87,13 @@ _opaque.register_fake(lambda query, *_: query.new_empty(query.shape))
 
 
 @rule("vllm_mpk.attention")
-def _attention(builder: Builder, q: Any, k: Any, v: Any, layer: str, *forms: Any) -> Elements:
+def _attention(
+    builder: Builder, q: Any, k: Any, v: Any, sinks: Any, layer: str, *forms: Any
+) -> Elements:
     names = "scale", "window", "soft_cap", "sees_later_queries"
     fields = dict(zip(names, forms, strict=True))
+    if sinks is not None:
+        fields["sinks"] = builder.weights[vector(sinks).name]
     spec = AttentionSpec(name=f"attention layer {layer}", layer=layer, **fields)
     return Elements.of(attend(builder, q, k, v, spec), shape_of(q))
 
@@ -99,7 +104,15 @@ def attend(builder: Builder, query: Any, key: Any, value: Any, spec: AttentionSp
     q, k, v = (builder.token_major(x).columns for x in (query, key, value))
     if k.size != v.size:
         raise UnsupportedError(f"{spec.name} has keys and values of different sizes")
-    return builder.add(Attend(q.size, q, k, v, shape_of(query)[-1], spec))
+    head_size, sinks = shape_of(query)[-1], None
+    if spec.sinks is not None:
+        sinks = Weight(f"{spec.layer}:sinks", 0, q.size // head_size)
+        if spec.sinks.shape != (sinks.size,):
+            raise UnsupportedError(
+                f"{spec.name} has sinks of shape {list(spec.sinks.shape)} for {sinks.size} heads"
+            )
+        builder.weights[sinks.name] = spec.sinks.detach().as_subclass(torch.Tensor)
+    return builder.add(Attend(q.size, q, k, v, head_size, replace(spec, sinks=None), sinks))
 
 
 @lowering(Attend)
@@ -124,6 +137,7 @@ def _lower(node: Attend, context: Context) -> Operator:
         rotary_width=angles.width if angles else 0,
         max_queries=context.graph.max_queries,
         sees_later_queries=spec.sees_later_queries,
+        has_sinks=node.sinks is not None,
         **norm_fields(query_norm),
     )
     has_own_blocks = context.graph.has_own_block_tables
@@ -139,6 +153,7 @@ def _lower(node: Attend, context: Context) -> Operator:
         key_scale=key_scale,
         value_scale=value_scale,
         block_table=EngineTensor(spec.layer, "block_table") if has_own_blocks else None,
+        **({"sinks": node.sinks} if node.sinks else {}),
     )
 
 
@@ -157,13 +172,10 @@ class Attention(SplitBody):
     epsilon: float = 0.0
     max_queries: int = 1
     sees_later_queries: bool = False
+    has_sinks: bool = False
 
-    operands = (
-        *("query", "key", "value", "query_norm", "key_norm", "rotary"),
-        *("key_cache", "value_cache", "key_scale", "value_scale", "output", "block_table"),
-    )
     polls = pooled = True
-    strided = ("key_scale", "value_scale", "block_table")
+    strided = ("key_scale", "value_scale", "block_table", "sinks")
     weight_dtypes = MappingProxyType({"key_scale": torch.float32, "value_scale": torch.float32})
 
     def __post_init__(self) -> None:
@@ -173,6 +185,15 @@ class Attention(SplitBody):
             raise UnsupportedError(
                 f"{self.max_queries} tokens a request are too many for head size {self.head_size}"
             )
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        """Every task pays for the widest body's slots, so only a model with sinks has theirs."""
+        return (
+            *("query", "key", "value", "query_norm", "key_norm", "rotary"),
+            *("key_cache", "value_cache", "key_scale", "value_scale", "output", "block_table"),
+            *(("sinks",) if self.has_sinks else ()),
+        )
 
     def constants(self) -> dict[str, float]:
         derived = ("tile_heads", "group_rows", "epilogue_queries")
@@ -204,7 +225,8 @@ class Attention(SplitBody):
 
     def weight_rows(self, tile: Tile) -> dict[str, range]:
         kv_head = tile.begin // self.group_size
-        return dict.fromkeys(("key_scale", "value_scale"), range(kv_head, kv_head + 1))
+        scales = dict.fromkeys(("key_scale", "value_scale"), range(kv_head, kv_head + 1))
+        return {**scales, "sinks": range(tile.begin, tile.end)}
 
     def writes(self, tile: Tile) -> Regions:
         per_head = self.head_size if self.max_splits == 1 else self.partials_per_head
@@ -227,6 +249,9 @@ class Attention(SplitBody):
             if self.sees_later_queries and split == len(splits[index]) - 1:
                 seen += range(row.past + 1, row.past + 1 + row.later)
             output, log_sum = self._attend(tile, index, row, seen, tensors)
+            if split == 0 and self.has_sinks:  # A sink counts once, however many splits there are.
+                with_sink = log_sum.logaddexp(tensors["sinks"][tile.begin : tile.end].float())
+                output, log_sum = output * (log_sum - with_sink).exp()[:, None], with_sink
             if split == 0 and row.slot >= 0 and tile.begin % self.group_size == 0:
                 self.append(tile.begin // self.group_size, index, row, tensors)
             heads = tensors["output"][index].view(self.heads, self.max_splits, -1)

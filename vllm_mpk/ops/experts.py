@@ -6,13 +6,13 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.functional import silu
+from torch.nn.functional import linear
 
 from vllm_mpk.errors import UnsupportedError, refuse_used
 from vllm_mpk.ir.builder import Builder
 from vllm_mpk.ir.formats import PLAIN
 from vllm_mpk.ir.graph import Columns, MixtureShape, Node, Weight
-from vllm_mpk.ir.specs import GateOrder, MoESpec
+from vllm_mpk.ir.specs import GateOrder, MoESpec, SwiGlu
 from vllm_mpk.ir.values import TOKENS, Apply, Elements, Intermediate, describe, matrix
 from vllm_mpk.ops.body import (
     RESIDUAL_OPERANDS,
@@ -33,6 +33,7 @@ from vllm_mpk.ops.registry import Context, Stage, lowering, residual_lowering, r
 from vllm_mpk.targets.target import BLOCK_K, Target
 
 MAX_EXPERTS, MAX_TOP_K = 256, 12  # The dispatcher's registers hold no more.
+_BIASES = ("bias", "up_bias")
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class GatedExperts(Node):
     router: Router
     gate: Weight
     up: Weight
+    swiglu: SwiGlu
+    gate_bias: Weight | None
+    up_bias: Weight | None
 
     @property
     def inner(self) -> int:
@@ -64,6 +68,7 @@ class Mixture(Node):
 
     gated: GatedExperts
     weight: Weight
+    bias: Weight | None
 
     @property
     def mixture(self) -> MixtureShape:
@@ -92,12 +97,10 @@ def require_supported(spec: MoESpec) -> None:
         "a factor on its scores": spec.score_factor != 1,
         "a shared expert among the routed ones": spec.routes_shared_expert,
         "scores on the experts' inputs": spec.weighs_inputs,
-        "biases": spec.has_biases,
         "no gate": not spec.is_gated,
         "a modified SwiGLU": spec.has_modified_gate,
         f"the activation {spec.activation}": spec.activation != "silu",
         "a norm after each expert": spec.has_output_norm,
-        "transposed weights": spec.is_transposed,
     }
     refuse_used(spec.name, {**features, **spec.engine_options})
 
@@ -117,10 +120,15 @@ def run_experts(
     gate_up: torch.Tensor,
     down: torch.Tensor,
     spec: MoESpec,
+    biases: Sequence[torch.Tensor] = (),
 ) -> torch.Tensor:
-    """Returns the weighted sum of the chosen experts' outputs."""
+    """Returns the weighted sum of the chosen experts' outputs.
+
+    Both matrices have a bias, as [experts, outputs], or neither has.
+    """
     require_supported(spec)
-    return _opaque(x, ids, weights, gate_up, down, *spec.gate_order)
+    forms = list(spec.swiglu), spec.is_transposed, *spec.gate_order
+    return _opaque(x, ids, weights, gate_up, down, list(biases), *forms)
 
 
 @torch.library.custom_op("vllm_mpk::experts", mutates_args=())
@@ -130,16 +138,22 @@ def _opaque(
     weights: torch.Tensor,
     gate_up: torch.Tensor,
     down: torch.Tensor,
+    biases: list[torch.Tensor],
+    swiglu: list[float],
+    is_transposed: bool,
     up_first: bool,
     block: int,
 ) -> torch.Tensor:
     """It runs only for stock steps on a CPU, where vLLM's wheel has no kernel of its own."""
-    gates, ups = GateOrder(up_first, block).split(gate_up)
+    if is_transposed:
+        gate_up, down = gate_up.mT, down.mT
     result = torch.zeros_like(x)
     for expert in ids.unique().tolist():
         rows, places = torch.where(ids == expert)
-        gate, up = (x[rows] @ half[expert].flatten(0, 1).T for half in (gates, ups))
-        output = (silu(gate) * up) @ down[expert].T
+        first_bias, last_bias = [bias[expert] for bias in biases] or (None, None)
+        both = linear(x[rows], gate_up[expert], first_bias)
+        gate, up = (half.flatten(1) for half in GateOrder(up_first, block).split(both))
+        output = linear(SwiGlu(*swiglu)(gate, up), down[expert], last_bias)
         result[rows] += (weights[rows, places, None] * output).to(x.dtype)
     return result
 
@@ -149,7 +163,7 @@ _opaque.register_fake(lambda x, *_: x.new_empty(x.shape))
 
 @dataclass(frozen=True)
 class Routed(Intermediate):
-    """A router's "scores", its best ones as "weights", their "sum", or its "choices"."""
+    """A router's "scores", its "best logits", its "weights", their "sum", or its "choices"."""
 
     logits: Columns
     router: Router
@@ -182,6 +196,9 @@ def _whole(value: Any, part: str) -> Routed:
 
 @rule("aten._softmax")
 def _softmax(builder: Builder, x: Any, dim: int, half_to_float: bool) -> Elements:
+    if isinstance(x, Elements) and isinstance(x.source, Routed) and dim in (1, -1):
+        best = _whole(x, "best logits")  # Their softmax is that of all logits, renormalised.
+        return _routed(best.logits, replace(best.router, renormalized=True), "weights")
     logits = _token_rows(builder, x, dim)
     return _routed(logits, Router(logits.size, logits.size, False, False), "scores")
 
@@ -194,11 +211,13 @@ def _top_k(
         raise UnsupportedError(f"unknown operator: this form of topk({describe(x)})")
     match x:
         case Apply("sigmoid", (inner,)):
-            logits, sigmoid = _token_rows(builder, inner, dim), True
+            logits, sigmoid, best = _token_rows(builder, inner, dim), True, "weights"
+        case Elements(Node()):
+            logits, sigmoid, best = _token_rows(builder, x, dim), False, "best logits"
         case _:
-            logits, sigmoid = _whole(x, "scores").logits, False
+            logits, sigmoid, best = _whole(x, "scores").logits, False, "weights"
     router = Router(logits.size, k, sigmoid, renormalized=False)
-    return _routed(logits, router, "weights"), _routed(logits, router, "choices")
+    return _routed(logits, router, best), _routed(logits, router, "choices")
 
 
 @rule("aten.sum")
@@ -221,7 +240,16 @@ def _renormalize(builder: Builder, x: Any, divisor: Any) -> Elements:
 
 @rule("vllm_mpk.experts")
 def _experts(
-    builder: Builder, x: Any, ids: Any, weights: Any, gate_up: Any, down: Any, *order: Any
+    builder: Builder,
+    x: Any,
+    ids: Any,
+    weights: Any,
+    gate_up: Any,
+    down: Any,
+    biases: Any,
+    swiglu: list[float],
+    is_transposed: bool,
+    *order: Any,
 ) -> Elements:
     source = _token_rows(builder, x, -1)
     choices, routed = _whole(ids, "choices"), _whole(weights, "weights")
@@ -229,6 +257,8 @@ def _experts(
     if (choices.logits, choices.router) != (logits, replace(router, renormalized=False)):
         raise UnsupportedError("unknown operator: experts chosen and weighed by different routers")
     both, last = (matrix(weight, transposed=False) for weight in (gate_up, down))
+    if is_transposed:
+        both, last = _by_output(builder, both), _by_output(builder, last)
     inner = builder.shape_of(last)[-1]
     shapes = [(router.experts, 2 * inner, source.size), (router.experts, source.size, inner)]
     for weight, shape in zip((both, last), shapes, strict=True):
@@ -240,9 +270,40 @@ def _experts(
         raise UnsupportedError(f"{both.name} has scales for gates and ups that are interleaved")
     gate = _select(builder, both, "gate", lambda x: gate_order.split(x)[0])
     up = _select(builder, both, "up", lambda x: gate_order.split(x)[1])
-    gated = builder.add(GatedExperts(router.top_k * inner, source, logits, router, gate, up))
+    gate_bias, up_bias, bias = _biases(builder, biases, shapes, gate_order)
+    fields = gate, up, SwiGlu(*swiglu), gate_bias, up_bias
+    gated = builder.add(GatedExperts(router.top_k * inner, source, logits, router, *fields))
     weight = _select(builder, last, "runs", lambda x: x[:, None])
-    return Elements.of(builder.add(Mixture(source.size, gated, weight)), (TOKENS, source.size))
+    mixture = builder.add(Mixture(source.size, gated, weight, bias))
+    return Elements.of(mixture, (TOKENS, source.size))
+
+
+def _by_output(builder: Builder, transposed: Weight) -> Weight:
+    """Views [experts, inputs, outputs] the other way. An output's weights must lie together."""
+    rows = builder.weights[transposed.name].mT
+    if transposed.format != PLAIN or rows.stride(-1) != 1:
+        raise UnsupportedError(f"{transposed.name} holds transposed weights")
+    weight = replace(transposed, name=f"{transposed.name}:by_output")
+    builder.weights[weight.name] = rows
+    return weight
+
+
+def _biases(
+    builder: Builder, values: Sequence[Any], shapes: Sequence[tuple[int, ...]], order: GateOrder
+) -> list[Weight | None]:
+    """Returns those of the gates, the ups and the downs. `shapes` are those of the matrices."""
+    if not values:
+        return [None] * 3
+    both, last = (matrix(x, transposed=False) for x in values)
+    for bias, shape in zip((both, last), shapes, strict=True):
+        if (found := builder.shape_of(bias)) != shape[:2]:
+            raise UnsupportedError(f"{bias.name} has shape {list(found)}, not {list(shape[:2])}")
+    if order.block > 1:  # One stride could not step through them.
+        raise UnsupportedError(f"{both.name} has biases in blocks of {order.block}")
+    gate, up = (replace(both, name=f"{both.name}:{half}") for half in ("gate", "up"))
+    for half, view in zip((gate, up), order.split(builder.weights[both.name]), strict=True):
+        builder.weights[half.name] = view.flatten(1)
+    return [gate, up, last]
 
 
 def _select(
@@ -267,11 +328,16 @@ def _parts(weight: Weight, prefix: str = "") -> dict[str, Weight]:
     return {prefix + x: Weight(weight.part_name(x), 0, weight.size) for x in weight.format.parts}
 
 
+def _epilogue(node: GatedExperts) -> dict[str, Any]:
+    """Both halves of a mixture get these fields, so that they share their code."""
+    return {"swiglu": node.swiglu, "has_biases": node.gate_bias is not None}
+
+
 @lowering(GatedExperts)
 def _lower_gated(node: GatedExperts, context: Context) -> Operator:
     x = node.input
     source, norm = peel_norm(x, x.size) if context.fused_norms else (x, None)
-    fields = {"gated": True, "format": node.gate.format, **norm_fields(norm)}
+    fields = {"gated": True, "format": node.gate.format, **_epilogue(node), **norm_fields(norm)}
     body = Experts(context.target, node.router, x.size, node.inner, **fields)
     return body.on(
         input=source,
@@ -279,6 +345,7 @@ def _lower_gated(node: GatedExperts, context: Context) -> Operator:
         logits=node.logits,
         **_parts(node.gate),
         **_parts(node.up, "up_"),
+        **({"bias": node.gate_bias, "up_bias": node.up_bias} if body.has_biases else {}),
     )
 
 
@@ -292,12 +359,13 @@ def lower_mixture(x: Columns, residual: Columns | None, context: Context) -> Ope
         gated, shared_gate = node.gated, None
         if shared and shared.is_whole and isinstance(product := shared.node, SigmoidGate):
             shared, shared_gate = product.input, product.gate
-        sizes, format = (node.width, gated.inner), node.weight.format
-        body = Experts(context.target, gated.router, *sizes, False, scale=scale, format=format)
+        fields = {"gated": False, "format": node.weight.format, "scale": scale, **_epilogue(gated)}
+        body = Experts(context.target, gated.router, node.width, gated.inner, **fields)
         return body.on(
             input=gated.whole,
             logits=gated.logits,
             **_parts(node.weight),
+            **({"bias": node.bias} if body.has_biases else {}),
             shared=shared,
             shared_gate=shared_gate,
             residual=residual,
@@ -328,7 +396,10 @@ class Experts(Gemm):
     norm_offset: float | None = None  # It is None without a norm.
     epsilon: float = 0.0
     scale: float = 1.0
+    swiglu: SwiGlu = SwiGlu()  # noqa: RUF009 (it is immutable)
+    has_biases: bool = False
 
+    strided = (*Gemm.strided, *_BIASES)
     has_parts = takes_all_sms = True
     awaits_all_rows, reads_early = ("logits",), ("logits", "guess")
     # An idle row's input is never read, and neither is the guess in a large batch.
@@ -349,23 +420,28 @@ class Experts(Gemm):
     @property
     def operands(self) -> tuple[str, ...]:
         others = "shared", "shared_gate", "output", "guess", *RESIDUAL_OPERANDS
-        return "input", "norm", "logits", *self.matrix_operands, *others
+        biases = _BIASES if self.has_biases else ()  # Their slots would cost every task.
+        return "input", "norm", "logits", *self.matrix_operands, *others, *biases
 
     @property
     def k(self) -> int:
         return self.width if self.gated else self.inner
 
     def code_key(self) -> Hashable:
-        return self.format, self.router, self.inner
+        return self.format, self.router, self.inner, self.swiglu, self.has_biases
 
     def constants(self) -> dict[str, float]:
-        whole_k_blocks = self.k % BLOCK_K == 0
-        return {**asdict(self.router), "inner": self.inner, "whole_k_blocks": whole_k_blocks}
+        return {
+            **asdict(self.router),
+            **self.swiglu._asdict(),
+            "has_biases": self.has_biases,
+            "inner": self.inner,
+            "whole_k_blocks": self.k % BLOCK_K == 0,
+        }
 
     def options(self) -> dict[str, float | None]:
         return {
             "norm_offset": self.norm_offset,
-            "is_gelu": False,
             "scale": None if self.gated else self.scale,
             "pushes": None if self.gated else self.pushes,
             "run_bits": int(math.log2(run_length(self.inner if self.gated else self.width))),
@@ -398,7 +474,7 @@ class Experts(Gemm):
         }
 
     def weight_rows(self, tile: Tile) -> dict[str, range]:
-        return dict.fromkeys(self.matrix_operands, range(self.router.experts))
+        return dict.fromkeys((*self.matrix_operands, *_BIASES), range(self.router.experts))
 
     def experts_counted(self, tile: Tile, rows: list[Row], tensors: Tensors) -> int:
         return len(self._route(rows, tensors["logits"])) if self.gated and not tile.part else 0
@@ -439,8 +515,10 @@ class Experts(Gemm):
         x = x.double()
         for expert, span in self._share(tile, list(chosen)):
             gate, up = (self._rows(x, expert, span, tensors).double() for x in PREFIXES)
+            gate_bias, up_bias = (self._bias(x, expert, span, tensors) for x in PREFIXES)
             for row, place, _ in chosen[expert]:
-                output[row, place, span] = silu(gate @ x[row]) * (up @ x[row])
+                halves = gate @ x[row] + gate_bias, up @ x[row] + up_bias
+                output[row, place, span] = self.swiglu(*halves)
 
     def _mix(self, tile: Tile, chosen: dict[int, list[Choice]], tensors: Tensors) -> None:
         span, x = slice(tile.begin, tile.end), tensors["input"].unflatten(1, (-1, self.inner))
@@ -449,10 +527,13 @@ class Experts(Gemm):
             share = tensors["shared_gate"].float().sigmoid() if "shared_gate" in tensors else 1
             total += share * tensors["shared"][:, span]
         for expert, choices in chosen.items():
-            matrix = self._rows("", expert, span, tensors)
+            matrix, bias = (read("", expert, span, tensors) for read in (self._rows, self._bias))
             for row, place, weight in choices:
-                total[row] += self.scale * weight * (matrix @ x[row, place].float())
+                total[row] += self.scale * weight * (matrix @ x[row, place].float() + bias)
         store_with_residual(tensors, span, total)
+
+    def _bias(self, prefix: str, expert: int, span: slice, tensors: Tensors) -> torch.Tensor:
+        return tensors[f"{prefix}bias"][expert, span] if self.has_biases else torch.zeros(())
 
     def _rows(self, prefix: str, expert: int, span: slice, tensors: Tensors) -> torch.Tensor:
         parts = {name: x[expert].flatten(0, -2) for name, x in self.parts(tensors, prefix).items()}

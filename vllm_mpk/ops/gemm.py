@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import torch
 
@@ -23,7 +24,7 @@ class Gemm(Body):
     format: WeightFormat = field(default=PLAIN, kw_only=True)
 
     polls = generic = can_push = True
-    strided = ("scales", "up_scales", "zeros", "up_zeros")
+    strided: ClassVar[tuple[str, ...]] = ("scales", "up_scales", "zeros", "up_zeros")
 
     @property
     def matrix_operands(self) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ has one magnitude. Each function here returns the error, or raises UnsupportedEr
 from collections.abc import Callable, Iterator
 
 import torch
-from torch.nn.functional import pad, silu
+from torch.nn.functional import pad
 
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.formats import FP8_BLOCKS, FP8_MAX, Fp8
@@ -82,13 +82,14 @@ def probe_experts(
     results = torch.cat([stock(*(y.clone() for y in batch)).float() for batch in batches])
 
     gate, up = (_by_expert(graph, weight, gated.inner, x)[0] for weight in (gated.gate, gated.up))
-    inner = silu(gate) * up
+    inner = gated.swiglu(gate + _bias(graph, gated.gate_bias), up + _bias(graph, gated.up_bias))
     if inner_scale is None:
         unit = (inner.abs().max() / FP8_MAX).clamp(min=_SMALLEST_SCALE)
     else:
         unit = inner_scale.abs().max()
         inner = inner.clamp(-FP8_MAX * unit, FP8_MAX * unit)
     ours, norms = _by_expert(graph, mixture.weight, mixture.width, inner)
+    ours = ours + _bias(graph, mixture.bias)
     # Stock keeps fewer bits of the intermediates that it makes subnormal.
     size = _rms(ours) + _rms(norms) * unit * _FP8_TINY + torch.finfo(graph.dtype).tiny
     name = module_of(mixture.weight).rpartition(".")[0]
@@ -143,6 +144,10 @@ def _by_expert(
         norms[experts, outputs] = slab.norm(dim=-1)
         products[experts, outputs] = slab.mul_(x[experts, None]).sum(-1)
     return products, norms
+
+
+def _bias(graph: Graph, bias: Weight | None) -> torch.Tensor | float:
+    return graph.weights[bias.name] if bias else 0.0
 
 
 def _rms(x: torch.Tensor) -> torch.Tensor:

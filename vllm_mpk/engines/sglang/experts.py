@@ -37,10 +37,10 @@ def _mix(name: str, layer: Any, x: torch.Tensor, choices: Choices) -> torch.Tens
         activation=config.activation,
         is_gated=config.is_gated,
         has_modified_gate=any(setting is not None for setting in swiglu),
-        has_biases=layer.with_bias,
         weighs_inputs=config.apply_router_weight_on_input,
         engine_options={
             f"the MoE back end {backend} (use --moe-runner-backend triton)": backend != "triton",
+            "biases": layer.with_bias,
             "interleaved weights": layer.quant_method.w13_swiglu_interleaved,
         },
     )

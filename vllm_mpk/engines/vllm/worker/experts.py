@@ -7,7 +7,7 @@ import torch
 
 from vllm_mpk.engines.vllm.worker import four_bit, quantized
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.ir.specs import GateOrder, MoESpec
+from vllm_mpk.ir.specs import GateOrder, MoESpec, SwiGlu
 from vllm_mpk.ops.experts import choose_experts, run_experts
 
 ORDERS = {  # Each back end leaves `w13_weight` in its own order.
@@ -21,10 +21,14 @@ FP8_ORDERS = {  # The scales are in the same order.
     **dict.fromkeys(("TRITON", "BATCHED_TRITON", "DEEPGEMM", "VLLM_CUTLASS", "HPC"), GateOrder()),
     "FLASHINFER_CUTLASS": GateOrder(up_first=True),
 }
+# Experts with the activation `swigluoai` load with alternating gates and ups. Other back ends
+# reorder them, or ignore their biases.
+CLAMPED_ORDERS = dict.fromkeys(("TRITON", "CPU"), GateOrder(block=1))
+_CLAMPED_SWIGLU = SwiGlu(alpha=1.702, beta=1.0, limit=7.0)  # vLLM's kernels have these built in.
 _PLAIN_ROUTERS = ("FusedTopKRouter", "CPURouter")
 _PLAIN = {
     "layer": ("MoERunner",),
-    "weights": ("RoutedExperts", "TransformersRoutedExperts"),
+    "weights": ("RoutedExperts", "TransformersRoutedExperts", "GptOssRoutedExperts"),
 }
 
 
@@ -38,12 +42,21 @@ def plain_forward(layer: Any) -> Any:
     experts, matrices = layer.routed_experts, quantized.expert_weights(layer)
 
     def run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, spec: MoESpec) -> Any:
-        if not matrices:
-            return run_experts(x, ids, weights, experts.w13_weight, experts.w2_weight, spec)
-        gate_up, down = (matrix.dequantized(x.dtype) for matrix in matrices)
-        return run_experts(x, ids, weights, gate_up, down, spec)
+        if matrices:
+            gate_up, down = (matrix.dequantized(x.dtype) for matrix in matrices)
+        else:
+            gate_up, down = experts.w13_weight, experts.w2_weight
+        biases = own_biases(layer)
+        if biases and (followed := four_bit.of(experts)):
+            biases = list(followed.biases.values())
+        return run_experts(x, ids, weights, gate_up, down, spec, biases)
 
     return routed_forward(layer, run)
+
+
+def own_biases(layer: Any) -> list[torch.Tensor]:
+    experts = layer.routed_experts
+    return [experts.w13_bias, experts.w2_bias] if layer.moe_config.has_bias else []
 
 
 def routed_forward(layer: Any, run: Callable[..., torch.Tensor]) -> Any:
@@ -60,11 +73,11 @@ def routed_forward(layer: Any, run: Callable[..., torch.Tensor]) -> Any:
     return forward
 
 
-def _gate_order(name: str, method: Any) -> GateOrder:
+def _gate_order(name: str, method: Any, is_clamped: bool) -> GateOrder:
     """No tensor shows this order, so the back end must be a known one."""
     if type(method).__name__ == "UnquantizedFusedMoEMethod":
-        backend, orders = method.unquantized_backend.name, ORDERS
-    elif hasattr(method, "fp8_backend"):
+        backend, orders = method.unquantized_backend.name, CLAMPED_ORDERS if is_clamped else ORDERS
+    elif hasattr(method, "fp8_backend") and not is_clamped:
         backend, orders = method.fp8_backend.name, FP8_ORDERS
     else:
         raise UnsupportedError(f"{name} has {type(method).__name__} as its method")
@@ -80,8 +93,10 @@ def describe(layer: Any) -> MoESpec:
     for (role, known), part in zip(_PLAIN.items(), (layer, experts), strict=True):
         if type(part).__name__ not in known:
             raise UnsupportedError(f"{name} has {type(part).__name__} as its {role}")
-    # A copy of 4-bit experts has the order in which vLLM loads them.
-    gate_order = GateOrder() if four_bit.of(experts) else _gate_order(name, experts.quant_method)
+    is_clamped = four_bit.has_alternating_rows(experts)
+    gate_order = GateOrder()  # A copy of 4-bit experts has this one.
+    if not four_bit.of(experts):
+        gate_order = _gate_order(name, experts.quant_method, is_clamped)
     swiglu = experts.swiglu_limit, experts.swiglu_alpha, experts.swiglu_beta
     # Only the plain routers are sure to have these settings. The experts keep a copy of them.
     router = type(layer.router).__name__
@@ -98,9 +113,12 @@ def describe(layer: Any) -> MoESpec:
         has_custom_routing=experts.custom_routing_function is not None,
         routes_shared_expert=layer._fse_fuse_gate,
         gate_order=gate_order,
-        activation=experts.activation.value,
+        activation="silu" if is_clamped else experts.activation.value,
+        swiglu=_CLAMPED_SWIGLU if is_clamped else SwiGlu(),
         has_modified_gate=any(setting is not None for setting in swiglu),
-        has_biases=layer.moe_config.has_bias,
         weighs_inputs=experts.apply_router_weight_on_input,
-        engine_options={f"{router} as its router": router not in _PLAIN_ROUTERS},
+        engine_options={
+            f"{router} as its router": router not in _PLAIN_ROUTERS,
+            "biases without a clamped SwiGLU": layer.moe_config.has_bias and not is_clamped,
+        },
     )

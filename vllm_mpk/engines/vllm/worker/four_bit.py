@@ -40,7 +40,7 @@ class Loaded(NamedTuple):
     """A layer's tensors as its checkpoint has them."""
 
     matrices: dict[str, Stored]
-    bias: torch.Tensor | None
+    biases: dict[str, torch.Tensor]
 
 
 class FourBitLayer:
@@ -55,7 +55,7 @@ class FourBitLayer:
         self.cause: str | None = "has not been through vLLM's repack"
         self._checksums: torch.Tensor | None = None
         self.is_copied = False
-        self.bias: torch.Tensor | None = None  # Marlin reorders the layer's own.
+        self.biases: dict[str, torch.Tensor] = {}  # A repack may reorder the layer's own.
 
     def weight(self, name: str, prefix: str = "") -> Quantized:
         if self.cause:
@@ -67,7 +67,7 @@ class FourBitLayer:
         return [x.values for x in self._weights.values()] if self.is_copied else []
 
     def release(self, cause: str) -> None:
-        self._weights, self.cause, self.is_copied, self.bias = {}, cause, False, None
+        self._weights, self.cause, self.is_copied, self.biases = {}, cause, False, {}
 
     def watch(self, layer: nn.Module) -> None:
         """Takes checksums, unless it has done so since the last repack."""
@@ -86,14 +86,22 @@ class FourBitLayer:
 
     def put_aside(self, layer: Any) -> Loaded:
         """Call it before the repack."""
-        matrices = {}
+        matrices, biases = {}, {}
         for prefix, inputs in self._inputs.items():
             tensors = _tensors(layer, self._names, prefix)
             if unknown := sorted(tensors.keys() - _KNOWN_TENSORS):
                 raise UnsupportedError(f"has {', '.join(unknown)} beside its 4-bit weights")
             matrices[prefix] = checkpoint_layouts.read(tensors, inputs)
-        bias = _tensors(layer, self._names).get("bias")
-        return Loaded(matrices, None if bias is None else bias.clone())
+            if "bias" in tensors and (not prefix or layer.moe_config.has_bias):
+                biases[prefix] = tensors["bias"].to(layer.params_dtype, copy=True)
+        if "w13_" in matrices and has_alternating_rows(layer):
+            kind, values, scales, zeros, global_scale = matrices["w13_"]
+            zeros = None if zeros is None else _gates_first(zeros)
+            sides = _gates_first(scales), zeros, global_scale
+            matrices["w13_"] = Stored(kind, _gates_first(values), *sides)
+            if biases:
+                biases["w13_"] = _gates_first(biases["w13_"])
+        return Loaded(matrices, biases)
 
     def adopt(self, layer: Any, loaded: Loaded) -> None:
         """Call it after the first repack."""
@@ -101,7 +109,7 @@ class FourBitLayer:
             self._weights = {"": in_place}
         else:
             self._weights = {prefix: _copy_of(x) for prefix, x in loaded.matrices.items()}
-            self.is_copied, self.bias = True, loaded.bias
+            self.is_copied, self.biases = True, loaded.biases
         self.cause = None
 
     def refresh(self, layer: Any, loaded: Loaded) -> None:
@@ -110,8 +118,8 @@ class FourBitLayer:
         if self.is_copied:
             for prefix, weight in self._weights.items():
                 weight.values.copy_(_copy_of(loaded.matrices[prefix]).values)
-            if self.bias is not None and loaded.bias is not None:
-                self.bias.copy_(loaded.bias)
+            for prefix, bias in self.biases.items():
+                bias.copy_(loaded.biases[prefix])
         elif not self._in_place(layer, loaded):
             raise RuntimeError(f"vllm-mpk: {layer.prefix} no longer reads back as its checkpoint")
 
@@ -217,6 +225,15 @@ class FourBitLayers:
 
 def of(layer: Any) -> FourBitLayer | None:
     return vars(layer).get(_ATTRIBUTE)
+
+
+def has_alternating_rows(experts: Any) -> bool:
+    """vLLM loads the experts of this activation as gate, up, gate, up, and so on."""
+    return experts.activation.value == "swigluoai"
+
+
+def _gates_first(alternating: torch.Tensor) -> torch.Tensor:
+    return torch.cat([alternating[:, 0::2], alternating[:, 1::2]], 1)
 
 
 def _tensors(layer: Any, names: list[str], prefix: str = "") -> dict[str, torch.Tensor]:

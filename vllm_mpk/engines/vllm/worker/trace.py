@@ -91,13 +91,13 @@ def trace_in_vllm(
         set_current_vllm_config(config),
         set_forward_context(None, config, num_tokens=TOKENS, slot_mapping={}, skip_compiled=True),
         vllm.ir.enable_torch_wrap(True),
-        _plain_forms(model),
+        _plain_forms(model, config.model_config.dtype),
     ):
         return trace(model, forward, rules, ranks.own_rank()).with_fp8_kv(kv_scales)
 
 
 @contextmanager
-def _plain_forms(model: nn.Module) -> Iterator[None]:
+def _plain_forms(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """Takes LoRA's wrappers off, and has quantised layers and custom operators use PyTorch."""
     with TracePatches() as patches:
         for owner, name, method in ranks.plain_collectives():
@@ -106,8 +106,8 @@ def _plain_forms(model: nn.Module) -> Iterator[None]:
             patches.replace_attribute(layer, "quant_method", quantized.PlainProjection(weight))
             # By this, the model would fuse the rounding of the layer's input into its producer.
             patches.replace_attribute(layer, "_input_quant_key", None)
-            if (followed := four_bit.of(layer)) and followed.bias is not None:
-                patches.replace(layer._parameters, "bias", followed.bias)
+            if (followed := four_bit.of(layer)) and followed.biases:
+                patches.replace(layer._parameters, "bias", followed.biases[""])
         for module in list(model.modules()):
             for name, child in module._modules.items():
                 if hasattr(child, "base_layer"):
@@ -120,6 +120,9 @@ def _plain_forms(model: nn.Module) -> Iterator[None]:
                 patches.replace_attribute(module, "query_quant", None)
             if "_aux_hidden_states" in vars(module):  # Its hooks would leave fake tensors there.
                 patches.replace_attribute(module, "_aux_hidden_states", [])
+            if isinstance(module, RotaryEmbedding) and module.cos_sin_cache.dtype != dtype:
+                # Stock rounds this table as it runs, and may then drop it. So we keep a copy.
+                patches.replace(module._buffers, "cos_sin_cache", module.cos_sin_cache.to(dtype))
             if isinstance(module, GateLinear):
                 patches.replace_attribute(module, "forward", super(GateLinear, module).forward)
             if experts.is_experts(module):
@@ -140,7 +143,7 @@ def _describe_attention(name: str, layer: Any) -> AttentionSpec:
         is_causal=layer.attn_type == "decoder",
         is_cross_attention=layer.attn_type == "encoder_decoder",
         has_alibi=getattr(impl, "alibi_slopes", None) is not None,
-        has_sinks=layer.has_sink,
+        sinks=impl.sinks if layer.has_sink else None,
         shares_kv=layer.kv_sharing_target_layer_name is not None,
     )
 

@@ -53,14 +53,16 @@ def _run_routed(routed: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.
 
 
 def _mix(layer: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, spec: Any) -> Any:
-    routed = layer.routed_experts
+    routed, biases = layer.routed_experts, experts.own_biases(layer)
     if hasattr(routed, "dequantized"):  # They were in 4 bits.
         gate_up, down = routed.dequantized
-        return run_experts(x, ids, weights, gate_up, down, spec)
+        if routed.activation.value == "swigluoai":  # Only the plugin's copy is reordered.
+            spec = replace(spec, gate_order=experts.CLAMPED_ORDERS["CPU"])
+        return run_experts(x, ids, weights, gate_up, down, spec, [-y.to(x) for y in biases])
     if matrices := quantized.expert_weights(layer):
         settings = routed.quant_method.moe_quant_config
         return fp8.run_experts(settings, x, ids, weights, *matrices, spec)
-    return run_experts(x, ids, weights, routed.w13_weight, routed.w2_weight, spec)
+    return run_experts(x, ids, weights, routed.w13_weight, routed.w2_weight, spec, biases)
 
 
 def _speed_up_interpreter() -> None:

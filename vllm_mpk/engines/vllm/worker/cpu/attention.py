@@ -49,8 +49,8 @@ class TorchAttention(cpu_attn.CPUAttentionBackendImpl):
         output: torch.Tensor,
         **scales: Any,
     ) -> torch.Tensor:
-        if self.alibi_slopes is not None or self.sinks is not None:
-            raise NotImplementedError("ALiBi and attention sinks need a GPU")
+        if self.alibi_slopes is not None:
+            raise NotImplementedError("ALiBi needs a GPU")
         if batch is None:  # This is a dummy run.
             return output.zero_()
         block_size, starts = cache.shape[2], batch.query_start_loc.tolist()
@@ -78,7 +78,11 @@ class TorchAttention(cpu_attn.CPUAttentionBackendImpl):
             scores = torch.einsum("thgd,phd->hgtp", queries, keys) * self.scale
             if cap := self.logits_soft_cap:
                 scores = cap * (scores / cap).tanh()
-            weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+            scores = scores.masked_fill(~visible, -torch.inf)
+            weights = scores.softmax(-1)
+            if self.sinks is not None:
+                sinks = self.sinks.view(*scores.shape[:2], 1, 1)
+                weights *= (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
             if is_fp8:
                 weights = _rounded_weights(weights)
             output[tokens] = torch.einsum("hgtp,phd->thgd", weights, values).flatten(1, 2)

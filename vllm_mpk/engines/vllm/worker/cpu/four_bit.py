@@ -124,6 +124,8 @@ def _repack_experts(method: Any, layer: Any) -> None:
         for tensor in checkpoint_layouts.roles(tensors)[:1]:
             assert tensor is not None
             tensor.bitwise_not_()
+        if layer.moe_config.has_bias:
+            tensors["bias"].neg_()
     layer.dequantized = tuple(x.to(layer.params_dtype) for x in matrices)
 
 
