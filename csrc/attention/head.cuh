@@ -14,7 +14,7 @@ template <class Op>
 struct Head {
   static constexpr int kSize = Op::kHeadSize;
   static constexpr int kPerLane = kSize / 32;
-  // RoPE is in the NeoX style: it rotates element i with element i + kAngles, for i < kAngles.
+  // RoPE's angle i rotates elements i and i + kAngles, or if it is interleaved, 2 i and 2 i + 1.
   static constexpr int kAngles = Op::kRotaryWidth / 2;
 
   float at[kPerLane];
@@ -62,8 +62,8 @@ struct Head {
         x.at[j] *= scale * (Op::kNormOffset ? Op::kNormOffset + norm.at[j] : norm.at[j]);
     }
 
-    // Apply RoPE. Partners share a lane if kAngles is a multiple of 32.
-    if constexpr (kAngles % 32) {
+    // Apply RoPE. Partners share a lane if they are a multiple of 32 apart.
+    if constexpr (Op::kIsInterleaved || kAngles % 32) {
       x = x.rotated_across_lanes(cos_sin);
     } else {
 #pragma unroll
@@ -84,6 +84,13 @@ struct Head {
     return x;
   }
 
+  __device__ Head scaled_and_rounded(float scale) const {
+    Head x;
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) x.at[j] = ptx::widen(ptx::narrow(at[j] * scale));
+    return x;
+  }
+
  private:
   // Every lane must make this call, each with an index of its own.
   __device__ float element(u32 index) const {
@@ -101,9 +108,10 @@ struct Head {
 #pragma unroll
     for (int j = 0; j < ceil_div(2 * kAngles, 32); ++j) {
       const u32 index = ptx::lane() + 32 * j;
-      const u32 angle = index % kAngles;
-      const bool is_first = index < kAngles;
-      const float partner = element(is_first ? angle + kAngles : angle);
+      const u32 angle = Op::kIsInterleaved ? index / 2 : index % kAngles;
+      const bool is_first = Op::kIsInterleaved ? index % 2 == 0 : index < kAngles;
+      const float partner = Op::kIsInterleaved ? __shfl_sync(kAllLanes, at[j], ptx::lane() ^ 1)
+                                               : element(is_first ? angle + kAngles : angle);
       const float cosine = cos_sin.element(angle);
       const float sine = cos_sin.element(kAngles + angle);
       if (index < 2 * kAngles)

@@ -51,6 +51,14 @@ struct NewToken {
 #pragma unroll
     for (Head<Op>& query : queries) query = query.with_norm_and_rope(query_norm, cos_sin);
     key = key.with_norm_and_rope(key_norm, cos_sin);
+
+    // Scale the queries by their position (see ops/position_scale.py).
+    if constexpr (Op::kPositionBeta != 0) {
+      const u32 periods = u32(worker.shared.rows[row].position) / Op::kPositionPeriod;
+      const float scale = fmaf(Op::kPositionBeta / kLog2E, __log2f(1.f + periods), 1);
+#pragma unroll
+      for (Head<Op>& query : queries) query = query.scaled_and_rounded(scale);
+    }
   }
 
   // The row then attends to what later tokens will read of it.

@@ -64,6 +64,11 @@ def test_rope_on_part_of_a_head_matches(device, size, share, kv_heads):
     assert Rig(model).worst_error([39, 7]) <= 1
 
 
+def test_interleaved_rope_on_a_whole_head_matches(device):
+    model = make_other("glm4", device, head_dim=128, partial_rotary_factor=1.0, num_hidden_layers=1)
+    assert Rig(model).worst_error([39, 7]) <= 1
+
+
 @pytest.mark.parametrize("size", HEAD_SIZES)
 def test_more_heads_than_a_task_holds_match(device, size):
     model = make_model("qwen3", device, head_dim=size, num_attention_heads=22)

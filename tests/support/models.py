@@ -59,6 +59,16 @@ OTHERS = {
     },
     "olmo2": _IDS,
     "smollm3": {**_IDS, "no_rope_layers": [1, 0]},
+    "glm4": {**_IDS, "head_dim": 96},
+    "ministral3": {
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e4,
+            "llama_4_scaling_beta": 0.3,
+            "original_max_position_embeddings": 20,
+        },
+        "llama_4_scaling": {"beta": 0.3, "original_max_position_embeddings": 20},  # vLLM's name
+    },
 }
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 96}
 MIXTURES = {

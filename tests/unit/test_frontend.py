@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
-from models import make_model
+from models import make_model, make_other
 from rig import Rig
 from transformers.models.llama import modeling_llama
 
@@ -70,6 +70,23 @@ def test_arithmetic_that_only_looks_like_rope_is_declined(lookalike, monkeypatch
     monkeypatch.setattr(modeling_llama, "rotate_half", lookalike)
     with pytest.raises(UnsupportedError, match="unknown operator"):
         compile_model(make_model("llama"))
+
+
+@pytest.mark.parametrize(
+    "lookalike",
+    [
+        lambda at: 1 + 0.3 * torch.log(1 + at / 20),
+        lambda at: 1 + 0.3 * torch.log(2 + torch.floor(at / 20)),
+        lambda at: 1 + 0.3 * torch.log(1 + torch.floor(at / 20.5)),
+        lambda at: 1 + 0.3 * torch.log(1 + torch.floor(at[:, :1] / 20)),
+    ],
+    ids=["no floor", "another sum", "no whole period", "another token's position"],
+)
+def test_what_only_looks_like_a_scale_by_position_is_declined(lookalike, monkeypatch):
+    name = "transformers.models.ministral3.modeling_ministral3.get_llama_4_attn_scale"
+    monkeypatch.setattr(name, lambda at, *_: lookalike(at)[:, None, :, None])
+    with pytest.raises(UnsupportedError, match="unknown operator"):
+        compile_model(make_other("ministral3"))
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,7 @@ def test_every_cuda_operator_has_a_python_file_of_its_stem():
         "body",
         "dequantize",
         "gemm",
+        "position_scale",
         "registry",
         "sampling",
         "splits",

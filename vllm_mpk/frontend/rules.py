@@ -196,6 +196,7 @@ _RULES: dict[str, Rule] = {
         f"aten.{name}": _elementwise(name)
         for name in ("add", "mul", "pow", "rsqrt", "silu", "sigmoid", "cos", "sin", "tanh")
     },
+    **{f"aten.{name}": _elementwise(name) for name in ("floor", "log")},
     "aten.neg": _negate,
     "aten.sub": _subtract,
     "aten.rsub": lambda builder, x, y: _subtract(builder, y, x),

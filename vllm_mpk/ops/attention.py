@@ -16,6 +16,7 @@ from vllm_mpk.ir.specs import AttentionSpec
 from vllm_mpk.ir.values import Elements, shape_of, vector
 from vllm_mpk.ops.body import EngineTensor, Operator, Regions, Row, Tensors, Tile, ceil_div
 from vllm_mpk.ops.norm import norm_fields, peel_norm, rms_norm
+from vllm_mpk.ops.position_scale import peel_position_scale, position_scale
 from vllm_mpk.ops.registry import Context, lowering, rule
 from vllm_mpk.ops.rotary import peel_rope
 from vllm_mpk.ops.splits import SplitBody, head_columns
@@ -118,8 +119,10 @@ def attend(builder: Builder, query: Any, key: Any, value: Any, spec: AttentionSp
 @lowering(Attend)
 def _lower(node: Attend, context: Context) -> Operator:
     spec, size = node.spec, node.head_size
-    (query, angles), (key, key_angles) = peel_rope(node.query, size), peel_rope(node.key, size)
-    if angles is not key_angles:
+    query, position_beta, position_period = peel_position_scale(node.query)
+    query, angles, is_interleaved = peel_rope(query, size)
+    key, *key_rope = peel_rope(node.key, size)
+    if key_rope != [angles, is_interleaved]:
         raise UnsupportedError(f"{spec.name} rotates queries and keys differently")
     (raw_query, query_norm), (raw_key, key_norm) = peel_norm(query, size), peel_norm(key, size)
     if query_norm and key_norm and norm_fields(query_norm) == norm_fields(key_norm):
@@ -135,6 +138,9 @@ def _lower(node: Attend, context: Context) -> Operator:
         scale=spec.scale,
         soft_cap=float(spec.soft_cap),
         rotary_width=angles.width if angles else 0,
+        is_interleaved=is_interleaved,
+        position_beta=position_beta,
+        position_period=position_period,
         max_queries=context.graph.max_queries,
         sees_later_queries=spec.sees_later_queries,
         has_sinks=node.sinks is not None,
@@ -168,6 +174,9 @@ class Attention(SplitBody):
     scale: float
     soft_cap: float = 0.0
     rotary_width: int = 0
+    is_interleaved: bool = False
+    position_beta: float = 0.0  # Unless this is 0, queries are scaled by their position.
+    position_period: int = 0
     norm_offset: float = 0.0
     epsilon: float = 0.0
     max_queries: int = 1
@@ -265,6 +274,8 @@ class Attention(SplitBody):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         kv_head, cached = tile.begin // self.group_size, row.past - row.earlier
         query = self._heads("query", index, tensors)[tile.begin : tile.end]
+        if self.position_beta:
+            query = query * position_scale(row.position, self.position_beta, self.position_period)
         block_size = tensors["key_cache"].shape[2]
         past = torch.tensor([x for x in seen if x < cached], dtype=torch.long)
         at = (_blocks(row, tensors)[past // block_size], kv_head, past % block_size)
@@ -307,10 +318,11 @@ class Attention(SplitBody):
         if f"{name}_norm" in tensors:
             x = rms_norm(x, tensors[f"{name}_norm"], self.norm_offset, self.epsilon)
         if "rotary" in tensors:
-            first, second = x[:, : self.rotary_width].chunk(2, -1)
+            shape, axis = ((-1, 2), 2) if self.is_interleaved else ((2, -1), 1)
+            first, second = x[:, : self.rotary_width].unflatten(1, shape).unbind(axis)
             cos, sin = tensors["rotary"][index].chunk(2)
             rotated = first * cos - second * sin, second * cos + first * sin
-            x = torch.cat([*rotated, x[:, self.rotary_width :]], -1)
+            x = torch.cat([torch.stack(rotated, axis).flatten(1), x[:, self.rotary_width :]], -1)
         return x.to(tensors[name].dtype)
 
 

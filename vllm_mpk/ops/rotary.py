@@ -1,6 +1,7 @@
 """RoPE. One `Rotary` task makes the angles for all layers, and attention folds the rotation in.
 
-Models spell it as x * cos + rotate_half(x) * sin, on whole heads or on their first columns.
+Models spell it as x * cos + rotate_half(x) * sin, on whole heads or on their first columns. The
+NeoX style pairs the two halves of those columns, and the interleaved style pairs neighbours.
 """
 
 from collections.abc import Sequence
@@ -44,14 +45,16 @@ class Angles(Node):
 
 
 class Rotate(Node):
-    """RoPE over the first `angles.width` columns of each head, pairing their halves."""
+    """RoPE over the first `angles.width` columns of each head."""
 
     input: Columns
     angles: Angles
     head_size: int
+    is_interleaved: bool
 
 
-Rotation = tuple[Elements, Angles]  # The elements are rotated along their last axis.
+# The elements are rotated along their last axis. The flag says whether the pairs are interleaved.
+Rotation = tuple[Elements, Angles, bool]
 
 
 def position_angles(builder: Builder, weight: Weight, scale: float = 1.0) -> Angles:
@@ -64,9 +67,12 @@ def position_angles(builder: Builder, weight: Weight, scale: float = 1.0) -> Ang
     return builder.add_once((Angles, weight, scale, builder.forwards), node)
 
 
-def rotate(builder: Builder, x: Any, angles: Angles, head_size: int) -> Elements:
+def rotate(
+    builder: Builder, x: Any, angles: Angles, head_size: int, is_interleaved: bool = False
+) -> Elements:
     source = builder.activation(x)
-    return builder.add_like(source, Rotate(source.columns.size, source.columns, angles, head_size))
+    node = Rotate(source.columns.size, source.columns, angles, head_size, is_interleaved)
+    return builder.add_like(source, node)
 
 
 @rule("aten.index_select")
@@ -96,14 +102,16 @@ def _partial_rope(builder: Builder, parts: Sequence[Expression], dim: int = 0) -
             rotation = _spelled(builder, first) or _built(first)
             if rotation and rest.source == rotation[0].source:
                 heads = concatenate([rotation[0], rest], -1)
-                if rotated := _on_heads(builder, heads, rotation[1]):
+                if rotated := _on_heads(builder, heads, *rotation[1:]):
                     return rotated
     raise UnsupportedError("unknown operator: a cat that is no partial RoPE")
 
 
-def _on_heads(builder: Builder, x: Expression, angles: Angles) -> Elements | None:
+def _on_heads(
+    builder: Builder, x: Expression, angles: Angles, is_interleaved: bool
+) -> Elements | None:
     if (source := locate(x)) and source.has_groups_on_last_axis():
-        return rotate(builder, x, angles, source.index.shape[-1])
+        return rotate(builder, x, angles, source.index.shape[-1], is_interleaved)
     return None
 
 
@@ -113,10 +121,12 @@ def _spelled(builder: Builder, expression: Expression) -> Rotation | None:
             x = computed(builder, x) or x
             if not (isinstance(x, Elements) and isinstance(x.source, Node)):
                 continue
-            size = x.index.shape[-1]
-            angles = _find_angles(builder, cos, sin, x.index // x.source.width, size)
-            if angles and angles.width == size and _is_half_rotation(rotated, x):
-                return x, angles
+            size, token = x.index.shape[-1], x.index // x.source.width
+            for is_interleaved in (False, True) if size % 2 == 0 else ():
+                pair, partner = _pairing(size, is_interleaved)
+                angles = _find_angles(builder, cos, sin, token, pair.expand_as(token))
+                if angles and angles.width == size and _is_quarter_turn(rotated, x, partner):
+                    return x, angles, is_interleaved
     return None
 
 
@@ -126,17 +136,18 @@ def _built(value: Expression) -> Rotation | None:
     if not (source and source.columns.is_whole and source.has_groups_on_last_axis()):
         return None
     match source.columns.node:
-        case Rotate(width, x, angles) if width == angles.width == source.index.shape[-1]:
+        case Rotate(width, x, angles, _, is_interleaved) if (
+            width == angles.width == source.index.shape[-1]
+        ):
             index = source.token * x.node.width + x.start + source.column
-            return Elements.at(x.node, index), angles
+            return Elements.at(x.node, index), angles, is_interleaved
     return None
 
 
 def _find_angles(
-    builder: Builder, cos: Expression, sin: Expression, token: torch.Tensor, size: int
+    builder: Builder, cos: Expression, sin: Expression, token: torch.Tensor, pair: torch.Tensor
 ) -> Angles | None:
     """Finds the node whose cosines and sines these are, computed or from a table."""
-    pair = torch.arange(size).expand_as(token) % max(size // 2, 1)
     if (wave := _wave("cos", cos, token, pair)) and wave == _wave("sin", sin, token, pair):
         return position_angles(builder, *wave)
     match cos, sin:
@@ -161,19 +172,23 @@ def _wave(
     return None
 
 
-def _is_half_rotation(rotated: Expression, x: Elements) -> bool:
-    """Tells whether `rotated` is cat(-second half, first half) of x."""
-    half = x.index.shape[-1] // 2
-    sign = torch.where(torch.arange(2 * half) < half, -1, 1)
-    partners = x.index.roll(half, -1)
-    return isinstance(rotated, Elements) and rotated.are(x.source, partners, sign * x.sign)
+def _pairing(size: int, is_interleaved: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the pair that each rotated column is in, and the other column of that pair."""
+    column, half = torch.arange(size), size // 2
+    return (column // 2, column ^ 1) if is_interleaved else (column % half, column.roll(half))
 
 
-def peel_rope(x: Columns, head_size: int) -> tuple[Columns, Angles | None]:
-    """If `x` is RoPE over heads of this size, returns its input and its angles."""
+def _is_quarter_turn(rotated: Expression, x: Elements, partner: torch.Tensor) -> bool:
+    """Tells whether `rotated` has (-second, first) for each pair (first, second) of x."""
+    sign = torch.where(torch.arange(len(partner)) < partner, -1, 1) * x.sign[..., partner]
+    return isinstance(rotated, Elements) and rotated.are(x.source, x.index[..., partner], sign)
+
+
+def peel_rope(x: Columns, head_size: int) -> tuple[Columns, Angles | None, bool]:
+    """If `x` is RoPE over heads of this size, returns its input, angles and `is_interleaved`."""
     if isinstance(x.node, Rotate) and x.is_whole and x.node.head_size == head_size:
-        return x.node.input, x.node.angles
-    return x, None
+        return x.node.input, x.node.angles, x.node.is_interleaved
+    return x, None, False
 
 
 @lowering(Angles)

@@ -51,7 +51,7 @@ def _store(builder: Builder, key: Any, value: Any, layer: str) -> None:
 
 @lowering(Store)
 def _lower(node: Store, context: Context) -> Operator:
-    key, angles = peel_rope(node.key, node.head_size)
+    key, angles, is_interleaved = peel_rope(node.key, node.head_size)
     key, norm = peel_norm(key, node.head_size)
     key_scale, value_scale = context.graph.kv_scales.get(node.layer, (None, None))
     like = Attention(
@@ -60,6 +60,7 @@ def _lower(node: Store, context: Context) -> Operator:
         head_size=node.head_size,
         scale=1.0,
         rotary_width=angles.width if angles else 0,
+        is_interleaved=is_interleaved,
         **norm_fields(norm),
     )
     return StoreKv(like).on(

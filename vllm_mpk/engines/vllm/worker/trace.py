@@ -120,9 +120,10 @@ def _plain_forms(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
                 patches.replace_attribute(module, "query_quant", None)
             if "_aux_hidden_states" in vars(module):  # Its hooks would leave fake tensors there.
                 patches.replace_attribute(module, "_aux_hidden_states", [])
-            if isinstance(module, RotaryEmbedding) and module.cos_sin_cache.dtype != dtype:
+            table = module._buffers.get("cos_sin_cache")
+            if isinstance(module, RotaryEmbedding) and table is not None and table.dtype != dtype:
                 # Stock rounds this table as it runs, and may then drop it. So we keep a copy.
-                patches.replace(module._buffers, "cos_sin_cache", module.cos_sin_cache.to(dtype))
+                patches.replace(module._buffers, "cos_sin_cache", table.to(dtype))
             if isinstance(module, GateLinear):
                 patches.replace_attribute(module, "forward", super(GateLinear, module).forward)
             if experts.is_experts(module):
@@ -187,9 +188,10 @@ def _rotary_embedding(
 ) -> tuple[Elements, Elements]:
     require_input(positions, StepInput.POSITIONS)
     angles = position_angles(builder, matrix(table, transposed=False))
-    if not is_neox or not all(builder.activation(x).is_token_major for x in (query, key)):
-        raise UnsupportedError("unknown operator: interleaved RoPE")
-    return rotate(builder, query, angles, size), rotate(builder, key, angles, size)
+    if not all(builder.activation(x).is_token_major for x in (query, key)):
+        raise UnsupportedError("unknown operator: RoPE of permuted columns")
+    query, key = (rotate(builder, x, angles, size, not is_neox) for x in (query, key))
+    return query, key
 
 
 _RULES: dict[str, Rule] = {
