@@ -67,7 +67,8 @@ def _class_of(config):
     return unpatched(transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)])
 
 
-def save_multimodal(family, folder):
+def save_multimodal(family, folder, words=START):
+    """Only the first `words` tokens have a logit other than 0."""
     config = config_of(family)
     model = _class_of(config)._from_config(config).requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
@@ -78,7 +79,7 @@ def save_multimodal(family, folder):
         else:
             values = 0.2 * values + (0 if "bias" in name or family == "gemma3" else 1.2)
         weight.copy_(values.bfloat16())
-    model.lm_head.weight[START:] = 0
+    model.lm_head.weight[words:] = 0
     model.save_pretrained(folder)
     if family == "gemma3":  # vLLM knows its tower only by the names in the published checkpoints.
         tensors = load_file(file := folder / "model.safetensors")

@@ -1,5 +1,7 @@
 """Multimodal checkpoints in real engines: stock prefills the images, and the megakernel decodes."""
 
+import json
+
 import pytest
 from bursts import bursting, drain, expecting_bursts, generate, scheduler_of, seen, single_stepped
 from engines import ON_GPU, inspect_models_in_this_process, running
@@ -13,6 +15,7 @@ from multimodal import (
     image_prompt,
     save_multimodal,
 )
+from speculation import GREEDY, NGRAM, acceptance, in_rounds, speculating, verified
 from transformers import AutoConfig
 from vllm import SamplingParams
 
@@ -25,7 +28,6 @@ pytestmark = pytest.mark.skipif(
 
 WITH_MROPE = ("qwen2_5_vl", "qwen3_vl")
 LIMITS = {"max_model_len": 128, "max_num_seqs": 4, "limit_mm_per_prompt": {"image": 2, "video": 0}}
-NGRAM = '{"method":"ngram_gpu","num_speculative_tokens":2,"prompt_lookup_max":2}'
 
 
 def back_ends(family):
@@ -157,6 +159,19 @@ def test_the_language_model_alone_matches(path, family):
         assert error(engine, inputs, requests) <= 1
 
 
+@pytest.mark.slow
+def test_n_gram_speculation_matches(family, tmp_path):
+    """With so few words the text repeats, and some drafts are accepted."""
+    path, inputs = save_multimodal(family, tmp_path, words=8), mixed_prompts(family)
+    with speculating(path, NGRAM, overlapped=True, **LIMITS, **back_ends(family)) as engine:
+        with acceptance(engine) as counts:
+            requests = in_rounds(engine, inputs, max_tokens=16, **GREEDY)
+        assert counts["accepted_tokens"][0] > 0
+        assert_greedy(engine, inputs, requests)
+        requests = verified(engine, inputs, logprobs=-1, max_tokens=8, **GREEDY)
+        assert error(engine, inputs, requests) <= 1
+
+
 @pytest.mark.skipif(ON_GPU, reason="it needs vLLM on its CPU platform, as the command has it")
 class TestDryRun:
     @staticmethod
@@ -179,15 +194,23 @@ class TestDryRun:
         has_offsets = name in WITH_MROPE and not flags
         assert any("an image" in x for x in result.without_bursts) == has_offsets
 
-    @pytest.mark.parametrize(
-        ("flags", "cause"),
-        [
-            (f"--speculative-config {NGRAM}", "speculative decoding with a multimodal model"),
-            ("--video-pruning-rate 0.5", "video pruning"),
-        ],
-    )
-    def test_other_settings_are_declined_by_name(self, flags, cause, tmp_path):
-        assert f"{cause} is not supported" in self.of(config_of("qwen3_vl"), tmp_path, flags).causes
+    def test_video_pruning_is_declined(self, tmp_path):
+        result = self.of(config_of("qwen3_vl"), tmp_path, "--video-pruning-rate 0.5")
+        assert result.causes == ["video pruning is not supported"]
+
+    def test_only_n_grams_of_the_vocabulary_may_draft(self, tmp_path):
+        def of(config, speculation):
+            flag = "--speculative-config " + json.dumps(speculation, separators=(",", ":"))
+            return self.of(config, tmp_path / "target", flag)
+
+        config = config_of("gemma3")
+        assert of(config, NGRAM).speculation["verification_only"] is None
+        drafter = AutoConfig.for_model("llama", architectures=["LlamaForCausalLM"], **SMALL)
+        drafter.save_pretrained(tmp_path)
+        eagle = {"method": "eagle", "model": str(tmp_path), "num_speculative_tokens": 2}
+        assert "other than by n-gram" in of(config, eagle).causes[0]
+        config.image_token_index = config.text_config.vocab_size
+        assert "past the vocabulary" in of(config, NGRAM).causes[0]
 
     @pytest.mark.parametrize(
         ("name", "architecture", "cause"),

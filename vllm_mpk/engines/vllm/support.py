@@ -176,13 +176,14 @@ def _multimodal_causes(config: Any) -> Iterator[str]:
     if not releases.is_tested() or releases.series() < releases.FIRST_MULTIMODAL:
         yield f"a multimodal model is not supported on vLLM {releases.installed()}"
         return
-    model = config.model_config
+    model, speculation = config.model_config, config.speculative_config
     model_class, _ = model.registry.resolve_model_cls(model.architectures, model)
     features = {
         "an encoder-decoder model": model.is_encoder_decoder,
         "real-time input": getattr(model_class, "supports_realtime", False),
         "video pruning": getattr(model.multimodal_config, "video_pruning_rate", None),
-        "speculative decoding with a multimodal model": config.speculative_config,
+        "speculation with a multimodal model, other than by n-gram,": speculation
+        and speculation.method not in ("ngram", "ngram_gpu"),
     }
     yield from (f"{feature} is not supported" for feature, used in features.items() if used)
 

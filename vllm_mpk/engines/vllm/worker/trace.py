@@ -35,6 +35,9 @@ from vllm_mpk.ops.rotary import position_angles, rotate
 
 def trace_model(model: Any, config: Any) -> Graph:
     """The graph names its attention layers as vLLM does, and has none of a drafter's."""
+    if config.speculative_config and getattr(model, "_has_oov_mm_tokens", False):
+        # An n-gram's drafts come from the prompt, and the kernel would look them up.
+        raise UnsupportedError("speculation is not supported with media tokens past the vocabulary")
     layers = attention_layers(config)
     own = {name: x for name, x in layers.items() if not getattr(x, "is_draft_layer", False)}
     graph = trace_in_vllm(model, target_forward(model, config), config, describe_layers(own))
