@@ -7,7 +7,6 @@ import torch
 import transformers
 from engines import ON_GPU, logits_of, prompts
 from models import OTHERS, SMALL, error_ratio, unpatched
-from PIL import Image
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -124,6 +123,8 @@ def _processor(family):
 
 def image_prompt(family, before, sizes, after, seed=0):
     """Has so many words before its images, which have these heights and widths, and after each."""
+    from PIL import Image  # Only vLLM brings it.
+
     mark = {"gemma3": [START], "mistral3": [IMAGE]}.get(family, [START, IMAGE, END])
     tokens, *texts = prompts(before, *[after] * len(sizes), seed=seed)
     for text in texts:

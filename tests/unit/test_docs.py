@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from models import FAMILIES, MIXTURES, OTHERS
+from multimodal import CONFIGS as MULTIMODAL
 
 from vllm_mpk.ops.attention import HEAD_SIZES
 from vllm_mpk.ops.experts import MAX_EXPERTS, MAX_TOP_K
@@ -18,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 def test_the_support_table_lists_what_is_tested():
     page = (ROOT / "docs/models.md").read_text()
     assert set(re.findall(r"^\| .* \| `(\w+)` \|", page, re.MULTILINE)) == {
-        name.split()[0] for name in [*FAMILIES, *OTHERS, *MIXTURES]
+        name.split()[0] for name in [*FAMILIES, *OTHERS, *MIXTURES, *MULTIMODAL]
     }
     (sizes,) = re.findall(r"^\| Head size \| (.*) \|", page, re.MULTILINE)
     assert tuple(map(int, re.findall(r"\d+", sizes))) == HEAD_SIZES
