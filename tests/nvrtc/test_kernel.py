@@ -31,6 +31,7 @@ from vllm_mpk.ir.fp4 import NVFP4
 from vllm_mpk.ir.graph import Rank
 from vllm_mpk.ir.int4 import Int4, Machete
 from vllm_mpk.measure.quantizing import quantize
+from vllm_mpk.ops.biased_routing import BiasedRouting
 from vllm_mpk.ops.experts import MAX_EXPERTS, MAX_TOP_K
 from vllm_mpk.ops.receive import Receive
 from vllm_mpk.ops.rotary import Rotary
@@ -99,7 +100,8 @@ def test_odd_shapes_with_every_option_compile_without_spills(family, options, ro
     odd = program(make_model(family, dtype=torch.bfloat16, **ODD, **options))
     table = build.Variant(Rotary(128, 1.0), frozenset({"table", "output"}))
     receive = build.Variant(Receive(1096), frozenset(Receive.operands))
-    variants = (*odd.variants, table, receive)
+    routing = BiasedRouting(MAX_EXPERTS, MAX_TOP_K, groups=8, top_groups=4)
+    variants = (*odd.variants, table, receive, build.Variant(routing, frozenset(routing.operands)))
     assert_no_spills(SimpleNamespace(**{**vars(odd), "variants": variants}), row_limit)
 
 

@@ -108,6 +108,19 @@ def make_other(name, *args, **overrides):
     return make_model(name.split()[0], *args, **{**{**OTHERS, **MIXTURES}[name], **overrides})
 
 
+def make_biased_mixture(*args, **overrides):
+    """Only an engine's adapter can describe this router, so it is not among `MIXTURES`."""
+    layers = {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}
+    routing = {"num_experts": 12, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 0}
+    model = make_model(
+        "exaone_moe", *args, **{**_IDS, **_EXPERTS, **layers, **routing, **overrides}
+    )
+    router = model.model.layers[0].mlp.gate
+    bias = 0.1 * torch.randn(len(router.weight), generator=torch.Generator().manual_seed(1))
+    router.e_score_correction_bias = bias.to(model.device)
+    return model
+
+
 def make_model(family="qwen3", device="cpu", dtype=None, fresh_class=False, **overrides):
     """Weights are large enough for errors to show: attention is sharp, and a few channels are
     outliers. They are exact in bf16, so every dtype gets the same model."""

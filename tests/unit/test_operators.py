@@ -6,6 +6,7 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
+import torch
 from models import make_model
 
 import vllm_mpk
@@ -88,7 +89,7 @@ def test_a_misspelt_operand_is_an_error():
         (
             MoESpec(name="it"),
             experts.require_supported,
-            {"name", "top_k", "renormalize", "gate_order", "swiglu", "is_transposed"},
+            {"name", "top_k", "renormalize", "gate_order", "swiglu", "is_transposed", "top_groups"},
         ),
     ],
     ids=["attention", "experts"],
@@ -99,7 +100,8 @@ def test_no_field_of_a_spec_is_ignored(plain, require_supported, supported):
     names, causes = {field.name for field in fields(plain)} - supported, set()
     for name in names:
         value = getattr(plain, name)
-        other = {bool: not value, str: "other", float: 2.0, dict: {"an option": True}}[type(value)]
+        others = {bool: not value, str: "other", int: 2, float: 2.0, dict: {"an option": True}}
+        other = torch.ones(2) if value is None else others[type(value)]
         with pytest.raises(UnsupportedError, match=r"^it uses ") as refusal:
             require_supported(replace(plain, **{name: other}))
         causes.add(str(refusal.value))

@@ -79,7 +79,7 @@ class TestDryRun:
             ("qwen3", {"head_dim": 32}, "", ["head size 32"]),
             ("qwen3_moe", MOE, "--enable-expert-parallel", ["expert parallelism"]),
             ("qwen3_moe", MOE, "-dp 2 --enable-lora", ["shards the experts", "LoRA with experts"]),
-            ("glm4_moe", GLM, "", ["uses a bias on its scores"]),
+            ("glm4_moe", GLM, "", ["gate.weight has dtype torch.float32"]),
             ("qwen3", {}, "--dtype float32 --mpk-fallback", ["torch.float32"]),
             ("qwen3", {}, "--attention-backend FLASHINFER", ["back end FLASHINFER"]),
             (

@@ -2,7 +2,7 @@
 
 import pytest
 from engines import ON_GPU, prompts, running, save
-from models import OTHERS, make_model, make_other
+from models import OTHERS, make_biased_mixture, make_model, make_other
 
 LONG_ROPE = {
     "rope_type": "longrope",
@@ -35,6 +35,11 @@ def test_long_rope_matches_in_vllm(longest, lengths, tmp_path):
     options = {"rope_parameters": LONG_ROPE.copy(), "original_max_position_embeddings": 256}
     model = make_other("phi3 with partial RoPE", **options)
     assert_matches_in_vllm(model, tmp_path, lengths, max_model_len=longest)
+
+
+@pytest.mark.cpu
+def test_biased_and_grouped_routing_matches_in_vllm(tmp_path):
+    assert_matches_in_vllm(make_biased_mixture(fresh_class=True), tmp_path, (39, 20))
 
 
 def test_float16_matches_in_vllm(tmp_path):

@@ -72,9 +72,10 @@ class MoESpec:
     top_k: int = 1
     scoring: str = "softmax"
     renormalize: bool = False  # A token's weights sum to 1.
-    score_factor: float = 1.0
-    has_score_bias: bool = False
-    has_groups: bool = False  # It picks groups of experts first.
+    score_factor: float = 1.0  # The adapter multiplies the experts' sum by it.
+    score_bias: torch.Tensor | None = None  # It counts in the choice, but not in the weights.
+    groups: int = 1  # The experts form this many groups, of which a token first picks `top_groups`.
+    top_groups: int = 1
     has_custom_routing: bool = False
     routes_shared_expert: bool = False  # The shared expert is stored among the routed ones.
 

@@ -14,6 +14,7 @@ from vllm_mpk.ir.formats import PLAIN
 from vllm_mpk.ir.graph import Columns, MixtureShape, Node, Weight
 from vllm_mpk.ir.specs import GateOrder, MoESpec, SwiGlu
 from vllm_mpk.ir.values import TOKENS, Apply, Elements, Intermediate, describe, matrix
+from vllm_mpk.ops.biased_routing import mask_unchosen
 from vllm_mpk.ops.body import (
     RESIDUAL_OPERANDS,
     Operator,
@@ -89,12 +90,13 @@ def run_length(rows: int) -> int:
 
 def require_supported(spec: MoESpec) -> None:
     """This is the one list of the forms of experts that are refused, for every engine."""
+    is_biased = spec.score_bias is not None
     features = {
         f"{spec.scoring} scores": spec.scoring not in ("softmax", "sigmoid"),
-        "groups of experts": spec.has_groups,
+        "groups of experts without a bias on its scores": spec.groups > 1 and not is_biased,
         "its own routing function": spec.has_custom_routing,
-        "a bias on its scores": spec.has_score_bias,
-        "a factor on its scores": spec.score_factor != 1,
+        f"a bias on its {spec.scoring} scores": is_biased and spec.scoring != "sigmoid",
+        "a factor on its scores without a bias": spec.score_factor != 1 and not is_biased,
         "a shared expert among the routed ones": spec.routes_shared_expert,
         "scores on the experts' inputs": spec.weighs_inputs,
         "no gate": not spec.is_gated,
@@ -108,6 +110,8 @@ def require_supported(spec: MoESpec) -> None:
 def choose_experts(logits: torch.Tensor, spec: MoESpec) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the weights and the ids of each token's experts."""
     require_supported(spec)
+    if spec.score_bias is not None:
+        logits = mask_unchosen(logits, spec.score_bias, spec.top_k, spec.groups, spec.top_groups)
     scores = logits.float().sigmoid() if spec.scoring == "sigmoid" else logits.float().softmax(-1)
     weights, ids = scores.topk(spec.top_k)
     return weights / weights.sum(-1, keepdim=True) if spec.renormalize else weights, ids

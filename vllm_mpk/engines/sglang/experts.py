@@ -20,10 +20,12 @@ def _choose(name: str, router: Any, x: torch.Tensor, logits: torch.Tensor) -> Ch
         scoring=config.scoring_func,
         renormalize=config.renormalize,
         score_factor=_factor(config),
-        has_score_bias=config.correction_bias is not None,
-        has_groups=config.use_grouped_topk,
         has_custom_routing=config.custom_routing_function is not None,
         routes_shared_expert=bool(config.num_shared_topk_slots),
+        engine_options={
+            "a bias on its scores": config.correction_bias is not None,
+            "groups of experts": config.use_grouped_topk,
+        },
     )
     return choose_experts(logits, spec)
 

@@ -26,6 +26,7 @@ FP8_ORDERS = {  # The scales are in the same order.
 CLAMPED_ORDERS = dict.fromkeys(("TRITON", "CPU"), GateOrder(block=1))
 _CLAMPED_SWIGLU = SwiGlu(alpha=1.702, beta=1.0, limit=7.0)  # vLLM's kernels have these built in.
 _PLAIN_ROUTERS = ("FusedTopKRouter", "CPURouter")
+_BIASED_ROUTERS = ("GroupedTopKRouter", "FusedTopKBiasRouter")
 _PLAIN = {
     "layer": ("MoERunner",),
     "weights": ("RoutedExperts", "TransformersRoutedExperts", "GptOssRoutedExperts"),
@@ -68,6 +69,8 @@ def routed_forward(layer: Any, run: Callable[..., torch.Tensor]) -> Any:
             logits, _bias = layer.gate(x)
         weights, ids = choose_experts(logits, spec)
         routed, shared = run(x, ids, weights, spec), layer.shared_experts
+        if spec.score_factor != 1:
+            routed = routed * spec.score_factor
         return (shared._layer(shared_input), routed) if shared else routed
 
     return forward
@@ -98,27 +101,31 @@ def describe(layer: Any) -> MoESpec:
     if not four_bit.of(experts):
         gate_order = _gate_order(name, experts.quant_method, is_clamped)
     swiglu = experts.swiglu_limit, experts.swiglu_alpha, experts.swiglu_beta
-    # Only the plain routers are sure to have these settings. The experts keep a copy of them.
-    router = type(layer.router).__name__
-    settings = layer.router if router in _PLAIN_ROUTERS else experts
+    # Only the known routers are sure to have these settings. The experts keep a copy of them.
+    router, bias = type(layer.router).__name__, experts.e_score_correction_bias
+    is_known = router in _PLAIN_ROUTERS or (router in _BIASED_ROUTERS and bias is not None)
+    settings = layer.router if is_known else experts
+    by_token = (getattr(layer.router, x, None) for x in ("_hash_indices_table", "bias_vl"))
     return MoESpec(
         name=name,
         top_k=settings.top_k,
         scoring=settings.scoring_func,
         renormalize=settings.renormalize,
         score_factor=experts.routed_scaling_factor,
-        has_score_bias=experts.e_score_correction_bias is not None,
-        has_groups=experts.use_grouped_topk
-        and max(experts.num_expert_group, experts.topk_group) > 1,
+        score_bias=bias,
+        groups=experts.num_expert_group if experts.use_grouped_topk else 1,
+        top_groups=experts.topk_group if experts.use_grouped_topk else 1,
         has_custom_routing=experts.custom_routing_function is not None,
-        routes_shared_expert=layer._fse_fuse_gate,
+        routes_shared_expert=layer._fse_fuse_gate
+        or bool(getattr(layer.router, "num_fused_shared_experts", 0)),
         gate_order=gate_order,
         activation="silu" if is_clamped else experts.activation.value,
         swiglu=_CLAMPED_SWIGLU if is_clamped else SwiGlu(),
         has_modified_gate=any(setting is not None for setting in swiglu),
         weighs_inputs=experts.apply_router_weight_on_input,
         engine_options={
-            f"{router} as its router": router not in _PLAIN_ROUTERS,
+            f"{router} as its router": not is_known,
+            "routing by token id": any(table is not None for table in by_token),
             "biases without a clamped SwiGLU": layer.moe_config.has_bias and not is_clamped,
         },
     )
