@@ -57,6 +57,7 @@ def test_every_cuda_operator_has_a_python_file_of_its_stem():
         "gemm",
         "position_scale",
         "registry",
+        "router",
         "sampling",
         "splits",
         "boundary",

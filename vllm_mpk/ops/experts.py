@@ -1,4 +1,4 @@
-"""Mixtures of experts. The router is traced as PyTorch spells it, and the experts are opaque."""
+"""Mixtures of experts. The experts are opaque to a trace, and router.py traces their router."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -13,7 +13,7 @@ from vllm_mpk.ir.builder import Builder
 from vllm_mpk.ir.formats import PLAIN
 from vllm_mpk.ir.graph import Columns, MixtureShape, Node, Weight
 from vllm_mpk.ir.specs import GateOrder, MoESpec, SwiGlu
-from vllm_mpk.ir.values import TOKENS, Apply, Elements, Intermediate, describe, matrix
+from vllm_mpk.ir.values import TOKENS, Elements, matrix
 from vllm_mpk.ops.biased_routing import mask_unchosen
 from vllm_mpk.ops.body import (
     RESIDUAL_OPERANDS,
@@ -31,20 +31,11 @@ from vllm_mpk.ops.elementwise import SigmoidGate, peel_scale
 from vllm_mpk.ops.gemm import PREFIXES, Gemm
 from vllm_mpk.ops.norm import norm_fields, peel_norm, rms_norm
 from vllm_mpk.ops.registry import Context, Stage, lowering, residual_lowering, rule
+from vllm_mpk.ops.router import Router, router_part, token_rows
 from vllm_mpk.targets.target import BLOCK_K, Target
 
 MAX_EXPERTS, MAX_TOP_K = 256, 12  # The dispatcher's registers hold no more.
 _BIASES = ("bias", "up_bias")
-
-
-@dataclass(frozen=True)
-class Router:
-    """A token takes the `top_k` experts with the best scores, and weighs them by those."""
-
-    experts: int
-    top_k: int
-    sigmoid: bool  # Otherwise the scores are a softmax.
-    renormalized: bool  # A token's weights sum to 1.
 
 
 class GatedExperts(Node):
@@ -165,83 +156,6 @@ def _opaque(
 _opaque.register_fake(lambda x, *_: x.new_empty(x.shape))
 
 
-@dataclass(frozen=True)
-class Routed(Intermediate):
-    """A router's "scores", its "best logits", its "weights", their "sum", or its "choices"."""
-
-    logits: Columns
-    router: Router
-    part: str
-
-    def __str__(self) -> str:
-        return f"a router's {self.part}"
-
-
-def _token_rows(builder: Builder, value: Any, dim: int) -> Columns:
-    """Requires [tokens, columns], for an operator that works along the columns."""
-    source = builder.token_major(value)
-    if source.shape != (TOKENS, source.columns.size) or dim not in (1, -1):
-        raise UnsupportedError(f"unknown operator: routing along another axis of {describe(value)}")
-    return source.columns
-
-
-def _routed(logits: Columns, router: Router, part: str) -> Elements:
-    return Elements.of(Routed(logits, router, part), (TOKENS, router.top_k))
-
-
-def _whole(value: Any, part: str) -> Routed:
-    match value:
-        case Elements(Routed() as source) if source.part == part:
-            width = 1 if part == "sum" else source.router.top_k
-            if value.are(source, torch.arange(TOKENS * width).view(TOKENS, width)):
-                return source
-    raise UnsupportedError(f"unknown operator: {describe(value)} in place of a router's {part}")
-
-
-@rule("aten._softmax")
-def _softmax(builder: Builder, x: Any, dim: int, half_to_float: bool) -> Elements:
-    if isinstance(x, Elements) and isinstance(x.source, Routed) and dim in (1, -1):
-        best = _whole(x, "best logits")  # Their softmax is that of all logits, renormalised.
-        return _routed(best.logits, replace(best.router, renormalized=True), "weights")
-    logits = _token_rows(builder, x, dim)
-    return _routed(logits, Router(logits.size, logits.size, False, False), "scores")
-
-
-@rule("aten.topk")
-def _top_k(
-    builder: Builder, x: Any, k: int, dim: int = -1, largest: bool = True, sort: bool = True
-) -> tuple[Elements, Elements]:
-    if not largest or dim not in (1, -1):
-        raise UnsupportedError(f"unknown operator: this form of topk({describe(x)})")
-    match x:
-        case Apply("sigmoid", (inner,)):
-            logits, sigmoid, best = _token_rows(builder, inner, dim), True, "weights"
-        case Elements(Node()):
-            logits, sigmoid, best = _token_rows(builder, x, dim), False, "best logits"
-        case _:
-            logits, sigmoid, best = _whole(x, "scores").logits, False, "weights"
-    router = Router(logits.size, k, sigmoid, renormalized=False)
-    return _routed(logits, router, best), _routed(logits, router, "choices")
-
-
-@rule("aten.sum")
-def _sum_weights(
-    builder: Builder, x: Any, dims: Sequence[int] = (), keepdim: bool = False
-) -> Elements:
-    weights = _whole(x, "weights")
-    if list(dims) not in ([1], [-1]) or not keepdim:
-        raise UnsupportedError("unknown operator: a sum of a router's weights over tokens")
-    return Elements.of(replace(weights, part="sum"), (TOKENS, 1))
-
-
-@rule("aten.div")
-def _renormalize(builder: Builder, x: Any, divisor: Any) -> Elements:
-    weights = _whole(x, "weights")
-    if _whole(divisor, "sum") != replace(weights, part="sum"):
-        raise UnsupportedError("unknown operator: a division by another router's sum")
-    return _routed(weights.logits, replace(weights.router, renormalized=True), "weights")
-
-
 @rule("vllm_mpk.experts")
 def _experts(
     builder: Builder,
@@ -255,8 +169,8 @@ def _experts(
     is_transposed: bool,
     *order: Any,
 ) -> Elements:
-    source = _token_rows(builder, x, -1)
-    choices, routed = _whole(ids, "choices"), _whole(weights, "weights")
+    source = token_rows(builder, x, -1)
+    choices, routed = router_part(ids, "choices"), router_part(weights, "weights")
     logits, router = routed.logits, routed.router
     if (choices.logits, choices.router) != (logits, replace(router, renormalized=False)):
         raise UnsupportedError("unknown operator: experts chosen and weighed by different routers")

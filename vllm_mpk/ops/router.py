@@ -1,0 +1,104 @@
+"""Traces a mixture's router as PyTorch spells it: scores, their top k, and any renormalisation.
+
+A router makes no node. Its settings reach the experts, which route by its logits (see experts.py).
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.ir.builder import Builder
+from vllm_mpk.ir.graph import Columns, Node
+from vllm_mpk.ir.values import TOKENS, Apply, Elements, Intermediate, describe
+from vllm_mpk.ops.registry import rule
+
+
+@dataclass(frozen=True)
+class Router:
+    """A token takes the `top_k` experts with the best scores, and weighs them by those."""
+
+    experts: int
+    top_k: int
+    sigmoid: bool  # Otherwise the scores are a softmax.
+    renormalized: bool  # A token's weights sum to 1.
+
+
+@dataclass(frozen=True)
+class Routed(Intermediate):
+    """A router's "scores", its "best logits", its "weights", their "sum", or its "choices"."""
+
+    logits: Columns
+    router: Router
+    part: str
+
+    def __str__(self) -> str:
+        return f"a router's {self.part}"
+
+
+def token_rows(builder: Builder, value: Any, dim: int) -> Columns:
+    """Requires [tokens, columns], for an operator that works along the columns."""
+    source = builder.token_major(value)
+    if source.shape != (TOKENS, source.columns.size) or dim not in (1, -1):
+        raise UnsupportedError(f"unknown operator: routing along another axis of {describe(value)}")
+    return source.columns
+
+
+def _routed(logits: Columns, router: Router, part: str) -> Elements:
+    return Elements.of(Routed(logits, router, part), (TOKENS, router.top_k))
+
+
+def router_part(value: Any, part: str) -> Routed:
+    """Requires the value to be all of this part of a router."""
+    match value:
+        case Elements(Routed() as source) if source.part == part:
+            width = 1 if part == "sum" else source.router.top_k
+            if value.are(source, torch.arange(TOKENS * width).view(TOKENS, width)):
+                return source
+    raise UnsupportedError(f"unknown operator: {describe(value)} in place of a router's {part}")
+
+
+@rule("aten._softmax")
+def _softmax(builder: Builder, x: Any, dim: int, half_to_float: bool) -> Elements:
+    if isinstance(x, Elements) and isinstance(x.source, Routed) and dim in (1, -1):
+        best = router_part(x, "best logits")  # Their softmax is that of all logits, renormalised.
+        return _routed(best.logits, replace(best.router, renormalized=True), "weights")
+    logits = token_rows(builder, x, dim)
+    return _routed(logits, Router(logits.size, logits.size, False, False), "scores")
+
+
+@rule("aten.topk")
+def _top_k(
+    builder: Builder, x: Any, k: int, dim: int = -1, largest: bool = True, sort: bool = True
+) -> tuple[Elements, Elements]:
+    if not largest or dim not in (1, -1):
+        raise UnsupportedError(f"unknown operator: this form of topk({describe(x)})")
+    match x:
+        case Apply("sigmoid", (inner,)):
+            logits, sigmoid, best = token_rows(builder, inner, dim), True, "weights"
+        case Elements(Node()):
+            logits, sigmoid, best = token_rows(builder, x, dim), False, "best logits"
+        case _:
+            logits, sigmoid, best = router_part(x, "scores").logits, False, "weights"
+    router = Router(logits.size, k, sigmoid, renormalized=False)
+    return _routed(logits, router, best), _routed(logits, router, "choices")
+
+
+@rule("aten.sum")
+def _sum_weights(
+    builder: Builder, x: Any, dims: Sequence[int] = (), keepdim: bool = False
+) -> Elements:
+    weights = router_part(x, "weights")
+    if list(dims) not in ([1], [-1]) or not keepdim:
+        raise UnsupportedError("unknown operator: a sum of a router's weights over tokens")
+    return Elements.of(replace(weights, part="sum"), (TOKENS, 1))
+
+
+@rule("aten.div")
+def _renormalize(builder: Builder, x: Any, divisor: Any) -> Elements:
+    weights = router_part(x, "weights")
+    if router_part(divisor, "sum") != replace(weights, part="sum"):
+        raise UnsupportedError("unknown operator: a division by another router's sum")
+    return _routed(weights.logits, replace(weights.router, renormalized=True), "weights")
