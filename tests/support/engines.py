@@ -141,3 +141,18 @@ class Engine:
 def logits_of(request):
     steps = request.outputs[0].logprobs
     return torch.tensor([[step[token].logprob for token in range(len(step))] for step in steps])
+
+
+def reload(engine, path):
+    engine.llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
+
+
+def assert_wakes_whole(engine, assert_matches, truth, other_path, other_truth):
+    """Level 1 of sleep brings the weights back. After level 2, another checkpoint is loaded."""
+    engine.llm.sleep(1)
+    engine.llm.wake_up()
+    assert_matches(engine, truth)
+    engine.llm.sleep(2)
+    engine.llm.wake_up()
+    reload(engine, other_path)
+    assert_matches(engine, other_truth)

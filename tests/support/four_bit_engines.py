@@ -69,7 +69,3 @@ def formats_of(graph):
 
 def worker_of(engine):
     return engine.llm.collective_rpc(lambda worker: worker)[0]
-
-
-def reload(engine, path):
-    engine.llm.collective_rpc("reload_weights", kwargs={"weights_path": path})

@@ -3,7 +3,7 @@
 import four_bit_engines
 import pytest
 import torch
-from engines import ON_GPU, logits_of, prompts, running, save
+from engines import ON_GPU, logits_of, prompts, reload, running, save
 from models import MIXTURES, error_ratio, is_clear, make_other, recording_routers
 
 from vllm_mpk import UnsupportedError
@@ -70,7 +70,7 @@ def test_gpt_oss_matches_in_mxfp4_and_reloads(tmp_path):
         graph = four_bit_engines.worker_of(engine)._decoder.graph
         assert four_bit_engines.formats_of(graph) == {"Plain", "Mxfp4"}
         four_bit_engines.assert_matches(engine, first[1])
-        four_bit_engines.reload(engine, second[0])
+        reload(engine, second[0])
         four_bit_engines.assert_matches(engine, second[1])
 
 

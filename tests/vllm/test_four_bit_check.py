@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
-from engines import ON_GPU, inspect_models_in_this_process, running
+from dry_runs import GPU, ROTATION, dry_run
+from engines import ON_GPU, running
 from four_bit_engines import worker_of, write
 from fp8_engines import dense_and_experts
 from models import make_model
@@ -13,28 +14,18 @@ from vllm_mpk.cli import check
 from vllm_mpk.compiler import compile_programs
 from vllm_mpk.runtime.build import ROW_LIMITS, kernel_source
 from vllm_mpk.runtime.tunings import load_tuning
-from vllm_mpk.targets.gpus import KNOWN
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="it needs vLLM on its CPU platform")
 MODELS = Path(__file__).parents[2] / "benchmarks/models"
-GPU = KNOWN["h100"]._replace(sms=6)
 ONE_LAYER = "--hf-overrides", '{"num_hidden_layers": 1, "layer_types": ["full_attention"]}'
 LAYER_WEIGHTS, HEAD_WEIGHTS = 4096 * (6144 + 4096 + 3 * 12288), 4096 * 151936
 INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
-ROTATION = {"type": "hadamard", "apply": [{"targets": ["re:.*o_proj"], "location": "input"}]}
 
 
 @pytest.fixture(autouse=True)
 def v2_runner(monkeypatch):
     monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
-
-
-def dry_run(path, *flags):
-    from vllm_mpk.engines.vllm.offline.dry_run import dry_run
-
-    inspect_models_in_this_process()
-    return dry_run([str(path), *flags], GPU)
 
 
 def printed(result, capsys):

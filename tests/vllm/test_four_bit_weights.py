@@ -7,8 +7,8 @@ import torch
 from bursts import bursting, expecting_bursts, generate, seen, single_stepped
 from drafters import save_pair
 from emulator import emulating
-from engines import ON_GPU, prompts, running
-from four_bit_engines import assert_matches, formats_of, reload, worker_of, write
+from engines import ON_GPU, assert_wakes_whole, prompts, reload, running
+from four_bit_engines import assert_matches, formats_of, worker_of, write
 from fp8_engines import dense_and_experts
 from harness import checkpoint_files, four_bit
 from harness.fp8_attention import fp8_attention_options
@@ -365,10 +365,4 @@ def test_4_bit_weights_and_fp8_kv_take_a_drafter(tmp_path):
 def test_copies_of_4_bit_weights_sleep_and_wake(tmp_path):
     first, second = (write(dense_and_experts(), tmp_path / str(x), "w4a16-128", x) for x in (0, 1))
     with running(first[0], enable_sleep_mode=True, **first[1]) as engine:
-        engine.llm.sleep(1)
-        engine.llm.wake_up()
-        assert_matches(engine, first[2])
-        engine.llm.sleep(2)
-        engine.llm.wake_up()
-        reload(engine, second[0])
-        assert_matches(engine, second[2])
+        assert_wakes_whole(engine, assert_matches, first[2], second[0], second[2])

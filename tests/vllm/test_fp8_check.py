@@ -3,22 +3,21 @@
 import json
 from pathlib import Path
 
+import dry_runs
 import pytest
-from engines import ON_GPU, inspect_models_in_this_process, running
+from dry_runs import GPU, ROTATION
+from engines import ON_GPU, running
 from fp8_engines import dense_and_experts, write
 from harness.checkpoints import FORMS
 
 from vllm_mpk.compiler import compile_programs
 from vllm_mpk.runtime.build import ROW_LIMITS, kernel_source
 from vllm_mpk.runtime.tunings import load_tuning
-from vllm_mpk.targets.gpus import KNOWN
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="it needs vLLM on its CPU platform")
-GPU = KNOWN["h100"]._replace(sms=6)
 FP8 = {"num_bits": 8, "type": "float", "strategy": "channel"}
 PER_TOKEN = {**FP8, "strategy": "token", "dynamic": True}
 BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-ROTATION = {"type": "hadamard", "apply": [{"targets": ["re:.*o_proj"], "location": "input"}]}
 
 
 @pytest.fixture(autouse=True)
@@ -27,10 +26,7 @@ def v2_runner(monkeypatch):
 
 
 def dry_run(path, *flags):
-    from vllm_mpk.engines.vllm.offline.dry_run import dry_run
-
-    inspect_models_in_this_process()
-    return dry_run([str(path), "--dtype", "bfloat16", *flags], GPU)
+    return dry_runs.dry_run(path, "--dtype", "bfloat16", *flags)
 
 
 def config_only(folder, quantization=None, **sizes):

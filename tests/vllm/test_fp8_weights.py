@@ -3,7 +3,7 @@
 import pytest
 import torch
 from bursts import bursting, expecting_bursts, generate, seen, single_stepped
-from engines import ON_GPU, prompts, running
+from engines import ON_GPU, assert_wakes_whole, prompts, reload, running
 from fp8_engines import assert_beats_stock, assert_matches, dense_and_experts, write
 from harness import checkpoints
 from harness.checkpoints import FORMS
@@ -23,10 +23,6 @@ LESSER = [pytest.mark.slow, pytest.mark.cpu]
 def environment(monkeypatch):
     monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
     monkeypatch.setenv("VLLM_USE_DEEP_GEMM_E8M0", "0")  # It would requantise the blocks.
-
-
-def reload(engine, path):
-    engine.llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
 
 
 def stock_can_reload(form):
@@ -134,13 +130,7 @@ def test_requests_without_an_adapter_decode_where_lora_is_enabled(tmp_path):
 def test_an_engine_that_slept_reads_the_weights_and_scales_that_came_back(tmp_path):
     first, second = (write(dense_and_experts(), tmp_path / str(x), "fp8-block", x) for x in (0, 1))
     with running(first[0], enable_sleep_mode=True) as engine:
-        engine.llm.sleep(1)
-        engine.llm.wake_up()
-        assert_matches(engine, first[2])
-        engine.llm.sleep(2)
-        engine.llm.wake_up()
-        reload(engine, second[0])
-        assert_matches(engine, second[2])
+        assert_wakes_whole(engine, assert_matches, first[2], second[0], second[2])
 
 
 def load_experts_for(backend, monkeypatch):

@@ -3,8 +3,8 @@
 import pytest
 from bursts import seen
 from drafters import save_pair
-from engines import logits_of, prompts, running, save
-from four_bit_engines import formats_of, reload, worker_of
+from engines import logits_of, prompts, reload, running, save
+from four_bit_engines import formats_of, worker_of
 from fp8_engines import dense_and_experts
 from models import make_model
 from speculation import GREEDY, in_rounds, speculating
