@@ -267,7 +267,7 @@ def _fields(run: Run, row: Row) -> Row:
 def _model(run: Run) -> str:
     """The folders in benchmarks/models have the published names in lower case."""
     name = run.model
-    if name.islower():
+    if name.islower() and not name.startswith("gpt-oss"):
         name = re.sub("Fp8|Awq", lambda word: word[0].upper(), name.title())
     return f"{name} ({run.variant})" if run.variant and run.benchmark in WITH_PRECISION else name
 

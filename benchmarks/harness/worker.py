@@ -54,7 +54,7 @@ def seed_weights(model: Any) -> None:
     for name, weight in tensors.items():
         if fixed := _by_ending(FIXED, name):
             weight.fill_(fixed)
-        elif name.endswith("embed_tokens.weight"):
+        elif name.endswith(("embed_tokens.weight", ".embedding.weight")):
             weight.normal_(generator=seeded)
         elif name.endswith("weight") and weight.dim() > 1 and weight.is_floating_point():
             std = _std(name, weight.shape[-1])
@@ -121,9 +121,13 @@ class Extension:
         Sharp attention adds some earlier token's value, and spoils it. It also amplifies rounding
         errors, so it comes only after the start-up check.
         """
-        for name, weight in self.model_runner.get_model().named_parameters():
+        model = self.model_runner.get_model()
+        for name, weight in model.named_parameters():
             if name.endswith("q_norm.weight"):
                 weight.data.fill_(SHARP_QUERIES)
+            elif name.endswith(".sinks"):  # gpt-oss has no QK norm.
+                layer = model.get_submodule(name.removesuffix(".sinks"))
+                layer.qkv_proj.weight.data[: layer.q_size] *= SHARP_QUERIES
 
     def stock_kernels(self) -> dict[str, str]:
         """Name stock's kernels: "attention", "linear", "four_bit", "moe". vLLM tells since 0.35."""

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness.checkpoints import FORMS, HEAD_AND_ROUTERS, write_fp8
-from models import make_model, make_other
+from models import error_ratio, make_model, make_other
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -148,6 +148,18 @@ def test_four_bit_weights_have_the_formats_of_an_engine(settings, projections, e
     formats = formats_in(random_model(name, "meta", num_hidden_layers=1))
     found = {("experts" in path, format.name) for path, format in formats.items()}
     assert found == {(True, experts), (False, projections)} - {(False, None)}
+
+
+@pytest.mark.parametrize("settings", [None, {"quant_method": "mxfp4"}])
+def test_a_random_gpt_oss_decodes_as_its_own_modules_compute(settings, tmp_path):
+    name = saved(make_other("gpt_oss").config, tmp_path, quantization_config=settings)
+    model = random_model(name, "cpu", experts_implementation="batched_mm", initializer_range=0.1)
+    assert {x.name for x in formats_in(model).values()} == ({"Mxfp4"} if settings else set())
+    graph = trace_causal_lm(model.float())
+    caches, inputs, _ = random_context(graph, Case.parse("3x1"))
+    (decoder := Decoder(graph)).bind(caches, inputs)
+    exact = model(torch.arange(3)[:, None]).logits[:, 0]
+    assert error_ratio(decoder.step(3, 1).logits, exact) <= 1
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ from vllm_mpk.ir.fp4 import NVFP4
 from vllm_mpk.ir.graph import Rank
 from vllm_mpk.ir.int4 import Int4, Machete
 from vllm_mpk.measure.quantizing import quantize
+from vllm_mpk.measure.workload import random_model
 from vllm_mpk.ops.biased_routing import BiasedRouting
 from vllm_mpk.ops.experts import MAX_EXPERTS, MAX_TOP_K
 from vllm_mpk.ops.receive import Receive
@@ -118,6 +119,12 @@ def test_every_familys_operators_compile_without_spills(name, row_limit):
 @each_row_limit
 def test_experts_of_real_shapes_compile_without_spills(row_limit):
     assert_no_spills(program(real_shapes("qwen3-30b-a3b")), row_limit)
+
+
+@pytest.mark.slow
+def test_gpt_oss_in_mxfp4_compiles_without_spills():
+    graph = trace_causal_lm(random_model(str(MODELS / "gpt-oss-20b"), "meta"))
+    assert_no_spills(compile_program(graph, 132, True, Tuning()), MOST_ROWS)
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import results
 import torch
 from drafters import save_pair
 from engines import running, save
+from four_bit_engines import worker_of, write_gpt_oss
 from harness import comparison, four_bit, remote
 from harness.checkpoints import write_fp8
 from models import make_model, make_other
@@ -76,11 +77,8 @@ def test_seeded_weights_fill_fp8_and_keep_the_size_of_their_inputs(seeded):
         assert scales.min() > 0 and 0.03 < gain < 1.3
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("form", ["awq-128", "w4a16-128", "nvfp4-compressed", "mxfp4"])
-def test_seeded_4_bit_weights_have_the_size_and_formats_of_a_random_models(
-    form, folder, tmp_path, monkeypatch
-):
+@pytest.fixture
+def seeded_options(monkeypatch):
     from vllm.model_executor import model_loader
 
     loaders = dict(model_loader._LOAD_FORMAT_TO_MODEL_LOADER)
@@ -88,9 +86,16 @@ def test_seeded_4_bit_weights_have_the_size_and_formats_of_a_random_models(
     from harness.worker import SeededLoader
 
     loaders["dummy"] = SeededLoader
+    return {"load_format": "dummy", "dtype": "bfloat16", "max_model_len": 64, "max_num_seqs": 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["awq-128", "w4a16-128", "nvfp4-compressed", "mxfp4"])
+def test_seeded_4_bit_weights_have_the_size_and_formats_of_a_random_models(
+    form, folder, tmp_path, seeded_options
+):
     four_bit.write_checkpoint(folder / "source", tmp_path, form)
-    options = {"load_format": "dummy", "dtype": "bfloat16", "max_model_len": 64, "max_num_seqs": 2}
-    with running(str(tmp_path), **options) as served:
+    with running(str(tmp_path), **seeded_options) as served:
         graph = served.llm.collective_rpc(lambda worker: worker._decoder.graph)[0]
         model = served.llm.collective_rpc(lambda worker: worker.model_runner.get_model())[0]
     random = random_graph(str(tmp_path), "cpu", Precision())
@@ -99,6 +104,22 @@ def test_seeded_4_bit_weights_have_the_size_and_formats_of_a_random_models(
     for weight, gain in ((gate_up.float(), 1), (down.float(), 0.05)):
         assert 0.7 < weight.std() * weight.shape[-1] ** 0.5 / gain < 1.4
         assert weight.mean().abs() < weight.std() / 30
+
+
+@pytest.mark.slow
+def test_gpt_oss_has_the_floor_and_stored_tuning_of_its_engine(tmp_path, seeded_options):
+    from harness.worker import SHARP_QUERIES, Extension
+
+    path, _ = write_gpt_oss(make_other("gpt_oss", fresh_class=True, vocab_size=1024), tmp_path)
+    with running(path, **seeded_options) as served:
+        worker = worker_of(served)
+        graph, model = worker._decoder.graph, worker.model_runner.get_model()
+        Extension.sharpen_attention(worker)
+    random = random_graph(path, "cpu", Precision())
+    assert (random.weight_bytes, tuning_path(random)) == (graph.weight_bytes, tuning_path(graph))
+    assert model.model.embedding.weight.std() > 0.9
+    queries, keys, _ = model.model.layers[0].attn.qkv_proj.weight.float().split([384, 128, 128])
+    assert queries.std() / keys.std() == pytest.approx(SHARP_QUERIES, rel=0.05)
 
 
 @pytest.fixture

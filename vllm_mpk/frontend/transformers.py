@@ -17,7 +17,6 @@ from vllm_mpk.ops.experts import require_supported, run_experts
 
 _IMPLEMENTATION = "vllm_mpk_trace"
 _CLAMPED = "vllm_mpk_clamped_swiglu"
-_ALTERNATING = GateOrder(block=1)
 
 
 def _attention_forward(
@@ -65,7 +64,7 @@ def _experts_forward(
     has_own_gate = type(module)._apply_gate is not moe._default_apply_gate
     spec = MoESpec(
         name=type(module).__name__,
-        gate_order=_ALTERNATING if clamped else GateOrder(),
+        gate_order=GateOrder(block=0 if module.is_concatenated else 1),
         swiglu=clamped or SwiGlu(),
         activation="silu" if clamped or activation in ("SiLU", "SiLUActivation") else activation,
         is_gated=module.has_gate,
@@ -87,7 +86,8 @@ def _clamped_swiglu(module: Any) -> SwiGlu | None:
     swiglu = SwiGlu(float(alpha), 1.0, float(limit))
     values = torch.linspace(-2 * limit, 2 * limit, 33, device="cpu")
     pairs = torch.cartesian_prod(values, values)
-    found = module._apply_gate(pairs.view(1, -1)).flatten()
+    both = pairs.T if module.is_concatenated else pairs
+    found = module._apply_gate(both.reshape(1, -1)).flatten()
     return swiglu if torch.allclose(found, swiglu(*pairs.T), atol=1e-5) else None
 
 

@@ -1,4 +1,4 @@
-"""Gives a transformers model quantised weights, which only an engine's would have otherwise."""
+"""Gives a transformers model an engine's weights: quantised, and with experts in its layout."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +20,25 @@ def hold(module: Any, name: str, quantized: Quantized) -> None:
         read = property(lambda self: self.quantized[name].dequantized(self.dtype_marker.dtype))
         module.__class__ = type(type(module).__name__, (type(module),), {name: read})
     module.quantized = {**getattr(module, "quantized", {}), name: quantized}
+
+
+def store_by_output(experts: Any) -> None:
+    """Gives transposed experts the shapes that an engine loads. It does not keep their values."""
+    for name in EXPERT_WEIGHTS:
+        weight = getattr(experts, name)
+        setattr(experts, name, nn.Parameter(weight.new_empty(weight.mT.shape)))
+    experts.is_transposed = False
+
+
+def put_gates_first(experts: Any) -> None:
+    """Makes experts whose gates and ups alternate take them in two halves, as our copies have."""
+    alternating = type(experts)._apply_gate
+
+    def apply_gate(self: Any, both: torch.Tensor) -> torch.Tensor:
+        return alternating(self, torch.stack(both.chunk(2, -1), -1).flatten(-2))
+
+    experts.__class__ = type(type(experts).__name__, (type(experts),), {"_apply_gate": apply_gate})
+    experts.is_concatenated = True
 
 
 def matrices(model: nn.Module) -> Iterator[tuple[str, Any, str]]:

@@ -14,7 +14,7 @@ from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.precision import ONLINE, Precision
-from vllm_mpk.measure.quantizing import hold, matrices
+from vllm_mpk.measure.quantizing import hold, matrices, put_gates_first, store_by_output
 from vllm_mpk.measure.scheme import W4A16, Scheme
 from vllm_mpk.ops.body import ceil_div
 from vllm_mpk.ops.dequantize import Quantized
@@ -70,6 +70,10 @@ def random_model(
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
+    for module in model.modules():
+        if getattr(module, "is_transposed", False):
+            store_by_output(module)
+
     quantized = []
     for path, module, attribute in matrices(model):
         if form := scheme.format_of(path):
@@ -77,6 +81,8 @@ def random_model(
             format = form.format_for(weight, in_place) if isinstance(form, W4A16) else form
             quantized.append((path, module, attribute, weight, format))
             setattr(module, attribute, nn.Parameter(weight[:0]))
+            if not getattr(module, "is_concatenated", True):
+                put_gates_first(module)
     if device != "meta":
         model.to_empty(device=device).init_weights()
     for path, module, attribute, like, format in quantized:
