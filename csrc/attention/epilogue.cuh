@@ -50,6 +50,10 @@ class WarpSoftmaxes {
   // value of the row's own token, and `own_score` is its score.
   __device__ void finish(Worker& worker, u32 row, u32 head, u32 split, float own_score,
                          Head<Op> result, float value_scale) const {
+    Head<Op> gate;
+    if constexpr (Op::kGatePitch > 0)
+      gate = Head<Op>::load(worker.operand(Op::gate, row) + head * Op::kGatePitch);
+
     // Find the max over all of them.
     float max_score = own_score;
     const float sink = load_sink(worker, head, split);
@@ -74,6 +78,12 @@ class WarpSoftmaxes {
     }
 #pragma unroll
     for (int j = 0; j < kPerLane; ++j) result.at[j] = __fdividef(result.at[j], sum) * value_scale;
+
+    // Apply any gate. Merge is linear, so a partial result may have it already.
+    if constexpr (Op::kGatePitch > 0) {
+#pragma unroll
+      for (int j = 0; j < kPerLane; ++j) result.at[j] *= sigmoid(gate.at[j]);
+    }
 
     // Store the output, or a partial result with its log-sum-exp for Merge.
     if constexpr (Op::kMaxSplits == 1) {

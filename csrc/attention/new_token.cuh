@@ -16,8 +16,8 @@ struct NewToken {
   template <class HeadOf>
   __device__ NewToken(Worker& worker, u32 row, HeadOf head_of) {
     const u32 kv_head = KvCache<Op>::kv_head(worker);
-    const auto load = [&](int operand, u32 head) {
-      return Head<Op>::load(worker.operand(operand, row) + head * Op::kHeadSize);
+    const auto load = [&](int operand, u32 head, u32 pitch = 0) {
+      return Head<Op>::load(worker.operand(operand, row) + head * (pitch ? pitch : Op::kHeadSize));
     };
     Head<Op> query_norm{};
     Head<Op> key_norm{};
@@ -29,7 +29,7 @@ struct NewToken {
 
     worker.poll([&] {
 #pragma unroll
-      for (u32 i = 0; i < kHeads; ++i) queries[i] = load(Op::query, head_of(i));
+      for (u32 i = 0; i < kHeads; ++i) queries[i] = load(Op::query, head_of(i), Op::kQueryPitch);
       key = load(Op::key, kv_head);
       value = load(Op::value, kv_head);
       if constexpr (Op::rotary != kAbsent) {
@@ -44,6 +44,15 @@ struct NewToken {
         written.see(key.at[j]);
         written.see(value.at[j]);
         written.see(cos_sin.at[j]);
+      }
+      // The epilogue reads the gates again, and need not poll them.
+      if constexpr (Op::kGatePitch > 0) {
+#pragma unroll
+        for (u32 i = 0; i < kHeads; ++i) {
+          const Head<Op> gate = load(Op::gate, head_of(i), Op::kGatePitch);
+#pragma unroll
+          for (float element : gate.at) written.see(element);
+        }
       }
       return written.all();
     });

@@ -15,7 +15,7 @@ __device__ inline float mul(float a, float b) { return a * b; }
 __device__ inline float div(float a, float b) { return __fdividef(a, b); }
 __device__ inline float neg(float x) { return -x; }
 __device__ inline float tanh(float x) { return tanhf(x); }
-__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+using mpk::sigmoid;
 __device__ inline float silu(float x) { return x * sigmoid(x); }
 __device__ inline float gelu(float x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); }
 

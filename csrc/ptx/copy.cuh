@@ -37,6 +37,39 @@ __device__ inline void tma_prefetch_l2(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
+__device__ inline void prefetch_l2(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
+// These are the relaxed accesses of memory.cuh, with the policy `evict_first`. They are not
+// asynchronous.
+
+__device__ inline uint4 load_evict_first(const uint4* from) {
+  uint4 value;
+  asm volatile("ld.relaxed.gpu.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(from), "l"(evict_first()));
+  return value;
+}
+
+__device__ inline uint2 load_evict_first(const uint2* from) {
+  uint2 value;
+  asm volatile("ld.relaxed.gpu.global.L2::cache_hint.v2.b32 {%0, %1}, [%2], %3;"
+               : "=r"(value.x), "=r"(value.y)
+               : "l"(from), "l"(evict_first()));
+  return value;
+}
+
+__device__ inline void store_evict_first(uint4* to, uint4 value) {
+  asm volatile("st.relaxed.gpu.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to),
+               "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "l"(evict_first()));
+}
+
+__device__ inline void store_evict_first(uint2* to, uint2 value) {
+  asm volatile("st.relaxed.gpu.global.L2::cache_hint.v2.b32 [%0], {%1, %2}, %3;" ::"l"(to),
+               "r"(value.x), "r"(value.y), "l"(evict_first()));
+}
+
 // This is a place in shared memory for cp_async_16. ptxas 13.0 encodes an illegal instruction if it
 // finds a warp-uniform term in the address of a copy with an L2 policy, so a shuffle hides those.
 __device__ inline u32 cp_async_destination(void* to, u32 lane) {

@@ -27,6 +27,8 @@ __device__ void swap(T& a, T& b) {
   b = first;
 }
 
+__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+
 namespace ptx {
 
 __device__ inline float minus_infinity() { return __uint_as_float(0xff800000); }
@@ -34,6 +36,12 @@ __device__ inline float minus_infinity() { return __uint_as_float(0xff800000); }
 __device__ inline float widen(Half value) {
   float result = __uint_as_float(u32{value} << 16);
   if constexpr (kFloat16) asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value));
+  return result;
+}
+
+__device__ inline float widen_float16(u16 value) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value));
   return result;
 }
 

@@ -21,6 +21,19 @@ struct Dispatcher : Role {
       await_barrier<kQueueWait>(launch, current().ready, task_queue.phase());
   }
 
+  // These two only pace a prefetch. The first waits until the workers may start the SM's previous
+  // task, and the second until all have left the item that came so many before the next one.
+  __device__ void await_start_of_previous_task() {
+    if (task_queue.count == 0) return;
+    const PackedPipelineState<kTaskQueueSize> previous{task_queue.count - 1};
+    await_barrier<kQueueWait>(launch, shared.tasks[previous.index()].ready, previous.phase());
+  }
+
+  __device__ void await_end_of_item(u32 age) {
+    const PackedPipelineState<kItemQueueSize> earlier{item_queue.count - age};
+    await_barrier<kQueueWait>(launch, shared.items[earlier.index()].empty, earlier.phase());
+  }
+
   // The parts of a tile share a pool of `count` items, which are numbered longest first. Every part
   // must pass the same `count` and `is_ragged`. `describe(index, kv_block)` returns an item, and
   // sets this lane's entry of QueuedItem::kv_blocks.

@@ -38,7 +38,8 @@ struct alignas(16) QueuedTask {
 };
 
 // An item is a part of a task that is cut at run time. For attention it is positions [begin, end)
-// for one group of rows. For experts it is outputs [begin, end) for a list of choices.
+// for one group of rows. For experts it is outputs [begin, end) for a list of choices. For
+// recurrent state, state/requests.cuh packs a request into it.
 struct alignas(16) Item {
   union {
     u32 row;  // The value kNone ends the task, for either kind of item.
@@ -62,7 +63,7 @@ struct alignas(8) Choice {
 
 struct QueuedItem {
   Item item;
-  int kv_blocks[32];  // An item of attention starts with these KV blocks.
+  int kv_blocks[32];  // An item starts with these blocks of the KV cache, or of state.
   // The item, its KV blocks and its choices are here.
   ptx::Barrier full;
   // The loader has issued all of the item's copies, so the dispatcher may claim another for it.

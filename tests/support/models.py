@@ -135,7 +135,7 @@ def make_model(family="qwen3", device="cpu", dtype=None, fresh_class=False, **ov
     generator = torch.Generator(device).manual_seed(0)
     for name, weight in model.named_parameters():
         values = torch.randn(weight.shape, generator=generator, device=device)
-        if "embed" in name:
+        if "embed" in name and "norm" not in name:
             values *= 0.1
             values[:, 5::97] *= 8
         elif "norm" in name:

@@ -14,9 +14,9 @@ from vllm_mpk.ir.graph import Rank
 MASK, STATE_SHARE, VOCABULARY = 17, 0.25, 600
 
 
-def make_drafter(device, dtype=None):
+def make_drafter(device, dtype=None, **overrides):
     """It embeds all of the target's tokens, and its head covers only some."""
-    drafter = make_model("llama", device, dtype, num_hidden_layers=1)
+    drafter = make_model("llama", device, dtype, num_hidden_layers=1, **overrides)
     drafter.lm_head.weight = nn.Parameter(drafter.lm_head.weight[:VOCABULARY], requires_grad=False)
     drafter.lm_head.out_features = VOCABULARY
     return drafter

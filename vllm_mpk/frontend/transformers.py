@@ -9,6 +9,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.model_objects import structural_copy
+from vllm_mpk.frontend.state_layers import make_state_opaque
 from vllm_mpk.frontend.trace import trace
 from vllm_mpk.ir.graph import Graph, Rank
 from vllm_mpk.ir.specs import AttentionSpec, GateOrder, MoESpec, SwiGlu
@@ -112,18 +113,19 @@ def require_own_kernels(config: PreTrainedConfig) -> None:
 
 
 def trace_causal_lm(model: PreTrainedModel, rank: Rank | None = None) -> Graph:
-    """The graph names its attention layers "0", "1", and so on. The model is left untouched."""
+    """The graph names each layer by its index, as "0". The model is left untouched."""
     return trace_copy(copy_to_trace(model), rank)
 
 
 def copy_to_trace(model: PreTrainedModel) -> PreTrainedModel:
-    """Returns a structural copy whose attention and experts are opaque operators."""
+    """Returns a structural copy whose attention, experts and state are opaque operators."""
     require_own_kernels(model.config)
     copy = structural_copy(model)
     copy.config._attn_implementation = copy.config._experts_implementation = _IMPLEMENTATION
     for module in copy.modules():
         if hasattr(module, "_apply_gate"):  # A trace has no values to try it on.
             setattr(module, _CLAMPED, _clamped_swiglu(module))
+    make_state_opaque(copy)
     return copy
 
 

@@ -41,6 +41,29 @@ class AttentionShape(NamedTuple):
         return 2 * self.kv_heads * self.head_size * min(context, self.window or context)
 
 
+class StateShape(NamedTuple):
+    """What an engine needs to know of a layer that keeps recurrent state."""
+
+    layer: str  # The engine binds the state by this name.
+    channels: int  # Its convolution keeps the last inputs of each.
+    conv_width: int
+    conv_dtype: torch.dtype
+    heads: int = 0  # Each has a matrix of recurrent state. A short convolution has none.
+    value_size: int = 0
+    key_size: int = 0
+    recurrent_dtype: torch.dtype = torch.float32
+
+    def positions(self, queries: int) -> int:
+        """The convolution keeps this many inputs after a step with so many rows a request."""
+        return self.conv_width - 2 + queries
+
+    def bytes_moved(self, queries: int) -> int:
+        """A step reads and writes this much for a request with so many rows."""
+        conv = self.channels * (self.positions(1) + self.positions(queries))
+        recurrent = self.heads * self.value_size * self.key_size * (1 + queries)
+        return conv * self.conv_dtype.itemsize + recurrent * self.recurrent_dtype.itemsize
+
+
 class MixtureShape(NamedTuple):
     """The sizes of a mixture of experts."""
 
@@ -86,6 +109,10 @@ class Node(_Record):
 
     @property
     def attention(self) -> AttentionShape | None:
+        return None
+
+    @property
+    def state(self) -> StateShape | None:
         return None
 
     @property
@@ -196,6 +223,10 @@ class Graph:
         return [shape for node in self.nodes if (shape := node.attention)]
 
     @cached_property
+    def states(self) -> list[StateShape]:
+        return [shape for node in self.nodes if (shape := node.state)]
+
+    @cached_property
     def has_own_block_tables(self) -> bool:
         """Beside a drafter or a second window, an engine may keep layers in different blocks."""
         return self.max_queries > 1 or len({layer.window for layer in self.attentions}) > 1
@@ -214,6 +245,11 @@ class Graph:
         dense = sum(node.dense_bytes(self.dtype) for node in self.nodes)
         each = [x.bytes_each(self.dtype) for x in self.mixtures]
         return dense + sum(size * experts / len(each) for size in each)
+
+    @property
+    def state_bytes(self) -> int:
+        """A step reads and writes this many bytes of recurrent state for each request."""
+        return sum(x.bytes_moved(self.max_queries) for x in self.states)
 
     def kv_bytes(self, context: int) -> int:
         """Returns the bytes of KV that a step reads for a request with this many positions."""

@@ -1,7 +1,7 @@
-"""How an engine describes a layer of attention or of experts, in words that all engines share.
+"""How an engine describes a layer that a trace does not enter, in words that all engines share.
 
 An adapter fills in what its engine's layer does, and judges nothing. The operator decides what it
-supports, and refuses the rest by name (`require_supported` in ops/attention.py and ops/experts.py).
+supports, and refuses the rest by name (`require_supported` in its file of `ops`).
 Each default is the plain form.
 """
 
@@ -35,6 +35,26 @@ class AttentionSpec:
     shares_kv: bool = False  # It reads another layer's KV cache.
     # These are options that only this engine has, by name. The layer uses those that are true.
     engine_options: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortConvSpec:
+    name: str  # A refusal calls the layer this.
+    layer: str  # The engine binds the layer's state by this name.
+    conv_dtype: torch.dtype | None = None  # The last inputs are kept in this, or in the model's.
+    # These are options that only this engine has, by name. The layer uses those that are true.
+    engine_options: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec(ShortConvSpec):
+    """A gated delta net starts with a short convolution."""
+
+    epsilon: float  # This is the gated norm's.
+    state_dtype: torch.dtype | None = None  # The recurrent state has this, or the model's.
+    activation: str = "silu"  # It follows the convolution.
+    gate_activation: str = "silu"
+    has_conv_bias: bool = False
 
 
 class GateOrder(NamedTuple):

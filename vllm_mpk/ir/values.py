@@ -129,6 +129,34 @@ def locate(value: Any) -> Located | None:
     return located if (uses == 1).all() else None
 
 
+@dataclass(frozen=True)
+class Runs:
+    """Evenly spaced runs of a node's columns, such as heads that are interleaved with others."""
+
+    columns: Columns  # They reach from the first run's start to the last one's end.
+    count: int
+    size: int
+    pitch: int  # Each run starts this many columns after the previous one.
+
+
+def locate_runs(value: Any, count: int) -> Runs | None:
+    """Finds the value, in its own order, as so many runs for each token. It never adds a node."""
+    if not (isinstance(value, Elements) and (node := value.node)) or (value.sign < 0).any():
+        return None
+    if node.is_float32 or not count or value.index.numel() % (TOKENS * count):
+        return None
+    columns = value.index.reshape(TOKENS, count, -1) - node.width * torch.arange(TOKENS).view(
+        -1, 1, 1
+    )
+    start, size = int(columns[0, 0, 0]), columns.shape[-1]
+    pitch = int(columns[0, 1, 0]) - start if count > 1 else size
+    expected = start + pitch * torch.arange(count)[:, None] + torch.arange(size)
+    span = (count - 1) * pitch + size
+    if pitch < size or start + span > node.width or (columns != expected).any():
+        return None
+    return Runs(Columns(node, start, span), count, size, pitch)
+
+
 def shape_of(value: Any) -> torch.Size:
     match value:
         case Elements(index=index):

@@ -15,6 +15,7 @@ from vllm_mpk.ir.graph import AttentionShape, Columns, Node, Weight
 from vllm_mpk.ir.specs import AttentionSpec
 from vllm_mpk.ir.values import Elements, shape_of, vector
 from vllm_mpk.ops.body import EngineTensor, Operator, Regions, Row, Tensors, Tile, ceil_div
+from vllm_mpk.ops.gather import peel_gather
 from vllm_mpk.ops.norm import norm_fields, peel_norm, rms_norm
 from vllm_mpk.ops.position_scale import peel_position_scale, position_scale
 from vllm_mpk.ops.registry import Context, lowering, rule
@@ -129,6 +130,7 @@ def _lower(node: Attend, context: Context) -> Operator:
         query, key = raw_query, raw_key
     else:
         query_norm = key_norm = None
+    query, query_pitch = peel_gather(query, size)
     key_scale, value_scale = context.graph.kv_scales.get(spec.layer, (None, None))
     body = Attention(
         heads=node.width // size,
@@ -136,6 +138,7 @@ def _lower(node: Attend, context: Context) -> Operator:
         head_size=size,
         window=spec.window,
         scale=spec.scale,
+        query_pitch=query_pitch,
         soft_cap=float(spec.soft_cap),
         rotary_width=angles.width if angles else 0,
         is_interleaved=is_interleaved,
@@ -182,6 +185,8 @@ class Attention(SplitBody):
     max_queries: int = 1
     sees_later_queries: bool = False
     has_sinks: bool = False
+    query_pitch: int = 0  # The queries of two heads are this far apart, or side by side if it is 0.
+    gate_pitch: int = 0  # Unless this is 0, the sigmoid of a gate multiplies each result.
 
     polls = pooled = True
     strided = ("key_scale", "value_scale", "block_table", "sinks")
@@ -202,6 +207,7 @@ class Attention(SplitBody):
             *("query", "key", "value", "query_norm", "key_norm", "rotary"),
             *("key_cache", "value_cache", "key_scale", "value_scale", "output", "block_table"),
             *(("sinks",) if self.has_sinks else ()),
+            *(("gate",) if self.gate_pitch else ()),
         )
 
     def constants(self) -> dict[str, float]:
@@ -229,8 +235,12 @@ class Attention(SplitBody):
     def reads(self, tile: Tile) -> Regions:
         first = tile.begin // self.group_size * self.head_size
         kv = range(first, first + self.head_size)
-        query = head_columns(tile, self.head_size)
-        return {"query": query, "key": kv, "value": kv, "rotary": range(self.rotary_width)}
+        query, gate = (
+            range(tile.begin * pitch, (tile.end - 1) * pitch + self.head_size)
+            for pitch in (self.query_pitch or self.head_size, self.gate_pitch)
+        )
+        rotary = range(self.rotary_width)
+        return {"query": query, "key": kv, "value": kv, "rotary": rotary, "gate": gate}
 
     def weight_rows(self, tile: Tile) -> dict[str, range]:
         kv_head = tile.begin // self.group_size
@@ -263,6 +273,9 @@ class Attention(SplitBody):
                 output, log_sum = output * (log_sum - with_sink).exp()[:, None], with_sink
             if split == 0 and row.slot >= 0 and tile.begin % self.group_size == 0:
                 self.append(tile.begin // self.group_size, index, row, tensors)
+            if self.gate_pitch:  # The merge is linear, so each split may be gated on its own.
+                gates = tensors["gate"][index].unfold(0, self.head_size, self.gate_pitch)
+                output = output * gates[tile.begin : tile.end].float().sigmoid()
             heads = tensors["output"][index].view(self.heads, self.max_splits, -1)
             result = heads[tile.begin : tile.end, split]
             result[:, : self.head_size] = output
@@ -314,7 +327,8 @@ class Attention(SplitBody):
 
     def _heads(self, name: str, index: int, tensors: Tensors) -> torch.Tensor:
         """Returns a row's queries or keys, after their norm and RoPE."""
-        x = tensors[name][index].view(-1, self.head_size).float()
+        pitch = self.query_pitch if name == "query" else 0
+        x = tensors[name][index].unfold(0, self.head_size, pitch or self.head_size).float()
         if f"{name}_norm" in tensors:
             x = rms_norm(x, tensors[f"{name}_norm"], self.norm_offset, self.epsilon)
         if "rotary" in tensors:

@@ -63,8 +63,8 @@ class Row(NamedTuple):
 class EngineTensor:
     """A tensor that the engine binds after compiling.
 
-    It is a layer's paged keys, its values, its own block table, or something that the step
-    receives, such as the previous pipeline stage's results.
+    It is part of a layer's KV cache or recurrent state, its own block table, or something that the
+    step receives, such as the previous pipeline stage's results.
     """
 
     owner: str
@@ -115,7 +115,8 @@ class Body(ABC):
     # A tile may be cut into parts, and each part writes only its own rows or items. The parts may
     # therefore declare the same region.
     has_parts: ClassVar[bool] = False
-    # The parts of a tile claim its items from a counter, so the tile needs a pool of its own.
+    # The parts of a tile share a counter, such as one that they claim its items from. The tile
+    # therefore needs a pool of its own.
     pooled: ClassVar[bool] = False
     # The twin stores its output with `Worker::write`, which obeys `pushes`.
     can_push: ClassVar[bool] = False
@@ -125,6 +126,9 @@ class Body(ABC):
     # The twin sets its SM's rows for the next forward pass, and holds the dispatcher back until it
     # has. It must follow all of its own pass, since the next may read the KV that this one wrote.
     ends_forward: ClassVar[bool] = False
+    # The twin advances the recurrent state of each live row, which cannot be taken back. A tile
+    # touches only the state that belongs to its own outputs.
+    keeps_state: ClassVar[bool] = False
 
     # The flags below only steer the compiler.
 

@@ -22,6 +22,7 @@ from vllm_mpk.ops.body import (
     residual_regions,
     store_with_residual,
 )
+from vllm_mpk.ops.gather import gathered
 from vllm_mpk.ops.registry import Context, pattern, residual_lowering, rule
 
 
@@ -43,7 +44,7 @@ class MeanSquare(Intermediate):
 
 
 def normalize(builder: Builder, x: Any, weight: Any, epsilon: float) -> Elements:
-    source, (gains, offset) = builder.activation(x), _gain(weight)
+    source, (gains, offset) = builder.activation(gathered(builder, x)), _gain(weight)
     if not source.has_groups_on_last_axis() or source.shape[-1] != gains.size:
         raise UnsupportedError(f"unknown operator: {gains.name} normalises scattered columns")
     node = Normalize(source.columns.size, source.columns, gains, offset, epsilon)
@@ -62,7 +63,8 @@ def _gain(value: Any) -> tuple[Weight, float]:
 def _mean(builder: Builder, x: Any, dims: Sequence[int] = (), keepdim: bool = False) -> Elements:
     match x, list(dims):
         case Apply("pow", (base, 2.0)), [-1] if keepdim:
-            if (source := builder.find_activation(base)) and source.has_groups_on_last_axis():
+            source = builder.find_activation(gathered(builder, base))
+            if source and source.has_groups_on_last_axis():
                 group = source.shape[-1]
                 mean = MeanSquare(source.columns, group)
                 return Elements.at(mean, source.index[..., :1] // group)
@@ -76,7 +78,7 @@ def _rms_norm(builder: Builder, expression: Apply) -> Elements | None:
         for x, scale in commuted("mul", scaled):
             match scale:
                 case Apply("rsqrt", (Apply("add", (Elements() as mean, float() as epsilon)),)):
-                    if source := builder.find_activation(x):
+                    if source := builder.find_activation(gathered(builder, x)):
                         group = _gain(weight)[0].size
                         if mean.are(MeanSquare(source.columns, group), source.index // group):
                             return normalize(builder, x, weight, epsilon)

@@ -29,6 +29,7 @@ from vllm_mpk.runtime.executor import (
 )
 from vllm_mpk.runtime.peers import Peers
 from vllm_mpk.runtime.reference import ReferenceExecutor
+from vllm_mpk.runtime.state import LayerState, require_fitting
 from vllm_mpk.runtime.tunings import load_tuning
 from vllm_mpk.targets import target_for
 from vllm_mpk.targets.gpus import Gpu
@@ -116,8 +117,9 @@ class Decoder:
         caches: Mapping[str, LayerCache],
         inputs: StepInputs,
         received: Mapping[str, torch.Tensor] | None = None,
+        states: Mapping[str, LayerState] | None = None,
     ) -> None:
-        """Binds each attention layer's KV cache, and the step's inputs. Nothing is copied.
+        """Binds each layer's KV cache or recurrent state, and the inputs. Nothing is copied.
 
         The previous pipeline stage's results arrive in `received`.
         """
@@ -128,6 +130,8 @@ class Decoder:
         externals.update(
             {EngineTensor.received(name).name: x for name, x in (received or {}).items()}
         )
+        if not caches:
+            raise UnsupportedError("the model has no layer with a KV cache")
         block_size = next(iter(caches.values())).keys.shape[2]
         needed = set(self.executors[0].program.externals)
         for attention in self.graph.attentions:
@@ -140,12 +144,18 @@ class Decoder:
                 raise UnsupportedError(
                     "the KV cache keeps layers with one window in several groups"
                 )
+        requests = [len(inputs.lengths), len(inputs.block_table)]
+        for shape in self.graph.states:
+            state = require_fitting(shape, (states or {}).get(shape.layer), self.graph)
+            requests.append(state.max_requests)
+            parts = ((part, x) for part, x in state._asdict().items() if x is not None)
+            externals.update({EngineTensor(shape.layer, part).name: x for part, x in parts})
         for executor in self.executors:
             executor.bind(externals, inputs, block_size)
         self._max_rows = min(
             _C.MAX_ROWS, *map(len, (inputs.token_ids, inputs.positions, inputs.slots))
         )
-        self._max_requests = min(len(inputs.lengths), len(inputs.block_table))
+        self._max_requests = min(requests)
 
     def unbind(self) -> None:
         """Lets the caches be freed. Steps are refused until the next `bind`."""

@@ -12,12 +12,14 @@ from vllm_mpk.ops.body import ceil_div
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.decoder import Decoder, LayerCache
 from vllm_mpk.runtime.executor import Executor, StepInputs
+from vllm_mpk.runtime.state import LayerState
 
 # These limit a row's RMS error over its RMS value, for the median row and for any row. In
 # SmolLM2-135M, bf16 rounding gives 3% and 6%.
 TYPICAL_LIMIT, WORST_LIMIT = 0.15, 0.4
 JITTER = 1 / 32  # Rounding to FP8 moves a value by about this share.
 NOISE_ROWS, MAX_REPEATS = 64, 16  # Stock repeats its step until so many rows show its noise.
+STATE_SAMPLE = 4096  # About so many elements of a layer's recurrent state are compared, for a row.
 
 
 # A step's results, by name: "logits", or "hidden" if the kernel ends before those. A drafter's
@@ -32,9 +34,16 @@ class Spread(NamedTuple):
     worst: torch.Tensor
 
 
-# Stock differs from itself by this much, in each result and in "kv", when it rounds differently.
-# The limits add it.
+# Stock differs from itself by this much, in each result and in all that the step wrote, when it
+# rounds differently. The limits add it.
 Noise = Mapping[str, Spread]
+
+
+class CheckedState(NamedTuple):
+    """The checked step's recurrent state. Each request has blocks of its own."""
+
+    layers: Mapping[str, LayerState]
+    restore: Callable[[], None]  # It puts back what those blocks held before stock's step.
 
 
 class CheckBatch(NamedTuple):
@@ -77,20 +86,24 @@ def measure_noise(
     inputs: StepInputs,
     stock: Results,
     repeat: Callable[[], Results],
+    state: CheckedState | None = None,
 ) -> tuple[Results, Noise]:
     """Has stock repeat its step, each time on a slightly different past. Returns the last results.
 
     Where stock rounds activations to FP8, a small change makes it round all later ones afresh. The
-    megakernel has no part in this, so none of its faults can widen the limits.
+    megakernel has no part in this, so none of its faults can widen the limits. `repeat` restores
+    any state itself.
     """
     written = NewEntries(caches, inputs, rows := _rows_of(stock))
     kv, repeats, generator = written.read(), [], torch.Generator().manual_seed(0)
+    left = _state_left(state, written)
     for _ in range(min(ceil_div(NOISE_ROWS, rows), MAX_REPEATS)):
         for cache in caches.values():
             _jitter(cache, inputs, written, generator)
         earlier, earlier_kv, stock = stock, kv, repeat()
-        kv = written.read()
-        repeats.append({**result_errors(earlier, stock), "kv": written.errors(earlier_kv, kv)})
+        earlier_left, kv, left = left, written.read(), _state_left(state, written)
+        errors = result_errors(earlier, stock) | _state_errors(earlier_left, left, rows)
+        repeats.append({**errors, "kv": written.errors(earlier_kv, kv)})
 
     def spread(name: str) -> Spread:
         """In a mixture, about half of the rows may get another expert, so a median would jump."""
@@ -107,25 +120,31 @@ def run_check(
     inputs: StepInputs,
     stock: Results,
     noise: Noise | None = None,
+    state: CheckedState | None = None,
 ) -> dict[str, float]:
-    """The decoder is bound to the step's inputs, and the caches hold the KV that it wrote.
+    """The decoder is bound to the step's inputs, and the caches and state hold what stock wrote.
 
     Returns the worst errors, or raises UnsupportedError with them.
     """
     written = NewEntries(caches, inputs, total := _rows_of(stock))
-    kv, runs = written.read(), []
+    if decoder.graph.states and not state:
+        raise ValueError("a check cannot repeat a step without restoring its recurrent state")
+    kv, left, runs = written.read(), _state_left(state, written), []
     for executor in decoder.executors:  # All runs come first, since peers wait for each.
         for rows in sorted({min(limit, total) for limit in executor.row_limits}):
             written.clear()
+            if state:
+                state.restore()
             requests = bisect_right(written.ends, rows)  # A request that does not fit is left out.
             ours, is_greedy = _decode(decoder, executor, rows, requests)
             live = written.ends[requests - 1]
             errors = result_errors(ours, {name: x[:live] for name, x in stock.items()})
             errors["kv"] = written.errors(written.read()[:, :live], kv[:, :live])
+            errors |= _state_errors(_state_left(state, written), left, live)
             runs.append((errors, is_greedy))
         executor.forget()
 
-    if not all(x.isfinite().all() for x in (*stock.values(), kv)):
+    if not all(x.isfinite().all() for x in (*stock.values(), kv, *left.values())):
         raise UnsupportedError("the start-up check has no reference: stock gave NaN or infinity")
     for errors, is_greedy in runs:
         require_close(decoder, errors, noise)
@@ -173,6 +192,7 @@ class NewEntries:
         ends = row + 1 if inputs.query_starts is None else inputs.query_starts[1:].long()
         self.requests = (ends <= row[:, None]).sum(-1)  # This is each row's request.
         self.ends: list[int] = ends[: int(self.requests[-1]) + 1].tolist()
+        self.earlier = row - torch.searchsorted(self.requests, self.requests)  # These are siblings.
         self.pasts = inputs.lengths[self.requests] - (ends[self.requests] - row)
         smallest = [[torch.finfo(half.dtype).tiny] for half, _, _ in self._places()]
         self._tiny = torch.tensor(smallest, dtype=torch.float32, device=row.device)
@@ -184,10 +204,10 @@ class NewEntries:
     def read(self) -> torch.Tensor:
         """The result has the shape [2 * layers, rows, the widest layer's columns]."""
         entries = [
-            _bits(half)[block, :, offset].view(half.dtype).float().flatten(1).T
+            _bits(half)[block, :, offset].view(half.dtype).flatten(1)
             for half, block, offset in self._places()
         ]
-        return torch.nn.utils.rnn.pad_sequence(entries, batch_first=True).transpose(1, 2)
+        return _side_by_side(entries)
 
     def clear(self) -> None:
         for half, block, offset in self._places():
@@ -198,6 +218,35 @@ class NewEntries:
             page, offset = self.pasts // cache.keys.shape[2], self.pasts % cache.keys.shape[2]
             block = cache.blocks_in(self._inputs)[self.requests, page].long()
             yield from ((half, block, offset) for half in (cache.keys, cache.values))
+
+
+def _state_left(state: CheckedState | None, step: NewEntries) -> dict[str, torch.Tensor]:
+    """Returns what each row leaves for a later step, as [layers, rows, elements].
+
+    Whole recurrent states would take gigabytes. An odd stride samples all their rows and columns.
+    """
+    found: dict[str, list[torch.Tensor]] = {"conv": [], "state": []}
+    most_drafts = int(step.earlier.max())
+    for conv, recurrent, indices, _ in state.layers.values() if state else ():
+        history = torch.arange(conv.shape[2] - most_drafts, device=conv.device)
+        blocks = indices[step.requests, 0].long()
+        found["conv"].append(conv[blocks[:, None], :, step.earlier[:, None] + history].flatten(1))
+        if recurrent is not None:
+            elements = recurrent.flatten(1)
+            sample = elements[:, :: elements.shape[1] // STATE_SAMPLE | 1]
+            found["state"].append(sample[indices[step.requests, step.earlier].long()])
+    return {name: _side_by_side(layers) for name, layers in found.items() if layers}
+
+
+def _state_errors(ours: Results, stock: Results, rows: int) -> dict[str, torch.Tensor]:
+    tiny = torch.finfo(torch.float16).tiny
+    return {name: _errors(ours[name][:, :rows], x[:, :rows], tiny) for name, x in stock.items()}
+
+
+def _side_by_side(layers: list[torch.Tensor]) -> torch.Tensor:
+    """Stacks [rows, columns] of each layer, padded to the widest."""
+    columns = [x.float().T for x in layers]
+    return torch.nn.utils.rnn.pad_sequence(columns, batch_first=True).transpose(1, 2)
 
 
 def _jitter(

@@ -56,6 +56,12 @@ void tma_prefetch_l2(const void* from, u32 bytes) {
   emulator::require_aligned(from, 16);
 }
 
+void prefetch_l2(const void* from) { *static_cast<const volatile char*>(from); }
+uint4 load_evict_first(const uint4* from) { return load(from); }
+uint2 load_evict_first(const uint2* from) { return load(from); }
+void store_evict_first(uint4* to, uint4 value) { store(to, value); }
+void store_evict_first(uint2* to, uint2 value) { store(to, value); }
+
 void cp_async_16(u32 to, const void* from) {
   emulator::async_copy(emulator::here.shared + to, from, 16);
 }
@@ -85,6 +91,7 @@ u32 each_half(auto function, auto... pairs) {
 }
 
 float widen(Half value) { return emulator::widen(value, kFloat16); }
+float widen_float16(u16 value) { return emulator::widen(value, true); }
 Half narrow(float value) { return kFloat16 ? to_float16(value) : to_bfloat16(value); }
 u32 narrow_pair(float first, float second) { return pair_of(narrow(first), narrow(second)); }
 

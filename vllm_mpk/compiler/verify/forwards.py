@@ -24,6 +24,11 @@ def check_forwards(sections: Sections, accesses: list[Access]) -> list[int]:
     sms = range(int(sections.header["sms"][0]))
     require(all(passed[sm] == len(boundaries) for sm in sms), "an SM lacks a boundary")
 
+    # With each tile's outputs written once, this and the next check show that an iteration advances
+    # each element of state once.
+    is_once = not any(forwards[access.op] for access in accesses if access.body.keeps_state)
+    require(is_once, "a drafter's forward pass would advance recurrent state")
+
     slots = sections.operators["operands"][["external", "size"]].tolist()
     caches = [
         (forward, external)
@@ -31,5 +36,5 @@ def check_forwards(sections: Sections, accesses: list[Access]) -> list[int]:
         for external, size in operands
         if external != _C.NONE and size == _C.NONE
     ]
-    require(len(set(caches)) == len(caches), "race: two operators share a KV cache")
+    require(len(set(caches)) == len(caches), "race: two operators share a KV cache or a state")
     return forwards

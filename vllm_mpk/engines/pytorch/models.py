@@ -48,7 +48,10 @@ class CausalLm:
         return copy_to_trace(self.module)
 
     def trace(self, copy: nn.Module, rows: int) -> Graph:
-        return trace_copy(copy, rows=rows)
+        graph = trace_copy(copy, rows=rows)
+        if graph.states:  # Only the KV of a prompt is handed over to the kernel.
+            raise UnsupportedError("the model keeps recurrent state, which needs vLLM")
+        return graph
 
     def prefill(self, module: nn.Module, ids: torch.Tensor, all_logits: bool = False) -> Prefill:
         cache = DynamicCache()  # The model's own cache would drop what has left a window.
