@@ -51,6 +51,9 @@ def test_every_cuda_operator_has_a_python_file_of_its_stem():
     stems = {path.stem for path in (PACKAGE / "csrc/ops").glob("*.cuh")}
     python = {path.stem for path in (PACKAGE / "ops").glob("*.py")}
     assert stems == python - {
+        "attention_gate",
+        "gather",
+        "state",
         "__init__",
         "body",
         "dequantize",
