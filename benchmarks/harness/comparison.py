@@ -47,7 +47,7 @@ class Comparison:
         self._stock_kernels: dict[str, str] = {}
         self._status: dict[str, Any] = {}
 
-        context = AutoConfig.from_pretrained(model).max_position_embeddings
+        context = AutoConfig.from_pretrained(model).get_text_config().max_position_embeddings
         if args.lean:
             needed = (positions_needed(Case(((1, case.longest),))) for case in args.cases)
             context = min(context, max(LEAN_CONTEXT, *needed))

@@ -60,7 +60,7 @@ struct AppendAttention {
 
       // The first split of the KV head's first tile writes the cache, unless the row is idle.
       const i64 slot = worker.shared.rows[row].slot;
-      if (item.split == 0 && tile.begin % Op::kGroupSize == 0 && slot >= 0)
+      if (Op::kAppends && item.split == 0 && tile.begin % Op::kGroupSize == 0 && slot >= 0)
         Cache::append(worker, row, slot, token.key, token.value);
     }
   }
@@ -88,8 +88,8 @@ struct AppendAttention {
         return position < item.end && position >= window_start<Op>(past) &&
                (Op::kSeesLaterQueries ? position != past : position < past);
       };
-      typename Softmax::Queries queries;
-      Softmax::load_queries(queries, scratch.queries + block * MMA_N, worker.lane);
+      const typename Softmax::template Queries<> queries(scratch.queries + block * MMA_N,
+                                                         worker.lane);
       softmaxes[block].update(locate, is_visible, worker.lane, queries, key_scale);
     }
   }

@@ -13,10 +13,12 @@ struct DecodeAttention {
   using Softmax = OnlineSoftmax<Op>;
   using Scales = typename Cache::Scales;
   static constexpr int kPositions = Op::kSlicePositions;
+  // The scratch space has room for the spare warps' queries too, unless heads are wide.
+  static constexpr u32 kStoredQueries = Softmax::kIsWide ? Op::kTaskHeads : MMA_N;
 
   struct Scratch {
     WarpSoftmaxes<Op, Op::kTaskHeads> softmaxes;
-    typename Softmax::StoredQuery queries[MMA_N];
+    typename Softmax::StoredQuery queries[kStoredQueries];
   };
 
   // A row's own token belongs to its first split. In the others it has no weight.
@@ -29,13 +31,15 @@ struct DecodeAttention {
   static __device__ OwnToken begin_row(Worker& worker, const Item& item, u32 head, Scales scales) {
     const u32 first_head = worker.tile().begin;
     NewToken<Op, 1> token(worker, item.row, [&](u32) { return head; });
-    Softmax::store_query(token.queries[0], worker.scratch<Scratch>().queries[worker.warp]);
+    if (!Softmax::kIsWide || worker.warp < kStoredQueries)
+      Softmax::store_query(token.queries[0], worker.scratch<Scratch>().queries[worker.warp]);
     if (item.split) return {};
     token.round_as_stored(scales);
 
     // One warp of the KV head's first tile writes the cache, unless the row is idle.
     const i64 slot = worker.shared.rows[item.row].slot;
-    if (worker.warp == kWorkerWarps - 1 && first_head % Op::kGroupSize == 0 && slot >= 0)
+    if (Op::kAppends && worker.warp == kWorkerWarps - 1 && first_head % Op::kGroupSize == 0 &&
+        slot >= 0)
       Cache::append(worker, item.row, slot, token.key, token.value);
     return {Softmax::to_score(token.queries[0].dot(token.key), scales.key), token.value};
   }
@@ -45,8 +49,7 @@ struct DecodeAttention {
     // Load the queries of all heads as B operands.
     Scratch& scratch = worker.scratch<Scratch>();
     const u32 lane = worker.lane;
-    typename Softmax::Queries queries;
-    Softmax::load_queries(queries, scratch.queries, lane);
+    const typename Softmax::template Queries<kStoredQueries> queries(scratch.queries, lane);
 
     // Main loop: every warp awaits and releases each stage, and one of them reads each slice.
     Softmax softmax;

@@ -84,6 +84,11 @@ struct Head {
     return x;
   }
 
+  // This is an RMS norm without a weight.
+  __device__ Head normalized_and_rounded(float epsilon) const {
+    return scaled_and_rounded(rsqrtf(dot(*this) * (1.f / kSize) + epsilon));
+  }
+
   __device__ Head scaled_and_rounded(float scale) const {
     Head x;
 #pragma unroll

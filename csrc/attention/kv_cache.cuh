@@ -54,12 +54,19 @@ struct KvCache {
       return step.block_table + role.request_of(row) * step.block_table_stride;
   }
 
+  // A layer with a block size of its own gets it as the last stride of its table.
+  static __device__ u32 block_size(const Role& role) {
+    if constexpr (Op::kHasOwnBlockSize)
+      return role.stride(Op::block_table, 2);
+    else
+      return role.launch.step.block_size;
+  }
+
   // Lane i gets the id of the i-th KV block from `position` on, or of the item's last.
   static __device__ int load_block_id(const Role& role, const Item& item, u32 position) {
-    const Step& step = role.launch.step;
-    const u32 last = (max(item.end, 1) - 1) / step.block_size;
+    const u32 last = (max(item.end, 1) - 1) / block_size(role);
     return ptx::load(block_table(role, item.row) +
-                     min(position / step.block_size + role.lane, last));
+                     min(position / block_size(role) + role.lane, last));
   }
 
   // The key and value caches have the same strides, for [KV block][KV head][position in block].
@@ -80,14 +87,15 @@ struct KvCache {
   }
 
   // The key and the value come from as_stored. The row's slot refers to the step's block table. In
-  // a layer's own table, the position in the block is the same, and only the block's id differs.
+  // a layer's own table, the block's id differs. So does the position in it, if its size does.
   static __device__ void append(Worker& worker, u32 row, i64 slot, const Head<Op>& key,
                                 const Head<Op>& value) {
-    const u32 block_size = worker.launch.step.block_size;
+    const u32 block_size = KvCache::block_size(worker);
     u32 block_id = u32(slot) / block_size;  // A slot fits in 32 bits, but an offset does not.
     if constexpr (Op::block_table != kAbsent)
       block_id = ptx::load(block_table(worker, row) + worker.shared.rows[row].past / block_size);
-    const i64 offset = offset_of(worker, block_id, u32(slot) % block_size);
+    const u32 position = Op::kHasOwnBlockSize ? worker.shared.rows[row].past : u32(slot);
+    const i64 offset = offset_of(worker, block_id, position % block_size);
     store(key, worker.operand<char>(Op::key_cache) + offset);
     store(value, worker.operand<char>(Op::value_cache) + offset);
   }

@@ -49,7 +49,7 @@ class KvGather {
   Loader& loader;
   const Item& item;
   const u32 lane = loader.lane;
-  const u32 block_size = loader.launch.step.block_size;
+  const u32 block_size = Cache::block_size(loader);
   const i64 position_stride = Cache::kElementBytes * loader.stride(Op::key_cache, 2);
   const char* caches[kLaneVectors];  // The lane's vectors of the position at offset 0 are here.
 

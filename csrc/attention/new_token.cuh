@@ -60,6 +60,7 @@ struct NewToken {
 #pragma unroll
     for (Head<Op>& query : queries) query = query.with_norm_and_rope(query_norm, cos_sin);
     key = key.with_norm_and_rope(key_norm, cos_sin);
+    if constexpr (Op::kNormsValues) value = value.normalized_and_rounded(Op::kValueEpsilon);
 
     // Scale the queries by their position (see ops/position_scale.py).
     if constexpr (Op::kPositionBeta != 0) {

@@ -21,6 +21,9 @@
 //
 //     of K     d = 4 (lane % 4) + 0, 1, 2, 3 of a position. The queries are read in that order too.
 //     of V^T   d = 2 (lane / 4) + 0, 1 of two positions. Those are the lane's two rows of O^T.
+//
+// A head of 512 is wide. Its slices have 8 positions, which fill each MMA tile twice, and the
+// second copy is masked. O^T takes most of the registers, so the queries stay in shared memory.
 #pragma once
 
 #include "attention/kv_cache.cuh"
@@ -33,11 +36,10 @@ struct OnlineSoftmax {
   static constexpr int kHeadSize = Op::kHeadSize;
   static constexpr bool kIsFp8 = KvCache<Op>::kIsFp8;
   static constexpr bool kInFloat16 = kFloat16 || kIsFp8;
-  static constexpr int kScoreTiles = Op::kSlicePositions / MMA_M;
+  static constexpr int kScoreTiles = ceil_div(Op::kSlicePositions, MMA_M);
   static constexpr int kOutputTiles = kHeadSize / MMA_M;
 
-  // Each uint4 holds the B operands of two MMAs, and so covers 32 of d.
-  using Queries = uint4[kHeadSize / 32];
+  static constexpr bool kIsWide = Op::kSlicePositions < MMA_M;
 
   // A head's lanes agree on its running max, but each sums only its own positions.
   float running_max[2] = {ptx::minus_infinity(), ptx::minus_infinity()};
@@ -55,17 +57,35 @@ struct OnlineSoftmax {
     query.store(to, [](float x) { return narrow_pair(x, 0); });
   }
 
-  static __device__ void load_queries(Queries& queries, const StoredQuery* heads, u32 lane) {
+  // These are the B operands of kStored queries, which repeat if they are fewer than eight.
+  template <u32 kStored = MMA_N>
+  class Queries {
+   public:
+    __device__ Queries(const StoredQuery* heads, u32 lane) : heads(heads), lane(lane) {
+      if constexpr (!kIsWide) {
 #pragma unroll
-    for (int j = 0; j < kHeadSize / 32; ++j) {
-      if constexpr (kIsFp8) {
-        const auto* from = reinterpret_cast<const uint2*>(heads[lane / 4] + 32 * j) + lane % 4;
-        queries[j] = {from[0].x, from[0].y, from[4].x, from[4].y};
-      } else {
-        queries[j] = ptx::ldmatrix(heads[lane % 8] + 32 * j + lane / 8 * 8);
+        for (int j = 0; j < kHeadSize / 32; ++j) held[j] = load(j);
       }
     }
-  }
+
+    // The result serves two MMAs, and so covers 32 of d from 32 j on.
+    __device__ uint4 operator[](int j) const { return kIsWide ? load(j) : held[j]; }
+
+   private:
+    const StoredQuery* heads;
+    u32 lane;
+    uint4 held[kHeadSize / 32];
+
+    __device__ uint4 load(int j) const {
+      if constexpr (kIsFp8) {
+        const u32 head = kStored < MMA_N ? lane / 4 % kStored : lane / 4;
+        const auto* from = reinterpret_cast<const uint2*>(heads[head] + 32 * j) + lane % 4;
+        return {from[0].x, from[0].y, from[4].x, from[4].y};
+      } else {
+        return ptx::ldmatrix(heads[lane % kStored] + 32 * j + lane / 8 * 8);
+      }
+    }
+  };
 
   // A lane's i-th output of a head has this d.
   static __device__ u32 d_of(int i, u32 lane) {
@@ -83,18 +103,21 @@ struct OnlineSoftmax {
   // This takes in one slice. The lane's h-th query sees its i-th position if `is_visible(i, h)`,
   // and one that sees none keeps its bits. MMA tile t's position i has its byte b at `locate(t, i,
   // b)`.
-  template <class Locate, class IsVisible>
-  __device__ void update(Locate locate, IsVisible is_visible, u32 lane, const Queries& queries,
-                         float key_scale) {
+  template <class Locate, class IsVisible, u32 kStored>
+  __device__ void update(Locate locate, IsVisible is_visible, u32 lane,
+                         const Queries<kStored>& queries, float key_scale) {
+    const auto in_slice = [](u32 i) { return kIsWide ? i % Op::kSlicePositions : i; };
+
     // Compute S^T = K * Q^T.
     float scores[kScoreTiles][4] = {};
 #pragma unroll
     for (int j = 0; j < kHeadSize / 32; ++j) {
+      const uint4 query = queries[j];
 #pragma unroll
       for (int t = 0; t < kScoreTiles; ++t) {
-        const auto [first, second] = load_keys(locate(t, lane % 16, lane / 16 * 16), j);
-        ptx::mma<kInFloat16>(scores[t], first, queries[j].x, queries[j].y);
-        ptx::mma<kInFloat16>(scores[t], second, queries[j].z, queries[j].w);
+        const auto [first, second] = load_keys(locate(t, in_slice(lane % 16), lane / 16 * 16), j);
+        ptx::mma<kInFloat16>(scores[t], first, query.x, query.y);
+        ptx::mma<kInFloat16>(scores[t], second, query.z, query.w);
       }
     }
 
@@ -107,7 +130,7 @@ struct OnlineSoftmax {
       float new_max = running_max[h];
 #pragma unroll
       for (int i = 0; i < 2 * kScoreTiles; ++i) {
-        const bool counts = is_visible(8 * i + lane / 4, h);
+        const bool counts = 8 * i < Op::kSlicePositions && is_visible(8 * i + lane / 4, h);
         score(i) = counts ? to_score(score(i), key_scale) : ptx::minus_infinity();
         new_max = fmaxf(new_max, score(i));
       }
@@ -138,8 +161,8 @@ struct OnlineSoftmax {
     for (int t = 0; t < kScoreTiles; ++t) {
       const u32 b0 = ptx::movmatrix_transpose(narrow_pair(scores[t][0], scores[t][1]));
       const u32 b1 = ptx::movmatrix_transpose(narrow_pair(scores[t][2], scores[t][3]));
-      const char* values =
-          locate(t, lane / 16 * 8 + lane % 8, KvCache<Op>::kHeadBytes + lane / 8 % 2 * 16);
+      const char* values = locate(t, in_slice(lane / 16 * 8 + lane % 8),
+                                  KvCache<Op>::kHeadBytes + lane / 8 % 2 * 16);
 #pragma unroll
       for (int j = 0; j < kHeadSize / 32; ++j) {
         const auto [first, second] = load_values(values, j);

@@ -5,7 +5,8 @@
 //     down      output[row]    = residual + sigmoid(shared_gate) * shared
 //                                + scale * the weighted sum over i of input[row][i] * weight[e]^T
 //
-// Each product may have a bias, and the gate may be another SwiGLU (see `SwiGlu` in ir/specs.py).
+// Each product may have a bias, and the gate may be another SwiGLU or a GeGLU (see `SwiGlu` in
+// ir/specs.py). Each expert may have a factor, which multiplies its weight in the sum.
 //
 // A task's arguments are K and the norm's epsilon. gemm/shapes.cuh shows the tiling, and
 // moe/dispatch.cuh shows the items. An item's choices are the GEMM's M, so the rows that chose an
@@ -19,6 +20,7 @@
 #include "gemm/epilogue.cuh"
 #include "moe/dispatch.cuh"
 #include "moe/fragments.cuh"
+#include "ops/elementwise.cuh"
 #include "runtime/body.cuh"
 
 namespace mpk {
@@ -131,6 +133,7 @@ struct Experts {
 
   // These are the two factors of a SwiGLU. The clamps keep a NaN, which fminf would hide.
   static __device__ float gate_factor(float gate) {
+    if constexpr (Op::kIsGelu) return elementwise::gelu_tanh(gate);
     if constexpr (Op::kLimit != 0) gate = gate > Op::kLimit ? Op::kLimit : gate;
     return __fdividef(gate, 1 + __expf(-(Op::kAlpha * gate)));
   }
@@ -172,7 +175,9 @@ struct Experts {
     // Lane m holds the m-block's choice m.
     const bool has_choice = worker.lane < min(item.num_choices - first_m, BLOCK_M);
     const Choice choice = worker.choices()[has_choice ? first_m + worker.lane : 0];
-    const float scaled_weight = choice.weight * Op::scale(worker.body());
+    float scaled_weight = choice.weight * Op::scale(worker.body());
+    if constexpr (Op::kHasFactors)
+      scaled_weight *= ptx::widen(ptx::load(worker.operand(Op::factors, choice.expert)));
 #pragma unroll
     for (int i = 0; i < kWarpRows; ++i) {
       // Visit the choices of this warp's row i, in their order.

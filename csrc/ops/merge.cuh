@@ -13,7 +13,8 @@ namespace mpk {
 template <class Op>
 struct Merge : Body {
   static constexpr int kPerLane = Op::kHeadSize / 32;
-  static constexpr int kSplitsAtOnce = kPerLane > 4 ? 8 : 16;  // They share one trip to L2.
+  static constexpr int kSplitsAtOnce =
+      64 / (kPerLane > 4 ? kPerLane : 4);  // They share a trip to L2.
   static_assert(Op::kMaxSplits <= 32, "a lane holds each split's weight");
 
   static __device__ void run(Worker& worker) {

@@ -1,5 +1,5 @@
-// Norm computes output = residual + rms_norm(input). A warp takes a row, and each tile sums the
-// squares of the whole row.
+// Norm computes output = (residual + rms_norm(input)) * factor. A warp takes a row, and each tile
+// sums the squares of the whole row, or of its own group of columns.
 //
 // A norm that feeds a projection is usually fused into that GEMM instead. An untiled Norm makes the
 // final hidden states, beside lm_head and off the critical path.
@@ -25,9 +25,14 @@ struct Norm : Body {
 
   static __device__ void run(Worker& worker) {
     // Tiles start on multiples of 32 pairs, so a lane reads again only what it has itself polled.
-    const u32 begin = Op::kTiled ? worker.tile().begin / 2 : 0;
-    const u32 end = (Op::kTiled ? worker.tile().end : Op::kWidth) / 2;
+    // With groups, they count from their own group's first.
+    constexpr bool kIsTiled = Op::kTiled || Op::kGroups > 1;
+    const u32 begin = kIsTiled ? worker.tile().begin / 2 : 0;
+    const u32 end = (kIsTiled ? worker.tile().end : Op::kWidth) / 2;
+    const u32 group = Op::kGroups > 1 ? begin : 0;
     const u32* weight = reinterpret_cast<const u32*>(worker.operand(Op::weight));
+    float factor = 1;
+    if constexpr (Op::factor != kAbsent) factor = ptx::widen(ptx::load(worker.operand(Op::factor)));
     worker.await_inputs();
     for (u32 row = worker.warp; row < worker.rows(); row += kWorkerWarps) {
       const u32* input = pairs(worker, Op::input, row);
@@ -47,7 +52,7 @@ struct Norm : Body {
 #pragma unroll kPairsAtOnce
         for (u32 first = 0; first < Op::kWidth / 2; first += 32) {
           const bool exists = Op::kWidth % 64 == 0 || first + worker.lane < Op::kWidth / 2;
-          const u32 bits = exists ? ptx::load(input + first + worker.lane) : 0;
+          const u32 bits = exists ? ptx::load(input + group + first + worker.lane) : 0;
           const float2 x = ptx::widen_pair(bits);
           written.see(bits);
           squares += x.x * x.x + x.y * x.y;
@@ -59,7 +64,7 @@ struct Norm : Body {
       // Normalise the tile's columns, and add the residual with its remainder.
       worker.for_each_index(begin, end, [&](u32 pair) {
         const float2 x = ptx::widen_pair(ptx::load(input + pair));
-        float2 gain = ptx::widen_pair(ptx::load(weight + pair));
+        float2 gain = ptx::widen_pair(ptx::load(weight + (pair - group)));
         if constexpr (Op::kOffset != 0) gain = {gain.x + Op::kOffset, gain.y + Op::kOffset};
         u32* to = output + pair;
         float2 y = {x.x * scale * gain.x, x.y * scale * gain.y};
@@ -69,6 +74,7 @@ struct Norm : Body {
               ptx::widen_pair(load_addend<Op::residual_remainder>(worker, row, pair));
           y = {y.x + (high.x + low.x), y.y + (high.y + low.y)};
         }
+        if constexpr (Op::factor != kAbsent) y = {y.x * factor, y.y * factor};
         worker.write(to, ptx::narrow_pair(y.x, y.y));
         if constexpr (Op::remainder != kAbsent)
           worker.write(pairs(worker, Op::remainder, row) + pair,

@@ -6,7 +6,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from models import MIXTURES, SPLIT_FROM, is_clear, make_other, recording_routers
+from models import (
+    GEMMA4_EXPERTS,
+    MIXTURES,
+    SPLIT_FROM,
+    is_clear,
+    make_gemma4,
+    make_other,
+    recording_routers,
+    top_k_of,
+)
 from rig import Rig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
@@ -30,7 +39,7 @@ def assert_matches(model, pasts=(39, 0, 130, *range(20, 49)), **options):
         rig.start(pasts)
     layers = len(recorded) // len(pasts)
     by_row = [recorded[row * layers : (row + 1) * layers] for row in range(len(pasts))]
-    top_k = model.config.num_experts_per_tok
+    top_k = top_k_of(model.config)
     clear = [all(is_clear(x[-1], top_k, model.dtype) for x in row) for row in by_row]
     print(f"{clear.count(False)} of {len(clear)} rows are left out as near ties")
     outputs = rig.step()
@@ -42,6 +51,12 @@ def assert_matches(model, pasts=(39, 0, 130, *range(20, 49)), **options):
 @pytest.mark.parametrize("name", MIXTURES)
 def test_a_mixture_matches(device, name):
     assert_matches(make_other(name, device), (SPLIT_FROM + 9, 0, *range(20, 50)))
+
+
+@pytest.mark.emulated
+def test_gemma_4s_experts_match(device):
+    heads = {"head_dim": 64, "global_head_dim": 64, "attention_k_eq_v": False}
+    assert_matches(make_gemma4(device, **GEMMA4_EXPERTS, **heads), (0, *range(20, 32)))
 
 
 def test_experts_of_several_chunks_and_odd_sizes_match(device):
@@ -228,7 +243,7 @@ def test_each_weight_order_is_read_in_place_by_one_kernel(device, block, monkeyp
             gates, ups = (half.split(block, 1) for half in weight.chunk(2, 1))
             weight.copy_(torch.cat([x for pair in zip(ups, gates, strict=True) for x in pair], 1))
     order = GateOrder(up_first=True, block=block % 96)
-    monkeypatch.setattr("vllm_mpk.frontend.transformers.GateOrder", lambda: order)
+    monkeypatch.setattr("vllm_mpk.frontend.transformers.GateOrder", lambda block: order)
     usual, rig.decoder = rig.decoder, Rig(model).decoder
     assert torch.equal(rig.start([9, 30, 17]).step().logits, expected)
     assert len({kernel_source(x.executors[0].program, 8) for x in (usual, rig.decoder)}) == 1
@@ -269,7 +284,7 @@ class TestProgram:
             ({"num_experts": MAX_EXPERTS + 1}, "257 experts"),
             ({"num_experts_per_tok": MAX_TOP_K + 1}, "picks 13"),
             ({"moe_intermediate_size": 12}, "not multiples of 8"),
-            ({"hidden_act": "gelu_pytorch_tanh"}, "the activation GELU"),
+            ({"hidden_act": "gelu"}, "the activation GELU"),
         ],
     )
     def test_the_rest_is_declined_by_name(self, options, cause):

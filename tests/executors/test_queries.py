@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from cubins import decoder_on_demand
-from models import SPLIT_FROM, error_ratio, make_model, make_other
+from models import GEMMA4_EDGE, SPLIT_FROM, error_ratio, make_gemma4, make_model, make_other
 from rig import Rig, inputs_for
 from speculating import seeing_later_queries
 
@@ -148,6 +148,12 @@ SHAPES = {
 def test_other_shapes_match(device, shape):
     verifier = Verifier(Rig(make_model("qwen3", device, **SHAPES[shape])), 16)
     verifier.require_match([27, 1, SPLIT_FROM + 120], [16, 3, 11])
+
+
+@pytest.mark.emulated
+def test_wide_heads_and_shared_kv_match(device):
+    rig = Rig(make_gemma4(device, **GEMMA4_EDGE, head_dim=512))
+    Verifier(rig, 5).require_match([0, 6, 22, SPLIT_FROM + 9], [3, 5, 4, 2])
 
 
 def test_a_request_may_fill_the_step(device):

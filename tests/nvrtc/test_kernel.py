@@ -14,7 +14,15 @@ import triton
 from cubins import cached
 from cuda.bindings import nvrtc
 from harness.sharding import trace_shard
-from models import MIXTURES, OTHERS, make_model, make_other
+from models import (
+    GEMMA4_EDGE,
+    GEMMA4_EXPERTS,
+    MIXTURES,
+    OTHERS,
+    make_gemma4,
+    make_model,
+    make_other,
+)
 from rig import Rig
 from servers import SUPPORT
 from speculating import trace_round
@@ -119,6 +127,14 @@ def test_every_familys_operators_compile_without_spills(name, row_limit):
 @each_row_limit
 def test_experts_of_real_shapes_compile_without_spills(row_limit):
     assert_no_spills(program(real_shapes("qwen3-30b-a3b")), row_limit)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("options", "queries"), [(GEMMA4_EXPERTS, 1), (GEMMA4_EDGE, 4)])
+def test_gemma_4_compiles_without_spills(options, queries):
+    graph = trace_causal_lm(make_gemma4(dtype=torch.bfloat16, **options))
+    graph = replace(graph, max_queries=queries)
+    assert_no_spills(compile_program(graph, 132, True, Tuning()), MOST_ROWS)
 
 
 @pytest.mark.slow

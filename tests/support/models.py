@@ -93,6 +93,38 @@ MIXTURES = {
         "max_position_embeddings": 131072,  # Its YaRN asks for this.
     },
 }
+# Older releases of vLLM and transformers lack Gemma 4, so it is in neither table above.
+GEMMA4 = {
+    "hidden_size": 264,
+    "intermediate_size": 328,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 24,
+    "num_attention_heads": 6,
+    "head_dim": 256,
+    "num_key_value_heads": 2,
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+}
+GEMMA4_EDGE = {  # E2B and E4B have an embedding for each layer, and their last layers share KV.
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "attention_k_eq_v": False,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "hidden_size_per_layer_input": 72,
+    "vocab_size_per_layer_input": 1000,
+}
+GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 7,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 80,
+}
 
 
 @functools.cache
@@ -118,6 +150,25 @@ def make_biased_mixture(*args, **overrides):
     router = model.model.layers[0].mlp.gate
     bias = 0.1 * torch.randn(len(router.weight), generator=torch.Generator().manual_seed(1))
     router.e_score_correction_bias = bias.to(model.device)
+    return model
+
+
+def make_gemma4(*args, **overrides):
+    return seed_gemma4(make_model("gemma4_text", *args, **{**GEMMA4, **overrides}))
+
+
+def seed_gemma4(model):
+    """Its norms add nothing to their weights, and nothing else scales its scores."""
+    generator = torch.Generator().manual_seed(1)
+    for name, weight in (*model.named_parameters(), *model.named_buffers()):
+        values = 1 + 0.25 * torch.randn(weight.shape[-1:], generator=generator)
+        if name.endswith("q_norm.weight"):
+            values *= 1.5 * len(values) ** -0.5
+        elif name.endswith("router.scale"):
+            values *= len(values) ** 0.5
+        elif not ("norm" in name or name.endswith(("layer_scalar", "per_expert_scale"))):
+            continue
+        weight.copy_(values.bfloat16())
     return model
 
 
@@ -180,9 +231,13 @@ def recording_routers(model):
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():
-            if name.endswith((".mlp.gate", "moe.gate", ".mlp.router")):
+            if name.endswith((".mlp.gate", "moe.gate", ".mlp.router", ".router.proj")):
                 hooks.enter_context(module.register_forward_hook(record))
         yield recorded
+
+
+def top_k_of(config):
+    return getattr(config, "top_k_experts", None) or config.num_experts_per_tok
 
 
 def is_clear(logits, top_k, dtype):

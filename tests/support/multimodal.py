@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import transformers
 from engines import ON_GPU, logits_of, prompts
-from models import OTHERS, SMALL, error_ratio, unpatched
+from models import GEMMA4, OTHERS, SMALL, error_ratio, seed_gemma4, unpatched
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -32,6 +32,20 @@ CONFIGS = {
         "boi_token_index": START,
         "image_token_index": IMAGE,
         "eoi_token_index": END,
+    },
+    "gemma4": {
+        "text_config": {**_TEXT, **GEMMA4, "use_bidirectional_attention": "vision"},
+        "vision_config": {
+            **_VIT,
+            "num_key_value_heads": 2,
+            "head_dim": 16,
+            "position_embedding_size": 128,
+            "default_output_length": 70,
+        },
+        "boi_token_id": START,
+        "image_token_id": IMAGE,
+        "eoi_token_id": END,
+        "video_token_id": VIDEO,
     },
     "mistral3": {
         "text_config": {**_TEXT, "model_type": "mistral", "sliding_window": None},
@@ -78,6 +92,8 @@ def save_multimodal(family, folder, words=START):
         else:
             values = 0.2 * values + (0 if "bias" in name or family == "gemma3" else 1.2)
         weight.copy_(values.bfloat16())
+    if family == "gemma4":
+        seed_gemma4(model.model.language_model)
     model.lm_head.weight[words:] = 0
     model.save_pretrained(folder)
     if family == "gemma3":  # vLLM knows its tower only by the names in the published checkpoints.
@@ -106,6 +122,17 @@ def _processor(family):
         images = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
         tokenizer = _tokenizer(marks | newlines, **names)
         return transformers.Gemma3Processor(images, tokenizer, image_seq_length=16)
+    if family == "gemma4":
+        marks = {START: "<|image>", IMAGE: "<|image|>", END: "<image|>", VIDEO: "<|video|>"}
+        names = {"boi_token": marks[START], "image_token": marks[IMAGE], "eoi_token": marks[END]}
+        names |= dict.fromkeys(("audio_token", "boa_token", "eoa_token"), "<|audio|>")
+        sizes = {"patch_size": 4, "max_soft_tokens": 70}
+        return transformers.Gemma4Processor(
+            transformers.Gemma4AudioFeatureExtractor(),
+            transformers.Gemma4ImageProcessor(**sizes),
+            _tokenizer(marks | {BREAK: "<|audio|>"}, **names),
+            transformers.Gemma4VideoProcessor(**sizes),
+        )
     if family == "mistral3":
         tokenizer = _tokenizer({IMAGE: "[IMG]", BREAK: "[IMG_BREAK]", END: "[IMG_END]"})
         images = transformers.PixtralImageProcessor(size={"longest_edge": 64}, patch_size=4)
@@ -125,7 +152,8 @@ def image_prompt(family, before, sizes, after, seed=0):
     """Has so many words before its images, which have these heights and widths, and after each."""
     from PIL import Image  # Only vLLM brings it.
 
-    mark = {"gemma3": [START], "mistral3": [IMAGE]}.get(family, [START, IMAGE, END])
+    marks = {"gemma3": [START], "gemma4": [IMAGE], "mistral3": [IMAGE]}
+    mark = marks.get(family, [START, IMAGE, END])
     tokens, *texts = prompts(before, *[after] * len(sizes), seed=seed)
     for text in texts:
         tokens += mark + text
@@ -144,7 +172,8 @@ def exact_logits(path, inputs, requests):
         media = {}
         if images := prompt["multi_modal_data"].get("image"):
             media = dict(process(images, return_tensors="pt"))
-            media.pop("num_crops", None)
+            for count in ("num_crops", "num_soft_tokens_per_image"):
+                media.pop(count, None)
             if config.model_type != "mistral3":
                 name = "token_type_ids" if config.model_type == "gemma3" else "mm_token_type_ids"
                 media[name] = (tokens == IMAGE).int()

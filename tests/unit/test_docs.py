@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 def test_the_support_table_lists_what_is_tested():
     page = (ROOT / "docs/models.md").read_text()
     assert set(re.findall(r"^\| .* \| `(\w+)` \|", page, re.MULTILINE)) == {
-        name.split()[0] for name in [*FAMILIES, *OTHERS, *MIXTURES, *MULTIMODAL]
+        name.split()[0] for name in [*FAMILIES, *OTHERS, *MIXTURES, *MULTIMODAL, "gemma4_text"]
     }
     (sizes,) = re.findall(r"^\| Head size \| (.*) \|", page, re.MULTILINE)
     assert tuple(map(int, re.findall(r"\d+", sizes))) == HEAD_SIZES

@@ -44,7 +44,7 @@ def test_an_architecture_that_no_code_names_matches():
     [
         ("llama", {"hidden_act": "relu"}, "unknown operator: aten.relu"),
         ("llama", {"head_dim": 80}, "head size 80"),
-        ("llama", {"head_dim": 512}, "head size 512"),
+        ("llama", {"head_dim": 384}, "head size 384"),
         ("llama", {"intermediate_size": 100}, "100 input features"),
         ("llama", {"dtype": torch.float64}, "float64"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),

@@ -93,7 +93,8 @@ def test_a_misspelt_operand_is_an_error():
         (
             MoESpec(name="it"),
             experts.require_supported,
-            {"name", "top_k", "renormalize", "gate_order", "swiglu", "is_transposed", "top_groups"},
+            {"name", "top_k", "renormalize", "gate_order", "swiglu", "is_transposed", "top_groups"}
+            | {"expert_factors"},
         ),
     ],
     ids=["attention", "experts"],

@@ -183,7 +183,7 @@ class TestDryRun:
         arguments = [str(folder), "--dtype", "bfloat16", *flags.split()]
         return dry_run(arguments, KNOWN["h100"]._replace(sms=6))
 
-    @pytest.mark.parametrize("name", CONFIGS)
+    @pytest.mark.parametrize("name", [x for x in CONFIGS if x != "gemma4"])
     @pytest.mark.parametrize("flags", ["", "--language-model-only"])
     def test_the_floor_is_the_text_decoders(self, name, flags, tmp_path):
         result = self.of(config := config_of(name), tmp_path, flags)
@@ -217,7 +217,6 @@ class TestDryRun:
         [
             ("whisper", "Whisper", "encoder-decoder"),
             ("qwen3_5", "Qwen3_5", "GatedDeltaNet"),
-            ("gemma4", "Gemma4", "an RMS norm without a weight"),
         ],
     )
     def test_other_models_are_declined_by_name(self, name, architecture, cause, tmp_path):

@@ -17,6 +17,8 @@ from vllm_mpk.ops.attention import attention
 from vllm_mpk.ops.experts import require_supported, run_experts
 
 _IMPLEMENTATION = "vllm_mpk_trace"
+_SILU = ("SiLU", "SiLUActivation")
+_OWNER = "vllm_mpk_layer"
 _CLAMPED = "vllm_mpk_clamped_swiglu"
 
 
@@ -32,7 +34,8 @@ def _attention_forward(
     window = options.get("sliding_window") or 0
     spec = AttentionSpec(
         name=f"attention layer {module.layer_idx}",
-        layer=str(module.layer_idx),
+        # A layer that shares an earlier one's KV cache is given that one's very tensors.
+        layer=vars(key).setdefault(_OWNER, str(module.layer_idx)),
         scale=scaling,
         window=window,
         soft_cap=options.get("softcap") or 0.0,
@@ -62,12 +65,13 @@ def _experts_forward(
 ) -> torch.Tensor:
     activation = type(getattr(module, "act_fn", None)).__name__
     clamped = getattr(module, _CLAMPED, None)
+    is_gelu = activation == "GELUTanh"
     has_own_gate = type(module)._apply_gate is not moe._default_apply_gate
     spec = MoESpec(
         name=type(module).__name__,
         gate_order=GateOrder(block=0 if module.is_concatenated else 1),
-        swiglu=clamped or SwiGlu(),
-        activation="silu" if clamped or activation in ("SiLU", "SiLUActivation") else activation,
+        swiglu=clamped or SwiGlu(is_gelu=is_gelu),
+        activation="silu" if clamped or is_gelu or activation in _SILU else activation,
         is_gated=module.has_gate,
         is_transposed=module.is_transposed,
         has_modified_gate=has_own_gate and not clamped,

@@ -232,6 +232,13 @@ class Graph:
         return self.max_queries > 1 or len({layer.window for layer in self.attentions}) > 1
 
     @cached_property
+    def has_own_block_sizes(self) -> bool:
+        """An engine may even out two windows' pages, by giving narrower layers longer blocks."""
+        layers = self.attentions
+        widths = {x.kv_elements(1) * self.kv_dtype(x.layer).itemsize for x in layers}
+        return len(widths) > 1 and len({x.window for x in layers}) > 1
+
+    @cached_property
     def mixtures(self) -> list[MixtureShape]:
         return [shape for node in self.nodes if (shape := node.mixture)]
 

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
     name: str  # A refusal calls the layer this.
-    layer: str  # The engine binds the layer's KV cache by this name.
+    layer: str  # The engine binds the layer's KV cache by this name. Several may share one.
     scale: float  # It multiplies each product of a query and a key.
     window: int = 0  # A token sees this many positions, its own among them, or all if this is 0.
     soft_cap: float = 0.0  # Unless this is 0, a score becomes cap * tanh(score / cap).
@@ -32,7 +32,7 @@ class AttentionSpec:
     sinks: torch.Tensor | None = None
     has_temperature: bool = False  # Queries are scaled by their position.
     has_dropout: bool = False
-    shares_kv: bool = False  # It reads another layer's KV cache.
+    shares_kv: bool = False  # It reads a KV cache whose new keys and values it is not given.
     # These are options that only this engine has, by name. The layer uses those that are true.
     engine_options: Mapping[str, object] = field(default_factory=dict)
 
@@ -75,8 +75,11 @@ class SwiGlu(NamedTuple):
     alpha: float = 1.0
     beta: float = 0.0
     limit: float = 0.0  # Unless this is 0, it first caps the gate, and clamps up on both sides.
+    is_gelu: bool = False  # It is a GeGLU instead: up * the gate's GELU, in its tanh approximation.
 
     def __call__(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        if self.is_gelu:
+            return gelu(gate, approximate="tanh") * up
         if self.limit:
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         return silu(self.alpha * gate) / self.alpha * (up + self.beta)
@@ -94,6 +97,7 @@ class MoESpec:
     renormalize: bool = False  # A token's weights sum to 1.
     score_factor: float = 1.0  # The adapter multiplies the experts' sum by it.
     score_bias: torch.Tensor | None = None  # It counts in the choice, but not in the weights.
+    expert_factors: torch.Tensor | None = None  # Last, each weight is multiplied by its expert's.
     groups: int = 1  # The experts form this many groups, of which a token first picks `top_groups`.
     top_groups: int = 1
     has_custom_routing: bool = False
@@ -101,7 +105,7 @@ class MoESpec:
 
     # These describe the experts.
     gate_order: GateOrder = GateOrder()  # noqa: RUF009 (it is immutable)
-    activation: str = "silu"
+    activation: str = "silu"  # An adapter leaves this as it is if `swiglu` describes the gate.
     swiglu: SwiGlu = SwiGlu()  # noqa: RUF009 (it is immutable)
     is_gated: bool = True
     is_transposed: bool = False  # The weights are [experts, inputs, outputs].

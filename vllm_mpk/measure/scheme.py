@@ -13,6 +13,7 @@ from vllm_mpk.ir.fp4 import MXFP4, NVFP4
 from vllm_mpk.ir.int4 import Int4, Machete
 
 _EVERY_MODULE = ".*"
+_ROUTERS = ("gate", "router", "router.proj")
 _MODELOPT_FORMATS = {
     **dict.fromkeys(["FP8", "FP8_PER_CHANNEL_PER_TOKEN"], FP8_ROWS),
     **dict.fromkeys(["FP8_PB_WO", "FP8_BLOCK_SCALES"], FP8_BLOCKS),
@@ -59,12 +60,13 @@ class Scheme(NamedTuple):
     def format_of(self, weight: str) -> Form | None:
         """Takes a weight's path in transformers. Routers and the LM head keep their 16 bits."""
         module = weight.rpartition(".")[0]
-        if module == "lm_head" or module.endswith(("gate", "router")):
+        if module == "lm_head" or module.endswith(_ROUTERS):
             return None
         names = [module]
         if module.endswith(".experts"):  # A checkpoint names each expert's projections.
             layer = module.rsplit(".", 2)[0]
             names += [f"{module}.0.gate_proj", f"{layer}.block_sparse_moe.experts.0.w1"]
+        names += [x.replace("model.", "model.language_model.", 1) for x in names]  # if multimodal
         matches = (x for pattern, x in self.rules for name in names if re.fullmatch(pattern, name))
         return next(matches, None)
 

@@ -63,10 +63,11 @@ def random_model(
     """
     config = AutoConfig.from_pretrained(name, **overrides)
     settings = getattr(config, "quantization_config", None) or _modelopt_settings(name)
+    dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
+    config = config.get_text_config()  # Of a multimodal checkpoint, only this decodes.
     if settings or quantization:
         config.quantization_config = settings or ONLINE[str(quantization)]
     scheme = _scheme_of(config)
-    dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 

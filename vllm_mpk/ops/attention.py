@@ -16,14 +16,20 @@ from vllm_mpk.ir.specs import AttentionSpec
 from vllm_mpk.ir.values import Elements, shape_of, vector
 from vllm_mpk.ops.body import EngineTensor, Operator, Regions, Row, Tensors, Tile, ceil_div
 from vllm_mpk.ops.gather import peel_gather
-from vllm_mpk.ops.norm import norm_fields, peel_norm, rms_norm
+from vllm_mpk.ops.norm import (
+    find_unweighted_norm,
+    norm_fields,
+    peel_norm,
+    peel_unweighted_norm,
+    rms_norm,
+)
 from vllm_mpk.ops.position_scale import peel_position_scale, position_scale
 from vllm_mpk.ops.registry import Context, lowering, rule
 from vllm_mpk.ops.rotary import peel_rope
 from vllm_mpk.ops.splits import SplitBody, head_columns
 from vllm_mpk.targets.target import SCRATCH_BYTES
 
-HEAD_SIZES = (64, 96, 128, 256)
+HEAD_SIZES = (64, 96, 128, 256, 512)
 BLOCK_QUERIES = 8  # One MMA takes this many queries.
 MAX_OUTPUTS = 32 * 128  # A warp's registers hold the outputs of 32 queries of 128 columns.
 
@@ -37,6 +43,7 @@ class Attend(Node):
     head_size: int
     spec: AttentionSpec
     sinks: Weight | None  # They have moved here from the spec, since a node holds no tensor.
+    appends: bool  # Otherwise an earlier layer has, which was given the same cache, key and value.
 
     @property
     def attention(self) -> AttentionShape:
@@ -103,10 +110,14 @@ def _attention(
 def attend(builder: Builder, query: Any, key: Any, value: Any, spec: AttentionSpec) -> Attend:
     """An engine whose attention is opaque already calls this from its own rule."""
     require_supported(spec)
+    value = find_unweighted_norm(builder, value) or value
     q, k, v = (builder.token_major(x).columns for x in (query, key, value))
     if k.size != v.size:
         raise UnsupportedError(f"{spec.name} has keys and values of different sizes")
     head_size, sinks = shape_of(query)[-1], None
+    owner = builder.shared.setdefault((Attend, spec.layer, k, v), spec)
+    if owner is not spec and (owner.window != spec.window or spec.sinks is not None):
+        raise UnsupportedError(f"{spec.name} shares a KV cache, but has another window or sinks")
     if spec.sinks is not None:
         sinks = Weight(f"{spec.layer}:sinks", 0, q.size // head_size)
         if spec.sinks.shape != (sinks.size,):
@@ -114,7 +125,8 @@ def attend(builder: Builder, query: Any, key: Any, value: Any, spec: AttentionSp
                 f"{spec.name} has sinks of shape {list(spec.sinks.shape)} for {sinks.size} heads"
             )
         builder.weights[sinks.name] = spec.sinks.detach().as_subclass(torch.Tensor)
-    return builder.add(Attend(q.size, q, k, v, head_size, replace(spec, sinks=None), sinks))
+    fields = head_size, replace(spec, sinks=None), sinks, owner is spec
+    return builder.add(Attend(q.size, q, k, v, *fields))
 
 
 @lowering(Attend)
@@ -131,6 +143,7 @@ def _lower(node: Attend, context: Context) -> Operator:
     else:
         query_norm = key_norm = None
     query, query_pitch = peel_gather(query, size)
+    value, value_epsilon = peel_unweighted_norm(node.value, size)
     key_scale, value_scale = context.graph.kv_scales.get(spec.layer, (None, None))
     body = Attention(
         heads=node.width // size,
@@ -147,13 +160,17 @@ def _lower(node: Attend, context: Context) -> Operator:
         max_queries=context.graph.max_queries,
         sees_later_queries=spec.sees_later_queries,
         has_sinks=node.sinks is not None,
+        appends=node.appends,
+        norms_values=value_epsilon is not None,
+        value_epsilon=value_epsilon or 0.0,
+        has_own_block_size=context.graph.has_own_block_sizes,
         **norm_fields(query_norm),
     )
     has_own_blocks = context.graph.has_own_block_tables
     return body.on(
         query=query,
         key=key,
-        value=node.value,
+        value=value,
         query_norm=query_norm.weight if query_norm else None,
         key_norm=key_norm.weight if key_norm else None,
         rotary=angles.whole if angles else None,
@@ -187,6 +204,10 @@ class Attention(SplitBody):
     has_sinks: bool = False
     query_pitch: int = 0  # The queries of two heads are this far apart, or side by side if it is 0.
     gate_pitch: int = 0  # Unless this is 0, the sigmoid of a gate multiplies each result.
+    appends: bool = True
+    norms_values: bool = False  # That RMS norm has no weight.
+    value_epsilon: float = 0.0
+    has_own_block_size: bool = False  # Its table then has a third axis, with that stride.
 
     polls = pooled = True
     strided = ("key_scale", "value_scale", "block_table", "sinks")
@@ -271,7 +292,7 @@ class Attention(SplitBody):
             if split == 0 and self.has_sinks:  # A sink counts once, however many splits there are.
                 with_sink = log_sum.logaddexp(tensors["sinks"][tile.begin : tile.end].float())
                 output, log_sum = output * (log_sum - with_sink).exp()[:, None], with_sink
-            if split == 0 and row.slot >= 0 and tile.begin % self.group_size == 0:
+            if self.appends and split == 0 and row.slot >= 0 and tile.begin % self.group_size == 0:
                 self.append(tile.begin // self.group_size, index, row, tensors)
             if self.gate_pitch:  # The merge is linear, so each split may be gated on its own.
                 gates = tensors["gate"][index].unfold(0, self.head_size, self.gate_pitch)
@@ -308,10 +329,10 @@ class Attention(SplitBody):
 
     def _new_kv(self, kv_head: int, index: int, tensors: Tensors) -> list[torch.Tensor]:
         """Returns a row's key and value, as the cache stores them."""
-        pair = {
-            "key_scale": self._heads("key", index, tensors)[kv_head],
-            "value_scale": tensors["value"][index].view(-1, self.head_size)[kv_head],
-        }
+        value = tensors["value"][index].view(-1, self.head_size)[kv_head]
+        if self.norms_values:
+            value = torch.rms_norm(value.float(), value.shape, eps=self.value_epsilon).to(value)
+        pair = {"key_scale": self._heads("key", index, tensors)[kv_head], "value_scale": value}
         return [
             to_fp8(x.float() / tensors[scale][kv_head]) if scale in tensors else x
             for scale, x in pair.items()
@@ -321,7 +342,8 @@ class Attention(SplitBody):
         keys, values = tensors["key_cache"], tensors["value_cache"]
         block, offset = divmod(row.slot, block_size := keys.shape[2])
         if "block_table" in tensors:
-            block = int(_blocks(row, tensors)[row.past // block_size])
+            page, offset = divmod(row.past, block_size)
+            block = int(_blocks(row, tensors)[page])
         slot = block, kv_head, offset
         keys[slot], values[slot] = self._new_kv(kv_head, index, tensors)
 
@@ -341,4 +363,6 @@ class Attention(SplitBody):
 
 
 def _blocks(row: Row, tensors: Tensors) -> torch.Tensor:
-    return tensors["block_table"][row.request].long() if "block_table" in tensors else row.blocks
+    if "block_table" not in tensors:
+        return row.blocks
+    return tensors["block_table"][row.request].flatten().long()

@@ -252,12 +252,14 @@ def residual_regions(tile: Tile) -> Regions:
     return dict.fromkeys(("residual", "residual_remainder"), range(tile.begin, tile.end))
 
 
-def store_with_residual(tensors: Tensors, span: slice, y: torch.Tensor) -> None:
-    """Adds any residual to these float32 columns, and stores the sum and what rounding dropped."""
+def store_with_residual(
+    tensors: Tensors, span: slice, y: torch.Tensor, factor: torch.Tensor | float = 1.0
+) -> None:
+    """Adds any residual to float32 columns, and stores `factor` times that, with its remainder."""
     for name in ("residual", "residual_remainder"):
         if name in tensors:
             y = y + tensors[name][:, span]
-    tensors["output"][:, span] = y
+    tensors["output"][:, span] = y = y * factor
     if "remainder" in tensors:
         tensors["remainder"][:, span] = y - tensors["output"][:, span]
 

@@ -49,6 +49,7 @@ class GatedExperts(Node):
     swiglu: SwiGlu
     gate_bias: Weight | None
     up_bias: Weight | None
+    factors: Weight | None  # Each expert has one, for its weight in the mixture.
 
     @property
     def inner(self) -> int:
@@ -105,7 +106,9 @@ def choose_experts(logits: torch.Tensor, spec: MoESpec) -> tuple[torch.Tensor, t
         logits = mask_unchosen(logits, spec.score_bias, spec.top_k, spec.groups, spec.top_groups)
     scores = logits.float().sigmoid() if spec.scoring == "sigmoid" else logits.float().softmax(-1)
     weights, ids = scores.topk(spec.top_k)
-    return weights / weights.sum(-1, keepdim=True) if spec.renormalize else weights, ids
+    if spec.renormalize:
+        weights = weights / weights.sum(-1, keepdim=True)
+    return weights if spec.expert_factors is None else weights * spec.expert_factors[ids], ids
 
 
 def run_experts(
@@ -122,7 +125,7 @@ def run_experts(
     Both matrices have a bias, as [experts, outputs], or neither has.
     """
     require_supported(spec)
-    forms = list(spec.swiglu), spec.is_transposed, *spec.gate_order
+    forms = list(map(float, spec.swiglu)), spec.is_transposed, *spec.gate_order
     return _opaque(x, ids, weights, gate_up, down, list(biases), *forms)
 
 
@@ -148,12 +151,17 @@ def _opaque(
         first_bias, last_bias = [bias[expert] for bias in biases] or (None, None)
         both = linear(x[rows], gate_up[expert], first_bias)
         gate, up = (half.flatten(1) for half in GateOrder(up_first, block).split(both))
-        output = linear(SwiGlu(*swiglu)(gate, up), down[expert], last_bias)
+        output = linear(_swiglu_of(swiglu)(gate, up), down[expert], last_bias)
         result[rows] += (weights[rows, places, None] * output).to(x.dtype)
     return result
 
 
 _opaque.register_fake(lambda x, *_: x.new_empty(x.shape))
+
+
+def _swiglu_of(numbers: Sequence[float]) -> SwiGlu:
+    alpha, beta, limit, is_gelu = numbers
+    return SwiGlu(alpha, beta, limit, bool(is_gelu))
 
 
 @rule("vllm_mpk.experts")
@@ -189,7 +197,7 @@ def _experts(
     gate = _select(builder, both, "gate", lambda x: gate_order.split(x)[0])
     up = _select(builder, both, "up", lambda x: gate_order.split(x)[1])
     gate_bias, up_bias, bias = _biases(builder, biases, shapes, gate_order)
-    fields = gate, up, SwiGlu(*swiglu), gate_bias, up_bias
+    fields = gate, up, _swiglu_of(swiglu), gate_bias, up_bias, routed.factors
     gated = builder.add(GatedExperts(router.top_k * inner, source, logits, router, *fields))
     weight = _select(builder, last, "runs", lambda x: x[:, None])
     mixture = builder.add(Mixture(source.size, gated, weight, bias))
@@ -248,7 +256,8 @@ def _parts(weight: Weight, prefix: str = "") -> dict[str, Weight]:
 
 def _epilogue(node: GatedExperts) -> dict[str, Any]:
     """Both halves of a mixture get these fields, so that they share their code."""
-    return {"swiglu": node.swiglu, "has_biases": node.gate_bias is not None}
+    has_biases, has_factors = node.gate_bias is not None, node.factors is not None
+    return {"swiglu": node.swiglu, "has_biases": has_biases, "has_factors": has_factors}
 
 
 @lowering(GatedExperts)
@@ -284,6 +293,7 @@ def lower_mixture(x: Columns, residual: Columns | None, context: Context) -> Ope
             logits=gated.logits,
             **_parts(node.weight),
             **({"bias": node.bias} if body.has_biases else {}),
+            **({"factors": gated.factors} if body.has_factors else {}),
             shared=shared,
             shared_gate=shared_gate,
             residual=residual,
@@ -316,6 +326,7 @@ class Experts(Gemm):
     scale: float = 1.0
     swiglu: SwiGlu = SwiGlu()  # noqa: RUF009 (it is immutable)
     has_biases: bool = False
+    has_factors: bool = False
 
     strided = (*Gemm.strided, *_BIASES)
     has_parts = takes_all_sms = True
@@ -339,20 +350,22 @@ class Experts(Gemm):
     def operands(self) -> tuple[str, ...]:
         others = "shared", "shared_gate", "output", "guess", *RESIDUAL_OPERANDS
         biases = _BIASES if self.has_biases else ()  # Their slots would cost every task.
-        return "input", "norm", "logits", *self.matrix_operands, *others, *biases
+        factors = ("factors",) if self.has_factors else ()
+        return "input", "norm", "logits", *self.matrix_operands, *others, *biases, *factors
 
     @property
     def k(self) -> int:
         return self.width if self.gated else self.inner
 
     def code_key(self) -> Hashable:
-        return self.format, self.router, self.inner, self.swiglu, self.has_biases
+        return self.format, self.router, self.inner, self.swiglu, self.has_biases, self.has_factors
 
     def constants(self) -> dict[str, float]:
         return {
             **asdict(self.router),
             **self.swiglu._asdict(),
             "has_biases": self.has_biases,
+            "has_factors": self.has_factors,
             "inner": self.inner,
             "whole_k_blocks": self.k % BLOCK_K == 0,
         }
@@ -392,7 +405,8 @@ class Experts(Gemm):
         }
 
     def weight_rows(self, tile: Tile) -> dict[str, range]:
-        return dict.fromkeys((*self.matrix_operands, *_BIASES), range(self.router.experts))
+        by_expert = *self.matrix_operands, *_BIASES, "factors"
+        return dict.fromkeys(by_expert, range(self.router.experts))
 
     def experts_counted(self, tile: Tile, rows: list[Row], tensors: Tensors) -> int:
         return len(self._route(rows, tensors["logits"])) if self.gated and not tile.part else 0
@@ -446,8 +460,9 @@ class Experts(Gemm):
             total += share * tensors["shared"][:, span]
         for expert, choices in chosen.items():
             matrix, bias = (read("", expert, span, tensors) for read in (self._rows, self._bias))
+            scale = self.scale * (float(tensors["factors"][expert]) if self.has_factors else 1)
             for row, place, weight in choices:
-                total[row] += self.scale * weight * (matrix @ x[row, place].float() + bias)
+                total[row] += scale * weight * (matrix @ x[row, place].float() + bias)
         store_with_residual(tensors, span, total)
 
     def _bias(self, prefix: str, expert: int, span: slice, tensors: Tensors) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Projections: a GEMM of the batch's rows with a streamed weight, and what folds into it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -57,7 +57,19 @@ def lower_projection(x: Columns, residual: Columns | None, context: Context) -> 
     outputs, scale, soft_cap = peel_scale(x)
     if not _is_cut_between_scales(outputs):
         return None
+    outputs, input_scale = _peel_input_scale(outputs)
+    scale *= input_scale
     return _linear(context, outputs, residual=residual, scale=scale, soft_cap=soft_cap)
+
+
+def _peel_input_scale(outputs: Columns) -> tuple[Columns, float]:
+    """A constant between a norm and a projection may as well follow it, unless there is a bias."""
+    node = outputs.node
+    assert isinstance(node, Project)
+    x, scale, soft_cap = peel_scale(node.input)
+    if node.bias or soft_cap or not peel_norm(x, x.size)[1]:
+        return outputs, 1.0
+    return replace(outputs, node=replace(node, input=x)), scale
 
 
 @lowering(Gated)

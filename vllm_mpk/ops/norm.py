@@ -9,7 +9,16 @@ import torch
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.builder import Builder
 from vllm_mpk.ir.graph import Columns, Node, Weight
-from vllm_mpk.ir.values import Apply, Elements, Intermediate, commuted, describe, vector
+from vllm_mpk.ir.values import (
+    Apply,
+    Elements,
+    Expression,
+    Intermediate,
+    commuted,
+    describe,
+    shape_of,
+    vector,
+)
 from vllm_mpk.ops.body import (
     RESIDUAL_OPERANDS,
     Body,
@@ -22,8 +31,9 @@ from vllm_mpk.ops.body import (
     residual_regions,
     store_with_residual,
 )
+from vllm_mpk.ops.elementwise import Scale
 from vllm_mpk.ops.gather import gathered
-from vllm_mpk.ops.registry import Context, pattern, residual_lowering, rule
+from vllm_mpk.ops.registry import Context, lowering, pattern, residual_lowering, rule
 
 
 class Normalize(Node):
@@ -32,6 +42,14 @@ class Normalize(Node):
     input: Columns
     weight: Weight
     offset: float
+    epsilon: float
+
+
+class UnweightedNorm(Node):
+    """The RMS norm of each group of columns. Only attention takes it in, on its values."""
+
+    input: Columns
+    group: int
     epsilon: float
 
 
@@ -49,6 +67,15 @@ def normalize(builder: Builder, x: Any, weight: Any, epsilon: float) -> Elements
         raise UnsupportedError(f"unknown operator: {gains.name} normalises scattered columns")
     node = Normalize(source.columns.size, source.columns, gains, offset, epsilon)
     return builder.add_like(source, node)
+
+
+def normalize_unweighted(builder: Builder, x: Any, epsilon: float) -> Elements:
+    source = builder.activation(x)
+    if not source.has_groups_on_last_axis():
+        raise UnsupportedError(f"unknown operator: a norm of scattered columns of {describe(x)}")
+    fields = source.columns, source.shape[-1], epsilon
+    node = builder.add_once((UnweightedNorm, *fields), UnweightedNorm(source.columns.size, *fields))
+    return Elements.at(node, source.index)
 
 
 def _gain(value: Any) -> tuple[Weight, float]:
@@ -73,15 +100,32 @@ def _mean(builder: Builder, x: Any, dims: Sequence[int] = (), keepdim: bool = Fa
 
 @pattern()
 def _rms_norm(builder: Builder, expression: Apply) -> Elements | None:
-    """Matches weight * (x * rsqrt(mean(x ** 2) + epsilon))."""
     for weight, scaled in commuted("mul", expression):
-        for x, scale in commuted("mul", scaled):
-            match scale:
-                case Apply("rsqrt", (Apply("add", (Elements() as mean, float() as epsilon)),)):
-                    if source := builder.find_activation(gathered(builder, x)):
-                        group = _gain(weight)[0].size
+        if found := _divided_by_rms(builder, scaled):
+            x, group, epsilon = found
+            if group == _gain(weight)[0].size:
+                return normalize(builder, x, weight, epsilon)
+    return None
+
+
+def find_unweighted_norm(builder: Builder, value: Any) -> Elements | None:
+    """This is no pattern, since a weight may yet follow. Only the norm's reader knows."""
+    if (found := _divided_by_rms(builder, value)) and found[1] == shape_of(value)[-1]:
+        return normalize_unweighted(builder, found[0], found[2])
+    return None
+
+
+def _divided_by_rms(builder: Builder, value: Any) -> tuple[Expression, int, float] | None:
+    """Matches x * rsqrt(mean(x ** 2) + epsilon). Returns x, the mean's group and epsilon."""
+    for x, scale in commuted("mul", value):
+        match scale:
+            case Apply("rsqrt", (total,)) | Apply("pow", (total, -0.5)):
+                match total:
+                    case Apply("add", (Elements(MeanSquare(_, group)) as mean, float() as epsilon)):
+                        if not (source := builder.find_activation(gathered(builder, x))):
+                            continue
                         if mean.are(MeanSquare(source.columns, group), source.index // group):
-                            return normalize(builder, x, weight, epsilon)
+                            return x, group, epsilon
     return None
 
 
@@ -92,6 +136,13 @@ def peel_norm(x: Columns, group: int) -> tuple[Columns, Normalize | None]:
     return x, None
 
 
+def peel_unweighted_norm(x: Columns, group: int) -> tuple[Columns, float | None]:
+    """If `x` is such a norm of groups of this size, returns its input and its epsilon."""
+    if isinstance(norm := x.node, UnweightedNorm) and x.is_whole and norm.group == group:
+        return norm.input, norm.epsilon
+    return x, None
+
+
 def norm_fields(norm: Normalize | None) -> dict[str, Any]:
     """Returns the fields of a body that folds this norm in."""
     return {"norm_offset": norm.offset, "epsilon": norm.epsilon} if norm else {}
@@ -99,36 +150,59 @@ def norm_fields(norm: Normalize | None) -> dict[str, Any]:
 
 @residual_lowering()
 def _lower(x: Columns, residual: Columns | None, context: Context) -> Operator | None:
-    if not (norm := peel_norm(x, x.size)[1]):
+    if not (isinstance(norm := x.node, Normalize) and x.is_whole):
         return None
-    graph = context.graph
+    graph, groups = context.graph, x.size // norm.weight.size
+    if groups > 1 and norm.weight.size % 8:
+        return None
     is_beside_head = norm is graph.hidden.node and graph.logits.size > 0
-    body = Norm(x.size, norm.offset, norm.epsilon, tiled=not is_beside_head)
+    body = Norm(norm.weight.size, norm.offset, norm.epsilon, not is_beside_head, groups)
     return body.on(input=norm.input, weight=norm.weight, residual=residual)
+
+
+@lowering(Scale)
+def _lower_scaled_sum(node: Scale, context: Context) -> Operator | None:
+    """Takes (residual + norm) * a weight of one element, with which Gemma 4 ends a layer."""
+    factor, graph = node.factor, context.graph
+    if not isinstance(factor, Weight) or graph.weights[factor.name].dtype != graph.dtype:
+        return None
+    for x, residual in node.input.node.as_sums() if node.input.is_whole else []:
+        if residual and (norm := _lower(x, residual, context)):
+            return norm.body.on(**norm.operands, factor=factor)
+    return None
 
 
 @dataclass(frozen=True)
 class Norm(Body):
-    """An RMS norm that no projection takes in, plus an optional residual."""
+    """An RMS norm that no projection takes in, plus any residual, and then times any factor."""
 
     width: int
     offset: float
     epsilon: float
     tiled: bool  # It is spread over the SMs, unless it runs beside the LM head.
+    groups: int = 1  # A row has this many of `width` columns each. If several, each is a tile.
 
-    operands = ("input", "weight", "output", *RESIDUAL_OPERANDS)
+    operands = ("input", "weight", "output", *RESIDUAL_OPERANDS, "factor")
     polls = True
 
     def tiles(self, sms: int) -> list[Tile]:
+        if self.groups > 1:
+            return cut(self.groups * self.width, self.width, self.groups)
         return cut(self.width, 64, sms if self.tiled else 1)
 
     def reads(self, tile: Tile) -> Regions:
-        return {"input": range(self.width), **residual_regions(tile)}
+        return {"input": self._group_of(tile), **residual_regions(tile)}
 
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
-        span = slice(tile.begin, tile.end)
-        y = rms_norm(tensors["input"], tensors["weight"], self.offset, self.epsilon)[:, span]
-        store_with_residual(tensors, span, y)
+        group = self._group_of(tile)
+        x = tensors["input"][:, group.start : group.stop]
+        y = rms_norm(x, tensors["weight"], self.offset, self.epsilon)
+        y = y[:, tile.begin - group.start : tile.end - group.start]
+        store_with_residual(tensors, slice(tile.begin, tile.end), y, tensors.get("factor", 1.0))
+
+    def _group_of(self, tile: Tile) -> range:
+        first = tile.begin - tile.begin % self.width
+        return range(first, first + self.width)
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, offset: float, epsilon: float) -> torch.Tensor:

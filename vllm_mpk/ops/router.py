@@ -11,9 +11,9 @@ import torch
 
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.builder import Builder
-from vllm_mpk.ir.graph import Columns, Node
-from vllm_mpk.ir.values import TOKENS, Apply, Elements, Intermediate, describe
-from vllm_mpk.ops.registry import rule
+from vllm_mpk.ir.graph import Columns, Node, Weight
+from vllm_mpk.ir.values import TOKENS, Apply, Elements, Intermediate, commuted, describe, vector
+from vllm_mpk.ops.registry import pattern, rule
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,12 @@ class Router:
 
 @dataclass(frozen=True)
 class Routed(Intermediate):
-    """A router's "scores", its "best logits", its "weights", their "sum", or its "choices"."""
+    """A router's "scores", "best logits", "weights", their "sum", "choices", or their "factors"."""
 
     logits: Columns
     router: Router
     part: str
+    factors: Weight | None = None  # Each expert has one. Weights have been multiplied by those.
 
     def __str__(self) -> str:
         return f"a router's {self.part}"
@@ -46,8 +47,8 @@ def token_rows(builder: Builder, value: Any, dim: int) -> Columns:
     return source.columns
 
 
-def _routed(logits: Columns, router: Router, part: str) -> Elements:
-    return Elements.of(Routed(logits, router, part), (TOKENS, router.top_k))
+def _routed(logits: Columns, router: Router, part: str, factors: Weight | None = None) -> Elements:
+    return Elements.of(Routed(logits, router, part, factors), (TOKENS, router.top_k))
 
 
 def router_part(value: Any, part: str) -> Routed:
@@ -101,4 +102,29 @@ def _renormalize(builder: Builder, x: Any, divisor: Any) -> Elements:
     weights = router_part(x, "weights")
     if router_part(divisor, "sum") != replace(weights, part="sum"):
         raise UnsupportedError("unknown operator: a division by another router's sum")
+    if weights.factors:
+        raise UnsupportedError("unknown operator: a router that renormalises after its factors")
     return _routed(weights.logits, replace(weights.router, renormalized=True), "weights")
+
+
+@rule("aten.index")
+def _factors_of_choices(builder: Builder, table: Any, indices: Sequence[Any]) -> Elements:
+    match indices:
+        case [Elements(Routed()) as ids]:
+            choices, factors = router_part(ids, "choices"), vector(table)
+            if table.index.shape == (choices.router.experts,):
+                return _routed(choices.logits, choices.router, "factors", factors)
+    raise UnsupportedError("unknown operator: aten.index")
+
+
+@pattern()
+def _times_factors(builder: Builder, expression: Apply) -> Elements | None:
+    for x, other in commuted("mul", expression):
+        match other:
+            case Elements(Routed(part="factors")):
+                weights, chosen = router_part(x, "weights"), router_part(other, "factors")
+                router = replace(weights.router, renormalized=False)
+                is_same_choice = (weights.logits, router) == (chosen.logits, chosen.router)
+                if is_same_choice and not weights.factors:
+                    return _routed(weights.logits, weights.router, "weights", chosen.factors)
+    return None

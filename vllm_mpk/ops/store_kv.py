@@ -61,6 +61,7 @@ def _lower(node: Store, context: Context) -> Operator:
         scale=1.0,
         rotary_width=angles.width if angles else 0,
         is_interleaved=is_interleaved,
+        has_own_block_size=context.graph.has_own_block_sizes,
         **norm_fields(norm),
     )
     return StoreKv(like).on(

@@ -135,8 +135,14 @@ class Decoder:
         block_size = next(iter(caches.values())).keys.shape[2]
         needed = set(self.executors[0].program.externals)
         for attention in self.graph.attentions:
-            self._check_cache(attention, cache := caches[attention.layer], block_size)
-            table = cache.blocks_in(inputs)
+            cache = caches[attention.layer]
+            size, table = block_size, cache.blocks_in(inputs)
+            if self.graph.has_own_block_sizes:  # The kernel finds the size among these strides.
+                size = cache.keys.shape[2]
+                table = table.as_strided((*table.shape, 1), (*table.stride(), size))
+                if cache.block_table is None and size != block_size:
+                    raise ValueError(f"{attention.layer} has blocks of {size}, but no block table")
+            self._check_cache(attention, cache, size)
             for part, tensor in cache._replace(block_table=table)._asdict().items():
                 externals[EngineTensor(attention.layer, part).name] = tensor
             has_own = EngineTensor(attention.layer, "block_table").name in needed

@@ -9,6 +9,7 @@ from collections import Counter
 from vllm_mpk import _C
 from vllm_mpk.compiler.sections import Sections
 from vllm_mpk.compiler.verify.accesses import Access, require
+from vllm_mpk.ops.attention import Attention
 
 
 def check_forwards(sections: Sections, accesses: list[Access]) -> list[int]:
@@ -29,12 +30,14 @@ def check_forwards(sections: Sections, accesses: list[Access]) -> list[int]:
     is_once = not any(forwards[access.op] for access in accesses if access.body.keeps_state)
     require(is_once, "a drafter's forward pass would advance recurrent state")
 
+    # Attention takes the step's own positions from the activations, and only those are appended.
+    readers = {x.op for x in accesses if isinstance(x.body, Attention) and not x.body.appends}
     slots = sections.operators["operands"][["external", "size"]].tolist()
     caches = [
         (forward, external)
-        for forward, operands in zip(forwards, slots, strict=True)
+        for op, (forward, operands) in enumerate(zip(forwards, slots, strict=True))
         for external, size in operands
-        if external != _C.NONE and size == _C.NONE
+        if external != _C.NONE and size == _C.NONE and op not in readers
     ]
     require(len(set(caches)) == len(caches), "race: two operators share a KV cache or a state")
     return forwards

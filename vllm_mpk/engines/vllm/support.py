@@ -138,6 +138,7 @@ def _config_causes(config: Any) -> Iterator[str]:
         "LoRA with experts": model.is_moe and config.lora_config,
         # The start-up check's made-up tokens would be the ones that it calibrates on.
         "--calculate-kv-scales": getattr(config.cache_config, "calculate_kv_scales", False),
+        "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
         "prompt embedding input": model.enable_prompt_embeds,
         "diffusion decoding": config.diffusion_config,
         "weight offloading": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,

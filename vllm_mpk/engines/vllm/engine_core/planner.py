@@ -38,6 +38,8 @@ class Planner(Scheduler):
         # This is read once, since vLLM takes milliseconds to compute it at each access.
         self._overlapping_steps = max(1, self.vllm_config.max_concurrent_batches - 1)
         self._max_running = getattr(self, "max_num_active_reqs", self.max_num_running_reqs)
+        groups = self.kv_cache_manager.coordinator.single_type_managers
+        self._block_sizes = [group.block_size for group in groups]
         self._worker = WorkerStats()
         self._steps_in_flight = 0
         self._output_arrived: float | None = None
@@ -95,10 +97,9 @@ class Planner(Scheduler):
         def new_blocks(request: Any, burst: int) -> int:
             length = request.num_computed_tokens + self.num_lookahead_tokens
             slots = length + self._extra_slots(request, burst + self._overlapping_steps)
-            return ceil_div(slots, self.block_size) - ceil_div(length, self.block_size)
+            return sum(ceil_div(slots, size) - ceil_div(length, size) for size in self._block_sizes)
 
-        manager = self.kv_cache_manager
-        free = manager.block_pool.get_num_free_blocks() // manager.num_kv_cache_groups
+        free = self.kv_cache_manager.block_pool.get_num_free_blocks()
         bursts = range(wanted, 1, -1)
         return next((k for k in bursts if sum(new_blocks(r, k) for r in requests) <= free), 1)
 

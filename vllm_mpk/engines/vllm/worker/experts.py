@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import vllm.ir
 
 from vllm_mpk.engines.vllm.worker import four_bit, quantized
 from vllm_mpk.errors import UnsupportedError
@@ -35,6 +36,21 @@ _PLAIN = {
 
 def is_experts(layer: Any) -> bool:
     return hasattr(layer, "routed_experts")
+
+
+def is_scaling_router(module: Any) -> bool:
+    """It renormalises a softmax's top k, and then multiplies each by its expert's factor."""
+    return type(module).__name__ == "Gemma4Router"
+
+
+def plain_router(router: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Spells such a router's logits so that one projection takes in its norm and both scales."""
+
+    def forward(x: torch.Tensor) -> torch.Tensor:
+        normed = vllm.ir.ops.rms_norm(x, router.scale, router.norm.variance_epsilon)
+        return router.proj(normed * router.hidden_size**-0.5)[0]
+
+    return forward
 
 
 def plain_forward(layer: Any) -> Any:
@@ -91,6 +107,12 @@ def _gate_order(name: str, method: Any, is_clamped: bool) -> GateOrder:
     return orders[backend]
 
 
+def _expert_factors(routing_function: Any) -> torch.Tensor | None:
+    router: Any = getattr(routing_function, "__self__", None)
+    is_its_own = is_scaling_router(router) and routing_function == router.routing_function
+    return router.per_expert_scale if is_its_own else None
+
+
 def describe(layer: Any) -> MoESpec:
     name, experts = layer.layer_name, layer.routed_experts
     for (role, known), part in zip(_PLAIN.items(), (layer, experts), strict=True):
@@ -105,26 +127,29 @@ def describe(layer: Any) -> MoESpec:
     router, bias = type(layer.router).__name__, experts.e_score_correction_bias
     is_known = router in _PLAIN_ROUTERS or (router in _BIASED_ROUTERS and bias is not None)
     settings = layer.router if is_known else experts
+    factors = _expert_factors(experts.custom_routing_function)
+    is_scaling, is_gelu = factors is not None, experts.activation.value == "gelu_tanh"
     by_token = (getattr(layer.router, x, None) for x in ("_hash_indices_table", "bias_vl"))
     return MoESpec(
         name=name,
         top_k=settings.top_k,
-        scoring=settings.scoring_func,
-        renormalize=settings.renormalize,
+        scoring="softmax" if is_scaling else settings.scoring_func,
+        renormalize=is_scaling or settings.renormalize,
         score_factor=experts.routed_scaling_factor,
         score_bias=bias,
+        expert_factors=factors,
         groups=experts.num_expert_group if experts.use_grouped_topk else 1,
         top_groups=experts.topk_group if experts.use_grouped_topk else 1,
-        has_custom_routing=experts.custom_routing_function is not None,
+        has_custom_routing=experts.custom_routing_function is not None and not is_scaling,
         routes_shared_expert=layer._fse_fuse_gate
         or bool(getattr(layer.router, "num_fused_shared_experts", 0)),
         gate_order=gate_order,
-        activation="silu" if is_clamped else experts.activation.value,
-        swiglu=_CLAMPED_SWIGLU if is_clamped else SwiGlu(),
+        activation="silu" if is_clamped or is_gelu else experts.activation.value,
+        swiglu=_CLAMPED_SWIGLU if is_clamped else SwiGlu(is_gelu=is_gelu),
         has_modified_gate=any(setting is not None for setting in swiglu),
         weighs_inputs=experts.apply_router_weight_on_input,
         engine_options={
-            f"{router} as its router": not is_known,
+            f"{router} as its router": not (is_known or is_scaling),
             "routing by token id": any(table is not None for table in by_token),
             "biases without a clamped SwiGLU": layer.moe_config.has_bias and not is_clamped,
         },

@@ -43,9 +43,9 @@ def layer_caches(runner: Any, graph: Graph) -> dict[str, LayerCache]:
     every_cache, tables, groups = _kv_caches(runner), runner.block_tables, _groups(runner)
     caches = {x.layer: every_cache[x.layer] for x in graph.attentions}
     _require_tested(runner, set(caches))
-    if len(sizes := set(tables.block_sizes)) > 1:
+    if len(sizes := set(tables.block_sizes)) > 1 and not graph.has_own_block_sizes:
         raise UnsupportedError(f"the KV cache has blocks of several sizes: {sorted(sizes)}")
-    if any(x.dim() != 4 or x.shape[2] not in sizes for x in caches.values()):
+    if any(x.dim() != 4 or x.shape[2] != tables.block_sizes[groups[y]] for y, x in caches.items()):
         raise UnsupportedError("the attention back end cuts the KV cache into smaller blocks")
     # vLLM keeps FP8 values as bytes.
     caches = caches | {x: caches[x].view(graph.kv_dtype(x)) for x in graph.kv_scales}

@@ -1,5 +1,6 @@
 """Runs made-up requests through a worker at start-up, over KV blocks that no request holds yet."""
 
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -21,9 +22,11 @@ class SyntheticSteps:
     def __init__(self, worker: Any, launcher: Launcher) -> None:
         self._worker, self._runner, self._launcher = worker, worker.model_runner, launcher
         tables = self._runner.block_tables
-        self._block_size, self._groups = tables.block_sizes[0], tables.num_kv_cache_groups
+        self._block_size, self._groups = math.lcm(*tables.block_sizes), tables.num_kv_cache_groups
+        # A group with shorter blocks has so many of its own for each of that size.
+        self._pieces = [self._block_size // size for size in tables.block_sizes]
         # Each KV group gets this many blocks. Block 0 is the null block.
-        self._blocks = (self._runner.kv_cache_config.num_blocks - 1) // self._groups
+        self._blocks = (self._runner.kv_cache_config.num_blocks - 1) // sum(self._pieces)
         self._queries = launcher.max_queries
         self._draft_slots = int(bool(self._runner.speculator))  # A draft model adds a token.
         fitting = self._runner.max_num_tokens // (self._queries + self._draft_slots)
@@ -37,7 +40,11 @@ class SyntheticSteps:
     def _request(
         self, name: str, prompt: list[int], computed: int, blocks: list[int], settings: Any = None
     ) -> Any:
-        firsts = (1 + group * self._blocks for group in range(self._groups))
+        def block_ids(group: int) -> list[int]:
+            first, pieces = 1 + sum(self._pieces[:group]) * self._blocks, self._pieces[group]
+            columns = self._runner.block_tables.input_block_tables[group].shape[1]
+            return [first + x * pieces + i for x in blocks for i in range(pieces)][:columns]
+
         return NewRequestData(
             req_id=f"_mpk_{name}",
             prompt_token_ids=prompt,
@@ -46,7 +53,7 @@ class SyntheticSteps:
             # With a seed, vLLM draws nothing from the generator that seeds the real requests.
             sampling_params=settings or SamplingParams(max_tokens=1, temperature=0, seed=0),
             pooling_params=None,
-            block_ids=tuple([first + block for block in blocks] for first in firsts),
+            block_ids=tuple(map(block_ids, range(self._groups))),
             num_computed_tokens=computed,
             lora_request=None,
         )

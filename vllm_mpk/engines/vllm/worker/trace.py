@@ -17,6 +17,7 @@ from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, Rotary
 
 from vllm_mpk.engines.vllm.support import has_wider_head
 from vllm_mpk.engines.vllm.worker import experts, four_bit, quantized, ranks
+from vllm_mpk.engines.vllm.worker.id_masks import with_id_masks
 from vllm_mpk.engines.vllm.worker.kv_scales import fp8_kv_scales
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.trace import Forward, trace
@@ -28,7 +29,7 @@ from vllm_mpk.ir.values import TOKENS, Elements, Empty, StepInput, matrix, requi
 from vllm_mpk.ops.attention import attend, require_supported
 from vllm_mpk.ops.elementwise import add
 from vllm_mpk.ops.linear import project
-from vllm_mpk.ops.norm import normalize
+from vllm_mpk.ops.norm import normalize, normalize_unweighted
 from vllm_mpk.ops.registry import Rule
 from vllm_mpk.ops.rotary import position_angles, rotate
 
@@ -38,6 +39,8 @@ def trace_model(model: Any, config: Any) -> Graph:
     if config.speculative_config and getattr(model, "_has_oov_mm_tokens", False):
         # An n-gram's drafts come from the prompt, and the kernel would look them up.
         raise UnsupportedError("speculation is not supported with media tokens past the vocabulary")
+    if getattr(model, "_suppress_token_ids", None):
+        raise UnsupportedError("the generation config's suppress_tokens are not supported")
     layers = attention_layers(config)
     own = {name: x for name, x in layers.items() if not getattr(x, "is_draft_layer", False)}
     graph = trace_in_vllm(model, target_forward(model, config), config, describe_layers(own))
@@ -50,7 +53,7 @@ def attention_layers(config: Any) -> dict[str, Any]:
 
 
 def describe_layers(layers: Mapping[str, Any]) -> dict[str, AttentionSpec]:
-    return {name: _describe_attention(name, layer) for name, layer in layers.items()}
+    return {name: _describe_attention(name, layers) for name in layers}
 
 
 def target_forward(model: Any, config: Any) -> Forward:
@@ -87,9 +90,10 @@ def trace_in_vllm(
     for spec in specs.values():
         require_supported(spec)
     layers = attention_layers(config)
-    kv_scales = fp8_kv_scales({name: layers[name] for name in specs}, config.model_config.dtype)
-    rules = {**_RULES, **(further_rules or {})}
-    rules["vllm.unified_attention_with_output"] = functools.partial(_attention, specs)
+    caches = {spec.layer: layers[spec.layer] for spec in specs.values()}
+    kv_scales = fp8_kv_scales(caches, config.model_config.dtype)
+    rules = with_id_masks({**_RULES, **(further_rules or {})}, config.model_config.get_vocab_size())
+    rules["vllm.unified_attention_with_output"] = functools.partial(_attention, specs, {})
     with (
         set_current_vllm_config(config),
         set_forward_context(None, config, num_tokens=TOKENS, slot_mapping={}, skip_compiled=True),
@@ -129,18 +133,21 @@ def _plain_forms(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
                 patches.replace(module._buffers, "cos_sin_cache", table.to(dtype))
             if isinstance(module, GateLinear):
                 patches.replace_attribute(module, "forward", super(GateLinear, module).forward)
+            if experts.is_scaling_router(module):
+                patches.replace_attribute(module, "forward", experts.plain_router(module))
             if experts.is_experts(module):
                 patches.replace_attribute(module, "_forward_entry", experts.plain_forward(module))
         yield
 
 
-def _describe_attention(name: str, layer: Any) -> AttentionSpec:
-    if type(layer) is not Attention:
+def _describe_attention(name: str, layers: Mapping[str, Any]) -> AttentionSpec:
+    """A layer may share the KV cache of another of these, whose keys the trace then gives it."""
+    if type(layer := layers[name]) is not Attention:
         raise UnsupportedError(f"unknown operator: {type(layer).__name__} ({name})")
     impl = getattr(layer.impl, "general_impl", layer.impl)  # A composite lacks some settings.
     return AttentionSpec(
         name=name,
-        layer=name,
+        layer=layer.kv_sharing_target_layer_name or name,
         scale=impl.scale,
         window=layer.sliding_window or 0,
         soft_cap=getattr(impl, "logits_soft_cap", None) or 0.0,
@@ -148,12 +155,13 @@ def _describe_attention(name: str, layer: Any) -> AttentionSpec:
         is_cross_attention=layer.attn_type == "encoder_decoder",
         has_alibi=getattr(impl, "alibi_slopes", None) is not None,
         sinks=impl.sinks if layer.has_sink else None,
-        shares_kv=layer.kv_sharing_target_layer_name is not None,
+        shares_kv=layer.kv_sharing_target_layer_name not in (None, *layers),
     )
 
 
 def _attention(
     specs: Mapping[str, AttentionSpec],
+    latest_kv: dict[str, tuple[Any, Any]],
     builder: Builder,
     query: Any,
     key: Any,
@@ -168,7 +176,11 @@ def _attention(
     name = getattr(layer_name, "value", layer_name)
     if not isinstance(output.source, Empty) or output_scale is not None:
         raise UnsupportedError(f"unknown operator: {name} with a fused output")
-    output.source.content = attend(builder, query, key, value, specs[name])
+    if (owner := specs[name].layer) == name:
+        latest_kv[name] = key, value
+    elif owner not in latest_kv:
+        raise UnsupportedError(f"{name} uses the KV cache of a layer that has not run before it")
+    output.source.content = attend(builder, query, *latest_kv[owner], specs[name])
 
 
 def _rms_norm(
@@ -177,7 +189,7 @@ def _rms_norm(
     if variance_size is not None:
         raise UnsupportedError("unknown operator: an RMS norm over part of its input")
     if weight is None:
-        raise UnsupportedError("unknown operator: an RMS norm without a weight")
+        return normalize_unweighted(builder, x, epsilon)
     return normalize(builder, x, weight, epsilon)
 
 
@@ -186,21 +198,27 @@ def _fused_add_rms_norm(builder: Builder, x: Any, residual: Any, *norm: Any) -> 
     return _rms_norm(builder, total, *norm), total
 
 
-def _rotary_embedding(
-    builder: Builder, positions: Any, query: Any, key: Any, size: int, table: Any, is_neox: bool
-) -> tuple[Elements, Elements]:
+def _rotated(
+    builder: Builder, positions: Any, x: Any, size: int, table: Any, is_neox: bool
+) -> Elements:
     require_input(positions, StepInput.POSITIONS)
     angles = position_angles(builder, matrix(table, transposed=False))
-    if not all(builder.activation(x).is_token_major for x in (query, key)):
+    if not builder.activation(x).is_token_major:
         raise UnsupportedError("unknown operator: RoPE of permuted columns")
-    query, key = (rotate(builder, x, angles, size, not is_neox) for x in (query, key))
-    return query, key
+    return rotate(builder, x, angles, size, not is_neox)
+
+
+def _rotary_embedding(
+    builder: Builder, positions: Any, query: Any, key: Any, size: int, table: Any, is_neox: bool
+) -> list[Elements]:
+    return [_rotated(builder, positions, x, size, table, is_neox) for x in (query, key)]
 
 
 _RULES: dict[str, Rule] = {
     "vllm_ir.rms_norm": _rms_norm,
     "vllm_ir.fused_add_rms_norm": _fused_add_rms_norm,
     "vllm_ir.rotary_embedding": _rotary_embedding,
+    "vllm_ir.rotary_embedding_query_only": _rotated,
     "vllm.cuda_skinny_unquantized_gemm": lambda builder, x, weight: project(
         builder, x, weight.flipped()
     ),

@@ -65,6 +65,8 @@ class TorchAttention(cpu_attn.CPUAttentionBackendImpl):
             for first, last in _bidirectional_spans(layer, batch, row):
                 inside = (first <= at) & (at <= last)
                 visible |= inside[tokens.start - tokens.stop :, None] & inside
+            if getattr(layer, "mm_prefix_clamp_sliding_window", False):
+                visible &= age < window
             queries = query[tokens].float().unflatten(1, (entries.shape[1], -1))
             if is_fp8 := self.kv_cache_dtype in FP8_KV_DTYPES:
                 keys, values = entries.view(FP8).float().chunk(2, -1)

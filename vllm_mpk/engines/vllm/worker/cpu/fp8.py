@@ -49,7 +49,7 @@ def run_experts(
 
     inputs = _rounded(x, settings.a1_scale, settings)[:, None].expand(*ids.shape, -1)
     first, second = multiply(inputs, gate_up).chunk(2, -1)
-    gated = silu(second) * first if spec.gate_order.up_first else silu(first) * second
+    gated = spec.swiglu(second, first) if spec.gate_order.up_first else spec.swiglu(first, second)
     outputs = multiply(_rounded(gated, settings.a2_scale, settings), down)
     return (weights[..., None] * outputs).sum(1).to(x.dtype)
 
