@@ -21,13 +21,14 @@ from vllm_mpk.runtime.decoder import Decoder
 
 
 def time_case(decoder: Decoder, case: Case, bandwidth: float) -> Row:
-    caches, inputs, kv_bytes = random_context(decoder.graph, case)
-    decoder.bind(caches, inputs)
+    context = random_context(decoder.graph, case)
+    context.bind(decoder)
     step = partial(decoder.step, case.rows * decoder.graph.max_queries, case.longest, case.rows)
     before = decoder.experts_read()
     if not step().logits.isfinite().all():
         raise RuntimeError("the kernel's logits are not finite")
-    step_bytes = decoder.graph.weight_bytes_with(decoder.experts_read() - before) + kv_bytes
+    weight_bytes = decoder.graph.weight_bytes_with(decoder.experts_read() - before)
+    step_bytes = weight_bytes + context.kv_bytes + context.state_bytes
     return {"case": str(case), "megakernel_ms": median_ms(step), "floor_ms": step_bytes / bandwidth}
 
 

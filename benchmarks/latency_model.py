@@ -30,12 +30,12 @@ def time_shard(name: str, ranks: int, layers: int, cases: list[Case]) -> torch.T
     model = random_model(name, "cuda", num_hidden_layers=layers)
     decoder, results = Decoder(trace_shard(model, Rank(0, ranks), alone=True)), []
     for case in cases:
-        caches, inputs, kv_bytes = random_context(decoder.graph, case)
-        decoder.bind(caches, inputs)
+        context = random_context(decoder.graph, case)
+        context.bind(decoder)
         tasks_before = sum(decoder.tasks_run().values())
         ms = median_ms(partial(decoder.step, case.rows, case.longest))
         tasks = sum(decoder.tasks_run().values()) - tasks_before
-        results.append((ms, decoder.graph.weight_bytes + kv_bytes, tasks))
+        results.append((ms, decoder.graph.weight_bytes + context.kv_bytes, tasks))
     return torch.tensor(results, dtype=torch.float64)
 
 

@@ -32,6 +32,7 @@ from vllm_mpk.runtime.executor import Executor
 from vllm_mpk.runtime.packing import PackedWeights
 
 SHAPES = Path(__file__).parent / "models/qwen3-0.6b"
+STATE_SHAPES = SHAPES.with_name("qwen3.5-9b")
 # It is ragged, so attention is dispatched dynamically. Each last block has room for a burst.
 CASE = Case(tuple((1, 64 * (row * 7 % 11) + 1 + row) for row in range(1, _C.MAX_ROWS + 1)))
 BURSTS = (1, 4, 16)
@@ -88,13 +89,18 @@ def main() -> None:
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--fp8", action="store_true", help="FP8 weights and KV, on one rank")
     formats.add_argument("--narrow", action="store_true", help="4-bit and packed, on one rank")
+    formats.add_argument("--state", action="store_true", help="gated delta nets, on one rank")
     args, draw = parser.parse_args(), random.Random(0)
-    if (args.fp8 or args.narrow) and args.ranks > 1:
-        parser.error("--fp8 and --narrow take one rank")
+    if (args.fp8 or args.narrow or args.state) and args.ranks > 1:
+        parser.error("--fp8, --narrow and --state take one rank")
     if args.ranks > 1:
         share_the_gpu()
     ids = {"bos_token_id": 1, "eos_token_id": 2}
-    config = AutoConfig.from_pretrained(SHAPES, num_hidden_layers=2, vocab_size=4096, **ids)
+    shapes = STATE_SHAPES if args.state else SHAPES
+    config = AutoConfig.from_pretrained(shapes).get_text_config()
+    kinds = ["linear_attention" if args.state else "full_attention", "full_attention"]
+    config.update({"num_hidden_layers": 2, "layer_types": kinds, "vocab_size": 4096, **ids})
+    config.update({"hidden_size": 1024, "intermediate_size": 3072})  # These are Qwen3-0.6B's.
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if args.fp8:
@@ -105,11 +111,13 @@ def main() -> None:
     if args.narrow:
         graph = PackedWeights().pack(graph)
     ranks = SideBySide(model, args.ranks, whole=graph)
-    memory = random_context(graph, CASE)[:2]
-    ranks.bind(*memory)
+    context = random_context(graph, CASE)
+    bind = partial(ranks.bind, context.caches, context.inputs, states=context.states)
+    bind()
     torch.cuda._sleep(1)  # Loading this kernel later would wait for ranks that wait for it.
 
     def run_all(**options: Any) -> torch.Tensor:
+        context.reset()
         return torch.stack(ranks.together(partial(run, **options)))
 
     expected = {
@@ -122,7 +130,7 @@ def main() -> None:
             usual = decoder.executors
             decoder.executors = [delayed(x, each, model.device) for each in JITTERS for x in usual]
         ranks.connect()
-        ranks.bind(*memory)
+        bind()
 
     steps, started = 0, time.monotonic()
     wrong = torch.zeros((), dtype=torch.int64, device=model.device)
@@ -143,7 +151,8 @@ def main() -> None:
         row = {"ranks": args.ranks, "steps": steps, "wrong_launches": int(wrong)}
         counters = {f"{kind} tasks": count for kind, count in tasks.items() if count}
         variant = "FP8" if args.fp8 else "4-bit and packed" if args.narrow else f"tp={args.ranks}"
-        show(record("stress", str(SHAPES), [row], counters, variant=variant))
+        variant = "recurrent state" if args.state else variant
+        show(record("stress", str(shapes), [row], counters, variant=variant))
 
 
 if __name__ == "__main__":

@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from harness.sharding import caches_of, trace_shard
+from harness.sharding import caches_of, states_of, trace_shard
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.graph import Graph, Rank
 from vllm_mpk.runtime.decoder import Decoder, LayerCache
 from vllm_mpk.runtime.executor import StepInputs
 from vllm_mpk.runtime.peers import Peers
+from vllm_mpk.runtime.state import LayerState
 
 T = TypeVar("T")
 
@@ -112,9 +113,18 @@ class SideBySide:
         if len(self.decoders) > 1:
             self.together(lambda decoder: decoder.connect(self.peers))
 
-    def bind(self, caches: Mapping[str, LayerCache], inputs: StepInputs) -> None:
+    def bind(
+        self,
+        caches: Mapping[str, LayerCache],
+        inputs: StepInputs,
+        received: Mapping[str, torch.Tensor] | None = None,
+        states: Mapping[str, LayerState] | None = None,
+    ) -> None:
+        """Each of several ranks gets a copy of its share."""
         for decoder in self.decoders:
-            decoder.bind(caches_of(decoder.graph.rank, caches), inputs)
+            graph = decoder.graph
+            own = states_of(graph, states) if states and graph.rank.count > 1 else states
+            decoder.bind(caches_of(graph.rank, caches), inputs, received, own)
 
     def together(self, work: Callable[[Decoder], T]) -> list[T]:
         """On a GPU, `work` must not wait for a launch that its peers have yet to match."""

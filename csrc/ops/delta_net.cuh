@@ -93,25 +93,26 @@ struct DeltaNet : StateBody<DeltaNet<Op>, Op, Op::kGroupSize> {
     float beta;
   };
 
-  static __device__ float softplus(float x) { return x > 20 ? x : log1pf(__expf(x)); }
+  static __device__ float softplus(float x) { return fmaxf(x, 0) + log1pf(__expf(-fabsf(x))); }
 
   // This waits for the inputs of all rows, and leaves their vectors in the scratch space. The gate
   // includes the norm's weight there.
   static __device__ Rates prepare(Worker& worker, const StateRequest& request,
                                   Convolution<Op> (&convolutions)[kPerLane]) {
-    // Load what does not depend on the inputs.
+    // Load what does not depend on the inputs. Every warp loads all, so that one trip to L2 is
+    // enough.
     const u32 vector = worker.warp / 2;
     const u32 head = head_of(worker, request);
     const float decay_log = load_element<typename Op::DecayLogDtype>(worker, Op::decay_log, head);
     const float bias = load_element<typename Op::DecayBiasDtype>(worker, Op::decay_bias, head);
-    float norms[kPerLane] = {};
+    float norms[kPerLane];
 #pragma unroll
     for (u32 i = 0; i < kPerLane; ++i) {
       const u32 column = column_of(worker, i);
-      if (vector == kGate)
-        norms[i] = load_element<typename Op::NormDtype>(worker, Op::norm, column);
-      else
-        convolutions[i].load(worker, request, first_channel(worker, request, vector) + column);
+      const u32 channel = first_channel(worker, request, min(vector, u32{kValue})) + column;
+      convolutions[i].load(worker, request, channel);
+      norms[i] =
+          load_element<typename Op::NormDtype>(worker, Op::norm, min(column, Op::kValueSize - 1));
     }
 
     Half inputs[kMaxQueries][kPerLane];
@@ -141,7 +142,8 @@ struct DeltaNet : StateBody<DeltaNet<Op>, Op, Op::kGroupSize> {
 #pragma unroll
       for (u32 i = 0; i < kPerLane; ++i) {
         const float input = ptx::widen(inputs[nth][i]);
-        const float x = vector == kGate ? input : convolutions[i].convolve(nth, input);
+        const float convolved = convolutions[i].convolve(nth, input);
+        const float x = vector == kGate ? input : convolved;
         float y = sigmoid(x);
         if (!(Op::kIsSigmoidGated && vector == kGate)) y *= x;
         if (vector == kGate) y *= norms[i];
@@ -170,7 +172,7 @@ struct DeltaNet : StateBody<DeltaNet<Op>, Op, Op::kGroupSize> {
                      head_of(worker, request) * Op::kValueSize + worker.lane;
 #pragma unroll
       for (u32 i = 0; i < Op::kValueSize / 32; ++i)
-        worker.write(output + 32 * i, ptx::narrow(gated[i] * scale));
+        worker.write(output + 32 * i, ptx::narrow(request.has_state() ? gated[i] * scale : 0));
     }
   }
 
@@ -184,7 +186,7 @@ struct DeltaNet : StateBody<DeltaNet<Op>, Op, Op::kGroupSize> {
   static __device__ void advance(Worker& worker, const StateRequest& request) {
     Scratch& scratch = worker.scratch<Scratch>();
     DeltaRule<Op> rule;
-    if (request.has_state()) rule.load(worker, state_in(worker, request, request.start_block));
+    rule.load(worker, state_in(worker, request, request.start_block));
     Convolution<Op> convolutions[kPerLane];
     const Rates rates = prepare(worker, request, convolutions);
     worker.sync();  // The vectors are stored, so their history has been loaded.
@@ -205,14 +207,15 @@ struct DeltaNet : StateBody<DeltaNet<Op>, Op, Op::kGroupSize> {
         write_outputs(worker, request);
       }
       const int block = DeltaNet::block_of(worker, nth);
-      rule.update(worker, state_in(worker, request, block), block > kNullBlock);
+      rule.update();
+      if (block > kNullBlock) rule.store(worker, state_in(worker, request, block));
     }
 
     if (takes_ticket) scratch.is_last = ticket == Op::kGroupSize - 1;
     __syncwarp();
     worker.sync();  // The ticket is stored, and the vectors have been read.
     const u32 vector = worker.warp / 2;
-    if (vector == kValue || (vector < kValue && scratch.is_last)) {
+    if (request.has_state() && (vector == kValue || (vector < kValue && scratch.is_last))) {
 #pragma unroll
       for (u32 i = 0; i < kPerLane; ++i)
         convolutions[i].store(worker, request,

@@ -47,11 +47,12 @@ struct ShortConv : StateBody<ShortConv<Op>, Op> {
     if (own != channel) return;
 #pragma unroll
     for (u32 nth = 0; nth < kMaxQueries; ++nth) {
-      const Half output = ptx::narrow(gates[nth] * (convolution.convolve(nth, inputs[nth]) + bias));
+      const float y = gates[nth] * (convolution.convolve(nth, inputs[nth]) + bias);
+      const Half output = ptx::narrow(request.has_state() ? y : 0);
       if (nth < request.rows)
         worker.write(worker.operand(Op::output, request.row(nth)) + channel, output);
     }
-    convolution.store(worker, request, channel);
+    if (request.has_state()) convolution.store(worker, request, channel);
   }
 };
 

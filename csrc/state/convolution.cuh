@@ -18,33 +18,37 @@ class Convolution {
   static constexpr int kHistory = Op::kConvWidth - 1;
 
   float weights[Op::kConvWidth];
-  float inputs[kHistory + kMaxQueries] = {};
+  float inputs[kHistory + kMaxQueries];
+
+  static __device__ const Half* weights_of(const Role& role, u32 channel) {
+    return role.operand(Op::conv_weight) + channel * Op::kConvWidth;
+  }
 
   static __device__ Stored* state_at(const Role& role, const StateRequest& request, u32 channel,
                                      u32 position) {
-    return role.operand<Stored>(Op::conv_state, request.first_block) +
-           channel * role.stride(Op::conv_state, 1) + position * role.stride(Op::conv_state, 2);
+    // Within a block, 32 bits are enough.
+    const u32 offset = channel * u32(role.stride(Op::conv_state, 1)) +
+                       position * u32(role.stride(Op::conv_state, 2));
+    return role.operand<Stored>(Op::conv_state, request.first_block) + offset;
   }
 
  public:
   static __device__ void prefetch(const Role& role, const StateRequest& request, u32 channel) {
-    ptx::prefetch_l2(role.operand(Op::conv_weight, channel));
+    ptx::prefetch_l2(weights_of(role, channel));
 #pragma unroll
     for (int i = 0; i < kHistory; ++i)
       ptx::prefetch_l2(state_at(role, request, channel, request.start + i));
   }
 
-  // This needs none of the task's inputs.
+  // This needs none of the task's inputs. It has no branch, which would wait for the loads before
+  // it.
   __device__ void load(const Role& role, const StateRequest& request, u32 channel) {
-    const Half* row = role.operand(Op::conv_weight, channel);
+    const Half* row = weights_of(role, channel);
 #pragma unroll
-    for (int i = 0; i < Op::kConvWidth; ++i)
-      weights[i] = Element<Half>::load(row + i * role.stride(Op::conv_weight, 1));
+    for (int i = 0; i < Op::kConvWidth; ++i) weights[i] = Element<Half>::load(row + i);
 #pragma unroll
-    for (int i = 0; i < kHistory; ++i) {
-      if (request.has_state())
-        inputs[i] = Element<Stored>::load(state_at(role, request, channel, request.start + i));
-    }
+    for (int i = 0; i < kHistory; ++i)
+      inputs[i] = Element<Stored>::load(state_at(role, request, channel, request.start + i));
   }
 
   // Rows must come in order. An input is rounded first, so a later row sees what a later step will.
@@ -56,11 +60,11 @@ class Convolution {
     return sum;
   }
 
-  // Everyone who needs this channel's history must have loaded it.
+  // The request must have state, and all who need this channel's history must have loaded it.
   __device__ void store(const Role& role, const StateRequest& request, u32 channel) const {
 #pragma unroll
     for (u32 i = 0; i < kHistory - 1 + kMaxQueries; ++i) {
-      if (request.has_state() && i < kHistory - 1 + request.rows)
+      if (i < kHistory - 1 + request.rows)
         Element<Stored>::store(state_at(role, request, channel, i), inputs[i + 1]);
     }
   }

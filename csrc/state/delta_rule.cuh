@@ -22,25 +22,35 @@ template <class Op>
 class DeltaRule {
   using Stored = typename Op::StateDtype;
   static constexpr int kRowLanes = 8;
+  static constexpr int kWarpRows = 32 / kRowLanes;
   static constexpr int kQuads = Op::kKeySize / (4 * kRowLanes);
-  static constexpr int kRows = Op::kValueSize / 32;  // A thread has so many rows of S.
+  static constexpr int kRows =
+      Op::kValueSize / (kWorkerWarps * kWarpRows);  // A thread has so many rows of S.
 
-  float state[kRows][kQuads][4] = {};
+  float state[kRows][kQuads][4];
   // `respond` leaves these for `update`.
   float key[kQuads][4];
   float changes[kRows];
   float kept;
 
   static __device__ u32 row_of(const Worker& worker, int i) {
-    return (worker.warp * kRows + i) * (32 / kRowLanes) + worker.lane / kRowLanes;
+    return (worker.warp * kRows + i) * kWarpRows + worker.lane / kRowLanes;
   }
 
   static __device__ u32 column_of(const Worker& worker, int quad) {
     return 4 * (kRowLanes * quad + worker.lane % kRowLanes);
   }
 
-  static __device__ u32 offset_of(const Worker& worker, int i, int quad) {
-    return row_of(worker, i) * Op::kKeySize + column_of(worker, quad);
+  // This calls `visit(address, quad)`. All addresses are constant distances from the first.
+  template <class T, class Visit>
+  __device__ void for_each_quad(const Worker& worker, T* head, Visit visit) {
+    T* first = head + (row_of(worker, 0) * Op::kKeySize + column_of(worker, 0));
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+      for (int quad = 0; quad < kQuads; ++quad)
+        visit(first + (i * kWarpRows * Op::kKeySize + quad * 4 * kRowLanes), state[i][quad]);
+    }
   }
 
   static __device__ void read(const Worker& worker, const float* from, float (&to)[kQuads][4]) {
@@ -68,12 +78,13 @@ class DeltaRule {
   static constexpr u32 kElements = Op::kValueSize * Op::kKeySize;
 
   __device__ void load(const Worker& worker, const Stored* head) {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-#pragma unroll
-      for (int quad = 0; quad < kQuads; ++quad)
-        Element<Stored>::load_quad(head + offset_of(worker, i, quad), state[i][quad]);
-    }
+    for_each_quad(worker, head,
+                  [](auto* from, auto& quad) { Element<Stored>::load_quad(from, quad); });
+  }
+
+  __device__ void store(const Worker& worker, Stored* head) {
+    for_each_quad(worker, head,
+                  [](auto* to, auto& quad) { Element<Stored>::store_quad(to, quad); });
   }
 
   // The vectors are in shared memory, and the output replaces the value. The L2 norms of the query
@@ -105,17 +116,15 @@ class DeltaRule {
     }
   }
 
-  // This takes in the token that was last responded to. S is then rounded as it is stored.
-  __device__ void update(const Worker& worker, Stored* head, bool writes) {
+  // This takes in the token that was last responded to. A later row finds S as a later step would.
+  __device__ void update() {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
 #pragma unroll
-      for (int quad = 0; quad < kQuads; ++quad) {
-        float (&own)[4] = state[i][quad];
-#pragma unroll
-        for (int j = 0; j < 4; ++j)
-          own[j] = fmaf(changes[i], key[quad][j], __fmul_rn(kept, own[j]));
-        Element<Stored>::store_quad(head + offset_of(worker, i, quad), own, writes);
+      for (int j = 0; j < 4 * kQuads; ++j) {
+        float& element = state[i][j / 4][j % 4];
+        element = fmaf(changes[i], key[j / 4][j % 4], __fmul_rn(kept, element));
+        if constexpr (kMaxQueries > 1) element = Element<Stored>::as_stored(element);
       }
     }
   }

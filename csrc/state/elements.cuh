@@ -44,20 +44,22 @@ struct Element {
       quad[2] = __uint_as_float(bits.z);
       quad[3] = __uint_as_float(bits.w);
     } else {
-      widen_quad(ptx::load_evict_first(reinterpret_cast<const uint2*>(from)), quad);
+      const uint2 pairs = ptx::load_evict_first(reinterpret_cast<const uint2*>(from));
+      quad[0] = widen(pairs.x);
+      quad[1] = widen(pairs.x >> 16);
+      quad[2] = widen(pairs.y);
+      quad[3] = widen(pairs.y >> 16);
     }
   }
 
-  // It leaves the quad as it is stored. Nothing is written unless `writes` is true.
-  static __device__ void store_quad(T* to, float (&quad)[4], bool writes) {
+  static __device__ void store_quad(T* to, const float (&quad)[4]) {
     if constexpr (kIsFloat) {
       const uint4 bits{__float_as_uint(quad[0]), __float_as_uint(quad[1]), __float_as_uint(quad[2]),
                        __float_as_uint(quad[3])};
-      if (writes) ptx::store_evict_first(reinterpret_cast<uint4*>(to), bits);
+      ptx::store_evict_first(reinterpret_cast<uint4*>(to), bits);
     } else {
       const uint2 pairs{narrow_pair(quad[0], quad[1]), narrow_pair(quad[2], quad[3])};
-      if (writes) ptx::store_evict_first(reinterpret_cast<uint2*>(to), pairs);
-      widen_quad(pairs, quad);
+      ptx::store_evict_first(reinterpret_cast<uint2*>(to), pairs);
     }
   }
 
@@ -73,13 +75,6 @@ struct Element {
 
   static __device__ float widen(u16 bits) { return widen(bits, T{}); }
   static __device__ u32 narrow_pair(float a, float b) { return narrow_pair(a, b, T{}); }
-
-  static __device__ void widen_quad(uint2 pairs, float (&quad)[4]) {
-    quad[0] = widen(pairs.x);
-    quad[1] = widen(pairs.x >> 16);
-    quad[2] = widen(pairs.y);
-    quad[3] = widen(pairs.y >> 16);
-  }
 };
 
 template <class T>

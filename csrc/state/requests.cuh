@@ -23,7 +23,8 @@ struct StateRequest {
   int first_block;  // This holds the convolution's inputs.
   int start_block;
 
-  // Without state, the rows start from zeros and store nothing.
+  // Without state, the rows load the null block, whatever it holds. They store no state, and their
+  // outputs are 0.
   __device__ bool has_state() const { return first_block > kNullBlock; }
 
   // Rows past the request's last repeat that one, so that unrolled loops need no branches.
@@ -101,10 +102,9 @@ struct StateBody {
       start = min(max(start, 0), static_cast<int>(kMaxQueries) - 1);
     }
 
-    const int start_block = __shfl_sync(kAllLanes, block, start);
-    if (min(__shfl_sync(kAllLanes, block, 0), start_block) <= kNullBlock) block = kNullBlock;
-    return {row,        rows, static_cast<u32>(start), share, __shfl_sync(kAllLanes, block, 0),
-            start_block};
+    const auto slot_block = [&](int slot) { return __shfl_sync(kAllLanes, block, slot); };
+    if (min(slot_block(0), slot_block(start)) <= kNullBlock) block = kNullBlock;
+    return {row, rows, static_cast<u32>(start), share, slot_block(0), slot_block(start)};
   }
 };
 

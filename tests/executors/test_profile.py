@@ -10,6 +10,7 @@ import pytest
 import torch
 from models import make_model, make_other
 from rich.console import Console
+from state_rig import make_hybrid
 
 from vllm_mpk import _C
 from vllm_mpk.cli.profile import breakdown
@@ -54,7 +55,7 @@ def timeline(decoder):
 
 def test_a_random_context_decodes_and_its_bytes_are_counted(decoder):
     layers, kv_heads, head_size = 2, 2, 64
-    caches, inputs, kv_bytes = random_context(decoder.graph, Case.parse("2x70+1x5"))
+    caches, inputs, kv_bytes, *_ = random_context(decoder.graph, Case.parse("2x70+1x5"))
     assert kv_bytes == 145 * layers * kv_heads * head_size * 2 * 2
     assert inputs.lengths.tolist() == [70, 70, 5] and len(set(inputs.slots.tolist())) == 3
     decoder.bind(caches, inputs)
@@ -96,6 +97,21 @@ def test_the_trace_has_a_track_for_each_sm_and_every_task_once(timeline, tmp_pat
     for sm in range(8):
         times = [(task["ts"], task["dur"]) for task in tasks if task["tid"] == sm]
         assert times == [(4 * turn, 4) for turn in range(len(times))]
+
+
+def test_a_hybrids_state_is_in_its_floor(tmp_path):
+    make_hybrid("qwen3_5_text", "cpu").config.save_pretrained(tmp_path)
+    decoder = Decoder(trace_causal_lm(random_model(str(tmp_path), "cpu")))
+    context = random_context(decoder.graph, Case.parse("3x9"))
+    layer = 4 * 128 * 128 * 4 + 3 * (2 * 256 + 512) * 2
+    assert context.state_bytes == 3 * 2 * 2 * layer  # Each request reads and writes two layers.
+    context.bind(decoder)
+    assert decoder.step(3, 9).logits.isfinite().all()
+    program = decoder.executors[0].program
+    spans = np.ones((program.count("tasks"), _C.WORKER_WARPS), _C.SPAN)
+    spans["end_ns"] = 2 + program.sections.tasks["op"][:, None]
+    timeline = Timeline.of(program, spans)
+    assert timeline.shares(0, 1, state_bytes=5000)["delta_net"].floor == 5000
 
 
 def test_the_picture_shows_tasks(timeline, tmp_path):

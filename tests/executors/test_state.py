@@ -4,16 +4,21 @@ import functools
 
 import pytest
 import torch
-from models import SPLIT_FROM
+from models import SPLIT_FROM, error_ratio
+from rig import Agreeing
 from speculating import make_drafter, trace_round
-from state_rig import HYBRIDS, StateRig, make_hybrid, with_state_dtypes
+from state_rig import HYBRIDS, StateRig, make_hybrid, prefilled, with_state_dtypes
 
+import vllm_mpk
+from vllm_mpk import UnsupportedError
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.formats import FP8_BLOCKS
 from vllm_mpk.ir.int4 import Int4
 from vllm_mpk.measure.quantizing import quantize
 from vllm_mpk.ops.sampling import Sampling
+from vllm_mpk.runtime.startup_check import CheckedState, run_check
+from vllm_mpk.runtime.state import LayerState
 
 DENSE = "qwen3_5_text"
 PASTS = [9, 1, 30]
@@ -194,3 +199,121 @@ def test_fp8_and_4_bit_projections_match(device):
 def test_counted_events_and_fewer_sms_than_heads_match(device):
     model = make_hybrid("qwen3_next", device, linear_num_key_heads=3)
     assert StateRig(model, sms=2, tuning=Tuning(polled=False)).worst_error(PASTS) <= 1
+
+
+@pytest.mark.parametrize(
+    "family", [DENSE, pytest.param("qwen3_5_moe_text", marks=pytest.mark.slow)]
+)
+def test_two_ranks_each_advance_their_own_heads(device, family):
+    """The ranks keep their copies of the state through a burst, whose last logits need it."""
+    model = make_hybrid(family, device)
+    ranks = Agreeing(model, 2, 3 if model.device.type == "cpu" else None)
+    rig = StateRig(model, decoder=ranks)
+    assert rig.error(rig.start(PASTS, 4).step()) <= 1
+    rig.start(PASTS, 4).stage(rig.rows_of(rig.tokens))
+    burst, _ = ranks.ranks.together(lambda x: x.burst([Sampling(4)] * 3, rig.longest))
+    runs = zip(rig.tokens, PASTS, burst.tokens, strict=True)
+    texts = [torch.cat([x[: past + 1], made[:-1]]) for x, past, made in runs]
+    exact, stock = (
+        torch.stack([prefilled(each, x)[0][-1] for x in texts]) for each in (rig.exact_model, model)
+    )
+    assert error_ratio(burst.last.logits, exact, None if rig.is_exact else stock) <= 1
+
+
+@pytest.mark.gpu
+def test_state_past_32_bit_offsets_matches():
+    """The last block's state lies past 4 GiB."""
+    rig = rig_for(DENSE, "cuda").start(PASTS)
+    pages = torch.empty(4, 2**30 + 2**19, dtype=torch.uint8, device="cuda")
+    conv, recurrent, *rest = rig.states["0"]
+    views = (
+        pages[:, start : start + x[0].nbytes].view(x.dtype).unflatten(1, x.shape[1:]).copy_(x)
+        for start, x in ((0, conv), (2**30, recurrent))
+    )
+    rig.states["0"] = LayerState(*views, *rest)
+    assert rig.error(rig.step()) <= 1
+
+
+class TestStartUpCheck:
+    """The decoder itself stands in for stock, whose results are then spoilt."""
+
+    @staticmethod
+    def checked(queries, spoil=None, restores=True):
+        rig, counts = rig_for(DENSE, "cpu", queries).start(PASTS, queries), [queries] * 3
+        views = [x for state in rig.states.values() for x in state[:2]]
+        before = [x.nan_to_num_().clone() for x in views]
+        stock = {"logits": rig.step(counts)}
+        if spoil:
+            spoil(rig.states["2"])
+
+        def restore():
+            for view, saved in zip(views, before, strict=True) if restores else ():
+                view.copy_(saved)
+
+        state = CheckedState(rig.states, restore)
+        return run_check(rig.decoder, rig.caches, rig.inputs, stock, state=state)
+
+    @pytest.mark.parametrize("queries", [1, 4])
+    def test_every_run_starts_from_the_restored_state(self, queries):
+        errors = self.checked(queries)
+        assert errors.keys() == {"logits", "kv", "conv", "state"} and max(errors.values()) < 1e-3
+        with pytest.raises(UnsupportedError, match="differs from stock"):
+            self.checked(queries, restores=False)
+
+    @pytest.mark.parametrize(
+        ("name", "spoil"),
+        [
+            ("conv", lambda x: x.conv.copy_(x.conv.flip(2))),
+            ("state", lambda x: x.recurrent.copy_(x.recurrent.mT.clone())),
+            ("state", lambda x: x.recurrent.index_fill_(0, x.indices[:, 3].long(), 1)),
+        ],
+    )
+    def test_state_that_stock_leaves_otherwise_is_refused(self, name, spoil):
+        with pytest.raises(UnsupportedError, match=rf"{name} by \S+ \(\d\d+\.\d% at worst"):
+            self.checked(4, spoil)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda x: None, "the state of 2 is not bound"),
+        (lambda x: x._replace(conv=x.conv.mT), "entry of `conv`"),
+        (lambda x: x._replace(conv=x.conv[..., :-1]), "entry of `conv`"),
+        (lambda x: x._replace(recurrent=x.recurrent.half()), "entry of `recurrent`"),
+        (lambda x: x._replace(recurrent=x.recurrent.mT), "not contiguous within a block"),
+        (lambda x: x._replace(indices=x.indices[:, :3]), "entry of `indices`"),
+        (lambda x: x._replace(accepted=None), "entry of `accepted`"),
+    ],
+)
+def test_state_that_does_not_fit_is_refused(change, cause):
+    rig = rig_for(DENSE, "cpu", 4).start(PASTS, 4)
+    rig.states["2"] = change(rig.states["2"])
+    with pytest.raises(UnsupportedError, match=cause):
+        rig.step()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "queries", "cause"),
+    [
+        ({"linear_key_head_dim": 48}, 1, "heads of sizes 48 and 128"),
+        ({"linear_conv_kernel_dim": 9}, 1, "a width of 2 to 8"),
+        ({"hidden_act": "gelu"}, 1, "the activation gelu"),
+        ({"mamba_ssm_dtype": "bfloat16"}, 1, "has dtype torch.bfloat16"),
+        ({"head_dim": 64}, 17, "too many for recurrent state"),
+    ],
+)
+def test_other_forms_are_declined_by_name(overrides, queries, cause):
+    with pytest.raises(UnsupportedError, match=cause):
+        StateRig(make_hybrid(DENSE, "cpu", **overrides), queries)
+
+
+def test_a_drafter_with_state_is_declined():
+    target, drafter = (make_hybrid(DENSE, "cpu") for _ in range(2))
+    drafter.model.layers[0].self_attn = torch.nn.Identity()  # `trace_round` numbers this layer.
+    with pytest.raises(UnsupportedError, match="recurrent state in a drafter"):
+        trace_round(target, drafter, "autoregressive", 1)
+
+
+def test_generate_declines_state_by_name():
+    with pytest.raises(UnsupportedError, match="keeps recurrent state"):
+        vllm_mpk.compile(make_hybrid("lfm2", "cpu"))

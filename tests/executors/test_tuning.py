@@ -14,6 +14,7 @@ import torch
 from models import make_model, make_other
 from rich.console import Console
 from rig import Rig
+from state_rig import make_hybrid
 
 from vllm_mpk.cli.tune import tune_graph
 from vllm_mpk.compiler import compile_program
@@ -136,6 +137,11 @@ class TestTrials:
     def trials(self, graph):
         times = itertools.cycle([9, 1, 2, 1, 2, 4, 2, 9])  # each 9 was disturbed
         return Trials(graph, [Case.parse("1x700"), Case.parse("2x9")], lambda _: next(times))
+
+    def test_recurrent_state_is_put_back_before_each_step_that_is_compared(self):
+        graph = trace_causal_lm(make_hybrid("lfm2", "cpu"))
+        trials = Trials(graph, [Case.parse("2x9")], lambda _: 1)
+        assert trials.relative_time(Tuning(poll_pause_ns=100)) == 1
 
     @staticmethod
     def spoil_merges(monkeypatch, tuning, factors):

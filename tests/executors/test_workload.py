@@ -69,6 +69,13 @@ def test_modelopts_own_file_gives_wildcards_and_the_kv_dtype(tmp_path):
     assert random_graph(name, "meta", Precision()).kv_dtype("1") == FP8
 
 
+def test_a_multimodal_checkpoint_names_the_modules_of_its_text_decoder():
+    kept = ["model.language_model.layers.0.linear_attn.in_proj_b"]
+    scheme = Scheme.of({**BLOCKS, "modules_to_not_convert": kept})
+    paths = (f"model.layers.0.linear_attn.in_proj_{x}.weight" for x in "bz")
+    assert list(map(scheme.format_of, paths)) == [None, FP8_BLOCKS]
+
+
 def test_a_group_that_names_a_module_wins_over_one_for_its_class():
     def group(targets, **more):
         return {"targets": targets, "weights": {"type": "float", "num_bits": 8, **more}}
@@ -117,7 +124,7 @@ def test_fp8_weights_and_kv_decode_and_their_bytes_are_counted(tmp_path):
     graph = random_graph(name, "cpu", Precision("fp8", "fp8"))
     attention, expert = 256 * (512 + 256) + 4 * (512 + 256), 3 * 256 * 512 + 4 * (2 * 512 + 256)
     assert graph.weight_bytes == 2 * (attention + 2 * expert + 2 * 256 * 4) + 2 * 256 * 1000
-    caches, inputs, kv_bytes = random_context(graph, Case.parse("2x70"))
+    caches, inputs, kv_bytes, *_ = random_context(graph, Case.parse("2x70"))
     assert kv_bytes == 140 * 2 * 2 * 64 * 2
     (decoder := Decoder(graph)).bind(caches, inputs)
     assert 0.1 < decoder.step(2, 70).logits.float().std() < 1
@@ -156,7 +163,7 @@ def test_a_random_gpt_oss_decodes_as_its_own_modules_compute(settings, tmp_path)
     model = random_model(name, "cpu", experts_implementation="batched_mm", initializer_range=0.1)
     assert {x.name for x in formats_in(model).values()} == ({"Mxfp4"} if settings else set())
     graph = trace_causal_lm(model.float())
-    caches, inputs, _ = random_context(graph, Case.parse("3x1"))
+    caches, inputs, *_ = random_context(graph, Case.parse("3x1"))
     (decoder := Decoder(graph)).bind(caches, inputs)
     exact = model(torch.arange(3)[:, None]).logits[:, 0]
     assert error_ratio(decoder.step(3, 1).logits, exact) <= 1
@@ -186,7 +193,7 @@ def test_profile_takes_an_fp8_mixture_with_fp8_kv(tmp_path):
 
 def test_a_random_context_holds_drafts_where_one_token_steps_would_find_them():
     plain = trace_causal_lm(make_model())
-    caches, inputs, _ = random_context(graph := replace(plain, max_queries=3), Case.parse("2x65"))
+    caches, inputs, *_ = random_context(graph := replace(plain, max_queries=3), Case.parse("2x65"))
     (verifier := Decoder(graph)).bind(caches, inputs)
     last_rows = verifier.step(6, 65, 2).logits[2::3]
     ids, positions, lengths, slots, table, _ = inputs

@@ -26,6 +26,7 @@ from models import (
 from rig import Rig
 from servers import SUPPORT
 from speculating import trace_round
+from state_rig import make_hybrid
 from storing import Layer
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -213,6 +214,43 @@ def test_4_bit_experts_that_verify_drafts_can_be_compiled_to_fit(format, row_lim
     graph = trace_causal_lm(in_format(real_shapes("qwen3-30b-a3b"), format))
     compiled = compile_program(replace(graph, max_queries=4), 132, True, Tuning())
     assert_converged(build.kernel_source(compiled, row_limit), tmp_path)
+
+
+def qwen3_5(name):
+    """One layer has a gated delta net, and one has gated attention."""
+    text = AutoConfig.from_pretrained(MODELS / name).text_config
+    text.update({"num_hidden_layers": 2, "layer_types": text.layer_types[2:4]})
+    return random_model(str(MODELS / name), "meta", text_config=text.to_dict())
+
+
+@pytest.mark.parametrize(
+    ("name", "drafts", "row_limit"),
+    [
+        ("qwen3.5-9b", 0, 8),
+        slow("qwen3.5-9b", 3, 8),
+        slow("qwen3.5-35b-a3b-fp8-block", 0, 8),
+    ],
+)
+def test_gated_delta_nets_do_not_spill_and_stay_converged(name, drafts, row_limit, tmp_path):
+    model = qwen3_5(name)
+    drafter = real_shapes("llama-3.1-8b")
+    graph = (
+        trace_round(model, drafter, "autoregressive", drafts) if drafts else trace_causal_lm(model)
+    )
+    compiled = compile_program(graph, 132, True, Tuning())
+    assert_no_spills(compiled, row_limit)
+    assert_converged(build.kernel_source(compiled, row_limit), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "lfm2"])
+def test_state_for_the_most_drafts_can_be_compiled_to_fit(family, tmp_path):
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4}
+    graph = replace(
+        trace_causal_lm(make_hybrid(family, "cpu", torch.bfloat16, **sizes)), max_queries=16
+    )
+    compiled = compile_program(graph, 132, True, Tuning())
+    assert_converged(build.kernel_source(compiled, MOST_ROWS), tmp_path)
 
 
 def test_an_earlier_use_of_nvrtc_changes_no_kernel():

@@ -5,11 +5,13 @@ import pytest
 from models import make_model
 from programs import edited, kinds_of, without_wait
 from speculating import make_drafter, trace_round
+from state_rig import make_hybrid
 
 from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.inspection import operator_bodies
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.ops.attention import Attention
+from vllm_mpk.ops.delta_net import DeltaNet
 
 
 @pytest.fixture(scope="module")
@@ -56,3 +58,21 @@ def test_only_other_forward_passes_may_share_a_kv_cache(program):
 
     with pytest.raises(ValueError, match="two operators share a KV cache"):
         edited(program, share)
+
+
+def test_an_iteration_may_advance_each_state_only_once(program, monkeypatch):
+    graph = trace_round(make_hybrid("qwen3_5_text", "cpu"), make_drafter("cpu"), "ngram", 2)
+    hybrid, slot = compile_program(graph, 4, False, Tuning()), DeltaNet.operands.index("state")
+    first, second = operators_of(hybrid, "DeltaNet")
+
+    def share(sections):
+        operands = sections.operators["operands"]
+        operands[second, slot] = operands[first, slot]
+
+    with pytest.raises(ValueError, match="two operators share a KV cache or a state"):
+        edited(hybrid, share)
+    monkeypatch.setattr(
+        Attention, "keeps_state", True
+    )  # The drafter attends in each of its passes.
+    with pytest.raises(ValueError, match="a drafter's forward pass would advance recurrent state"):
+        edited(program, lambda sections: None)

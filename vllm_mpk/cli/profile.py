@@ -25,8 +25,8 @@ def profile(model: str, precision: Precision, case: Case, folder: Path) -> None:
         with console.status(Text(f"Compiling {model}")):
             decoder = Decoder(random_graph(model, "cuda", precision))
         bandwidth = bandwidth_bytes_per_ms()
-        caches, inputs, kv_bytes = random_context(decoder.graph, case)
-        decoder.bind(caches, inputs)
+        context = random_context(decoder.graph, case)
+        context.bind(decoder)
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
         sys.exit(f"vllm-mpk: {error}")
     executor = decoder.executor(case.rows, case.longest)
@@ -39,7 +39,8 @@ def profile(model: str, precision: Precision, case: Case, folder: Path) -> None:
     write_trace(timeline, folder / "trace.json")
     write_picture(timeline, folder / "timeline.png")
     console.print(f"{model} on {torch.cuda.get_device_name()}, {case} tokens of context")
-    console.print(breakdown(timeline.shares(kv_bytes, bandwidth / 1e3, experts)))
+    shares = timeline.shares(context.kv_bytes, bandwidth / 1e3, experts, context.state_bytes)
+    console.print(breakdown(shares))
     if layers := len(decoder.graph.mixtures):
         console.print(f"The rows chose {experts / layers:.1f} distinct experts a layer.")
     console.print(f"A step takes {step_ms * 1e3:.0f} µs, and {timeline.end.max():.0f} when traced.")

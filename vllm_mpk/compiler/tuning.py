@@ -77,7 +77,8 @@ def untuned(graph: Graph, gpu: Gpu | None = None) -> Tuning:
     head_bytes = projections[-1].dense_bytes(graph.dtype) if graph.logits.size else 0
     stream = (graph.weight_bytes - head_bytes) / STREAM_BYTES_PER_SECOND
     collectives = sum(isinstance(node, Collective) for node in graph.nodes)
-    chain = (len(graph.attentions) * DEPENDENCIES_A_LAYER + collectives) * DEPENDENCY_SECONDS
+    layers = len(graph.attentions) + len(graph.states)
+    chain = (layers * DEPENDENCIES_A_LAYER + collectives) * DEPENDENCY_SECONDS
     is_plain = all(node.weight.format == PLAIN for node in projections)
     # A stage of narrow weights holds at least 16 rows, and takes the workers as long with fewer.
     tuning = Tuning(tile_rows=8 if is_plain else 16)

@@ -15,6 +15,7 @@ from vllm_mpk.measure.timing import median_ms
 from vllm_mpk.measure.workload import random_context
 from vllm_mpk.runtime.build import LocalMemoryError
 from vllm_mpk.runtime.decoder import Decoder
+from vllm_mpk.runtime.executor import Outputs
 
 # This bounds the relative RMS error of a row's logits. Random weights amplify errors. In the shapes
 # of Qwen3-0.6B and Llama-3.2-1B, rounding gives up to 5%, and one wrong KV block gives over 50%.
@@ -88,14 +89,18 @@ class Trials:
     def _run(self, candidate: Decoder, case: Case) -> tuple[float, float]:
         context, decoders = self._contexts[case], (self._untuned, candidate)
         for decoder in decoders:
-            decoder.bind(context.caches, context.inputs)
+            context.bind(decoder)
         base, tuned = (partial(x.step, case.rows, case.longest) for x in decoders)
 
-        expected, logits = (step().logits.clone() for step in (base, tuned))
+        def logits_of(step: Callable[[], Outputs]) -> torch.Tensor:
+            context.reset()
+            return step().logits.clone()
+
+        expected, logits = logits_of(base), logits_of(tuned)
         error = ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
         if not error <= TOLERANCE:  # This form rejects NaN too.
             raise RejectedError(f"its logits are off by {error:.1%} at {case}")
-        if not all(torch.equal(tuned().logits, logits) for _ in range(REPEATS)):
+        if not all(torch.equal(logits_of(tuned), logits) for _ in range(REPEATS)):
             raise RejectedError(f"its logits vary from run to run at {case}")
         self._logits[case, self._untuned.tuning.rounding] = expected
         first_alike = self._logits.setdefault((case, candidate.tuning.rounding), logits)

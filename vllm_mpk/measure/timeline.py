@@ -56,16 +56,20 @@ class Timeline:
         waits = (span[wait] * per_cycle for wait in ("dependency_cycles", "data_cycles"))
         return Timeline(program, operators, sms, begin, end, *waits)
 
-    def shares(self, kv_bytes: int, bytes_per_us: float, experts_read: int = 0) -> dict[str, Share]:
+    def shares(
+        self, kv_bytes: int, bytes_per_us: float, experts_read: int = 0, state_bytes: int = 0
+    ) -> dict[str, Share]:
         """Sum each operator over all layers. The result is in the model's order."""
         bodies = operator_bodies(self.program)
         attentions = sum(isinstance(body, Attention) for body in bodies)
+        states = sum(body.keeps_state for body in bodies)
         for_one_row = sum(x.router.top_k for x in bodies if isinstance(x, Experts) and x.gated)
         read: dict[str, float] = {}
         for name, body in zip(operator_names(self.program), bodies, strict=True):
             times = experts_read / for_one_row if isinstance(body, Experts) else 1
             weights = times * body.cost()
             own = kv_bytes / attentions if isinstance(body, Attention) else weights
+            own += state_bytes / states if body.keeps_state else 0
             read[name] = read.get(name, 0) + own
         streaming = self.end - self.begin - self.dependency - self.data
         parts = np.stack([streaming, self.dependency, self.data]) / self.program.count("sms")
@@ -91,9 +95,9 @@ def write_trace(timeline: Timeline, path: Path) -> None:
 
 def write_picture(timeline: Timeline, path: Path) -> None:
     """Draw layers from the middle of the step. Blank time is spent waiting for a dependency."""
-    attention = timeline.operators == "attention"
-    ops = timeline.program.sections.tasks["op"]
-    layer_ends = [timeline.end[ops == op].max() for op in np.unique(ops[attention])]
+    bodies, ops = operator_bodies(timeline.program), timeline.program.sections.tasks["op"]
+    mixers = [op for op, x in enumerate(bodies) if isinstance(x, Attention) or x.keeps_state]
+    layer_ends = [timeline.end[ops == op].max() for op in mixers]
     edges = [0, *layer_ends, timeline.end.max()][len(layer_ends) // 2 :][: PICTURE_LAYERS + 1]
 
     figure = Figure(figsize=(12, 5), layout="constrained")

@@ -1,4 +1,4 @@
-"""A workload has a real model's shapes, with random weights and a random KV cache."""
+"""A workload has a real model's shapes, with random weights, KV cache and recurrent state."""
 
 import json
 from pathlib import Path
@@ -11,25 +11,40 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import cached_file
 
 from vllm_mpk.frontend.transformers import trace_causal_lm
-from vllm_mpk.ir.graph import Graph
+from vllm_mpk.ir.graph import Graph, StateShape
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.precision import ONLINE, Precision
 from vllm_mpk.measure.quantizing import hold, matrices, put_gates_first, store_by_output
 from vllm_mpk.measure.scheme import W4A16, Scheme
 from vllm_mpk.ops.body import ceil_div
 from vllm_mpk.ops.dequantize import Quantized
-from vllm_mpk.runtime.decoder import LayerCache
+from vllm_mpk.runtime.decoder import Decoder, LayerCache
 from vllm_mpk.runtime.executor import StepInputs
 from vllm_mpk.runtime.packing import PackedWeights
+from vllm_mpk.runtime.state import LayerState
 
 BLOCK_SIZE = 64
 WEIGHT_STD = 0.02  # transformers initialises most models' other weights so.
+STATE_STD = 0.02  # One new token then changes a head's output by a good share.
 
 
 class Context(NamedTuple):
     caches: dict[str, LayerCache]
     inputs: StepInputs
     kv_bytes: int  # One decode step reads this much of the caches.
+    states: dict[str, LayerState]
+    state_bytes: int  # It reads and writes this much recurrent state.
+
+    def bind(self, decoder: Decoder) -> None:
+        decoder.bind(self.caches, self.inputs, states=self.states)
+
+    def reset(self) -> None:
+        """A step advances the recurrent state, so it repeats its results only after this."""
+        for seed, state in enumerate(self.states.values()):
+            generator = torch.Generator(state.conv.device).manual_seed(seed)
+            state.conv.normal_(generator=generator)
+            if state.recurrent is not None:
+                state.recurrent.normal_(std=STATE_STD, generator=generator)
 
 
 def random_graph(name: str, device: str, precision: Precision) -> Graph:
@@ -123,7 +138,20 @@ def random_context(graph: Graph, case: Case) -> Context:
             shape = (sum(counts), BLOCK_SIZE, layer.kv_heads, 2 * layer.head_size)
             cache = torch.randn(shape, dtype=graph.dtype).to(graph.kv_dtype(layer.layer))
             caches[layer.layer] = LayerCache(*cache.transpose(1, 2).chunk(2, -1))
+        states = {x.layer: _empty_state(x, case.rows, queries) for x in graph.states}
     positions = lengths[rows // queries] - queries + rows % queries
     slots = table[rows // queries, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
     inputs = StepInputs(rows.int(), positions, lengths.int(), slots, table.int(), starts)
-    return Context(caches, inputs, sum(map(graph.kv_bytes, case.contexts)))
+    kv_bytes = sum(map(graph.kv_bytes, case.contexts))
+    context = Context(caches, inputs, kv_bytes, states, case.rows * graph.state_bytes)
+    context.reset()
+    return context
+
+
+def _empty_state(shape: StateShape, requests: int, slots: int) -> LayerState:
+    blocks = 1 + requests * slots  # Block 0 belongs to no request.
+    conv = torch.empty(blocks, shape.positions(slots), shape.channels, dtype=shape.conv_dtype).mT
+    sizes = blocks, shape.heads, shape.value_size, shape.key_size
+    recurrent = torch.empty(sizes, dtype=shape.recurrent_dtype) if shape.heads else None
+    indices = 1 + torch.randperm(requests * slots, dtype=torch.int32).view(requests, slots)
+    return LayerState(conv, recurrent, indices, torch.ones(requests, dtype=torch.int32))

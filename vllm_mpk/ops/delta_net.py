@@ -20,7 +20,7 @@ from vllm_mpk.ir.builder import Builder
 from vllm_mpk.ir.graph import StateShape, Weight
 from vllm_mpk.ir.specs import DeltaNetSpec
 from vllm_mpk.ir.values import TOKENS, Elements, Runs, describe, locate_runs, shape_of, vector
-from vllm_mpk.ops.body import EngineTensor, Operator, Regions, Row, Tensors, Tile
+from vllm_mpk.ops.body import EngineTensor, Operator, Regions, Tensors, Tile
 from vllm_mpk.ops.norm import rms_norm
 from vllm_mpk.ops.registry import Context, lowering, rule
 from vllm_mpk.ops.state import (
@@ -29,7 +29,6 @@ from vllm_mpk.ops.state import (
     StateBody,
     Stateful,
     conv_fields,
-    requests_of,
     require_readable,
     state_operands,
 )
@@ -235,10 +234,6 @@ class DeltaNet(StateBody):
         size = self.group_size * self.value_size
         return {"output": range(tile.begin * size, tile.end * size)}
 
-    def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
-        for request in list(requests_of(rows, tensors))[tile.part :: tile.parts]:
-            self._advance(tile, request, tensors)
-
     def _channels(self, tile: Tile) -> torch.Tensor:
         """The convolution has all heads' queries, then their keys, and then their values."""
         keys = tile.begin * self.key_size + torch.arange(self.key_size)
@@ -246,11 +241,11 @@ class DeltaNet(StateBody):
         size = self.key_heads * self.key_size
         return torch.cat([keys, size + keys, 2 * size + values])
 
-    def _advance(self, tile: Tile, request: Request, tensors: Tensors) -> None:
-        own = slice(request.rows.start, request.rows.stop)
+    def advance(self, tile: Tile, request: Request, tensors: Tensors) -> torch.Tensor:
         heads = slice(tile.begin * self.group_size, tile.end * self.group_size)
         *raw, gate, beta, decay = (
-            tensors[name][own, x.start : x.stop].float() for name, x in self.reads(tile).items()
+            tensors[name][request.rows, x.start : x.stop].float()
+            for name, x in self.reads(tile).items()
         )
         mixed = silu(self.convolve(request, torch.cat(raw, 1), self._channels(tile), tensors))
         query, key, value = mixed.split([x.shape[1] for x in raw], 1)
@@ -260,15 +255,14 @@ class DeltaNet(StateBody):
         gate = gate.sigmoid() if self.is_sigmoid_gated else silu(gate)
 
         pages, shape = tensors["state"], (self.group_size, self.value_size)
-        state = pages.new_zeros(*shape, self.key_size)
-        if request.blocks:
-            state = pages[request.blocks[request.start], heads]
-        for j, row in enumerate(request.rows):
+        state, outputs = pages[request.blocks[request.start], heads], []
+        for j, block in enumerate(request.blocks[: len(key)]):
             state = state.float() * kept[j, :, None, None]
             change = beta[j, :, None].sigmoid() * (value[j].view(shape) - state @ key[j])
             state += change[..., None] * key[j]
             y = rms_norm(state @ query[j] * self.key_size**-0.5, tensors["norm"], 0, self.epsilon)
-            tensors["output"][row].view(-1, self.value_size)[heads] = y * gate[j].view(shape)
+            outputs.append(y.flatten() * gate[j])
             state = state.to(pages.dtype)  # The next row finds what a later step would.
-            if request.blocks and request.blocks[j] > NULL_BLOCK:
-                pages[request.blocks[j], heads] = state
+            if block > NULL_BLOCK:
+                pages[block, heads] = state
+        return torch.stack(outputs)

@@ -11,13 +11,13 @@ from vllm_mpk.ir.builder import Builder
 from vllm_mpk.ir.graph import Columns, StateShape, Weight
 from vllm_mpk.ir.specs import ShortConvSpec
 from vllm_mpk.ir.values import Elements, shape_of, vector
-from vllm_mpk.ops.body import Operator, Regions, Row, Tensors, Tile
+from vllm_mpk.ops.body import Operator, Regions, Tensors, Tile
 from vllm_mpk.ops.registry import Context, lowering, rule
 from vllm_mpk.ops.state import (
+    Request,
     StateBody,
     Stateful,
     conv_fields,
-    requests_of,
     require_readable,
     state_operands,
 )
@@ -115,11 +115,8 @@ class ShortConv(StateBody):
     def weight_rows(self, tile: Tile) -> dict[str, range]:
         return dict.fromkeys(("conv_weight", "bias"), range(tile.begin, tile.end))
 
-    def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
+    def advance(self, tile: Tile, request: Request, tensors: Tensors) -> torch.Tensor:
         span, channels = slice(tile.begin, tile.end), torch.arange(tile.begin, tile.end)
+        before, x, after = (tensors[name][request.rows, span].float() for name in _INPUTS)
         bias = tensors["bias"][span] if "bias" in tensors else 0
-        for request in list(requests_of(rows, tensors))[tile.part :: tile.parts]:
-            own = slice(request.rows.start, request.rows.stop)
-            before, x, after = (tensors[name][own, span].float() for name in _INPUTS)
-            y = self.convolve(request, before * x, channels, tensors) + bias
-            tensors["output"][own, span] = after * y
+        return after * (self.convolve(request, before * x, channels, tensors) + bias)

@@ -7,6 +7,7 @@ has one slot. With them, nothing is known to be accepted yet, so every row's sta
     convolution       slot 0 holds a run of inputs, whose history starts at `accepted - 1`
 """
 
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.builder import Builder
 from vllm_mpk.ir.graph import Node, Weight
 from vllm_mpk.ir.values import matrix
-from vllm_mpk.ops.body import Body, EngineTensor, Row, Tensors
+from vllm_mpk.ops.body import Body, EngineTensor, Row, Tensors, Tile
 from vllm_mpk.ops.registry import Context
 
 MAX_QUERIES = 16  # A thread keeps the inputs of all of a request's rows in its registers.
@@ -51,7 +52,9 @@ def conv_fields(builder: Builder, name: str, weight: Any, channels: int) -> tupl
             f"not one of {channels} channels and a width of 2 to {MAX_CONV_WIDTH}"
         )
     rows = Weight(f"{given.name}:rows", 0, channels)
-    builder.weights[rows.name] = builder.weights[given.name].view(channels, width)
+    if not (tensor := builder.weights[given.name]).is_contiguous():
+        raise UnsupportedError(f"{given.name} is not contiguous")
+    builder.weights[rows.name] = tensor.view(channels, width)
     return rows, width
 
 
@@ -80,14 +83,14 @@ def require_readable(name: str, dtype: torch.dtype, context: Context) -> torch.d
 class Request(NamedTuple):
     """A request's rows in one step. An idle row is a request of its own."""
 
-    rows: range
+    rows: slice
     blocks: list[int]  # These are its slots. It has none if it is idle or has the null block.
     start: int  # The step starts from this slot.
 
 
 @dataclass(frozen=True, kw_only=True)
 class StateBody(Body):
-    """The parts of a tile share the requests. One without state reads zeros, and writes none."""
+    """The parts of a tile share the requests. The output is 0 for one without state."""
 
     conv_width: int
     conv_dtype: torch.dtype
@@ -106,22 +109,29 @@ class StateBody(Body):
         dtypes = self._dtypes().items()
         return [f"using {name.title().replace('_', '')} = {_TYPES[x]};" for name, x in dtypes]
 
+    def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
+        columns = self.writes(tile)["output"]
+        for request in list(_requests_of(rows, tensors))[tile.part :: tile.parts]:
+            output = self.advance(tile, request, tensors) if request.blocks else 0
+            tensors["output"][request.rows, columns.start : columns.stop] = output
+
+    @abstractmethod
+    def advance(self, tile: Tile, request: Request, tensors: Tensors) -> torch.Tensor:
+        """Takes the request's rows into the tile's state, and returns their outputs."""
+
     def convolve(
         self, request: Request, x: torch.Tensor, channels: torch.Tensor, tensors: Tensors
     ) -> torch.Tensor:
         """Maps these channels of the request's rows to their convolution, and keeps the inputs."""
         kept, state = self.conv_width - 1, tensors["conv_state"]
-        history = state.new_zeros(len(channels), kept)
-        if request.blocks:
-            history = state[request.blocks[0], channels, request.start : request.start + kept]
+        history = state[request.blocks[0], channels, request.start : request.start + kept]
         inputs = torch.cat([history, x.T.to(state.dtype)], 1)
-        if request.blocks:
-            state[request.blocks[0], channels, : inputs.shape[1] - 1] = inputs[:, 1:]
+        state[request.blocks[0], channels, : inputs.shape[1] - 1] = inputs[:, 1:]
         windows = inputs.float().unfold(1, self.conv_width, 1)
         return (windows * tensors["conv_weight"][channels, None].float()).sum(-1).T
 
 
-def requests_of(rows: list[Row], tensors: Tensors) -> Iterator[Request]:
+def _requests_of(rows: list[Row], tensors: Tensors) -> Iterator[Request]:
     for index, row in enumerate(rows):
         if row.earlier:
             continue
@@ -133,4 +143,4 @@ def requests_of(rows: list[Row], tensors: Tensors) -> Iterator[Request]:
             elif "accepted" in tensors:
                 start = max(int(tensors["accepted"][row.request]) - 1, 0)
         has_state = blocks and min(blocks[0], blocks[start]) > NULL_BLOCK
-        yield Request(range(index, index + 1 + row.later), blocks if has_state else [], start)
+        yield Request(slice(index, index + 1 + row.later), blocks if has_state else [], start)

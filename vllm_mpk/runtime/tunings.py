@@ -73,6 +73,7 @@ def _key(graph: Graph, gpu: Gpu | None = None) -> dict[str, Any]:
     extras = {
         "experts": sorted(map(list, mixtures)),
         "formats": sorted(x.name for x in formats - {PLAIN}),
+        "state_layers": len(graph.states),
         "fp8_kv": bool(graph.kv_scales),
     }
     return key | {name: value for name, value in extras.items() if value}
