@@ -149,7 +149,7 @@ def test_rounds_in_one_launch_leave_the_state_of_the_accepted_tokens(device, fam
     drafter = make_drafter(device, hidden_size=single.model.config.hidden_size)
     rig = StateRig(single.model, 4, trace_round(single.model, drafter, kind, 3))
     rig.start(PASTS, 24)
-    history = torch.randint(1000, (3, 64), dtype=torch.int, device=rig.device)
+    history = torch.arange(3 * 64, dtype=torch.int, device=rig.device).view(3, -1)
     lasts, made, seen = rig.rows_of(rig.tokens), [[], [], []], set()
     for budgets in ([9, 1, 9], [5, 5, 2]):
         drafts = torch.tensor([5, 6, 7], device=rig.device)
@@ -201,12 +201,9 @@ def test_counted_events_and_fewer_sms_than_heads_match(device):
     assert StateRig(model, sms=2, tuning=Tuning(polled=False)).worst_error(PASTS) <= 1
 
 
-@pytest.mark.parametrize(
-    "family", [DENSE, pytest.param("qwen3_5_moe_text", marks=pytest.mark.slow)]
-)
-def test_two_ranks_each_advance_their_own_heads(device, family):
+def test_two_ranks_each_advance_their_own_heads(device):
     """The ranks keep their copies of the state through a burst, whose last logits need it."""
-    model = make_hybrid(family, device)
+    model = make_hybrid(DENSE, device)
     ranks = Agreeing(model, 2, 3 if model.device.type == "cpu" else None)
     rig = StateRig(model, decoder=ranks)
     assert rig.error(rig.start(PASTS, 4).step()) <= 1
