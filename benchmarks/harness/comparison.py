@@ -12,6 +12,7 @@ from harness.cases import mean_kv_bytes, positions_needed, variant_of
 from harness.fp8_attention import fp8_attention_options
 from harness.remote import Remote, median_ms_per_token
 from harness.speculation import Speculation
+from harness.stock_kernels import delta_net_options
 from harness.tables import show
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.ir.tiled import Tiled
@@ -25,6 +26,7 @@ STOCK, MEGAKERNEL = ARMS = "stock", "megakernel"
 LEAN = {"max_num_seqs": 32, "max_num_batched_tokens": 2048}
 LEAN_CONTEXT = 4096
 SPARE_KV_POSITIONS = 1024
+STATES_A_REQUEST = 4
 # An engine takes about this much beside its weights and KV cache, for its CUDA context, graphs,
 # activations and logits.
 OVERHEAD_BYTES, LEAN_OVERHEAD_BYTES = 5.5e9, 2.8e9
@@ -47,14 +49,26 @@ class Comparison:
         self._stock_kernels: dict[str, str] = {}
         self._status: dict[str, Any] = {}
 
-        context = AutoConfig.from_pretrained(model).get_text_config().max_position_embeddings
+        config = AutoConfig.from_pretrained(model)
+        self._has_tower = hasattr(config, "vision_config")
+        context = config.get_text_config().max_position_embeddings
         if args.lean:
             needed = (positions_needed(Case(((1, case.longest),))) for case in args.cases)
             context = min(context, max(LEAN_CONTEXT, *needed))
         self._max_model_len = args.max_model_len or context
         positions = max(self._max_model_len, *map(positions_needed, args.cases))
-        self._drafter_bytes, kv = self.speculation.drafter_bytes() if self.speculation else (0, 0)
+        speculation = self.speculation
+        self._drafter_bytes, kv = speculation.drafter_bytes(model) if speculation else (0, 0)
         self._kv_bytes = (positions + SPARE_KV_POSITIONS) * (self.graph.kv_bytes(1) + kv)
+        self._kv_bytes += self._state_pool_bytes()
+
+    def _state_pool_bytes(self) -> int:
+        """vLLM wants a block for each request that it could run, and a block holds some layers'
+        states. A running request has a state for each draft, and more for the prefix cache."""
+        rows = max(case.rows for case in self.args.cases)
+        drafts = self.speculation.drafts if self.speculation else 0
+        states = LEAN["max_num_seqs"] // 2 + rows * (drafts + STATES_A_REQUEST)
+        return states * self.graph.state_bytes // 2  # A step both reads and writes a state.
 
     @property
     def engine_bytes(self) -> float:
@@ -77,11 +91,15 @@ class Comparison:
             options |= fp8_attention_options()
         if self.speculation:
             options |= self.speculation.options(self.model)
+        if self._has_tower:
+            options["language_model_only"] = True
+        rows = max(LEAN["max_num_seqs"], *(case.rows for case in self.args.cases))
+        if self.graph.states:
+            options |= {"max_num_seqs": rows, **delta_net_options()}
         if self.args.lean:
-            rows = max(LEAN["max_num_seqs"], *(case.rows for case in self.args.cases))
             options |= {**LEAN, "max_num_seqs": rows}
         packs = self.args.mpk_pack_weights
-        if packs and "load_format" not in options:
+        if (packs or self.graph.states) and "load_format" not in options:
             options["model_loader_extra_config"] = {"seeded": True}
         if arm == STOCK:
             return options
@@ -132,7 +150,8 @@ class Comparison:
             experts = (after["experts"] - before["experts"]) / (tokens / case.rows)
             row["experts_per_layer"] = experts / len(graph.mixtures)
             weight_bytes = graph.weight_bytes_with(experts)
-        return row | {"floor_ms": (weight_bytes + mean_kv_bytes(graph, case)) / bandwidth}
+        context_bytes = mean_kv_bytes(graph, case) + case.rows * graph.state_bytes
+        return row | {"floor_ms": (weight_bytes + context_bytes) / bandwidth}
 
     def _record(self, bandwidth: float) -> None:
         status, variant = (

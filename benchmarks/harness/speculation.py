@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from harness.cases import model
 
-NAMES = {"ngram": "n-gram", "eagle": "EAGLE", "eagle3": "EAGLE-3", "dflash": "DFlash"}
+NAMES = {"ngram": "n-gram", "eagle": "EAGLE", "eagle3": "EAGLE-3", "dflash": "DFlash", "mtp": "MTP"}
 TEXT = Path(__file__).resolve().parents[2] / "LICENSE"  # Real weights continue this text.
 
 
@@ -36,8 +36,8 @@ class Speculation:
 
     @staticmethod
     def of(args: Namespace) -> "Speculation | None":
-        if (args.method not in (None, "ngram")) != bool(args.drafter):
-            raise SystemExit("Give --drafter exactly with a --method other than ngram.")
+        if (args.method not in (None, "ngram", "mtp")) != bool(args.drafter):
+            raise SystemExit("Give --drafter exactly with a --method other than ngram or mtp.")
         if args.synthetic_length and not args.method:
             raise SystemExit("--synthetic-length needs a --method.")
         return args.method and Speculation(
@@ -63,11 +63,13 @@ class Speculation:
         text = AutoTokenizer.from_pretrained(target)(TEXT.read_text("utf-8")).input_ids
         return {"speculative_config": config, "load_format": "auto", "text": text}
 
-    def drafter_bytes(self) -> tuple[int, int]:
+    def drafter_bytes(self, target: str) -> tuple[int, int]:
         """Estimates the drafter's 16-bit weights while it loads, and its KV for one position."""
-        if not self.drafter:
+        if self.method == "ngram":
             return 0, 0
-        x = AutoConfig.from_pretrained(self.drafter)
-        layer = 3 * x.intermediate_size + 6 * x.hidden_size
-        weights = x.hidden_size * (x.num_hidden_layers * layer + 2 * x.vocab_size)
-        return 2 * weights, 4 * x.num_hidden_layers * x.num_key_value_heads * x.head_dim
+        x = AutoConfig.from_pretrained(self.drafter or target).get_text_config()
+        layers = x.num_hidden_layers if self.drafter else 1  # MTP adds a layer like the target's.
+        experts = getattr(x, "num_experts", 0)
+        inner = experts * x.moe_intermediate_size if experts else x.intermediate_size
+        weights = x.hidden_size * (layers * (3 * inner + 6 * x.hidden_size) + 2 * x.vocab_size)
+        return 2 * weights, 4 * layers * x.num_key_value_heads * x.head_dim

@@ -1,4 +1,4 @@
-"""Chooses kernels with which stock can run 4-bit weights where Marlin and Humming are missing."""
+"""Chooses kernels that stock can run where Marlin, Humming or FlashInfer is missing."""
 
 from importlib.util import find_spec
 from typing import Any
@@ -6,6 +6,11 @@ from typing import Any
 import torch
 
 from harness.four_bit import FORMS
+
+
+def delta_net_options() -> dict[str, Any]:
+    """vLLM would prefill a gated delta net with FlashInfer, even where that is missing."""
+    return {} if find_spec("flashinfer") else {"gdn_prefill_backend": "triton"}
 
 
 def four_bit_options(form: str) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from vllm_mpk.ir.formats import FP8, FP8_MAX, to_fp8
 FP8_STD = FP8_MAX / 4  # The largest of a block's normal values is about four deviations.
 # A matrix's outputs have this size if its inputs have size 1. The embedding then outweighs what a
 # layer adds, so greedy decoding wanders over the vocabulary, and rounding errors do not grow.
-GAINS = {"o_proj.weight": 0.5, "down_proj.weight": 0.05, "w2_weight": 0.05}
+GAINS = {"o_proj.weight": 0.5, "out_proj.weight": 0.2, "down_proj.weight": 0.05, "w2_weight": 0.05}
 INT4_STD, ZERO_POINT_STD, E2M1_STD, NVFP4_SCALE = 2.6, 0.6, 2.9, 128
 FIXED = {
     **dict.fromkeys(["norm.weight", "q_scale", "k_scale", "v_scale", "prob_scale"], 1.0),
@@ -51,9 +51,15 @@ def seed_weights(model: Any) -> None:
     """The tensors are still as a checkpoint has them, since vLLM has not yet processed them."""
     tensors = {name: x.data for name, x in (*model.named_parameters(), *model.named_buffers())}
     seeded = torch.Generator(next(model.parameters()).device).manual_seed(0)
+    # vLLM has set such norms, which add 1 to their weights.
+    neutral = {x for x, y in model.named_parameters() if getattr(y, "dummy_weight_value", 1) == 0}
     for name, weight in tensors.items():
+        if name in neutral:
+            continue
         if fixed := _by_ending(FIXED, name):
             weight.fill_(fixed)
+        elif name.endswith("A_log"):  # A state then fades over one to a hundred tokens.
+            weight.uniform_(-4.5, 0, generator=seeded)
         elif name.endswith(("embed_tokens.weight", ".embedding.weight")):
             weight.normal_(generator=seeded)
         elif name.endswith("weight") and weight.dim() > 1 and weight.is_floating_point():
