@@ -49,6 +49,10 @@ def save_pair(method, folder, settings=None, family="qwen3", **overrides):
     whole_heads = {"hidden_size": 384} if method == "mtp" else {}  # vLLM 0.33's MiMo needs them.
     sizes = {**SIZES, **whole_heads, **overrides}
     model = make_target("qwen2" if method == "mtp" else family, **sizes)
+    return save_with_drafter(model, method, folder, settings, sizes)
+
+
+def save_with_drafter(model, method, folder, settings=None, sizes=SIZES):
     target = save(model, Path(folder) / "target")
     if method == "ngram":
         return Pair(target, target, method)
@@ -64,7 +68,11 @@ def save_pair(method, folder, settings=None, family="qwen3", **overrides):
 
 
 def make_target(family="qwen3", **sizes):
-    model = _with_noise(make_model(family, **{**SIZES, **sizes}), 0.62)
+    return counting(make_model(family, **{**SIZES, **sizes}))
+
+
+def counting(model, noise=0.62):
+    model = _with_noise(model, noise)
     embeddings, head = model.model.embed_tokens.weight, model.lm_head.weight
     firsts = _random(-(-len(head) // _CODE), _CODE).sign()
     codes = torch.stack([firsts.roll(i, 1) for i in range(_CODE)], 1).flatten(0, 1)[: len(head)]
@@ -164,7 +172,7 @@ def _layers(family, sizes, count, noise, **settings):
 def _with_noise(model, noise):
     """Scales what each layer adds to the residual stream."""
     for name, weight in model.named_parameters():
-        if name.endswith(("o_proj.weight", "down_proj.weight")):
+        if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight", "down_proj")):
             weight *= noise
     return model
 

@@ -14,12 +14,13 @@ from vllm_mpk.ops.experts import MAX_EXPERTS, MAX_TOP_K
 from vllm_mpk.runtime.decoder import DTYPES
 
 ROOT = Path(__file__).parents[2]
+IN_OWN_TESTS = ["gemma4_text", "qwen3_5_text", "qwen3_5", "qwen3_5_moe_text", "qwen3_next", "lfm2"]
 
 
 def test_the_support_table_lists_what_is_tested():
     page = (ROOT / "docs/models.md").read_text()
     assert set(re.findall(r"^\| .* \| `(\w+)` \|", page, re.MULTILINE)) == {
-        name.split()[0] for name in [*FAMILIES, *OTHERS, *MIXTURES, *MULTIMODAL, "gemma4_text"]
+        name.split()[0] for name in [*FAMILIES, *OTHERS, *MIXTURES, *MULTIMODAL, *IN_OWN_TESTS]
     }
     (sizes,) = re.findall(r"^\| Head size \| (.*) \|", page, re.MULTILINE)
     assert tuple(map(int, re.findall(r"\d+", sizes))) == HEAD_SIZES

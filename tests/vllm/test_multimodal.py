@@ -212,20 +212,10 @@ class TestDryRun:
         config.image_token_index = config.text_config.vocab_size
         assert "past the vocabulary" in of(config, NGRAM).causes[0]
 
-    @pytest.mark.parametrize(
-        ("name", "architecture", "cause"),
-        [
-            ("whisper", "Whisper", "encoder-decoder"),
-            ("qwen3_5", "Qwen3_5", "GatedDeltaNet"),
-        ],
-    )
-    def test_other_models_are_declined_by_name(self, name, architecture, cause, tmp_path):
-        architectures = [f"{architecture}ForConditionalGeneration"]
-        parts = {"text_config": {"num_hidden_layers": 6, "hidden_size_per_layer_input": 0}}
-        parts = {} if name == "whisper" else {**parts, "vision_config": {}}
-        config = AutoConfig.for_model(name, architectures=architectures, **parts)
+    def test_an_encoder_decoder_model_is_declined_by_name(self, tmp_path):
+        config = AutoConfig.for_model("whisper", architectures=["WhisperForConditionalGeneration"])
         flags = "--language-model-only --skip-tokenizer-init"
-        assert cause in " ".join(self.of(config, tmp_path, flags).causes)
+        assert "encoder-decoder" in " ".join(self.of(config, tmp_path, flags).causes)
 
     def test_a_model_that_takes_media_while_it_decodes_is_declined(self, tmp_path, monkeypatch):
         from vllm.model_executor.models.mistral3 import Mistral3ForConditionalGeneration as Model

@@ -11,6 +11,8 @@ import zmq
 from drafters import save_pair
 from engines import ON_GPU, prompts, running, save
 from fp8_engines import assert_matches, dense_and_experts, unrounded_activations, write
+from hybrids import OPTIONS as HYBRID_OPTIONS
+from hybrids import make_counting, needs_hybrids, with_mtp
 from models import make_model, make_other
 from servers import VLLM_MPK, path_with, serving, status
 
@@ -235,3 +237,14 @@ def test_two_ranks_draft_as_stock(method, tmp_path):
         pytest.skip("needs 2 GPUs")
     with stock(save_pair(method, tmp_path), tensor_parallel_size=2) as engine:
         assert_drafts_as_stock(engine)
+
+
+@needs_hybrids
+@pytest.mark.cpu
+def test_two_ranks_share_out_the_recurrent_state_and_draft_by_mtp(tmp_path):
+    pair = with_mtp(save(make_counting(hidden_size=256), tmp_path), hidden_size=256)
+    with parallel(pair.target, 2, speculative_config=pair.config(2), **HYBRID_OPTIONS) as engine:
+        assert engine.error(engine.generate(prompts(30, 7), 6)) <= 1
+        assert decode(engine, temperature=0) == decode(engine, temperature=0, logprobs=1)
+        first, second = statuses(engine)
+    assert first["bursts"] == second["bursts"] != {} and first["fallbacks"].keys() <= {"mixed"}

@@ -96,13 +96,13 @@ def measure_noise(
     """
     written = NewEntries(caches, inputs, rows := _rows_of(stock))
     kv, repeats, generator = written.read(), [], torch.Generator().manual_seed(0)
-    left = _state_left(state, written)
+    left = state_left(state, written)
     for _ in range(min(ceil_div(NOISE_ROWS, rows), MAX_REPEATS)):
         for cache in caches.values():
             _jitter(cache, inputs, written, generator)
         earlier, earlier_kv, stock = stock, kv, repeat()
-        earlier_left, kv, left = left, written.read(), _state_left(state, written)
-        errors = result_errors(earlier, stock) | _state_errors(earlier_left, left, rows)
+        earlier_left, kv, left = left, written.read(), state_left(state, written)
+        errors = result_errors(earlier, stock) | state_errors(earlier_left, left, rows)
         repeats.append({**errors, "kv": written.errors(earlier_kv, kv)})
 
     def spread(name: str) -> Spread:
@@ -129,7 +129,7 @@ def run_check(
     written = NewEntries(caches, inputs, total := _rows_of(stock))
     if decoder.graph.states and not state:
         raise ValueError("a check cannot repeat a step without restoring its recurrent state")
-    kv, left, runs = written.read(), _state_left(state, written), []
+    kv, left, runs = written.read(), state_left(state, written), []
     for executor in decoder.executors:  # All runs come first, since peers wait for each.
         for rows in sorted({min(limit, total) for limit in executor.row_limits}):
             written.clear()
@@ -140,7 +140,7 @@ def run_check(
             live = written.ends[requests - 1]
             errors = result_errors(ours, {name: x[:live] for name, x in stock.items()})
             errors["kv"] = written.errors(written.read()[:, :live], kv[:, :live])
-            errors |= _state_errors(_state_left(state, written), left, live)
+            errors |= state_errors(state_left(state, written), left, live)
             runs.append((errors, is_greedy))
         executor.forget()
 
@@ -220,7 +220,7 @@ class NewEntries:
             yield from ((half, block, offset) for half in (cache.keys, cache.values))
 
 
-def _state_left(state: CheckedState | None, step: NewEntries) -> dict[str, torch.Tensor]:
+def state_left(state: CheckedState | None, step: NewEntries) -> dict[str, torch.Tensor]:
     """Returns what each row leaves for a later step, as [layers, rows, elements].
 
     Whole recurrent states would take gigabytes. An odd stride samples all their rows and columns.
@@ -238,7 +238,7 @@ def _state_left(state: CheckedState | None, step: NewEntries) -> dict[str, torch
     return {name: _side_by_side(layers) for name, layers in found.items() if layers}
 
 
-def _state_errors(ours: Results, stock: Results, rows: int) -> dict[str, torch.Tensor]:
+def state_errors(ours: Results, stock: Results, rows: int) -> dict[str, torch.Tensor]:
     tiny = torch.finfo(torch.float16).tiny
     return {name: _errors(ours[name][:, :rows], x[:, :rows], tiny) for name, x in stock.items()}
 

@@ -17,6 +17,7 @@ from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.decoder import Decoder, LayerCache, naming_faults
 from vllm_mpk.runtime.executor import StepInputs
 from vllm_mpk.runtime.startup_check import (
+    CheckedState,
     Noise,
     Results,
     measure_noise,
@@ -165,6 +166,7 @@ class Supervisor:
         decode_on_megakernel: Callable[[], Results | None] | None = None,
         repeat_on_stock: Callable[[], Results] | None = None,
         check_rounds: Callable[[Decoder, Noise | None], dict[str, float]] | None = None,
+        state: CheckedState | None = None,
     ) -> None:
         """Runs the start-up check.
 
@@ -172,16 +174,17 @@ class Supervisor:
         `decode_on_megakernel` repeats that step through the engine's hooks, which checks those too.
         `repeat_on_stock` repeats it on stock, which shows the noise of an engine that has FP8.
         `check_rounds` does the same for whole rounds, and returns its worst errors.
+        Each of these must start from the same recurrent state, which `state` can restore.
         """
         decoder = self.decoder
         assert decoder is not None
         with self.declining(), naming_faults(decoder):
             stock, noise = decode_on_stock(decoder), None
             if repeat_on_stock:
-                stock, noise = measure_noise(caches, inputs, stock, repeat_on_stock)
+                stock, noise = measure_noise(caches, inputs, stock, repeat_on_stock, state)
                 worst = round(max(x.worst.max().item() for x in noise.values()), 4)
                 self._program.setdefault("fp8_check", {})["stock_noise"] = worst
-            errors = run_check(decoder, caches, inputs, stock, noise=noise)
+            errors = run_check(decoder, caches, inputs, stock, noise, state)
             self._program["self_check"] = errors
         if self.decoder and decode_on_megakernel:
             with self.declining(), naming_faults(decoder):

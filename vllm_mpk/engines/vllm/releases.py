@@ -14,6 +14,7 @@ from packaging.version import Version
 
 OLDEST = (0, 26)
 FIRST_MULTIMODAL = (0, 36)  # Multimodal models are tested from this series on.
+FIRST_HYBRID = (0, 36)  # So are models with recurrent state.
 TESTED = (OLDEST, (0, 33), (0, 34), (0, 35), (0, 36))
 
 # The forward pass rests on these: by module, each attribute and the parameters that it starts with.
@@ -71,6 +72,11 @@ def series() -> tuple[int, ...]:
 def is_tested() -> bool:
     """A patch release counts as tested. A nightly build does not: it is the next release's code."""
     return series() in TESTED and not installed().is_prerelease
+
+
+def takes_hybrid_models() -> bool:
+    """The layout of recurrent state changes between releases, and no probe could tell."""
+    return is_tested() and series() >= FIRST_HYBRID
 
 
 def shares_our_noise() -> bool:

@@ -20,6 +20,7 @@ from vllm_mpk.targets import target_for
 # vLLM joins the first two, over one cache, for a model whose image tokens see each other.
 ATTENTION_BACKENDS = ("FLASH_ATTN", "TRITON_ATTN", "TRITON_FLASH_ATTN", "CPU_ATTN")
 FP8_KV_DTYPES = ("fp8", "fp8_e4m3")
+NGRAM_METHODS = ("ngram", "ngram_gpu")
 
 
 def refusal(cause: UnsupportedError | str) -> UnsupportedError:
@@ -122,6 +123,8 @@ def _config_causes(config: Any) -> Iterator[str]:
         yield from _rank_causes(parallel)
     if config.speculative_config:
         yield from _speculation_causes(config)
+    if model.is_hybrid:
+        yield from _hybrid_causes(config)
     if model.is_multimodal_model or model.uses_mrope:
         yield from _multimodal_causes(config)
     yield from quantization.causes(config)
@@ -172,6 +175,20 @@ def _speculation_causes(config: Any) -> Iterator[str]:
             yield f"{flag} {limit} leaves the start-up check no room for {drafts} drafts"
 
 
+def _hybrid_causes(config: Any) -> Iterator[str]:
+    """The trace judges the layers themselves."""
+    if not releases.takes_hybrid_models():
+        yield f"a model with recurrent state is not supported on vLLM {releases.installed()}"
+        return
+    text, stages = config.model_config.hf_text_config, config.parallel_config.pipeline_parallel_size
+    features = {
+        "--use-replayssm": config.cache_config.use_replayssm,
+        "pipeline parallelism with recurrent state": stages > 1,
+        "a delta net with linear_allow_neg_eigval": getattr(text, "linear_allow_neg_eigval", False),
+    }
+    yield from (f"{feature} is not supported" for feature, used in features.items() if used)
+
+
 def _multimodal_causes(config: Any) -> Iterator[str]:
     """The megakernel decodes from token ids and the KV cache, so media must end with the prompt."""
     if not releases.is_tested() or releases.series() < releases.FIRST_MULTIMODAL:
@@ -183,8 +200,10 @@ def _multimodal_causes(config: Any) -> Iterator[str]:
         "an encoder-decoder model": model.is_encoder_decoder,
         "real-time input": getattr(model_class, "supports_realtime", False),
         "video pruning": getattr(model.multimodal_config, "video_pruning_rate", None),
+        # Drafters with a model are tested only beside Qwen3.5's vision tower.
         "speculation with a multimodal model, other than by n-gram,": speculation
-        and speculation.method not in ("ngram", "ngram_gpu"),
+        and not model.is_hybrid
+        and speculation.method not in NGRAM_METHODS,
     }
     yield from (f"{feature} is not supported" for feature, used in features.items() if used)
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 from vllm_mpk import _C
 from vllm_mpk.engines.vllm import releases
@@ -40,6 +41,9 @@ class Planner(Scheduler):
         self._max_running = getattr(self, "max_num_active_reqs", self.max_num_running_reqs)
         groups = self.kv_cache_manager.coordinator.single_type_managers
         self._block_sizes = [group.block_size for group in groups]
+        # Without prefix caching, a state's one block of tokens is the whole context.
+        self._state_block_sizes = {x.block_size for x in groups if isinstance(x, MambaManager)}
+        self._uses_mrope = self.vllm_config.model_config.uses_mrope
         self._worker = WorkerStats()
         self._steps_in_flight = 0
         self._output_arrived: float | None = None
@@ -102,6 +106,22 @@ class Planner(Scheduler):
         free = self.kv_cache_manager.block_pool.get_num_free_blocks()
         bursts = range(wanted, 1, -1)
         return next((k for k in bursts if sum(new_blocks(r, k) for r in requests) <= free), 1)
+
+    def _slots_in_state_block(self, request: Any) -> int:
+        """A burst may add so many slots to its step before it would leave its block of tokens.
+
+        The prefix cache keeps the recurrent state at a block's end, and only vLLM moves it on. The
+        steps in flight may decode less than was booked, so their slots must be in that block too.
+        """
+        if not self._state_block_sizes:
+            return self.max_model_len
+        settled = request.num_computed_tokens - request.num_in_flight_tokens
+        end = min((settled // size + 1) * size for size in self._state_block_sizes)
+        return max(0, end - request.num_computed_tokens)
+
+    def _has_shifted_positions(self, request: Any) -> bool:
+        """M-RoPE shifts the positions that follow an image or a video."""
+        return self._uses_mrope and bool(request.mm_features)
 
     def _extend(self, step: Any, requests: list[Any], extras: list[int]) -> None:
         """Gives each of the step's requests so many more slots, and books those as in flight."""

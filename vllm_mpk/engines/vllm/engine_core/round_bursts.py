@@ -12,6 +12,7 @@ from vllm_mpk.engines.vllm.engine_core.burst_outputs import add_later_iterations
 from vllm_mpk.engines.vllm.engine_core.planner import COUNTS_STEPS, Planner, budget_of
 from vllm_mpk.engines.vllm.engine_core.samplable import is_samplable
 from vllm_mpk.engines.vllm.messages import TokenBudget
+from vllm_mpk.engines.vllm.support import NGRAM_METHODS
 from vllm_mpk.ops.body import ceil_div
 from vllm_mpk.serving.path_choice import Batch, burst_on_one_path
 
@@ -19,7 +20,9 @@ from vllm_mpk.serving.path_choice import Batch, burst_on_one_path
 class RoundPlanner(Planner):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._drafts = self.vllm_config.speculative_config.num_speculative_tokens
+        speculation = self.vllm_config.speculative_config
+        self._drafts = speculation.num_speculative_tokens
+        self._drafts_by_position = speculation.method not in NGRAM_METHODS
         self._queries = 1 + self._drafts
         # While an output is taken in, these hold each request's rounds: those that came after its
         # first, and those that it has kept, up to any stop.
@@ -32,10 +35,10 @@ class RoundPlanner(Planner):
         # A round also needs positions for the next drafts.
         fitting = (self.max_model_len - batch.longest) // self._queries
         is_whole = batch.drafts == batch.requests * self._drafts
-        # vLLM's rejection sampler draws other noise, so a seeded request always gets that one.
-        if not (fitting and is_whole and all(is_samplable(x, False) for x in requests)):
+        if not (fitting and is_whole and all(map(self._may_take_rounds, requests))):
             return {}, 0
-        rounds = min(fitting, self._useful_rounds(step, batch, requests))
+        in_block = 1 + min(map(self._slots_in_state_block, requests)) // self._queries
+        rounds = min(fitting, in_block, self._useful_rounds(step, batch, requests))
         rounds = self._burst_that_fits(requests, rounds)
         self._extend(step, requests, [self._extra_slots(x, rounds) for x in requests])
         most = 1 + (rounds - 1) * self._queries  # No round would start after so many tokens.
@@ -43,6 +46,14 @@ class RoundPlanner(Planner):
             x.request_id: budget_of(x, min(most, x.max_tokens - x.num_output_tokens))
             for x in requests
         }, rounds
+
+    def _may_take_rounds(self, request: Any) -> bool:
+        """vLLM's rejection sampler draws other noise, so a seeded request always gets that one.
+
+        vLLM gives its drafter unshifted positions, and the kernel would give it the target's.
+        """
+        is_shifted = self._drafts_by_position and self._has_shifted_positions(request)
+        return is_samplable(request, takes_seeds=False) and not is_shifted
 
     def _useful_rounds(self, step: Any, batch: Batch, requests: list[Any]) -> int:
         """Earlier releases would take a burst's slots for tokens that are sure to come."""

@@ -14,7 +14,6 @@ class TokenPlanner(Planner):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._takes_seeds = releases.shares_our_noise()
-        self._uses_mrope = self.vllm_config.model_config.uses_mrope
         self._uncached: set[str] = set()  # A burst may have filled blocks of these requests.
         patches.count_bursts_in_iteration_details()
 
@@ -54,7 +53,7 @@ class TokenPlanner(Planner):
             return {}, 0
         burst = burst_on_one_path(batch, self._worker.timings, self._wanted_burst())
         burst = self._burst_that_fits(requests, burst)
-        extras = [self._extra_slots(request, burst) for request in requests]
+        extras = [min(self._extra_slots(x, burst), self._slots_in_state_block(x)) for x in requests]
         self._extend(step, requests, extras)
         budgets = {}
         for request, extra in zip(requests, extras, strict=True):
@@ -63,8 +62,8 @@ class TokenPlanner(Planner):
         return budgets, 0
 
     def _takes_seed_of(self, request: Any) -> bool:
-        """The kernel draws its noise by position, which M-RoPE shifts after media."""
-        return self._takes_seeds and not (self._uses_mrope and request.mm_features)
+        """The kernel draws its noise by position."""
+        return self._takes_seeds and not self._has_shifted_positions(request)
 
     def _extra_slots(self, request: Any, burst: int) -> int:
         return max(0, min(burst, self._tokens_left(request)) - 1)

@@ -34,7 +34,7 @@ class DryRun:
     model: str | None = None
     causes: list[str] = field(default_factory=list)  # With any, the later fields are empty.
     programs: list[Program] = field(default_factory=list)
-    weight_bytes: int = 0  # One row reads these, on one rank of each pipeline stage.
+    weight_bytes: int = 0  # One row reads these and any state, on one rank of each pipeline stage.
     position_bytes: int = 0
     # These are of the worker that has the most. Packing's figures are there even while it is off.
     copied_bytes: int = 0
@@ -111,7 +111,7 @@ def _leading_graphs(stages: list[list[Traced]], has_rounds: bool) -> list[Graph]
 
 
 def _weight_bytes(graphs: list[Graph]) -> int:
-    return sum(graph.weight_bytes for graph in graphs)
+    return sum(graph.weight_bytes + graph.state_bytes for graph in graphs)
 
 
 def _compiled(graph: Graph, config: Any, gpu: Gpu) -> list[Program]:
@@ -161,3 +161,6 @@ def _without_bursts(config: Any, speculation: dict[str, Any] | None) -> Iterator
         yield "those with a seed"
     elif model.uses_mrope and model.supports_multimodal_inputs:
         yield "those with both a seed and an image or video"
+    has_drafter = speculation and speculation["method"] not in support.NGRAM_METHODS
+    if has_drafter and model.uses_mrope and model.supports_multimodal_inputs:
+        yield "those with an image or video"

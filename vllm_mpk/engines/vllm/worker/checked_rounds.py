@@ -41,7 +41,7 @@ class CheckedRounds(CheckedSteps):
         ]
         if noise:  # It was not measured in the drafter, which reads what the target's layers give.
             kv = Spread(noise["kv"].typical.amax(), noise["kv"].worst.amax())
-            noise = {"logits": noise["logits"], "kv": kv, "drafts": noise["logits"]}
+            noise = {**noise, "kv": kv, "drafts": noise["logits"]}
         for errors in runs:
             startup_check.require_close(decoder, errors, noise, "a round's ")
         if not self._made_right_tokens:
@@ -64,12 +64,15 @@ class CheckedRounds(CheckedSteps):
     def _compare(self, decoder: Decoder, step: Any, longest: int) -> dict[str, torch.Tensor]:
         ours = self._on_megakernel(decoder, step, longest)
         our_kv, logits = self._written.read(), ours.last.logits
+        our_state = startup_check.state_left(self.state, self._written)
         self._written.clear()
         stock_logits, shortfalls = self._on_stock(step, ours)
         # A rejected row's KV is never read, and a drafter may write over it.
         kept = (torch.arange(self._queries, device=logits.device) < ours.counts[:, None]).flatten()
         errors = startup_check.result_errors({"logits": logits}, {"logits": stock_logits})
         errors["kv"] = self._written.errors(our_kv[:, kept], self._written.read()[:, kept])
+        stock_state = startup_check.state_left(self.state, self._written)
+        errors |= startup_check.state_errors(our_state, stock_state, len(logits))
         errors["drafts"] = shortfalls
         best = logits.argmax(-1).view(-1, self._queries).tolist()
         drafts = step.scheduled_spec_decode_tokens.values()
@@ -92,7 +95,7 @@ class CheckedRounds(CheckedSteps):
         budgets = dict.fromkeys(step.num_scheduled_tokens, TokenBudget(1, ()))
         with TracePatches() as patches:
             patches.wrap(decoder, "speculate", launch)
-            self._run_once(step, lambda: self._launcher.step(longest, budgets))
+            self._run_checked(step, lambda: self._launcher.step(longest, budgets))
         return self._ours
 
     def _on_stock(self, step: Any, ours: Rounds) -> tuple[torch.Tensor, torch.Tensor]:
@@ -128,7 +131,7 @@ class CheckedRounds(CheckedSteps):
             patches.wrap(runner, "sample", follow_tokens)
             patches.wrap(speculator, "propose", propose_eagerly)
             patches.replace_attribute(speculator, "sample_draft", follow_drafts)
-            self._run_once(step)
+            self._run_checked(step)
         # A drafter without a model has no logits, and no rounding.
         shortfalls = shortfalls or [(recorded["drafts"] != ours.drafts).flatten().float()]
         return recorded["logits"], torch.cat(shortfalls).nan_to_num(torch.inf, torch.inf)

@@ -1,24 +1,32 @@
 """The start-up check's step, on stock and through the runner's hooks."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
-from vllm_mpk.engines.vllm.worker.memory import received
-from vllm_mpk.engines.vllm.worker.synthetic_steps import SyntheticSteps, prompt_step
+from vllm_mpk.engines.vllm.worker import memory
+from vllm_mpk.engines.vllm.worker.checked_state import SeededState
+from vllm_mpk.engines.vllm.worker.synthetic_steps import Path, SyntheticSteps, prompt_step
 from vllm_mpk.frontend.trace_patches import TracePatches
 from vllm_mpk.ops.body import ceil_div
 from vllm_mpk.runtime.decoder import Decoder
-from vllm_mpk.runtime.startup_check import CheckBatch, Results
+from vllm_mpk.runtime.startup_check import CheckBatch, CheckedState, Results
 
 
 class CheckedSteps(SyntheticSteps):
     _step: Any
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._state = SeededState(self._runner, self._graph)
+        self.state = CheckedState(self._state.layers, self._state.restore)
+
     def decode_on_stock(self, decoder: Decoder) -> Results:
         """Returns what `_recording` gives. The step's inputs and its KV stay where they are."""
+        if self._graph.states:  # vLLM's warm-up has left states, whose bits may be NaN as KV.
+            memory.clear_pool(self._runner)
         queries = self._ragged_queries(decoder)
         requests = self._prefilled(decoder, len(queries))
         drafts = [self._tokens(rows - 1) for rows in queries[: len(requests)]]
@@ -29,15 +37,19 @@ class CheckedSteps(SyntheticSteps):
         """Runs only the checked step, on whatever the cache now holds of its past."""
         rows = sum(self._step.num_scheduled_tokens.values())
         with self._keeping_received(rows), self._recording() as recorded:
-            self._run_once(self._step)
+            self._run_checked(self._step)
         return {name: x[:rows] for name, x in recorded.items()}
 
     def decode_on_megakernel(self) -> Results | None:
         """Repeats that step through the runner's hooks. Returns None if it bypassed them."""
         longest = max(len(request.prompt_token_ids) for request in self._step.scheduled_new_reqs)
         with self._recording() as recorded:
-            self._run_once(self._step, lambda: self._launcher.step(longest, {}))
+            self._run_checked(self._step, lambda: self._launcher.step(longest, {}))
         return recorded if self._launcher.launches and recorded else None
+
+    def _run_checked(self, step: Any, path: Path = nullcontext) -> None:
+        with self._state.before_the_step():
+            self._run_once(step, path)
 
     def _ragged_queries(self, decoder: Decoder) -> list[int]:
         """Returns each request's rows, in vLLM's order. The smallest kernel takes the first."""
@@ -59,17 +71,17 @@ class CheckedSteps(SyntheticSteps):
         most_tokens = runner.max_num_tokens - self._draft_slots
         for start in range(0, shared * size, most_tokens):
             prompt = tokens[: min(start + most_tokens, shared * size)]
-            self._run_once(prompt_step([self._request("prompt", prompt, start, [*range(shared)])]))
+            self._run_once(prompt_step([self._request(0, prompt, start, [*range(shared)])]))
         pasts = [tokens[: whole * size] for whole in batch.past_blocks]
         if not shared and max_past > 0:  # No whole block fits, so a past is in its own block.
             pasts = [[token] for token in reversed(tokens)]
-            firsts = [self._request(str(x), past, 0, [x * own]) for x, past in enumerate(pasts)]
+            firsts = [self._request(x, past, 0, [x * own]) for x, past in enumerate(pasts)]
             self._run_once(prompt_step(firsts))
         requests = []
         for index, past in enumerate(pasts):
             prompt, first = [*past, tokens[shared * size + index]], shared + index * own
             blocks = [*range(len(past) // size), *range(first, first + own)]
-            requests.append(self._request(str(index), prompt, len(past), blocks))
+            requests.append(self._request(index, prompt, len(past), blocks))
         return requests
 
     @contextmanager
@@ -113,7 +125,8 @@ class CheckedSteps(SyntheticSteps):
 
         def keep(execute: Callable[..., Any], step: Any, sent: Any = None) -> Any:
             if sent is not None:
-                kept.update({name: sent.tensors[name][:rows].clone() for name in received(runner)})
+                names = memory.received(runner)
+                kept.update({name: sent.tensors[name][:rows].clone() for name in names})
             return execute(step, sent)
 
         with TracePatches() as patches:
@@ -121,4 +134,4 @@ class CheckedSteps(SyntheticSteps):
             yield
         with torch.inference_mode():
             for name, tensor in kept.items():
-                received(runner)[name][:rows] = tensor
+                memory.received(runner)[name][:rows] = tensor

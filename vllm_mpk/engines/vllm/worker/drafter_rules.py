@@ -20,7 +20,6 @@ from vllm_mpk.ir.values import (
     describe,
     matrix,
     rearrange,
-    shape_of,
 )
 from vllm_mpk.ops.concat import Join, join
 from vllm_mpk.ops.norm import normalize
@@ -37,7 +36,6 @@ def drafter_rules(token_offsets: torch.Tensor | None) -> dict[str, Rule]:
         "aten.eq": _is_first_position,
         "aten.scalar_tensor": lambda builder, value, **layout: float(value),
         "aten.where": _where,
-        "aten.empty_like": lambda builder, x, **layout: Elements.of(Empty(), shape_of(x)),
         "_C.rms_norm": _rms_norm_into,
         "_C.rotary_embedding": _rotate_in_place,
     }

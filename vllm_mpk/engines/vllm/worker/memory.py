@@ -3,11 +3,14 @@
 from itertools import chain
 from typing import Any
 
+import torch
+
 from vllm_mpk.engines.vllm.support import backend_causes
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.decoder import LayerCache
 from vllm_mpk.runtime.executor import StepInputs
+from vllm_mpk.runtime.state import LayerState
 
 KV_LAYOUTS = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC", "NHD")  # These are tested.
 
@@ -43,7 +46,8 @@ def layer_caches(runner: Any, graph: Graph) -> dict[str, LayerCache]:
     every_cache, tables, groups = _kv_caches(runner), runner.block_tables, _groups(runner)
     caches = {x.layer: every_cache[x.layer] for x in graph.attentions}
     _require_tested(runner, set(caches))
-    if len(sizes := set(tables.block_sizes)) > 1 and not graph.has_own_block_sizes:
+    sizes = set(attention_block_sizes(runner, graph).values())
+    if len(sizes) > 1 and not graph.has_own_block_sizes:
         raise UnsupportedError(f"the KV cache has blocks of several sizes: {sorted(sizes)}")
     if any(x.dim() != 4 or x.shape[2] != tables.block_sizes[groups[y]] for y, x in caches.items()):
         raise UnsupportedError("the attention back end cuts the KV cache into smaller blocks")
@@ -53,6 +57,28 @@ def layer_caches(runner: Any, graph: Graph) -> dict[str, LayerCache]:
         name: LayerCache._make([*cache.chunk(2, -1), tables.input_block_tables[groups[name]]])
         for name, cache in caches.items()
     }
+
+
+def layer_states(runner: Any, graph: Graph) -> dict[str, LayerState]:
+    layers, groups = runner.compilation_config.static_forward_context, _groups(runner)
+    tables, ours = runner.block_tables.input_block_tables, runner.model_state
+    return {
+        x.layer: ours.layer_state(layers[x.layer], groups[x.layer], tables[groups[x.layer]])
+        for x in graph.states
+    }
+
+
+@torch.inference_mode()
+def clear_pool(runner: Any) -> None:
+    for cache in _kv_caches(runner).values():
+        cache.zero_()
+
+
+def attention_block_sizes(runner: Any, graph: Graph) -> dict[int, int]:
+    """Returns them by KV group. The other groups' blocks hold recurrent state."""
+    groups, sizes = _groups(runner), runner.block_tables.block_sizes
+    others = {groups[x.layer] for x in graph.states}
+    return {group: size for group, size in enumerate(sizes) if group not in others}
 
 
 def _groups(runner: Any) -> dict[str, int]:

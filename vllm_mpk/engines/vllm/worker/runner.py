@@ -16,6 +16,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm_mpk import _C
 from vllm_mpk.engines.vllm import patches, releases
 from vllm_mpk.engines.vllm.messages import TokenBudget, WorkerStats
+from vllm_mpk.engines.vllm.worker.model_state import MpkModelState
 from vllm_mpk.engines.vllm.worker.outputs import PendingOutput
 from vllm_mpk.engines.vllm.worker.ranks import as_sent
 from vllm_mpk.errors import UnsupportedError
@@ -29,39 +30,6 @@ else:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner as ModelRunner
 
 
-class MpkModelState(DefaultModelState):
-    """Skips the inputs that a megakernel step does not read, and gives the sampler its logits."""
-
-    skips_embeddings = False
-    skips_metadata = False
-    metadata_mode: CUDAGraphMode | None = None  # If set, it replaces the mode that was dispatched.
-    input_batch: Any = None
-    kernel_logits: torch.Tensor | None = None
-    observer: Callable[[torch.Tensor, torch.Tensor], None] | None = None
-
-    def prepare_attn(self, input_batch: Any, *args: Any, **kwargs: Any) -> Any:
-        self.input_batch = input_batch
-        if self.metadata_mode is not None:
-            return super().prepare_attn(input_batch, self.metadata_mode, *args[1:], **kwargs)
-        return None if self.skips_metadata else super().prepare_attn(input_batch, *args, **kwargs)
-
-    def prepare_inputs_embeds(self, *args: Any, **kwargs: Any) -> Any:
-        """Media are all in the prompt, and the kernel looks a decoded token up itself."""
-        return None if self.skips_embeddings else super().prepare_inputs_embeds(*args, **kwargs)
-
-    def compute_sample_logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.logits_or(self.model.compute_logits, hidden)
-
-    def logits_or(self, head: Callable[..., torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
-        """Sampling follows its step at once, and a decode step samples every row, in order."""
-        logits, self.kernel_logits = self.kernel_logits, None
-        if logits is None:
-            logits = head(hidden)
-        if self.observer:
-            self.observer(hidden, logits)
-        return logits
-
-
 class MpkModelRunner(ModelRunner):
     """The runner still prepares the inputs. Its graphs stay captured for other steps."""
 
@@ -70,30 +38,33 @@ class MpkModelRunner(ModelRunner):
 
     def use_our_model_state(self) -> None:
         """Call this right after the model has loaded, while nothing else holds its state."""
-        state = vars(self)["model_state"]
-        if type(state) is not DefaultModelState:
+        state, stock, ours = vars(self)["model_state"], DefaultModelState, MpkModelState
+        if self.model_config.is_hybrid:  # Older releases lack this class.
+            from vllm_mpk.engines.vllm.worker import hybrid_state
+
+            stock, ours = hybrid_state.MambaHybridModelState, hybrid_state.MpkHybridModelState
+        if type(state) is not stock:
             raise UnsupportedError(f"the model keeps a state of its own ({type(state).__name__})")
-        self.model_state = MpkModelState(
-            self.vllm_config, state.model, self.encoder_cache, self.device
-        )
+        self.model_state = ours(self.vllm_config, state.model, self.encoder_cache, self.device)
 
     @contextmanager
     def launching(self, launcher: "Launcher") -> Iterator[None]:
         """Runs the steps of this block on the megakernel."""
         graphs = vars(self)["cudagraph_manager"]
-        self.cudagraph_manager, self.model_state.skips_embeddings = launcher, True
+        self.cudagraph_manager, self.model_state.is_launching = launcher, True
         # Only a KV connector would read the attention back end's metadata.
         self.model_state.skips_metadata = self.vllm_config.kv_transfer_config is None
         try:
             yield
         finally:
-            self.cudagraph_manager, self.model_state.skips_embeddings = graphs, False
+            self.cudagraph_manager, self.model_state.is_launching = graphs, False
             self.model_state.skips_metadata, self.model_state.metadata_mode = False, None
 
     def sample(self, *args: Any, **kwargs: Any) -> Any:
         burst, self.pending_burst = self.pending_burst, None
         if burst is None:
             return super().sample(*args, **kwargs)
+        self.model_state.last_burst = burst
         # The runner advances a request by its scheduled tokens, less those rejected.
         rejected = 1 + self.num_speculative_steps - burst.counts
         output = SamplerOutput(burst.tokens, None, None, burst.counts, rejected)

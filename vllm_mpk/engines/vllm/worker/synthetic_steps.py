@@ -4,12 +4,15 @@ import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import accumulate
 from typing import Any
 
 import torch
 from vllm import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
+from vllm_mpk import _C
+from vllm_mpk.engines.vllm.worker import memory
 from vllm_mpk.engines.vllm.worker.runner import Launcher
 from vllm_mpk.frontend.trace_patches import TracePatches
 
@@ -21,32 +24,51 @@ class SyntheticSteps:
 
     def __init__(self, worker: Any, launcher: Launcher) -> None:
         self._worker, self._runner, self._launcher = worker, worker.model_runner, launcher
-        tables = self._runner.block_tables
-        self._block_size, self._groups = math.lcm(*tables.block_sizes), tables.num_kv_cache_groups
-        # A group with shorter blocks has so many of its own for each of that size.
-        self._pieces = [self._block_size // size for size in tables.block_sizes]
-        # Each KV group gets this many blocks. Block 0 is the null block.
-        self._blocks = (self._runner.kv_cache_config.num_blocks - 1) // sum(self._pieces)
+        self._graph, self._groups = launcher.decoders[0].graph, len(self._tables)
+        sizes = memory.attention_block_sizes(self._runner, self._graph)
+        self._block_size = math.lcm(*sizes.values())
+        # An attention group with shorter blocks has so many of its own for each of that size.
+        self._pieces = {group: self._block_size // size for group, size in sizes.items()}
         self._queries = launcher.max_queries
         self._draft_slots = int(bool(self._runner.speculator))  # A draft model adds a token.
         fitting = self._runner.max_num_tokens // (self._queries + self._draft_slots)
         self._max_requests = min(self._runner.max_num_reqs, fitting)
+        self._share_out_blocks()
         self._vocabulary = range(self._runner.model_config.get_vocab_size())
         self._random = random.Random(0)
+
+    @property
+    def _tables(self) -> list[torch.Tensor]:
+        return self._runner.block_tables.input_block_tables
+
+    def _share_out_blocks(self) -> None:
+        """Gives each KV group a range of blocks. A request's state takes one for each query."""
+        free = self._runner.kv_cache_config.num_blocks - 1  # Block 0 is the null block.
+        pieces = sum(self._pieces.values())
+        if state_blocks := (self._groups - len(self._pieces)) * self._queries:
+            fitting = max(1, free // (state_blocks + pieces))
+            self._max_requests = min(self._max_requests, fitting, _C.MAX_ROWS)
+        self._blocks = (free - self._max_requests * state_blocks) // pieces
+        ranges = {group: count * self._blocks for group, count in self._pieces.items()}
+        sizes = (ranges.get(x, self._max_requests * self._queries) for x in range(self._groups))
+        self._first_blocks = list(accumulate(sizes, initial=1))
 
     def _tokens(self, count: int) -> list[int]:
         return self._random.choices(self._vocabulary, k=count)
 
     def _request(
-        self, name: str, prompt: list[int], computed: int, blocks: list[int], settings: Any = None
+        self, index: int, prompt: list[int], computed: int, blocks: list[int], settings: Any = None
     ) -> Any:
+        """`blocks` hold its KV. Any run of columns in a table of states has its own, by `index`."""
+
         def block_ids(group: int) -> list[int]:
-            first, pieces = 1 + sum(self._pieces[:group]) * self._blocks, self._pieces[group]
-            columns = self._runner.block_tables.input_block_tables[group].shape[1]
-            return [first + x * pieces + i for x in blocks for i in range(pieces)][:columns]
+            first, columns = self._first_blocks[group], self._tables[group].shape[1]
+            if pieces := self._pieces.get(group):
+                return [first + x * pieces + i for x in blocks for i in range(pieces)][:columns]
+            return [first + index * self._queries + x % self._queries for x in range(columns)]
 
         return NewRequestData(
-            req_id=f"_mpk_{name}",
+            req_id=f"_mpk_{index}",
             prompt_token_ids=prompt,
             prefill_token_ids=prompt,
             mm_features=[],
@@ -87,6 +109,13 @@ class SyntheticSteps:
             if drafts := step.scheduled_spec_decode_tokens.get(request.req_id):
                 index = states.req_id_to_index[request.req_id]
                 states.draft_tokens[index, : len(drafts)] = torch.tensor(drafts)
+                if self._runner.model_config.uses_mrope:
+                    self._number_positions(index, len(request.prompt_token_ids) + len(drafts))
+
+    def _number_positions(self, index: int, length: int) -> None:
+        """M-RoPE looks up the positions of drafts that follow a prompt token in the prompt's."""
+        rope = self._runner.model_state.rope_state
+        rope.update_prefill_positions(index, torch.arange(length).expand(rope.num_dims, -1), 0)
 
     def _submit(self, step: Any, path: Path = nullcontext) -> Any:
         step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())

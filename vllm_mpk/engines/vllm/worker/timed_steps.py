@@ -71,7 +71,7 @@ class TimedSteps(SyntheticSteps):
             blocks = [(index * each + block) % self._blocks for block in range(each)]
             # Sampled tokens differ from request to request, so those choose different experts.
             settings = SamplingParams(max_tokens=new_tokens, temperature=2, seed=index)
-            requests.append(self._request(str(index), prompt, context - 1, blocks, settings))
+            requests.append(self._request(index, prompt, context - 1, blocks, settings))
         names = [request.req_id for request in requests]
         budgets = dict.fromkeys(names, TokenBudget(1, ()))
         with self._holding(requests):

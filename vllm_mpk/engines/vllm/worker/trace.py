@@ -25,7 +25,16 @@ from vllm_mpk.frontend.trace_patches import TracePatches
 from vllm_mpk.ir.builder import Builder
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.ir.specs import AttentionSpec
-from vllm_mpk.ir.values import TOKENS, Elements, Empty, StepInput, matrix, require_input
+from vllm_mpk.ir.values import (
+    TOKENS,
+    Elements,
+    Empty,
+    StepInput,
+    describe,
+    matrix,
+    require_input,
+    shape_of,
+)
 from vllm_mpk.ops.attention import attend, require_supported
 from vllm_mpk.ops.elementwise import add
 from vllm_mpk.ops.linear import project
@@ -49,7 +58,12 @@ def trace_model(model: Any, config: Any) -> Graph:
 
 def attention_layers(config: Any) -> dict[str, Any]:
     context = config.compilation_config.static_forward_context
-    return {name: layer for name, layer in context.items() if not experts.is_experts(layer)}
+    layers = {name: layer for name, layer in context.items() if not experts.is_experts(layer)}
+    if not config.model_config.is_hybrid:
+        return layers
+    from vllm_mpk.engines.vllm.worker.recurrent_layers import LAYERS
+
+    return {name: layer for name, layer in layers.items() if type(layer) not in LAYERS}
 
 
 def describe_layers(layers: Mapping[str, Any]) -> dict[str, AttentionSpec]:
@@ -98,15 +112,20 @@ def trace_in_vllm(
         set_current_vllm_config(config),
         set_forward_context(None, config, num_tokens=TOKENS, slot_mapping={}, skip_compiled=True),
         vllm.ir.enable_torch_wrap(True),
-        _plain_forms(model, config.model_config.dtype),
+        _plain_forms(model, config.model_config),
     ):
         return trace(model, forward, rules, ranks.own_rank()).with_fp8_kv(kv_scales)
 
 
 @contextmanager
-def _plain_forms(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+def _plain_forms(model: nn.Module, settings: Any) -> Iterator[None]:
     """Takes LoRA's wrappers off, and has quantised layers and custom operators use PyTorch."""
+    dtype = settings.dtype
     with TracePatches() as patches:
+        if settings.is_hybrid:  # Older releases lack these layers.
+            from vllm_mpk.engines.vllm.worker.recurrent_layers import use_plain_forms
+
+            use_plain_forms(model, patches)
         for owner, name, method in ranks.plain_collectives():
             patches.replace_attribute(owner, name, method)
         for layer, weight in quantized.projections(model):
@@ -119,7 +138,8 @@ def _plain_forms(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
             for name, child in module._modules.items():
                 if hasattr(child, "base_layer"):
                     patches.replace(module._modules, name, getattr(child, "base_layer"))  # noqa: B009
-            patches.use_native(module)
+            if hasattr(module, "forward_native"):
+                patches.use_native(module)
             if type(module) is MRotaryEmbedding:  # In decode its axes agree, so it is plain RoPE.
                 plain_rope = functools.partial(RotaryEmbedding.forward_native, module)
                 patches.replace_attribute(module, "_forward_method", plain_rope)
@@ -214,7 +234,17 @@ def _rotary_embedding(
     return [_rotated(builder, positions, x, size, table, is_neox) for x in (query, key)]
 
 
+def _copy(builder: Builder, output: Any, value: Any) -> Any:
+    """A layer may hand its result over in a tensor that its caller made."""
+    is_fresh = isinstance(output, Elements) and isinstance(output.source, Empty) and not output.node
+    if not is_fresh or shape_of(output) != shape_of(value):
+        raise UnsupportedError(f"unknown operator: a copy that overwrites {describe(output)}")
+    return value
+
+
 _RULES: dict[str, Rule] = {
+    "aten.empty_like": lambda builder, x, **layout: Elements.of(Empty(), shape_of(x)),
+    "aten.copy": _copy,
     "vllm_ir.rms_norm": _rms_norm,
     "vllm_ir.fused_add_rms_norm": _fused_add_rms_norm,
     "vllm_ir.rotary_embedding": _rotary_embedding,

@@ -247,12 +247,12 @@ class MpkWorker(Worker):
 
             caches = memory.layer_caches(runner, decoder.graph)
             inputs = memory.step_inputs(runner, decoder.graph)
-            decoder.bind(caches, inputs, memory.received(runner))
+            states = memory.layer_states(runner, decoder.graph)
+            decoder.bind(caches, inputs, memory.received(runner), states)
         if rounds := supervisor.rounds:
             with supervisor.declining_rounds():
-                rounds.bind(
-                    memory.layer_caches(runner, rounds.graph), inputs, memory.history(runner)
-                )
+                with_drafters = memory.layer_caches(runner, rounds.graph)
+                rounds.bind(with_drafters, inputs, memory.history(runner), states)
         if not self._decoder:
             return None
         with supervisor.declining():
@@ -275,6 +275,7 @@ class MpkWorker(Worker):
                 checked.decode_on_megakernel,
                 repeat,
                 CheckedRounds(self, launcher).check,
+                checked.state,
             )
         if self._decoder and not self._settings.force:
             supervisor.time_paths(timed.key, timed.shapes(), timed.time_shape, from_leader)

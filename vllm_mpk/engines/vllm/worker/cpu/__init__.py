@@ -17,10 +17,12 @@ from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.model_loader import utils as loader_utils
 from vllm.triton_utils import tl
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu.sample import gumbel, sampler
 
+from vllm_mpk.engines.vllm import releases
 from vllm_mpk.engines.vllm.worker import experts, quantized
 from vllm_mpk.engines.vllm.worker.cpu import attention, context_kv, four_bit, fp8  # noqa: F401
 from vllm_mpk.ops.experts import run_experts
@@ -65,6 +67,17 @@ def _mix(layer: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, 
     return run_experts(x, ids, weights, routed.w13_weight, routed.w2_weight, spec, biases)
 
 
+def _architecture(model_config: Any) -> tuple[type, str]:
+    """A hybrid model gets the class that a GPU would run. Only it pays for those imports."""
+    model_class, name = _cpu_architecture(model_config)
+    may_be_hybrid = model_config.is_hybrid or name.endswith("MTP")
+    if not (may_be_hybrid and releases.takes_hybrid_models()):
+        return model_class, name
+    from vllm_mpk.engines.vllm.worker.cpu.recurrent import class_on_cuda
+
+    return class_on_cuda(model_class), name
+
+
 def _speed_up_interpreter() -> None:
     """Triton's interpreter runs vLLM's own kernels. This drops work that changes no result."""
     # It checks each integer operation for overflow, and outside debug mode ignores the outcome.
@@ -84,6 +97,8 @@ def _speed_up_interpreter() -> None:
 
 
 _speed_up_interpreter()
+_cpu_architecture = loader_utils.get_model_architecture
+loader_utils.get_model_architecture = _architecture
 _gumbel_sample, sampler.gumbel_sample = sampler.gumbel_sample, _sample
 topk_topp_sampler.HAS_TRITON = False  # That kernel crashes Triton's interpreter.
 topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
