@@ -25,7 +25,7 @@ from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.quantizing import quantize
 from vllm_mpk.measure.workload import random_context, traced
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.runtime.build import ROW_LIMITS, Cubin, compile_to_fit, kernel_source
+from vllm_mpk.runtime.build import ROW_LIMITS, Cubin, KernelKind, compile_to_fit, kernel_source
 from vllm_mpk.runtime.cuda import CudaExecutor
 from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.runtime.executor import Executor
@@ -55,7 +55,7 @@ def delayed(executor: Executor, jitter: int, device: torch.device) -> CudaExecut
     program, define = executor.program, f"#define MPK_JITTER {jitter}\n"
     sources = (define + kernel_source(program, rows) for rows in ROW_LIMITS)
     with ThreadPoolExecutor() as threads:
-        compiled = zip(ROW_LIMITS, threads.map(compile_once, sources), strict=True)
+        compiled = zip(map(KernelKind, ROW_LIMITS), threads.map(compile_once, sources), strict=True)
     cubins = {rows: Cubin(code, False) for rows, (code, _) in compiled}
     result, iterations = CudaExecutor(program, cubins, device), 2**32 - ITERATIONS_TO_WRAP
     counts = np.bincount(program.sections.signals)[: program.count("counted_events")]

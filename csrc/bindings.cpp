@@ -19,6 +19,9 @@ PYBIND11_MODULE(_C, module) {
                        signal_count, pool);
   PYBIND11_NUMPY_DTYPE(Binding, address, strides);
   PYBIND11_NUMPY_DTYPE(Sampling, seed, temperature, top_p, min_p, top_k, budget, stops);
+  PYBIND11_NUMPY_DTYPE(Adjustment, table_row, repetition, frequency, presence, biases, stops,
+                       min_length);
+  PYBIND11_NUMPY_DTYPE(Adjustments, rows, by_row);
   PYBIND11_NUMPY_DTYPE(Step, token_ids, positions, lengths, slots, block_table, block_table_stride,
                        sampled, counts, block_size, rows, burst, sampling);
   PYBIND11_NUMPY_DTYPE(Speculation, query_starts, requests, is_synthetic, acceptance, history_rows,
@@ -29,7 +32,7 @@ PYBIND11_MODULE(_C, module) {
   PYBIND11_NUMPY_DTYPE(Peers, offsets, arrivals, probes, rank, timeout_ticks);
   PYBIND11_NUMPY_DTYPE(Launch, tasks, queue_starts, signals, bindings, counters, epochs, pools,
                        claims, fault, end_event, end_count, counted_events, zero, step, spans,
-                       peers, speculation);
+                       peers, speculation, adjustments);
 
   module.attr("HEADER") = py::dtype::of<Header>();
   module.attr("BUFFER") = py::dtype::of<Buffer>();

@@ -97,6 +97,19 @@ struct Sampling {
   int stops[kMaxStops];  // Unused ones are -1.
 };
 
+// These turn a row's logits into the scores that it samples (see sampling/adjust.cuh).
+struct Adjustment {
+  u32 table_row;  // The request has this row of the engine's tables.
+  float repetition, frequency, presence;
+  u16 biases, stops;  // Its lists in those tables are this long.
+  u32 min_length;     // The stop tokens are masked while it has fewer tokens, with its prompt.
+};
+
+struct Adjustments {
+  u32 rows;  // Bit i is set if row i has one.
+  Adjustment by_row[kMaxRows];
+};
+
 // The engine describes one decode step with this. A row whose slot is negative is padding. Lengths
 // and the block table are by request, and the rest is by row.
 struct Step {
@@ -171,6 +184,8 @@ struct Launch {
   DevicePointer<Span> spans;  // [tasks][kWorkerWarps], for the traced kernel only
   Peers peers;
   Speculation speculation;
+  Adjustments adjustments;
 };
+static_assert(sizeof(Launch) <= 4096, "a kernel's parameters hold no more");
 
 }  // namespace mpk

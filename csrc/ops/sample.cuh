@@ -8,6 +8,7 @@
 #pragma once
 
 #include "runtime/body.cuh"
+#include "sampling/adjust.cuh"
 #include "sampling/logits.cuh"
 
 namespace mpk {
@@ -19,7 +20,7 @@ struct Sample : Body {
   static_assert(kSlices <= kThreads, "a thread holds each slice's highest key");
   static_assert(Op::kVocabulary <= kTokenMask + 1);
 
-  // The radix select takes a logit's 36-bit key as three digits.
+  // The radix select takes a logit's 36-bit key as three digits, and a score's 52 bits as five.
   static constexpr u32 kDigitBits = 12;
   static constexpr u32 kBins = 1 << kDigitBits;
   static constexpr u32 kThreadBins = kBins / kThreads;
@@ -45,9 +46,10 @@ struct Sample : Body {
 
   // The candidates are the keys from `threshold` up. They are read from the shortlist if they all
   // fit there, and otherwise from the slices that hold any.
+  template <class Logit>
   struct Candidates {
     Worker& worker;
-    const Half* logits;
+    const Logit* logits;
     SortKey max_key;
     SortKey threshold;
     bool is_shortlisted;
@@ -83,15 +85,16 @@ struct Sample : Body {
   }
 
   // This sets a first threshold, from the slices' highest keys alone. Thread i has that of slice i.
-  static __device__ void prune(Candidates& candidates, const Sampling& sampling,
+  template <class Logit>
+  static __device__ void prune(Candidates<Logit>& candidates, const Sampling& sampling,
                                SortKey slice_max) {
     // Apply min-p. Under top-p, also drop the tokens that have no mass.
     Worker& worker = candidates.worker;
     Scratch& scratch = worker.scratch<Scratch>();
     const float log_ratio = fmaxf(logf(sampling.min_p),
                                   sampling.top_p < 1 ? kNegligibleLogRatio : ptx::minus_infinity());
-    const float min_logit = logit_of(candidates.max_key) + sampling.temperature * log_ratio;
-    candidates.threshold = min(candidates.max_key, lowest_key_from(min_logit));
+    const float min_logit = logit_of<Logit>(candidates.max_key) + sampling.temperature * log_ratio;
+    candidates.threshold = min(candidates.max_key, lowest_key_from<Logit>(min_logit));
     if (thread(worker) < kSlices) scratch.slice_maxes[thread(worker)] = slice_max;
     if (thread(worker) == 0) scratch.num_shortlisted = scratch.num_kept_slices = 0;
     worker.sync();  // The slices' keys are stored, and the counts are zero.
@@ -168,16 +171,18 @@ struct Sample : Body {
   }
 
   // This raises the threshold to keep top_k keys, or the fewest that hold top_p of the mass.
-  static __device__ void radix_select(Candidates& candidates, const Sampling& sampling,
+  template <class Logit>
+  static __device__ void radix_select(Candidates<Logit>& candidates, const Sampling& sampling,
                                       bool is_top_p) {
     Worker& worker = candidates.worker;
     Scratch& scratch = worker.scratch<Scratch>();
-    const float max_logit = logit_of(candidates.max_key);
+    constexpr int kFirstShift = (kIsScore<Logit> ? 4 : 2) * kDigitBits;
+    const float max_logit = logit_of<Logit>(candidates.max_key);
     const float scale = __fdividef(kLog2E, sampling.temperature);
     u64 prefix = 0;  // These are the threshold's digits so far.
     u64 needed = sampling.top_k;
 #pragma unroll 1
-    for (int shift = 2 * kDigitBits; shift >= 0; shift -= kDigitBits) {
+    for (int shift = kFirstShift; shift >= 0; shift -= kDigitBits) {
       // Clear the histogram.
 #pragma unroll
       for (u32 i = thread(worker); i < kBins / 4; i += kThreads) {
@@ -191,7 +196,8 @@ struct Sample : Body {
       candidates.for_each([&](SortKey key) {
         if (key >> shift >> kDigitBits != prefix) return;
         const float mass =
-            is_top_p ? fminf(ptx::exp2((logit_of(key) - max_logit) * scale), 1) * kMaxMass : 1;
+            is_top_p ? fminf(ptx::exp2((logit_of<Logit>(key) - max_logit) * scale), 1) * kMaxMass
+                     : 1;
         const u32 bin = (key >> shift) % kBins;
         const u32 weight = max(__float2uint_rn(mass), 1u);
         const bool carries = atomicAdd(scratch.bins_low + bin, weight) > ~weight;
@@ -200,7 +206,7 @@ struct Sample : Body {
       worker.sync();  // The histogram is whole.
 
       // Choose the digit. Top-p's goal is a share of the first histogram's total.
-      const bool sets_goal = is_top_p && shift == 2 * kDigitBits;
+      const bool sets_goal = is_top_p && shift == kFirstShift;
       find_bin(worker, [&](u64 total) {
         return sets_goal ? __double2ull_ru(double{sampling.top_p} * total) : needed;
       });
@@ -210,10 +216,11 @@ struct Sample : Body {
     candidates.threshold = prefix;
   }
 
-  static __device__ SortKey draw_filtered(Worker& worker, u32 row, SortKey slice_max,
+  template <class Logit>
+  static __device__ SortKey draw_filtered(Worker& worker, int id, u32 row, SortKey slice_max,
                                           SortKey max_key) {
     const Sampling& sampling = worker.launch.step.sampling[row];
-    Candidates candidates{worker, worker.operand(Op::logits, row), max_key, 0, false};
+    Candidates<Logit> candidates{worker, worker.operand<Logit>(id, row), max_key, 0, false};
     prune(candidates, sampling, slice_max);
 
     // Apply top-k and then top-p. The loop lets both share one copy of the code.
@@ -226,7 +233,7 @@ struct Sample : Body {
     // Draw among what is left.
     const GumbelNoise noise(sampling, worker.shared.rows[row].position);
     SortKey best = 0;
-    candidates.for_each([&](SortKey key) { best = max(best, noise.perturb(key)); });
+    candidates.for_each([&](SortKey key) { best = max(best, noise.perturb<Logit>(key)); });
     return max_over_workers(worker, best);
   }
 
@@ -245,7 +252,12 @@ struct Sample : Body {
           reinterpret_cast<const SortKey*>(worker.operand<float>(Op::partials, row));
       const SortKey slice_max = thread(worker) < kSlices ? ptx::load(partials + thread(worker)) : 0;
       SortKey best = max_over_workers(worker, slice_max);
-      if (is_filtered(step.sampling[row])) best = draw_filtered(worker, row, slice_max, best);
+      if (is_filtered(step.sampling[row])) {
+        if (Op::adjusted != kAbsent && is_adjusted(worker.launch, row))
+          best = draw_filtered<float>(worker, Op::adjusted, row, slice_max, best);
+        else
+          best = draw_filtered<Half>(worker, Op::logits, row, slice_max, best);
+      }
       if (thread(worker) == 0) {
         step.sampled[row * step.burst + worker.current().iteration] = token_of(best);
         step.counts[row] = worker.current().iteration + 1;

@@ -12,7 +12,9 @@ namespace mpk {
 //
 //                     bit 51            35             20 19                  0
 //     of a logit         |      0      |  ordered Half  | kTokenMask - token  |
-//     with noise         |        ordered float         | kTokenMask - token  |
+//     of a score         |        ordered float         | kTokenMask - token  |
+//
+// A score is a logit with noise, or with its request's adjustments (see adjust.cuh).
 using SortKey = u64;
 constexpr int kTokenBits = 20;
 constexpr u32 kTokenMask = (1u << kTokenBits) - 1;
@@ -37,15 +39,26 @@ __device__ inline u32 token_of(SortKey key) {
   return kTokenMask - (static_cast<u32>(key) & kTokenMask);
 }
 
+// From here on, a Logit is a Half, or a float if the row has adjustments.
+template <class Logit>
+constexpr bool kIsScore = sizeof(Logit) == sizeof(float);
+
 // The key must be one without noise.
-__device__ inline float logit_of(SortKey key) {
+template <class Logit>
+__device__ float logit_of(SortKey key) {
   const u32 ordered = key >> kTokenBits;
-  return ptx::widen(ordered >> 15 ? ordered ^ 0x8000 : ~ordered);
+  if constexpr (kIsScore<Logit>)
+    return __uint_as_float(ordered >> 31 ? ordered ^ 1u << 31 : ~ordered);
+  else
+    return ptx::widen(ordered >> 15 ? ordered ^ 0x8000 : ~ordered);
 }
 
 // The result is the lowest key of any logit that is at least `value`.
-__device__ inline SortKey lowest_key_from(float value) {
-  if constexpr (kFloat16) {
+template <class Logit>
+__device__ SortKey lowest_key_from(float value) {
+  if constexpr (kIsScore<Logit>) {
+    return u64{ordered_float(value)} << kTokenBits;
+  } else if constexpr (kFloat16) {
     return u64{ordered_half(ptx::round_up_to_float16(value))} << kTokenBits;
   } else {
     // Dropping the low 16 bits rounds a negative value up, but a positive one needs a carry.
@@ -75,9 +88,11 @@ struct GumbelNoise {
     return fminf(fmaf(hash >> 16, 0x1p-16f, ((hash & 0xffff) + 0.5f) * 0x1p-32f), 1 - 0x1p-24f);
   }
 
+  template <class Logit>
   __device__ SortKey perturb(SortKey key) const {
     const float gumbel = -logf(-log1pf(-uniform(token_of(key))));
-    return make_key(ordered_float(__fdividef(logit_of(key), temperature) + gumbel), token_of(key));
+    const float score = __fdividef(logit_of<Logit>(key), temperature) + gumbel;
+    return make_key(ordered_float(score), token_of(key));
   }
 
   static __device__ u32 mix(u32 state, u32 word) {
@@ -87,16 +102,17 @@ struct GumbelNoise {
 };
 
 // A warp visits the key of each token in a slice, which is kSpan tokens of the vocabulary. A lane
-// loads vectors of eight logits. Rows are padded, so a whole vector is always safe to load.
-template <class Op, class Visit>
-__device__ void for_each_key(const Half* logits, u32 slice, u32 lane, Visit visit) {
-  constexpr u32 kStride = 32 * 8;
+// loads vectors of 16 bytes. Rows are padded, so a whole vector is always safe to load.
+template <class Op, class Logit, class Visit>
+__device__ void for_each_key(const Logit* logits, u32 slice, u32 lane, Visit visit) {
+  constexpr u32 kPerVector = sizeof(uint4) / sizeof(Logit);
+  constexpr u32 kStride = 32 * kPerVector;
   constexpr u32 kLoads = Op::kSpan > 5 * kStride ? 5 : ceil_div(Op::kSpan, kStride);
   const u32 end = min((slice + 1) * Op::kSpan, Op::kVocabulary);
   // The lanes leave both loops together, for the reason that Worker::for_each_index gives.
 #pragma unroll 1
   for (u32 warp_first = slice * Op::kSpan; warp_first < end; warp_first += kLoads * kStride) {
-    const u32 first = warp_first + 8 * lane;
+    const u32 first = warp_first + kPerVector * lane;
     // Load several vectors in one trip to L2.
     uint4 vectors[kLoads] = {};
 #pragma unroll
@@ -109,13 +125,16 @@ __device__ void for_each_key(const Half* logits, u32 slice, u32 lane, Visit visi
 #pragma unroll 1
     for (u32 offset = 0; offset < min(end - warp_first, kLoads * kStride); offset += kStride) {
       const u32 token = first + offset;
-      const u32 pairs[4] = {vectors[0].x, vectors[0].y, vectors[0].z, vectors[0].w};
+      const u32 words[4] = {vectors[0].x, vectors[0].y, vectors[0].z, vectors[0].w};
 #pragma unroll
       for (u32 i = 0; i + 1 < kLoads; ++i) vectors[i] = vectors[i + 1];
 #pragma unroll
-      for (u32 i = 0; i < 8; ++i) {
-        if ((Op::kVocabulary % 8 == 0 ? token : token + i) < end)
-          visit(make_key(ordered_half(pairs[i / 2] >> i % 2 * 16), token + i));
+      for (u32 i = 0; i < kPerVector; ++i) {
+        if ((Op::kVocabulary % kPerVector == 0 ? token : token + i) >= end) continue;
+        if constexpr (kIsScore<Logit>)
+          visit(make_key(ordered_float(__uint_as_float(words[i])), token + i));
+        else
+          visit(make_key(ordered_half(words[i / 2] >> i % 2 * 16), token + i));
       }
       __syncwarp();
     }

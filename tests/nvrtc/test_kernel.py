@@ -139,6 +139,30 @@ def test_gemma_4_compiles_without_spills(options, queries):
 
 
 @pytest.mark.slow
+def test_adjustments_get_kernels_of_their_own_and_leave_the_others_as_they_are(tmp_path):
+    graph = trace_causal_lm(real_shapes("qwen3-8b"))
+    plain, adjusting = (
+        compile_program(replace(graph, adjusts_logits=x), 132, True, Tuning())
+        for x in (False, True)
+    )
+    assert [len(build.kernel_kinds(x)) for x in (plain, adjusting)] == [3, 6]
+    assert build.kernel_source(adjusting, 8) == build.kernel_source(plain, 8)
+    assert_converged(build.kernel_source(adjusting, MOST_ROWS, adjusts=True), tmp_path)
+
+
+def test_a_spill_in_a_kernel_with_adjustments_costs_only_those(monkeypatch, caplog):
+    def spilling(program, row_limit, must_store, adjusts):
+        if adjusts and row_limit == MOST_ROWS:
+            raise build.LocalMemoryError
+        return build.Cubin(b"", was_cached=False)
+
+    monkeypatch.setattr(build, "build", spilling)
+    graph = replace(trace_causal_lm(make_model()), adjusts_logits=True)
+    (cubins,) = build.build_all([compiled := compile_program(graph, 4, False, Tuning())])
+    assert list(cubins) == build.kernel_kinds(compiled)[:-1] and "would spill" in caplog.text
+
+
+@pytest.mark.slow
 def test_gpt_oss_in_mxfp4_compiles_without_spills():
     graph = trace_causal_lm(random_model(str(MODELS / "gpt-oss-20b"), "meta"))
     assert_no_spills(compile_program(graph, 132, True, Tuning()), MOST_ROWS)

@@ -58,7 +58,8 @@ def take_turns_to_build():
     build_kernel = build.build
 
     def build_in_turn(program, row_limit, *args, **options):
-        digest = hashlib.sha256(build.kernel_source(program, row_limit).encode()).hexdigest()
+        source = build.kernel_source(program, row_limit, adjusts=options.get("adjusts", False))
+        digest = hashlib.sha256(source.encode()).hexdigest()
         LOCKS.mkdir(exist_ok=True)
         with (LOCKS / digest).open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -68,14 +69,14 @@ def take_turns_to_build():
 
 
 class KernelsOnDemand(dict):
-    """Builds and loads an executor's kernel for a row limit when a step first needs it."""
+    """Builds and loads an executor's kernel of some kind when a step first needs it."""
 
     def __init__(self, executor):
         self._executor = weakref.proxy(executor)
 
-    def __missing__(self, row_limit):
-        cubin = build.build(self._executor.program, row_limit)
-        return self.setdefault(row_limit, self._executor._load(cubin, build.ENTRY))
+    def __missing__(self, kind):
+        cubin = build.build(self._executor.program, kind.row_limit, adjusts=kind.adjusts)
+        return self.setdefault(kind, self._executor._load(cubin, build.ENTRY))
 
 
 def decoder_on_demand(graph, *args):

@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+from collections import Counter
 
 import pytest
 from bursts import (
@@ -22,6 +23,7 @@ from models import make_model
 from vllm import EngineArgs, SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
+from vllm_mpk.engines.vllm import releases
 from vllm_mpk.ops.sample import _kept_tokens
 from vllm_mpk.ops.sampling import Sampling
 
@@ -203,24 +205,44 @@ class TestOneEngine:
         assert [first, second] == seen(single_stepped(engine, prompts(5), **settings))
 
     @pytest.mark.parametrize(
-        "setting",
+        ("setting", "reason"),
         [
-            {"presence_penalty": 0.5},
-            {"repetition_penalty": 1.2},
-            {"min_tokens": 3},
-            {"logit_bias": {7: 1.0}},
-            {"allowed_token_ids": [1, 2]},
-            {"bad_words": ["w3"]},
-            {"extra_args": {"unknown": 1}},
-            {"prompt_logprob_token_ids": [[1, 2]] * 5},  # vLLM turns it into an array
+            ({"logprobs": 1}, "logprobs"),
+            ({"allowed_token_ids": [1, 2]}, "token_lists"),
+            ({"bad_words": ["w3"]}, "token_lists"),
+            ({"extra_args": {"unknown": 1}}, "other_setting"),
+            # vLLM turns this into an array.
+            ({"prompt_logprob_token_ids": [[1, 2]] * 5}, "other_setting"),
         ],
-        ids=lambda setting: next(iter(setting)),
+        ids=lambda x: x if isinstance(x, str) else next(iter(x)),
     )
-    def test_other_settings_get_the_forward_pass_and_vllms_sampler(self, engine, setting):
-        before = engine.status()["bursts"]
+    def test_other_settings_get_the_forward_pass_and_vllms_sampler(self, engine, setting, reason):
+        before = engine.status()
         with engine.counting() as counts:
             generate(engine, prompts(5, 6), [{}, setting], max_tokens=3, temperature=0)
-        assert counts == {"tokens": 4} and engine.status()["bursts"] == before
+        after = engine.status()
+        assert counts == {"tokens": 4} and after["bursts"] == before["bursts"]
+        assert Counter(after["engine_sampled"]) - Counter(before["engine_sampled"]) == {reason: 4}
+
+    @pytest.mark.skipif(releases.series() < releases.FIRST_ADJUSTING, reason="vLLM samples these")
+    def test_penalties_biases_and_min_tokens_come_out_as_single_stepped(self, engine):
+        """Under such biases a few tokens compete, and every count and bit of a logit matters."""
+        few = {"logit_bias": {3: 100.0, 401: 99.5, 402: 99.7, 999: 100.0}}
+        each = [
+            few,
+            {**few, "frequency_penalty": 0.3},
+            {**few, "presence_penalty": 1.9, "temperature": 0.8, "top_k": 3, "seed": 1},
+            {"logit_bias": {44: 6.0, 7: 5.0}, "repetition_penalty": 1.6},
+            {"logit_bias": {EOS: 50.0}, "min_tokens": 5, "ignore_eos": False},
+            {},
+        ]
+        inputs, settings = prompts(5) * len(each), {"max_tokens": 10, "temperature": 0}
+        before = engine.status()["engine_sampled"]
+        with expecting_bursts(engine):
+            ours = seen(generate(engine, inputs, each, **settings))
+        assert engine.status()["engine_sampled"] == before
+        assert ours == seen(single_stepped(engine, inputs, each, **settings))
+        assert len({tuple(x[0]) for x in ours}) == len(each) and ours[4][0][5:] == [EOS]
 
     def test_a_batch_of_mixed_settings_honours_each(self, engine):
         schema = StructuredOutputsParams(json={"enum": ["w1", "w2"]})

@@ -209,7 +209,8 @@ def test_a_built_cache_holds_the_kernels_that_an_engine_needs(family, tmp_path, 
     hidden = {**PLAIN, "MPK_CACHE_DIR": cache, "CUDA_VISIBLE_DEVICES": ""}
     (name,) = (name for name, gpu in KNOWN.items() if gpu.name == THIS_GPU.name)
     done = run([*VLLM_MPK, "build", path, "--gpu", name], env=hidden)
-    assert "6 compiled, 0 already there" in done.stdout, done.stderr
+    kernels = 12 if releases.series() >= releases.FIRST_ADJUSTING else 6
+    assert f"{kernels} compiled, 0 already there" in done.stdout, done.stderr
     with running(path, dtype="bfloat16") as engine:
         if ON_GPU:
             counts = engine.status()["program"]["kernels"]
@@ -219,7 +220,7 @@ def test_a_built_cache_holds_the_kernels_that_an_engine_needs(family, tmp_path, 
             tuning = load_tuning(graph, H100)
             assert tuning.ring_stages == 9
             counts = count_kernels(build_all(compile_programs(graph, H100.sms, tuning)))
-    assert counts == {"compiled": 0, "cached": 6}
+    assert counts == {"compiled": 0, "cached": kernels}
 
 
 @pytest.mark.cpu

@@ -44,7 +44,7 @@ def compile_program(
     graph: Graph, sms: int, split: bool, tuning: Tuning, target: Target = SM90
 ) -> Program:
     """Both forms run any context. With `split`, long ones are spread over the SMs."""
-    operators = add_sampler(carry_remainders(fuse(graph, tuning, target)), graph.logits, sms)
+    operators = add_sampler(carry_remainders(fuse(graph, tuning, target)), graph, sms)
     if tuning.polled:  # A counted event would delay a guess until the router's real choice.
         operators = prefetch_experts(operators)
     if split:

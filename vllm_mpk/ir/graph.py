@@ -166,6 +166,7 @@ class Graph:
     named: Mapping[str, Columns] = field(default_factory=dict)
     max_queries: int = 1  # A request brings at most this many tokens to a step.
     drafts: int = 0  # Unless this is 0, the graph is a whole round of speculation.
+    adjusts_logits: bool = False  # Its bursts can apply penalties, logit_bias and min_tokens.
 
     def with_fp8_kv(self, scales: Mapping[str, tuple[torch.Tensor, torch.Tensor]]) -> "Graph":
         """Gives these layers an FP8 KV cache, which holds keys and values over their scales.

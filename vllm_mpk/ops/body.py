@@ -14,7 +14,8 @@ from vllm_mpk.ops.sampling import Sampling
 Tensors = Mapping[str, torch.Tensor]  # They are keyed by operand. Absent operands are left out.
 Regions = dict[str, range]  # These are columns of activations, keyed by operand.
 
-OUTPUTS = ("output", "remainder")  # A body writes the operands of these names, and reads the rest.
+# A body writes the operands of these names, and reads the rest.
+OUTPUTS = ("output", "remainder", "scores")
 # A body that adds to the residual stream has these. See compiler/passes/residuals.py.
 RESIDUAL_OPERANDS = ("residual", "residual_remainder", "remainder")
 
@@ -138,6 +139,8 @@ class Body(ABC):
     follows_all: ClassVar[bool] = False
     # Every later operator is queued behind it.
     precedes_rest: ClassVar[bool] = False
+    # Only the kernels for launches with adjustments have these operands. The others stay lean.
+    for_adjustments: ClassVar[tuple[str, ...]] = ()
     # The twin asks at run time which operands it has, so bodies with one `code_key` share its code.
     generic: ClassVar[bool] = False
 

@@ -18,7 +18,8 @@ class Sample(Body):
     vocabulary: int
     span: int
 
-    operands = ("logits", "partials")
+    for_adjustments = ("adjusted",)
+    operands = ("logits", "partials", *for_adjustments)
     has_parts = precedes_rest = True
 
     def tiles(self, sms: int) -> list[Tile]:
@@ -27,7 +28,8 @@ class Sample(Body):
 
     def reads(self, tile: Tile) -> Regions:
         slices = ceil_div(self.vocabulary, self.span)
-        return {"logits": range(self.vocabulary), "partials": range(slices * ARGMAX_WIDTH)}
+        by_token = dict.fromkeys(("logits", "adjusted"), range(self.vocabulary))
+        return {**by_token, "partials": range(slices * ARGMAX_WIDTH)}
 
     def writes(self, tile: Tile) -> Regions:
         return {}
@@ -38,7 +40,7 @@ class Sample(Body):
             if row.sampling is None or row.slot < 0:
                 continue
             if row.sampling.is_filtered:
-                logits = tensors["logits"][index].float()
+                logits = tensors["adjusted" if row.sampling.adjustment else "logits"][index].float()
                 tokens = _kept_tokens(logits, row.sampling)
                 scores = perturb(logits[tokens], tokens, row.sampling, row.position)
             else:

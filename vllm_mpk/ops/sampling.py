@@ -1,5 +1,6 @@
 """A request's sampling settings, and its noise. csrc/sampling/logits.cuh draws the same noise."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,12 +8,72 @@ import torch
 from numpy.typing import NDArray
 
 from vllm_mpk import _C
+from vllm_mpk.errors import UnsupportedError
 
 Words = NDArray[np.uint32]
 
 # Within this range, a logit divided by the temperature is finite in float32. Beyond either end,
 # the distribution no longer changes: it is greedy, or uniform.
 MIN_TEMPERATURE, MAX_TEMPERATURE = 2.0**-64, 2.0**64
+TABLE_DTYPES = (torch.int32, torch.int32, torch.int32, torch.float32, torch.int32)
+
+
+class AdjustmentTables(NamedTuple):
+    """An engine keeps these up to date between launches. Each has a row for each request."""
+
+    output_counts: torch.Tensor  # int32, by token: how often the request has made it
+    prompt_mask: torch.Tensor  # int32, a bit for each token: whether the prompt has it
+    bias_tokens: torch.Tensor  # int32, a list without repeats
+    biases: torch.Tensor  # float32, for those tokens
+    stop_tokens: torch.Tensor  # int32, a list
+
+    @staticmethod
+    def empty(rows: int, vocabulary: int, entries: int, device: torch.device) -> "AdjustmentTables":
+        widths = vocabulary, -(-vocabulary // 32), entries, entries, entries
+        pairs = zip(widths, TABLE_DTYPES, strict=True)
+        return AdjustmentTables(*(torch.zeros(rows, n, dtype=x, device=device) for n, x in pairs))
+
+    def require_fitting(self, vocabulary: int, device: torch.device) -> None:
+        widths = vocabulary, -(-vocabulary // 32), 0, self.bias_tokens.shape[-1], 0
+        for name, x, width, dtype in zip(self._fields, self, widths, TABLE_DTYPES, strict=True):
+            form = x.dim(), len(x), x.stride(-1), x.dtype, x.device
+            if form != (2, len(self.output_counts), 1, dtype, device) or x.shape[1] < width:
+                raise UnsupportedError(
+                    f"the sampler's {name} are not rows of at least {width} {dtype} on {device}"
+                )
+
+
+class Adjustment(NamedTuple):
+    """A request's penalties, logit_bias and min_tokens. csrc/sampling/adjust.cuh is its twin."""
+
+    table_row: int
+    repetition: float = 1.0
+    frequency: float = 0.0
+    presence: float = 0.0
+    biases: int = 0  # Its lists in the tables are this long.
+    stops: int = 0
+    min_length: int = 0  # The stop tokens are masked while it has fewer tokens, with its prompt.
+
+    def fits(self, tables: AdjustmentTables) -> bool:
+        (rows, biases), stops = tables.bias_tokens.shape, tables.stop_tokens.shape[1]
+        return (
+            0 <= self.table_row < rows and 0 <= self.biases <= biases and 0 <= self.stops <= stops
+        )
+
+    def scores(
+        self, logits: torch.Tensor, tables: AdjustmentTables, made: Sequence[int], length: int
+    ) -> torch.Tensor:
+        """The request has `length` tokens. The tables lack those that it has `made` in a burst."""
+        counts, mask, bias_tokens, biases, stops = (x[self.table_row] for x in tables)
+        tokens = torch.arange(len(logits), device=logits.device)
+        counts = counts[tokens] + (tokens[:, None] == tokens.new_tensor(made)).sum(1)
+        x = logits.float().index_add(0, bias_tokens[: self.biases], biases[: self.biases])
+        if length < self.min_length:
+            x[stops[: self.stops]] = -torch.inf
+        is_seen = (counts > 0) | (mask[tokens // 32] >> tokens % 32 & 1).bool()
+        factor = torch.where(is_seen, self.repetition, 1.0)
+        x = x * torch.where(x > 0, 1 / factor, factor)
+        return x - self.frequency * counts - self.presence * (counts > 0)
 
 
 class Sampling(NamedTuple):
@@ -23,6 +84,7 @@ class Sampling(NamedTuple):
     min_p: float = 0.0
     seed: int = 0
     stops: tuple[int, ...] = ()  # The row stops after one of these.
+    adjustment: Adjustment | None = None
 
     @property
     def is_filtered(self) -> bool:
@@ -43,6 +105,7 @@ class Sampling(NamedTuple):
             min_p=_float32(self.min_p),
             seed=as_int64(self.seed),
             stops=tuple(stops[: _C.MAX_STOPS]),  # The caller cuts off what follows any other.
+            adjustment=self.adjustment,
         )
 
 

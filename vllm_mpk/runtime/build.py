@@ -8,7 +8,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,11 +43,24 @@ class Cubin(NamedTuple):
     was_cached: bool
 
 
+class KernelKind(NamedTuple):
+    row_limit: int
+    adjusts: bool = False  # That code would disturb the rest, so only launches that need it get it.
+
+
 class LocalMemoryError(UnsupportedError):
     """So little L1 is left beside the ring that local memory would stall every task."""
 
 
-def kernel_source(program: Program, row_limit: int, traced: bool = False) -> str:
+def kernel_kinds(program: Program) -> list[KernelKind]:
+    may_adjust = any(x.operands.intersection(x.body.for_adjustments) for x in program.variants)
+    choices = (False, True) if may_adjust else (False,)
+    return [KernelKind(rows, adjusts) for adjusts in choices for rows in ROW_LIMITS]
+
+
+def kernel_source(
+    program: Program, row_limit: int, traced: bool = False, adjusts: bool = False
+) -> str:
     """Generates the runtime's macros, a struct of constants for each body, and their list."""
     variants, tuning = program.variants, program.tuning
     longest = max(STAGE_BYTES, *(variant.body.stage_bytes() for variant in variants))
@@ -74,6 +86,7 @@ def kernel_source(program: Program, row_limit: int, traced: bool = False) -> str
     for indices in _sharing_code(variants):
         body, op = variants[indices[0]].body, f"Op{indices[0]}"
         present = {operand for index in indices for operand in variants[index].operands}
+        present -= set() if adjusts else set(body.for_adjustments)
         fields = [variants[index].body.constants() for index in indices]
         constants = {
             f"k{name.title().replace('_', '')}": _literal(min(each[name] for each in fields))
@@ -133,10 +146,14 @@ def compile_to_fit(source: str, target: Target = SM90) -> tuple[bytes, str]:
 
 
 def build(
-    program: Program, row_limit: int, traced: bool = False, must_store: bool = False
+    program: Program,
+    row_limit: int,
+    traced: bool = False,
+    must_store: bool = False,
+    adjusts: bool = False,
 ) -> Cubin:
     """Takes the cubin from the cache if this target, source, headers and NVRTC made it before."""
-    source = kernel_source(program, row_limit, traced)
+    source = kernel_source(program, row_limit, traced, adjusts)
     digest = hashlib.sha256(f"{nvrtc.nvrtcVersion()[1:]}{program.target}{source}".encode())
     for path in [
         Path(__file__),
@@ -158,14 +175,27 @@ def build(
     return Cubin(cubin, was_cached=False)
 
 
-def build_all(programs: Sequence[Program], must_store: bool = False) -> list[dict[int, Cubin]]:
-    """Returns each program's cubins, by row limit. They compile side by side."""
-    one = partial(build, must_store=must_store)
+def build_all(
+    programs: Sequence[Program], must_store: bool = False
+) -> list[dict[KernelKind, Cubin]]:
+    """Returns each program's cubins. They compile side by side."""
+
+    def one(program: Program, kind: KernelKind) -> Cubin | None:
+        try:
+            return build(program, kind.row_limit, must_store=must_store, adjusts=kind.adjusts)
+        except LocalMemoryError:
+            if not kind.adjusts:
+                raise
+            logger.warning("A kernel with penalties would spill, so the engine must sample those.")
+            return None
+
     with ThreadPoolExecutor() as threads:
-        builds = [{rows: threads.submit(one, x, rows) for rows in ROW_LIMITS} for x in programs]
-    return [{rows: cubin.result() for rows, cubin in cubins.items()} for cubins in builds]
+        builds = [
+            {kind: threads.submit(one, x, kind) for kind in kernel_kinds(x)} for x in programs
+        ]
+    return [{kind: cubin for kind, x in own.items() if (cubin := x.result())} for own in builds]
 
 
-def count_kernels(builds: Sequence[dict[int, Cubin]]) -> dict[str, int]:
+def count_kernels(builds: Sequence[dict[KernelKind, Cubin]]) -> dict[str, int]:
     cached = [cubin.was_cached for cubins in builds for cubin in cubins.values()]
     return {"compiled": cached.count(False), "cached": cached.count(True)}

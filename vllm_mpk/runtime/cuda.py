@@ -13,7 +13,7 @@ from vllm_mpk.compiler.inspection import operator_bodies
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.runtime.build import ENTRY, ROW_LIMITS, Cubin, build
+from vllm_mpk.runtime.build import ENTRY, ROW_LIMITS, Cubin, KernelKind, build
 from vllm_mpk.runtime.driver import Kernel
 from vllm_mpk.runtime.executor import (
     Burst,
@@ -30,6 +30,7 @@ from vllm_mpk.runtime.shared_memory import DeviceHandle, DeviceMemory
 PROBE_ENTRY = "probe_peers"  # A rank's cubins hold this kernel too.
 TIMED_EVERY = 8  # Only one burst in this many is timed, since that costs a few microseconds.
 TRACED_STEPS = 20  # The last is kept, when caches and clocks have settled.
+_SETTINGS = list(Sampling._fields[:-1])  # The adjustment comes last, and has a struct of its own.
 
 
 def _row_limit(rows: int) -> int:
@@ -38,9 +39,12 @@ def _row_limit(rows: int) -> int:
 
 class CudaExecutor(Executor):
     row_limits = ROW_LIMITS
+    adjusting = (False, True)
     shared_memory = DeviceMemory
 
-    def __init__(self, program: Program, cubins: Mapping[int, Cubin], device: torch.device) -> None:
+    def __init__(
+        self, program: Program, cubins: Mapping[KernelKind, Cubin], device: torch.device
+    ) -> None:
         size = shared_bytes(program)
         super().__init__(program, device, self.shared_memory(size, device) if size else None)
         self._device, self._sms = device, program.count("sms")
@@ -68,10 +72,10 @@ class CudaExecutor(Executor):
         self._launch["end_count"] = np.count_nonzero(sections.signals == end)
         self._timer = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         self._bursts = self._timed_iterations = 0
-        self._kernels = {rows: self._load(cubin, ENTRY) for rows, cubin in cubins.items()}
+        self._kernels = {kind: self._load(cubin, ENTRY) for kind, cubin in cubins.items()}
         self._traced_kernels: dict[int, Kernel] = {}
         if self.shared:
-            self._probe = self._load(cubins[_C.MAX_ROWS], PROBE_ENTRY)
+            self._probe = self._load(cubins[KernelKind(_C.MAX_ROWS)], PROBE_ENTRY)
 
     @property
     def claims(self) -> int:
@@ -126,15 +130,20 @@ class CudaExecutor(Executor):
             self._launch["speculation"]["requests"] = requests
         if self._peers:
             self._pass_timeout(self._peers)
-        kernel = self._kernels[_row_limit(rows)]
+        adjustments = {row: x.adjustment for row, x in enumerate(samplings) if x.adjustment}
+        kernel = self._kernels[KernelKind(_row_limit(rows), adjusts=bool(adjustments))]
         if burst is None:
             return kernel.launch(self._sms, _C.BLOCK_THREADS)
         step["sampled"], step["counts"] = burst.tokens.data_ptr(), burst.counts.data_ptr()
         unused = (-1,) * _C.MAX_STOPS
-        step["sampling"][0][list(Sampling._fields)][:rows] = [
-            sampling._replace(stops=(*sampling.stops, *unused)[: _C.MAX_STOPS])
+        step["sampling"][0][_SETTINGS][:rows] = [
+            sampling._replace(stops=(*sampling.stops, *unused)[: _C.MAX_STOPS])[: len(_SETTINGS)]
             for sampling in samplings
         ]
+        if adjustments:  # The other kernels never read these fields.
+            fields = self._launch["adjustments"]
+            fields["rows"] = sum(1 << row for row in adjustments)
+            fields["by_row"][0, list(adjustments)] = list(adjustments.values())
         self._launch_timed(kernel, burst.tokens.shape[1])
 
     def _run_rounds(self, settings: RoundSettings, results: Rounds) -> None:
@@ -198,7 +207,7 @@ class CudaExecutor(Executor):
         empty = torch.zeros_like(self.memory["queue_starts"])
         self._launch["queue_starts"] = empty.data_ptr()
         try:
-            self._kernels[_C.MAX_ROWS].launch(self._sms, _C.BLOCK_THREADS)
+            self._kernels[KernelKind(_C.MAX_ROWS)].launch(self._sms, _C.BLOCK_THREADS)
         finally:
             self._launch["queue_starts"] = self.memory["queue_starts"].data_ptr()
 

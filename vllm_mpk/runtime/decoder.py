@@ -15,7 +15,7 @@ from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.errors import KernelTimeoutError, UnsupportedError
 from vllm_mpk.ir.graph import AttentionShape, Graph
 from vllm_mpk.ops.body import EngineTensor
-from vllm_mpk.ops.sampling import Sampling
+from vllm_mpk.ops.sampling import AdjustmentTables, Sampling
 from vllm_mpk.runtime.build import build_all, count_kernels
 from vllm_mpk.runtime.cuda import CudaExecutor
 from vllm_mpk.runtime.executor import (
@@ -88,6 +88,9 @@ class Decoder:
         code = b"".join(cubin.code for by_rows in cubins for cubin in by_rows.values())
         self.digest = hashlib.sha256(code).hexdigest()[:16]  # It names this build of the kernels.
         self._max_rows = self._max_requests = 0
+        are_built = all(kind._replace(adjusts=True) in own for own in cubins for kind in own)
+        self._can_adjust = graph.adjusts_logits and are_built
+        self.tables: AdjustmentTables | None = None  # Only with these may a burst have adjustments.
         self._is_connected = graph.rank.count == 1
         self.token_seconds: float | None = None  # It was measured on a recent burst.
 
@@ -118,10 +121,11 @@ class Decoder:
         inputs: StepInputs,
         received: Mapping[str, torch.Tensor] | None = None,
         states: Mapping[str, LayerState] | None = None,
+        tables: AdjustmentTables | None = None,
     ) -> None:
         """Binds each layer's KV cache or recurrent state, and the inputs. Nothing is copied.
 
-        The previous pipeline stage's results arrive in `received`.
+        The previous pipeline stage's results arrive in `received`. Adjustments need `tables`.
         """
         if not self._is_connected:
             raise RuntimeError("a rank must connect to its peers first")
@@ -156,6 +160,12 @@ class Decoder:
             requests.append(state.max_requests)
             parts = ((part, x) for part, x in state._asdict().items() if x is not None)
             externals.update({EngineTensor(shape.layer, part).name: x for part, x in parts})
+        self.tables = tables if self._can_adjust else None
+        if self.graph.adjusts_logits:
+            vocabulary, device = self.graph.logits.size, self.graph.device
+            tables = tables or AdjustmentTables.empty(1, vocabulary, 1, device)
+            tables.require_fitting(vocabulary, device)
+            externals |= {EngineTensor("sampler", x).name: y for x, y in tables._asdict().items()}
         for executor in self.executors:
             executor.bind(externals, inputs, block_size)
         self._max_rows = min(
@@ -165,7 +175,7 @@ class Decoder:
 
     def unbind(self) -> None:
         """Lets the caches be freed. Steps are refused until the next `bind`."""
-        self._max_rows = 0
+        self._max_rows, self.tables = 0, None
         for executor in self.executors:
             executor.unbind()
 
@@ -189,6 +199,7 @@ class Decoder:
         budgets = [sampling.budget for sampling in samplings]
         if not 1 <= min(budgets) <= max(budgets) <= _C.MAX_BURST:
             raise ValueError(f"the budgets {budgets} are not all within 1 to {_C.MAX_BURST}")
+        self._check_adjustments(samplings)
         executor = self.executor(len(samplings), longest + max(budgets) - 1)
         burst = executor.burst([x.normalized(self.graph.logits.size) for x in samplings])
         self.token_seconds = executor.token_seconds or self.token_seconds
@@ -210,6 +221,7 @@ class Decoder:
         drafts, requests = self.graph.drafts, len(samplings)
         if not drafts or not 1 <= rounds <= _C.MAX_BURST or len(acceptance) not in (0, drafts):
             raise ValueError(f"{rounds} rounds at rates {acceptance} do not suit {drafts} drafts")
+        self._check_adjustments(samplings)
         executor = self.executor(
             requests * (drafts + 1), longest + (rounds - 1) * (drafts + 1), requests
         )
@@ -258,6 +270,11 @@ class Decoder:
         for name, x, dtype in zip(inputs._fields, inputs, INPUT_DTYPES, strict=True):
             if x is not None and (x.dtype, x.device, x.stride(-1)) != (dtype, device, 1):
                 raise UnsupportedError(f"{name} is not contiguous {dtype} on {device}")
+
+    def _check_adjustments(self, samplings: Sequence[Sampling]) -> None:
+        for x in samplings:
+            if x.adjustment and not (self.tables and x.adjustment.fits(self.tables)):
+                raise ValueError(f"no bound tables hold {x.adjustment}")
 
     def _check_cache(self, attention: AttentionShape, cache: LayerCache, block_size: int) -> None:
         shape = (attention.kv_heads, block_size, attention.head_size)

@@ -94,6 +94,7 @@ def probe_flags(shared: torch.Tensor) -> torch.Tensor:
 
 class Executor(ABC):
     row_limits: tuple[int, ...]  # Batches of these sizes between them run all of its code.
+    adjusting: tuple[bool, ...] = (True,)  # So do bursts that do and do not have adjustments.
     token_seconds: float | None = None  # An iteration of a recent burst took this long.
 
     def __init__(

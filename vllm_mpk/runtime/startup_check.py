@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.formats import FP8, to_fp8
 from vllm_mpk.ops.body import ceil_div
-from vllm_mpk.ops.sampling import Sampling
+from vllm_mpk.ops.sampling import Adjustment, AdjustmentTables, Sampling
 from vllm_mpk.runtime.decoder import Decoder, LayerCache
 from vllm_mpk.runtime.executor import Executor, StepInputs
 from vllm_mpk.runtime.state import LayerState
@@ -131,12 +132,13 @@ def run_check(
         raise ValueError("a check cannot repeat a step without restoring its recurrent state")
     kv, left, runs = written.read(), state_left(state, written), []
     for executor in decoder.executors:  # All runs come first, since peers wait for each.
-        for rows in sorted({min(limit, total) for limit in executor.row_limits}):
+        sizes = sorted({min(limit, total) for limit in executor.row_limits})
+        for rows, adjusts in product(sizes, executor.adjusting if decoder.tables else [False]):
             written.clear()
             if state:
                 state.restore()
             requests = bisect_right(written.ends, rows)  # A request that does not fit is left out.
-            ours, is_greedy = _decode(decoder, executor, rows, requests)
+            ours, is_greedy = _decode(decoder, executor, rows, requests, adjusts)
             live = written.ends[requests - 1]
             errors = result_errors(ours, {name: x[:live] for name, x in stock.items()})
             errors["kv"] = written.errors(written.read()[:, :live], kv[:, :live])
@@ -170,7 +172,9 @@ def _rows_of(results: Results) -> int:
     return len(next(iter(results.values())))
 
 
-def _decode(decoder: Decoder, executor: Executor, rows: int, requests: int) -> tuple[Results, bool]:
+def _decode(
+    decoder: Decoder, executor: Executor, rows: int, requests: int, adjusts: bool
+) -> tuple[Results, bool]:
     """Returns what to compare with stock, and whether any tokens are the best of the logits."""
     if decoder.graph.max_queries > 1:
         outputs = executor.step(rows, requests)
@@ -179,8 +183,25 @@ def _decode(decoder: Decoder, executor: Executor, rows: int, requests: int) -> t
         outputs = executor.step(rows)
         hidden, residual = outputs.hidden, outputs.residual
         return {"hidden": hidden.float() + residual if residual.numel() else hidden}, True
-    tokens, _, last = executor.burst([Sampling()] * rows)
-    return {"logits": last.logits}, torch.equal(tokens[:, 0], last.logits.argmax(-1))
+    tables, samplings = decoder.tables if adjusts else None, [Sampling()] * rows
+    if tables:
+        samplings[-1] = Sampling(adjustment=(adjustment := _made_up_adjustment(tables)))
+    tokens, _, last = executor.burst(samplings)
+    best = last.logits.argmax(-1)
+    if tables:
+        scores = adjustment.scores(last.logits[-1], tables, [], length=1)
+        is_near = scores[tokens[-1, 0]].isclose(scores.max())  # The kernel rounds differently.
+        best[-1] = tokens[-1, 0] if is_near else scores.argmax()
+    return {"logits": last.logits}, torch.equal(tokens[:, 0], best)
+
+
+def _made_up_adjustment(tables: AdjustmentTables) -> Adjustment:
+    """Fills the tables' first row, which an engine fills again for any request that needs it."""
+    counts, mask, bias_tokens, biases, stops = (x[0] for x in tables)
+    counts.copy_(torch.arange(len(counts)) % 7)
+    mask.fill_(0x33333333)
+    bias_tokens[0], biases[0], stops[0] = 1, 1e4, 1  # The mask must undo this bias.
+    return Adjustment(0, 1.5, 2.0, 0.5, biases=1, stops=1, min_length=2**31)
 
 
 class NewEntries:

@@ -98,6 +98,7 @@ def _combine(engines: list[Status]) -> Status:
         "declined": next(filter(None, (engine["declined"] for engine in engines)), None),
         **{key: sum(engine[key] for engine in engines) for key in counters},
         **{key: total(key) for key in ("bursts", "tasks", "fallbacks", "stock_steps")},
+        "engine_sampled": total("engine_sampled"),
         "engines": engines,
     }
 

@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from vllm_mpk.serving.http import Status
-from vllm_mpk.serving.path_choice import REASONS
+from vllm_mpk.serving.path_choice import REASONS, SAMPLER_REASONS
 
 LABELS = ["model_name", "engine"]
 BURST_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, float("inf"))
@@ -25,6 +25,7 @@ _TOTALS = {
 _BREAKDOWNS = {  # Every series exists from the start, so that rate() sees its first rise.
     "fallbacks": ("Decode tokens that ran on stock.", "reason", REASONS),
     "stock_steps": ("Steps that ran on stock.", "reason", REASONS),
+    "engine_sampled": ("Megakernel tokens that the engine sampled.", "reason", SAMPLER_REASONS),
     "tasks": ("Tasks run by the megakernel.", "dispatch", ("static", "dynamic")),
 }
 

@@ -20,6 +20,16 @@ REASONS = {  # These say why a step runs on stock. The supervisor gives the last
     "disabled": "the switch is off",
     "unsupported": "--mpk-fallback put the server on stock",
 }
+SAMPLER_REASONS = {  # These say why the engine samples a step that the megakernel ran.
+    "logprobs": "a request asks for logprobs",
+    "structured_output": "a request has structured output",
+    "token_lists": "a request has bad_words or allowed_token_ids",
+    "penalties": "a request has penalties, logit_bias or min_tokens, which this kernel lacks",
+    "seed": "a request has a seed, and the kernel would draw other noise than the engine",
+    "other_setting": "a request has another setting that the kernel does not know",
+    "speculation": "the step cannot be a whole round",
+    "server": "the server always samples so",
+}
 
 
 @dataclass(frozen=True)

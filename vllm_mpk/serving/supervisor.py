@@ -51,7 +51,10 @@ class Supervisor:
     _program: dict[str, Any] = field(default_factory=dict)
     _fallbacks: Counter[str] = field(default_factory=Counter)
     _stock_steps: Counter[str] = field(default_factory=Counter)
-    _accepted: Counter[str | None] = field(default_factory=Counter)  # Another thread may add to it.
+    _engine_sampled: Counter[str] = field(default_factory=Counter)
+    # Another thread may add to these.
+    _accepted: Counter[str | None] = field(default_factory=Counter)
+    _engine_accepted: Counter[str] = field(default_factory=Counter)
 
     @contextmanager
     def declining(self) -> Iterator[None]:
@@ -254,9 +257,15 @@ class Supervisor:
         self._fallbacks[reason] += decoding
         return reason
 
-    def count_accepted(self, reason: str | None, drafts: int) -> None:
-        """Adds the drafts that a step accepted: on stock for this reason, or on the megakernel."""
+    def count_engine_sampled(self, reason: str, tokens: int) -> None:
+        """Adds tokens that the engine's sampler draws from the megakernel's logits."""
+        self._engine_sampled[reason] += tokens
+
+    def count_accepted(self, reason: str | None, sampler_reason: str | None, drafts: int) -> None:
+        """Adds the drafts that a step accepted: on stock for `reason`, or on the megakernel."""
         self._accepted[reason] += drafts
+        if sampler_reason and not reason:
+            self._engine_accepted[sampler_reason] += drafts
 
     def enable(self, enabled: bool, if_flips: int | None = None) -> bool:
         """Returns whether the flip was accepted. With `if_flips` it is a compare-and-set, and
@@ -291,5 +300,6 @@ class Supervisor:
             "experts": sum(x.experts_read() for x in self.decoders),
             "fallbacks": dict(self._fallbacks + Counter(accepted)),
             "stock_steps": dict(self._stock_steps),
+            "engine_sampled": dict(self._engine_sampled + self._engine_accepted.copy()),
             "program": self._program,
         }

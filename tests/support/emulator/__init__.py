@@ -18,7 +18,7 @@ import torch
 from emulator.compiling import library
 from vllm_mpk import _C
 from vllm_mpk.runtime import decoder
-from vllm_mpk.runtime.build import ROW_LIMITS, Cubin, kernel_source
+from vllm_mpk.runtime.build import Cubin, kernel_kinds, kernel_source
 from vllm_mpk.runtime.cuda import CudaExecutor
 from vllm_mpk.runtime.shared_memory import DeviceMemory
 
@@ -59,7 +59,10 @@ class EmulatedExecutor(CudaExecutor):
     def __init__(self, program):
         if program.dtype not in decoder.DTYPES["cuda"]:
             raise TypeError(f"the megakernel does not run in {program.dtype}")
-        sources = {x: Cubin(kernel_source(program, x).encode(), False) for x in ROW_LIMITS}
+        sources = {
+            x: Cubin(kernel_source(program, x.row_limit, adjusts=x.adjusts).encode(), False)
+            for x in kernel_kinds(program)
+        }
         super().__init__(program, sources, torch.device("cpu"))
 
     def _load(self, cubin, entry):

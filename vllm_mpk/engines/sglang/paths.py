@@ -59,6 +59,7 @@ class PathSelector:
         logits, hidden, *_ = decoder.step(decode_rows, longest)
         self._tokens += decode_rows
         self._launches += 1
+        self.supervisor.count_engine_sampled("server", decode_rows)
         output = LogitsProcessorOutput(  # These copies outlive the next step.
             next_token_logits=logits.to(torch.float32, copy=True),
             hidden_states=hidden.clone() if batch.capture_hidden_mode.need_capture() else None,

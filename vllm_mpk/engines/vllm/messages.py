@@ -23,6 +23,7 @@ class BurstPlan(NamedTuple):
     budgets: dict[str, TokenBudget]  # It is empty if vLLM's sampler must sample the step.
     steps_in_flight: int  # The scheduler has yet to see the output of so many earlier steps.
     rounds: int = 0  # The kernel runs up to so many whole speculative rounds.
+    sampler_reason: str = "server"  # Without budgets, this is why (see `SAMPLER_REASONS`).
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class WorkerStats:
     """The worker sets this on each step's output, as `mpk_stats`."""
 
     can_burst: bool = False  # The switch is on, and the kernel can stand in for the sampler.
+    can_adjust: bool = False  # It can apply penalties, logit_bias and min_tokens too.
     is_reference: bool = False  # The reference executor's times mean nothing.
     token_seconds: float | None = None  # With speculation, this is a round's time.
     host_seconds: float = 0.0

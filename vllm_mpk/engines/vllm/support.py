@@ -105,6 +105,12 @@ def own_sampler_causes(config: Any) -> Iterator[str]:
     return (name for name, is_set in settings.items() if is_set)
 
 
+def adjusts_logits(config: Any) -> bool:
+    """Says whether the kernel is built to apply penalties, logit_bias and min_tokens."""
+    is_known = releases.is_tested() and releases.series() >= releases.FIRST_ADJUSTING
+    return is_known and not (config.speculative_config or any(own_sampler_causes(config)))
+
+
 def verification_only_causes(config: Any) -> Iterator[str]:
     """Says why the kernel cannot accept drafts as vLLM would. The trace judges the drafter."""
     yield from (f"vLLM samples, because of {x}" for x in own_sampler_causes(config))

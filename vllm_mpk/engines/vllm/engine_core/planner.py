@@ -10,6 +10,7 @@ import statistics
 import time
 from abc import abstractmethod
 from collections import deque
+from itertools import product
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -18,6 +19,7 @@ from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 from vllm_mpk import _C
 from vllm_mpk.engines.vllm import releases
+from vllm_mpk.engines.vllm.engine_core.samplable import sampler_reason
 from vllm_mpk.engines.vllm.messages import BatchReader, BurstPlan, TokenBudget, WorkerStats
 from vllm_mpk.engines.vllm.settings import Settings
 from vllm_mpk.engines.vllm.support import has_layerwise_connector
@@ -58,7 +60,8 @@ class Planner(Scheduler):
         # The worker chooses the path. This only foresees its choice, from the same timings.
         on_stock = stock_reason(batch, self._worker.timings)
         budgets, rounds = ({}, 0) if on_stock else self._plan(step, batch)
-        step.mpk_plan = BurstPlan(budgets, self._steps_in_flight, rounds)
+        reason = "server" if budgets or on_stock else self._sampler_reason(step)
+        step.mpk_plan = BurstPlan(budgets, self._steps_in_flight, rounds, reason)
         self._steps_in_flight += 1
         if budgets and arrived and self._worker.host_seconds:
             self._host_seconds.append(time.perf_counter() - arrived + self._worker.host_seconds)
@@ -71,6 +74,13 @@ class Planner(Scheduler):
     @abstractmethod
     def _extra_slots(self, request: Any, burst: int) -> int:
         """A burst of this length needs so many slots beyond those of one step."""
+
+    def _sampler_reason(self, step: Any) -> str:
+        """Says why a step got no budgets. A seed counts only if no other setting explains it."""
+        requests = [self.requests[name] for name in step.scheduled_cached_reqs.req_ids]
+        choices = product((True, False), requests)
+        reasons = (sampler_reason(x, seeds, self._worker.can_adjust) for seeds, x in choices)
+        return next(filter(None, reasons), "speculation")
 
     def _receive(self, step: Any, output: Any) -> BurstPlan | None:
         """Call it first when a step's output arrives. Returns the step's plan."""

@@ -16,6 +16,19 @@ _SAFE_SETTINGS = {
     *("skip_clone", "skip_reading_prefix_cache", "flat_logprobs", "_detokenize_logprobs"),
     *("watermarking", "_watermarking_skipped"),
 }
+_ADJUSTMENTS = (
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "logit_bias",
+    "min_tokens",
+)
+_REASONS = {  # These are in `SAMPLER_REASONS`.
+    **dict.fromkeys(_ADJUSTMENTS, "penalties"),
+    **dict.fromkeys(("logprobs", "prompt_logprobs", "logprob_token_ids"), "logprobs"),
+    **dict.fromkeys(("bad_words", "_bad_words_token_ids", "allowed_token_ids"), "token_lists"),
+    "structured_outputs": "structured_output",
+}
 _UNSET: tuple[object, ...] = (None, [], {})
 _COMPARABLE = (NoneType, int, float, str, list, dict)  # An array cannot be compared.
 _DEFAULTS = SamplingParams()
@@ -26,13 +39,17 @@ _OTHER_SETTINGS = {  # Each has the values that count as its default.
 }
 
 
-def is_samplable(request: Any, takes_seeds: bool) -> bool:
-    """Every setting that is not known to be safe must be at its default."""
+def is_samplable(request: Any, takes_seeds: bool, takes_adjustments: bool = False) -> bool:
+    return not sampler_reason(request, takes_seeds, takes_adjustments)
+
+
+def sampler_reason(request: Any, takes_seeds: bool, takes_adjustments: bool) -> str | None:
+    """Says why vLLM must sample it. A setting that is not known to be safe must be its default."""
     settings = request.sampling_params
-    is_seeded = settings.seed is not None and settings.temperature > 0
-    if request.resumable or (is_seeded and not takes_seeds):
-        return False
-    return all(
-        isinstance(value := getattr(settings, name), _COMPARABLE) and value in defaults
-        for name, defaults in _OTHER_SETTINGS.items()
-    )
+    for name, defaults in _OTHER_SETTINGS.items():
+        is_default = isinstance(value := getattr(settings, name), _COMPARABLE) and value in defaults
+        if not (is_default or (takes_adjustments and name in _ADJUSTMENTS)):
+            return _REASONS.get(name, "other_setting")
+    if settings.seed is not None and settings.temperature > 0 and not takes_seeds:
+        return "seed"
+    return "other_setting" if request.resumable else None

@@ -49,7 +49,8 @@ class TokenPlanner(Planner):
 
     def _plan(self, step: Any, batch: Batch) -> tuple[dict[str, TokenBudget], int]:
         requests = [self.requests[name] for name in step.scheduled_cached_reqs.req_ids]
-        if not all(is_samplable(request, self._takes_seed_of(request)) for request in requests):
+        adjusts = self._worker.can_adjust
+        if not all(is_samplable(x, self._takes_seed_of(x), adjusts) for x in requests):
             return {}, 0
         burst = burst_on_one_path(batch, self._worker.timings, self._wanted_burst())
         burst = self._burst_that_fits(requests, burst)

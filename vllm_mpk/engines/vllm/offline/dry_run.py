@@ -154,9 +154,11 @@ def _without_bursts(config: Any, speculation: dict[str, Any] | None) -> Iterator
     if speculation and speculation["verification_only"]:
         yield "all, because the megakernel only verifies drafts"
     yield from (f"all, because of {cause}" for cause in support.own_sampler_causes(config))
-    if (penalty := model.get_diff_sampling_param().get("repetition_penalty", 1)) != 1:
-        yield f"those that keep the model's default repetition_penalty of {penalty}"
-    yield "those with penalties, logprobs, logit_bias, min_tokens or structured output"
+    if not support.adjusts_logits(config):
+        if (penalty := model.get_diff_sampling_param().get("repetition_penalty", 1)) != 1:
+            yield f"those that keep the model's default repetition_penalty of {penalty}"
+        yield "those with penalties, logit_bias or min_tokens"
+    yield "those with logprobs, bad_words, allowed_token_ids or structured output"
     if speculation or not releases.shares_our_noise():
         yield "those with a seed"
     elif model.uses_mrope and model.supports_multimodal_inputs:

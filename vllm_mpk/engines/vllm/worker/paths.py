@@ -29,6 +29,7 @@ class PathSelector:
         self._launch_started: float | None = None
         self._speculates = self._has_our_scheduler and bool(config.speculative_config)
         self._stock_reason: str | None = None  # This is why the last step ran on stock, if it did.
+        self._sampler_reason: str | None = None  # Otherwise, vLLM may have sampled it for this.
 
     def on_its_path(self, step: Any) -> AbstractContextManager[None]:
         """Chooses the step's path and counts it. The step must run inside the returned context."""
@@ -52,7 +53,10 @@ class PathSelector:
         if not launcher:
             self._stock_reason = supervisor.count_stock_step(reason, batch.decoding)
             return nullcontext()
-        self._launch_started, self._stock_reason = started, None
+        self._launch_started, self._stock_reason, self._sampler_reason = started, None, None
+        if not (budgets and launcher.can_sample):
+            self._sampler_reason = plan.sampler_reason if plan and launcher.can_sample else "server"
+            supervisor.count_engine_sampled(self._sampler_reason, batch.decoding)
         return launcher.step(batch.longest, budgets, rounds)
 
     def wrap_output(self, output: Any) -> Any:
@@ -61,7 +65,9 @@ class PathSelector:
         if self._speculates:
             from vllm_mpk.engines.vllm.worker.outputs import CountedOutput
 
-            count = partial(self._supervisor.count_accepted, self._stock_reason)
+            count = partial(
+                self._supervisor.count_accepted, self._stock_reason, self._sampler_reason
+            )
             output = CountedOutput(output, count)
         decoder, launcher = self._supervisor.decoder, self.launcher
         if not (decoder and launcher):
@@ -69,6 +75,7 @@ class PathSelector:
         started, self._launch_started = self._launch_started, None
         stats = WorkerStats(
             can_burst=self._supervisor.enabled and launcher.can_sample,
+            can_adjust=launcher.adjustments is not None,
             is_reference=not decoder.is_timed,
             token_seconds=launcher.decoders[-1].token_seconds,
             host_seconds=time.perf_counter() - started - launcher.launch_seconds if started else 0,

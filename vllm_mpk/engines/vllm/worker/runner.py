@@ -16,6 +16,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm_mpk import _C
 from vllm_mpk.engines.vllm import patches, releases
 from vllm_mpk.engines.vllm.messages import TokenBudget, WorkerStats
+from vllm_mpk.engines.vllm.worker.adjustments import SamplerAdjustments
 from vllm_mpk.engines.vllm.worker.model_state import MpkModelState
 from vllm_mpk.engines.vllm.worker.outputs import PendingOutput
 from vllm_mpk.engines.vllm.worker.ranks import as_sent
@@ -82,6 +83,10 @@ class MpkModelRunner(ModelRunner):
             tokens, starts = counts.long().repeat(1, length), self.input_buffers.query_start_loc
             self.postprocess_sampled(no_request, tokens, counts, counts, starts)
 
+    def adjustments(self, decoder: Decoder) -> SamplerAdjustments | None:
+        is_possible = decoder.graph.adjusts_logits and self.has_ordinary_sampler()
+        return SamplerAdjustments(self.sampler) if is_possible else None
+
     def has_ordinary_sampler(self) -> bool:
         """Returns whether the kernel's sampler can stand in for this runner's."""
         from vllm.v1.worker.gpu.sample.sampler import Sampler
@@ -111,6 +116,7 @@ class Launcher:
         self.max_queries = decoder.graph.max_queries
         self.has_head = bool(decoder.graph.logits.size)
         self.can_sample = self.has_head and releases.is_tested() and runner.has_ordinary_sampler()
+        self.adjustments = runner.adjustments(decoder) if decoder.tables else None
         self._uses_mrope = runner.model_config.uses_mrope
         self._longest = self._rounds = 0
         self._budgets: dict[str, TokenBudget] = {}
@@ -195,4 +201,5 @@ class Launcher:
             min_p=float(states.min_p.np[index]),
             seed=int(states.seeds.np[index]) + offset,
             stops=budget.stop_tokens,
+            adjustment=self.adjustments.of(index) if self.adjustments else None,
         )

@@ -15,7 +15,7 @@ from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 
-from vllm_mpk.engines.vllm.support import has_wider_head
+from vllm_mpk.engines.vllm.support import adjusts_logits, has_wider_head
 from vllm_mpk.engines.vllm.worker import experts, four_bit, quantized, ranks
 from vllm_mpk.engines.vllm.worker.id_masks import with_id_masks
 from vllm_mpk.engines.vllm.worker.kv_scales import fp8_kv_scales
@@ -53,7 +53,8 @@ def trace_model(model: Any, config: Any) -> Graph:
     layers = attention_layers(config)
     own = {name: x for name, x in layers.items() if not getattr(x, "is_draft_layer", False)}
     graph = trace_in_vllm(model, target_forward(model, config), config, describe_layers(own))
-    return replace(graph, max_queries=1 + config.num_speculative_tokens)
+    adjusts = adjusts_logits(config) and graph.logits.size == config.model_config.get_vocab_size()
+    return replace(graph, max_queries=1 + config.num_speculative_tokens, adjusts_logits=adjusts)
 
 
 def attention_layers(config: Any) -> dict[str, Any]:

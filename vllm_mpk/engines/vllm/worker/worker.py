@@ -248,7 +248,9 @@ class MpkWorker(Worker):
             caches = memory.layer_caches(runner, decoder.graph)
             inputs = memory.step_inputs(runner, decoder.graph)
             states = memory.layer_states(runner, decoder.graph)
-            decoder.bind(caches, inputs, memory.received(runner), states)
+            adjustments = runner.adjustments(decoder)
+            tables = adjustments and adjustments.tables
+            decoder.bind(caches, inputs, memory.received(runner), states, tables)
         if rounds := supervisor.rounds:
             with supervisor.declining_rounds():
                 with_drafters = memory.layer_caches(runner, rounds.graph)
