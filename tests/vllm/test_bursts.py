@@ -237,6 +237,7 @@ class TestOneEngine:
             {},
         ]
         inputs, settings = prompts(5) * len(each), {"max_tokens": 10, "temperature": 0}
+        generate(engine, prompts(3), max_tokens=1)  # The scheduler learns of the worker.
         before = engine.status()["engine_sampled"]
         with expecting_bursts(engine):
             ours = seen(generate(engine, inputs, each, **settings))
