@@ -191,7 +191,7 @@ struct DeltaNet : StateBody<DeltaNet<Op>, Op, Op::kGroupSize> {
     const Rates rates = prepare(worker, request, convolutions);
     worker.sync();  // The vectors are stored, so their history has been loaded.
 
-    // Nothing needs the ticket until the end, so its trip to L2 costs no time.
+    // Nothing needs the ticket before the outputs are written, so its trip to L2 costs no time.
     const bool takes_ticket = worker.warp == kWorkerWarps - 1 && worker.lane == 0;
     const u32 ticket = takes_ticket ? take_ticket(worker, request) : 0;
     __syncwarp();
@@ -205,15 +205,17 @@ struct DeltaNet : StateBody<DeltaNet<Op>, Op, Op::kGroupSize> {
       if (nth + 1 == request.rows) {
         worker.sync();  // Every row's output is stored.
         write_outputs(worker, request);
+        if (takes_ticket) scratch.is_last = ticket == Op::kGroupSize - 1;
+        __syncwarp();
+        // The ticket is stored, and the vectors have been read. The outputs are on their way, and
+        // so do not queue up behind the state.
+        worker.sync();
       }
       const int block = DeltaNet::block_of(worker, nth);
       rule.update();
       if (block > kNullBlock) rule.store(worker, state_in(worker, request, block));
     }
 
-    if (takes_ticket) scratch.is_last = ticket == Op::kGroupSize - 1;
-    __syncwarp();
-    worker.sync();  // The ticket is stored, and the vectors have been read.
     const u32 vector = worker.warp / 2;
     if (request.has_state() && (vector == kValue || (vector < kValue && scratch.is_last))) {
 #pragma unroll
