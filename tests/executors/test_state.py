@@ -17,6 +17,7 @@ from vllm_mpk.ir.formats import FP8_BLOCKS
 from vllm_mpk.ir.int4 import Int4
 from vllm_mpk.measure.quantizing import quantize
 from vllm_mpk.ops.sampling import Sampling
+from vllm_mpk.runtime.packing import PackedWeights
 from vllm_mpk.runtime.startup_check import CheckedState, run_check
 from vllm_mpk.runtime.state import LayerState
 
@@ -187,13 +188,16 @@ def test_other_dtypes_of_state_and_of_small_weights_match(device, dtype, conv_dt
     assert StateRig(model, graph=graph).worst_error(PASTS) <= 1
 
 
-def test_fp8_and_4_bit_projections_match(device):
+def test_fp8_4_bit_and_packed_projections_match(device):
     def format_of(path):
         if path.split(".")[-2] in ("in_proj_qkv", "in_proj_z", "out_proj", "q_proj"):
             return Int4.of(128, has_zeros=True) if "layers.2" in path else FP8_BLOCKS
         return None
 
-    assert StateRig(quantize(make_hybrid(DENSE, device), format_of)).worst_error(PASTS) <= 1
+    graph = trace_causal_lm(model := quantize(make_hybrid(DENSE, device), format_of))
+    if graph.dtype == torch.bfloat16:
+        graph = PackedWeights().pack(graph)
+    assert StateRig(model, graph=graph).worst_error(PASTS) <= 1
 
 
 def test_counted_events_and_fewer_sms_than_heads_match(device):

@@ -1,4 +1,7 @@
-"""Gated attention multiplies its output by the sigmoid of a gate, which `Attention` folds in."""
+"""Gated attention multiplies its output by the sigmoid of a gate, which `Attention` folds in.
+
+This is for a gate that is interleaved with the queries. Any other is plain elementwise arithmetic.
+"""
 
 from dataclasses import replace
 
@@ -22,7 +25,7 @@ def _gated_attention(builder: Builder, expression: Apply) -> Elements | None:
             continue
         if isinstance(node := x.columns.node, Attend) and x.columns.is_whole and x.is_token_major:
             gate = locate_runs(share.args[0], node.attention.heads)
-            if gate and gate.size == node.head_size:
+            if gate and gate.pitch > gate.size == node.head_size:
                 return builder.add_like(x, GatedAttention(node.width, node, gate))
     return None
 
