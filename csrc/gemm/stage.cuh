@@ -21,7 +21,7 @@ namespace mpk {
 // These two fill a stage of kTiles MMA tiles, in any format. Loader::tma_load_stage has the rest.
 template <int kTiles, int kMost, int kPitch, class CopyExtras>
 __device__ void stream_stage(Loader& loader, const Ranges& ranges, CopyExtras copy_extras) {
-  loader.tma_load_stage<kMost, kPitch>(ranges, copy_extras);
+  loader.tma_load_stage<kMost, kPitch, /*kIsNarrow=*/(kTiles > 1)>(ranges, copy_extras);
 }
 
 // With narrow weights and more than two rows, the workers cannot catch up with a stream that ran

@@ -53,6 +53,18 @@ struct Barrier {
     return completed;
   }
 
+  // This says the same, but never suspends the thread to wait for the phase.
+  __device__ bool test_wait(u32 phase) {
+    u32 completed;
+    asm volatile(
+        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+        "selp.u32 %0, 1, 0, p;}"
+        : "=r"(completed)
+        : "r"(address()), "r"(phase)
+        : "memory");
+    return completed;
+  }
+
   __device__ u32 address() const { return shared_address(this); }
 };
 

@@ -34,6 +34,8 @@ struct Loader : Role {
   // Three stages in flight keep memory busy. A fourth only queues up ahead of the workers' reads,
   // which costs an H200 up to 8%.
   static constexpr int kStagesInFlight = 3;
+  // Workers that have yet to read this many stages are behind the loader.
+  static constexpr int kBacklog = 4;
 
   // This state trails `ring` by kStagesInFlight. The stages before the first count as landed.
   PipelineState<kStages> oldest_in_flight{kStages - kStagesInFlight, 1};
@@ -46,9 +48,10 @@ struct Loader : Role {
 
   // The warp fills the next stage by TMA, with up to kMost ranges that land kPitch apart. It first
   // calls `copy_extras(stage, full)`, whose cp.async copies the full barrier must track.
-  template <int kMost, int kPitch, class CopyExtras>
+  template <int kMost, int kPitch, bool kIsNarrow, class CopyExtras>
   __device__ void tma_load_stage(const Ranges& ranges, CopyExtras copy_extras) {
     char* stage = acquire_stage();
+    if constexpr (kIsNarrow) yield_to_workers();
     ptx::Barrier& full = shared.full_barriers[ring.index];
     // The workers' reads of this stage, and any cp.async into it, used the generic proxy.
     ptx::fence_async_proxy();
@@ -88,6 +91,17 @@ struct Loader : Role {
 
     if (kLookaheadStages) shared.issued_stages = ++issued_stages;
     return shared.stages[ring.index];
+  }
+
+  // Workers are slow to catch up on narrow weights. While they are behind, one stage fewer is in
+  // flight, so that their activations come sooner.
+  __device__ void yield_to_workers() {
+    const auto earlier = ring.before(kBacklog);
+    if (__any_sync(kAllLanes, shared.empty_barriers[earlier.index].test_wait(earlier.phase)))
+      return;
+    await_locally<kRingWait>(launch, [&] {
+      return shared.full_barriers[oldest_in_flight.index].try_wait(oldest_in_flight.phase);
+    });
   }
 };
 

@@ -141,6 +141,12 @@ struct PipelineState {
       phase ^= 1;
     }
   }
+
+  // The result is the state of so many advances ago, which must be within one lap.
+  __device__ PipelineState before(u32 steps) const {
+    const bool wraps = index < steps;
+    return {index - steps + (wraps ? kSize : 0), phase ^ wraps};
+  }
 };
 
 // One register holds both if the size is a power of two. Every warp is short of registers.

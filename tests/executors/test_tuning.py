@@ -26,6 +26,7 @@ from vllm_mpk.ops.merge import Merge
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.build import kernel_source
 from vllm_mpk.runtime.decoder import Decoder
+from vllm_mpk.runtime.packing import PackedWeights
 from vllm_mpk.runtime.tunings import load_tuning, store_tuning, tuning_path
 from vllm_mpk.targets.gpus import KNOWN
 
@@ -93,7 +94,9 @@ def test_the_defaults_follow_what_bounds_a_layer(name, expected):
 def test_the_defaults_follow_the_formats():
     folder = Path(__file__).parents[2] / "benchmarks" / "models" / "qwen3-8b-fp8-channel"
     graph = traced(random_model(str(folder), "meta", num_hidden_layers=2), "fp8")
-    assert untuned(graph) == Tuning(lookahead_stages=8, tile_rows=16, min_span=512)
+    assert untuned(graph) == Tuning(tile_rows=16, min_span=512)
+    plain = random_model(str(folder.with_name("qwen3-8b")), "meta", num_hidden_layers=2)
+    assert untuned(PackedWeights().pack(traced(plain, "auto"))).lookahead_stages == 8
 
 
 @pytest.mark.parametrize(("gpu", "lookahead"), [("h100", 4), ("h200", 0)])

@@ -6,6 +6,7 @@ from typing import Any
 from vllm_mpk import _C
 from vllm_mpk.ir.formats import PLAIN
 from vllm_mpk.ir.graph import Graph
+from vllm_mpk.ir.packed import PACKED
 from vllm_mpk.ops.all_reduce import Collective
 from vllm_mpk.ops.linear import Project
 from vllm_mpk.ops.splits import SLICE_POSITIONS
@@ -78,9 +79,9 @@ def untuned(graph: Graph, gpu: Gpu | None = None) -> Tuning:
     stream = (graph.weight_bytes - head_bytes) / STREAM_BYTES_PER_SECOND
     collectives = sum(isinstance(node, Collective) for node in graph.nodes)
     chain = (len(graph.attentions) * DEPENDENCIES_A_LAYER + collectives) * DEPENDENCY_SECONDS
-    is_plain = all(node.weight.format == PLAIN for node in projections)
+    formats = {node.weight.format for node in projections}
     # A stage of narrow weights holds at least 16 rows, and takes the workers as long with fewer.
-    tuning = Tuning(tile_rows=8 if is_plain else 16)
+    tuning = Tuning(tile_rows=8 if formats <= {PLAIN} else 16)
     if chain > stream or graph.mixtures:
         return replace(tuning, lookahead_stages=0, min_span=128)
     if graph.kv_scales:  # A span of FP8 KV then has as many bytes as one of 16 bits.
@@ -88,5 +89,5 @@ def untuned(graph: Graph, gpu: Gpu | None = None) -> Tuning:
     gpu = gpu or Gpu.at(graph.device)
     if gpu and gpu.peak_bytes_per_second > NO_PREFETCH_BYTES_PER_SECOND:
         return replace(tuning, lookahead_stages=0)
-    # The workers drain narrow weights more slowly, so the ring is full for longer.
-    return tuning if is_plain else replace(tuning, lookahead_stages=8)
+    # Packed stages are shorter, so the ring is full sooner.
+    return replace(tuning, lookahead_stages=8) if PACKED in formats else tuning

@@ -304,6 +304,8 @@ bool try_wait(u64* state, u32 phase) {
   return barrier.phase != phase;
 }
 
+bool test_wait(u64* state, u32 phase) { return Barrier::at(state).phase != phase; }
+
 void bulk_copy(void* to, const void* from, u32 bytes, u64* barrier) {
   require(bytes % 16 == 0, "a TMA copy's size is not a multiple of 16");
   require_aligned(to, 16);

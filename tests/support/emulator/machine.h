@@ -41,6 +41,7 @@ u64 now();
 void init_barrier(u64* barrier, u32 arrivals);
 void arrive(u64* barrier, u32 expected_bytes);
 bool try_wait(u64* barrier, u32 phase);
+bool test_wait(u64* barrier, u32 phase);
 
 void bulk_copy(void* to, const void* from, u32 bytes, u64* barrier);
 void async_copy(void* to, const void* from, u32 bytes);

@@ -23,6 +23,7 @@ void Barrier::arrive_if(bool arrives) { arrives ? arrive() : void(); }
 void Barrier::arrive_expect_tx(u32 bytes) { emulator::arrive(&state, bytes); }
 void Barrier::track_cp_async() { emulator::track_async_copies(&state); }
 bool Barrier::try_wait(u32 phase) { return emulator::try_wait(&state, phase); }
+bool Barrier::test_wait(u32 phase) { return emulator::test_wait(&state, phase); }
 void fence_async_proxy() {}
 
 template <int kThreads>
