@@ -64,7 +64,8 @@ def test_a_mixture_matches_in_vllm(name, tmp_path):
 
 @pytest.mark.slow
 def test_gpt_oss_matches_in_mxfp4_and_reloads(tmp_path):
-    model = make_other("gpt_oss", fresh_class=True)
+    """On Hopper, stock's Triton kernel drops weights unless 64 divides the hidden size."""
+    model = make_other("gpt_oss", fresh_class=True, hidden_size=320)
     first, second = (four_bit_engines.write_gpt_oss(model, tmp_path / str(x), x) for x in (0, 1))
     with running(first[0], dtype="bfloat16", max_model_len=64) as engine:
         graph = four_bit_engines.worker_of(engine)._decoder.graph
