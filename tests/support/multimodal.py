@@ -66,8 +66,17 @@ def _class_of(config):
     return unpatched(transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)])
 
 
+def logit_scales(words):
+    """The first `words` tokens win. The other words' logits are small, but as exact for their size.
+
+    Were those 0, a row's error would be that of so few numbers that chance could double it.
+    """
+    scales = torch.ones(VOCABULARY)
+    scales[words:START] = 2**-6
+    return scales
+
+
 def save_multimodal(family, folder, words=START):
-    """Only the first `words` tokens have a logit other than 0."""
     config = config_of(family)
     model = _class_of(config)._from_config(config).requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
@@ -78,7 +87,8 @@ def save_multimodal(family, folder, words=START):
         else:
             values = 0.2 * values + (0 if "bias" in name or family == "gemma3" else 1.2)
         weight.copy_(values.bfloat16())
-    model.lm_head.weight[words:] = 0
+    model.lm_head.weight[START:] = 0
+    model.lm_head.weight *= logit_scales(words)[:, None]
     model.save_pretrained(folder)
     if family == "gemma3":  # vLLM knows its tower only by the names in the published checkpoints.
         tensors = load_file(file := folder / "model.safetensors")
@@ -160,9 +170,9 @@ def assert_greedy(engine, inputs, requests):
         assert (behind <= (0.15 if ON_GPU else 1e-4)).all()
 
 
-def error(engine, inputs, requests):
-    """The result is at most 1 if every step's logits match."""
-    stock = None
+def error(engine, inputs, requests, words=START):
+    """The result is at most 1 if every step's logits match. Each word's logit counts alike."""
+    stock, scales = None, logit_scales(words)
     if engine.llm.model_config.dtype != torch.float32:
         prefixes = [
             {**prompt, "prompt_token_ids": [*prompt["prompt_token_ids"], *made[:end]]}
@@ -171,6 +181,6 @@ def error(engine, inputs, requests):
             for end in range(len(made))
         ]
         engine.llm.reset_prefix_cache()
-        stock = torch.cat([logits_of(request) for request in engine.generate(prefixes, 1)])
+        stock = torch.cat([logits_of(request) for request in engine.generate(prefixes, 1)]) / scales
     exact = torch.cat([*exact_logits(engine.path, inputs, requests)])
-    return error_ratio(torch.cat([*map(logits_of, requests)]), exact, stock)
+    return error_ratio(torch.cat([*map(logits_of, requests)]) / scales, exact / scales, stock)

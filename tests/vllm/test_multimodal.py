@@ -15,7 +15,7 @@ from multimodal import (
     image_prompt,
     save_multimodal,
 )
-from speculation import GREEDY, NGRAM, acceptance, in_rounds, speculating, verified
+from speculation import GREEDY, NGRAM, acceptance, in_rounds, runner_of, speculating, verified
 from transformers import AutoConfig
 from vllm import SamplingParams
 
@@ -34,6 +34,20 @@ def back_ends(family):
     """For Gemma's bidirectional attention at this head size, a GPU would get FlashAttention 4."""
     decoder = "TRITON_ATTN" if ON_GPU and family == "gemma3" else None
     return {"attention_backend": decoder, "mm_encoder_attn_backend": "TORCH_SDPA"}
+
+
+def clear_deepstack_before_each_step(model, monkeypatch):
+    """Stock runs a lone prompt token in a CUDA graph, which leaves out the model's own clearing.
+
+    It would then add an image token's deepstack inputs to the text that follows.
+    """
+    embed = model.embed_input_ids
+
+    def clear_and_embed(ids, *args, **kwargs):
+        model._clear_deepstack_input_embeds(len(ids))
+        return embed(ids, *args, **kwargs)
+
+    monkeypatch.setattr(model, "embed_input_ids", clear_and_embed)
 
 
 def mixed_prompts(family):
@@ -113,6 +127,8 @@ class TestWithImages:
         """Its id would give the megakernel the placeholder's embedding."""
         if family == "gemma3":
             pytest.skip("its image tokens see each other, so they cannot be prefilled one by one")
+        if family == "qwen3_vl":
+            clear_deepstack_before_each_step(runner_of(engine).model, monkeypatch)
         monkeypatch.setattr(scheduler_of(engine), "max_num_scheduled_tokens", 1)
         prompt = image_prompt(family, 1, [(16, 16)], 1, seed=4)
         with engine.counting() as counts:
@@ -169,7 +185,22 @@ def test_n_gram_speculation_matches(family, tmp_path):
         assert counts["accepted_tokens"][0] > 0
         assert_greedy(engine, inputs, requests)
         requests = verified(engine, inputs, logprobs=-1, max_tokens=8, **GREEDY)
-        assert error(engine, inputs, requests) <= 1
+        assert error(engine, inputs, requests, words=8) <= 1
+        if family in WITH_MROPE:
+            engine.llm.collective_rpc(assert_checked_drafts_have_their_positions)
+
+
+def assert_checked_drafts_have_their_positions(worker):
+    """The start-up check's drafts follow a prompt, at whose end vLLM's table of positions ends."""
+    from vllm_mpk.engines.vllm.worker.checked_steps import CheckedSteps
+
+    runner, launcher = worker.model_runner, worker._selector.launcher
+    for name in list(runner.req_states.req_id_to_index):  # It has yet to hear that they finished.
+        runner._remove_request(name)
+    rows = len(CheckedSteps(worker, launcher).decode_on_stock(worker._decoder)["logits"])
+    indices = runner.input_buffers.positions[:rows]
+    assert rows > runner.model_state.input_batch.num_reqs
+    assert runner.model_state.rope_state.get_positions(rows).tolist() == [indices.tolist()] * 3
 
 
 @pytest.mark.skipif(ON_GPU, reason="it needs vLLM on its CPU platform, as the command has it")

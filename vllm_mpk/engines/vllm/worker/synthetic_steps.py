@@ -80,6 +80,16 @@ class SyntheticSteps:
             if drafts := step.scheduled_spec_decode_tokens.get(request.req_id):
                 index = states.req_id_to_index[request.req_id]
                 states.draft_tokens[index, : len(drafts)] = torch.tensor(drafts)
+                if self._runner.model_config.uses_mrope:
+                    self._extend_positions(index, len(request.prompt_token_ids) + len(drafts))
+
+    def _extend_positions(self, index: int, length: int) -> None:
+        """A step that starts in the prompt reads M-RoPE's positions from a table of the prompt's.
+
+        Past the prompt's end, that holds what an earlier request left there.
+        """
+        rope = self._runner.model_state.rope_state
+        rope.update_prefill_positions(index, torch.arange(length).expand(rope.num_dims, -1), 0)
 
     def _submit(self, step: Any, path: Path = nullcontext) -> Any:
         step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
