@@ -2,28 +2,34 @@
 
 NVRTC keeps some of a compile's options for every later one in its process, so another library's use
 of it can make the megakernel slower, or make it spill. Each build therefore runs this file as a
-script, in a process of its own. It imports nothing of the package, and so starts quickly.
+script, in a process of its own. It imports only NVRTC's bindings, since cuda.core's import would
+add a sixth to a build.
 """
 
-import io
 import sys
 
-from cuda import core
+from cuda.bindings import nvrtc
 
 
 def main(architecture: str, include_path: str) -> None:
-    options = core.ProgramOptions(
-        arch=architecture,
-        std="c++17",
-        include_path=include_path,
-        device_as_default_execution_space=True,
-        ptxas_options="-v",
-        no_cache=True,  # The driver's cache would swallow the report.
-    )
-    log = io.StringIO()
-    cubin = core.Program(sys.stdin.read(), "c++", options).compile("cubin", logs=log)
-    report = log.getvalue().replace("\0", "").encode()
-    sys.stdout.buffer.write(report + b"\0" + bytes(cubin.code))
+    options = [
+        f"--gpu-architecture={architecture}".encode(),
+        f"--include-path={include_path}".encode(),
+        b"--std=c++17",
+        b"--device-as-default-execution-space",
+        b"--ptxas-options=-v",
+        b"--no-cache",  # The driver's cache would swallow the report.
+    ]
+    _, program = nvrtc.nvrtcCreateProgram(sys.stdin.buffer.read(), b"megakernel.cu", 0, [], [])
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+    nvrtc.nvrtcGetProgramLog(program, log)
+    report = log.replace(b"\0", b"")
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        sys.exit(f"{status.name}\n{report.decode()}")
+    cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+    nvrtc.nvrtcGetCUBIN(program, cubin)
+    sys.stdout.buffer.write(report + b"\0" + cubin)
 
 
 if __name__ == "__main__":
