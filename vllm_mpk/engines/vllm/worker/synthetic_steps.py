@@ -110,10 +110,13 @@ class SyntheticSteps:
                 index = states.req_id_to_index[request.req_id]
                 states.draft_tokens[index, : len(drafts)] = torch.tensor(drafts)
                 if self._runner.model_config.uses_mrope:
-                    self._number_positions(index, len(request.prompt_token_ids) + len(drafts))
+                    self._extend_positions(index, len(request.prompt_token_ids) + len(drafts))
 
-    def _number_positions(self, index: int, length: int) -> None:
-        """M-RoPE looks up the positions of drafts that follow a prompt token in the prompt's."""
+    def _extend_positions(self, index: int, length: int) -> None:
+        """A step that starts in the prompt reads M-RoPE's positions from a table of the prompt's.
+
+        Past the prompt's end, that holds what an earlier request left there.
+        """
         rope = self._runner.model_state.rope_state
         rope.update_prefill_positions(index, torch.arange(length).expand(rope.num_dims, -1), 0)
 
