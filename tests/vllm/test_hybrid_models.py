@@ -226,13 +226,14 @@ def test_an_fp8_kv_cache_shares_the_pool_with_the_states(qwen):
 @pytest.mark.cpu
 def test_a_kernel_that_leaves_a_wrong_state_is_refused(qwen, monkeypatch):
     """This step's logits are right, and only the next one's would show it."""
-    advance = DeltaNet._advance
+    advance = DeltaNet.advance
 
     def halving(body, tile, request, tensors):
-        advance(body, tile, request, tensors)
+        output = advance(body, tile, request, tensors)
         tensors["state"][request.blocks[0], tile.begin * body.group_size] /= 2
+        return output
 
-    monkeypatch.setattr(DeltaNet, "_advance", halving)
+    monkeypatch.setattr(DeltaNet, "advance", halving)
     refusal = pytest.raises(UnsupportedError, match=r"logits by 0\.0%.* state by [1-9]")
     with refusal, running(qwen, **OPTIONS):
         pass
