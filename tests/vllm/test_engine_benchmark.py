@@ -1,5 +1,6 @@
 """benchmarks/engine.py, with tiny models on the CPU. Only its times need a GPU."""
 
+import json
 import re
 import sys
 from types import SimpleNamespace
@@ -9,15 +10,18 @@ import pytest
 import results
 import torch
 from drafters import save_pair
-from engines import running, save
+from engines import logits_of, prompts, running, save
 from four_bit_engines import worker_of, write_gpt_oss
 from harness import comparison, four_bit, remote
+from harness.cases import MODELS
 from harness.checkpoints import write_fp8
+from hybrids import needs_hybrids
 from models import make_model, make_other
 from servers import path_with
 
 import vllm_mpk
 from vllm_mpk.ir.formats import FP8
+from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.precision import Precision
 from vllm_mpk.measure.workload import random_graph
 from vllm_mpk.runtime.tunings import tuning_path
@@ -187,3 +191,41 @@ def test_speculation_records_its_acceptance_and_who_made_the_tokens(
     assert row["megakernel_share"] == true_row["megakernel_share"] == 1
     assert synthetic.counters["launches that drafted"] and true.counters["launches that drafted"]
     assert "4.00 (synthetic)" in capfd.readouterr().out
+
+
+def shrunken(name, folder):
+    """Writes a benchmark's configuration of Qwen3.5, with few and narrow layers."""
+    config = json.loads((MODELS / name / "config.json").read_text())
+    text, sizes = config["text_config"], {"hidden_size": 256, "intermediate_size": 256}
+    sizes |= {"num_attention_heads": 4, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    sizes |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    sizes |= {"vocab_size": 1024, "eos_token_id": 2, "layer_types": text["layer_types"][2:4]}
+    text |= {key: size for key, size in sizes.items() if key in text} | {"num_hidden_layers": 2}
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+@needs_hybrids
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "method"), [("qwen3.5-9b", "mtp"), ("qwen3.5-35b-a3b-fp8-block", None)]
+)
+def test_a_seeded_qwen3_5_keeps_a_finite_state_and_has_a_random_models_tuning(
+    name, method, seeded_options, tmp_path
+):
+    path = shrunken(name, tmp_path)
+    args = SimpleNamespace(method=method, drafter=None, drafts=3, synthetic_length=method and 2.8)
+    args.kv_cache_dtype, args.mpk_pack_weights, args.lean = "auto", False, True
+    args.cases, args.max_model_len = [Case.parse("1x39")], None
+    options = comparison.Comparison(path, args).options(comparison.STOCK)
+    with running(path, skip_tokenizer_init=True, **options | seeded_options) as served:
+        graph = served.llm.collective_rpc(lambda worker: worker._decoder.graph)[0]
+        (request,) = served.generate(prompts(50), 3)
+        speculation = served.status()["program"].get("speculation")
+    assert 0.5 < logits_of(request).std() < 2
+    random = random_graph(path, "cpu", Precision())
+    assert random.weight_bytes == graph.weight_bytes
+    if method:
+        assert (speculation["method"], speculation["verification_only"]) == (method, None)
+    else:
+        assert (random.state_bytes, tuning_path(random)) == (graph.state_bytes, tuning_path(graph))
