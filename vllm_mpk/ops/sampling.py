@@ -71,7 +71,7 @@ class Adjustment(NamedTuple):
         if length < self.min_length:
             x[stops[: self.stops]] = -torch.inf
         is_seen = (counts > 0) | (mask[tokens // 32] >> tokens % 32 & 1).bool()
-        factor = torch.where(is_seen, self.repetition, 1.0)
+        factor = torch.where(is_seen, x.new_tensor(self.repetition), 1.0)
         x = x * torch.where(x > 0, 1 / factor, factor)
         return x - self.frequency * counts - self.presence * (counts > 0)
 
