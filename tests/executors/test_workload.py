@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 from harness.checkpoints import FORMS, HEAD_AND_ROUTERS, write_fp8
-from models import error_ratio, make_model, make_other
+from models import GEMMA4_EXPERTS, error_ratio, make_gemma4, make_model, make_other
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from vllm_mpk import UnsupportedError
 from vllm_mpk.frontend.transformers import trace_causal_lm
@@ -58,6 +58,20 @@ def test_the_weights_that_a_checkpoint_has_in_fp8_are_held_in_its_format(form, m
         expected |= {f"{experts}.gate_up_proj", f"{experts}.down_proj"}
     format = FP8_BLOCKS if FORMS[form].scales == "block" else FP8_ROWS
     assert formats_in(random_model(str(tmp_path), "meta")) == dict.fromkeys(expected, format)
+
+
+def test_a_multimodal_checkpoint_gives_its_text_decoder_in_the_formats_that_it_names(tmp_path):
+    text = make_gemma4(**GEMMA4_EXPERTS).config
+    ignored = ["model.language_model.layers.1.self_attn.o_proj"]
+    settings = {"quant_method": "fp8", "ignored_layers": ignored}
+    name = saved(
+        AutoConfig.for_model("gemma4", text_config=text), tmp_path, quantization_config=settings
+    )
+    model = random_model(name, "meta")
+    plain = {path for path, x in model.named_parameters() if x.dim() > 1 and ".layers." in path}
+    expected = "0.router.proj", "1.router.proj", "1.self_attn.o_proj"
+    assert plain == {f"model.layers.{x}.weight" for x in expected}
+    assert [x.down_format for x in trace_causal_lm(model).mixtures] == [FP8_ROWS] * 2
 
 
 def test_modelopts_own_file_gives_wildcards_and_the_kv_dtype(tmp_path):
