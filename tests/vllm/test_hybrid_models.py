@@ -214,6 +214,7 @@ def test_fp8_weights_in_blocks_match(tmp_path):
 
 
 @slow
+@pytest.mark.cpu
 def test_an_fp8_kv_cache_shares_the_pool_with_the_states(qwen):
     options = {**OPTIONS, **fp8_attention_options(), "max_num_seqs": 8}
     with running(qwen, kv_cache_dtype="fp8", **options) as engine:

@@ -107,9 +107,8 @@ def test_mtp_with_experts(family, heads, drafts, caching, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("method", "drafts"), [pytest.param("eagle3", 2, marks=pytest.mark.cpu), ("dflash", 7)]
-)
+@pytest.mark.cpu
+@pytest.mark.parametrize(("method", "drafts"), [("eagle3", 2), ("dflash", 7)])
 def test_other_drafters(method, drafts, tmp_path):
     pair, options = save_with_drafter(make_counting(), method, tmp_path), {"max_num_seqs": 2}
     with speculating(pair.target, pair.config(drafts), **OPTIONS | options) as engine:
@@ -131,6 +130,7 @@ def test_n_grams_on_short_convolutions(tmp_path):
 
 
 @slow
+@pytest.mark.cpu
 def test_a_request_with_an_image_gets_verification_and_one_without_gets_rounds(tmp_path):
     pair, options = with_mtp(save_with_tower(tmp_path)), {"mm_encoder_attn_backend": "TORCH_SDPA"}
     options["limit_mm_per_prompt"] = {"image": 1, "video": 0}
