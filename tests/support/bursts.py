@@ -90,6 +90,24 @@ def expecting_bursts(engine, length=K):
     assert engine.status()["bursts"].get(length, 0) > before
 
 
+def assert_survivors_match(engine, **settings):
+    """Five requests preempt each other in the engine's small pool, and one is aborted."""
+    core, finished, steps = engine.llm.llm_engine, [], 0
+    sampling = SamplingParams(max_tokens=30, ignore_eos=True, temperature=0, **settings)
+    for index, prompt in enumerate(prompts(5, 9, 12, 14, 20, seed=4)):
+        core.add_request(str(index), {"prompt_token_ids": prompt}, sampling)
+    requests = list(scheduler_of(engine).requests.values())
+    while core.has_unfinished_requests():
+        finished += [output for output in core.step() if output.finished]
+        if (steps := steps + 1) == 4:
+            core.abort_request(["1"])
+    drain(engine)
+    assert any(request.num_preemptions for request in requests) and engine.status()["tokens"]
+    assert sorted(request.request_id for request in finished) == ["0", "2", "3", "4"]
+    assert all(len(request.outputs[0].token_ids) == 30 for request in finished)
+    assert_greedy_for(engine.path, finished)
+
+
 def assert_greedy_for(path, requests, skip=0):
     """Each token must be transformers' best for its prefix, or in bf16 within rounding of it."""
     model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).requires_grad_(False)

@@ -69,6 +69,8 @@ def make_hybrid(family, **overrides):
             weight.copy_(torch.linspace(-4.5, 0, len(weight)).bfloat16())
         elif "norm" in name and "qwen" in family and "linear_attn" not in name:
             weight.copy_((weight - 1).bfloat16())  # These norms add 1 themselves.
+        elif "embedding_norm" in name:
+            weight /= 4  # A tied head then gives logits of the usual size.
     return model
 
 

@@ -10,11 +10,10 @@ from bursts import (
     K,
     assert_all_blocks_free,
     assert_greedy_for,
+    assert_survivors_match,
     bursting,
-    drain,
     expecting_bursts,
     generate,
-    scheduler_of,
 )
 from engines import ON_GPU, logits_of, prompts, running, save
 from fp8_engines import assert_matches, write
@@ -31,7 +30,6 @@ from hybrids import (
 )
 from models import rms
 from speculation import GREEDY, runner_of
-from vllm import SamplingParams
 
 from vllm_mpk import UnsupportedError
 from vllm_mpk.ops.delta_net import DeltaNet
@@ -170,19 +168,8 @@ def test_survivors_of_preemptions_and_aborts_match(caching, tmp_path):
     path = save(make_hybrid("lfm2"), tmp_path)
     options = {**OPTIONS, "max_model_len": 64, "enable_prefix_caching": caching}
     with bursting(path, True, num_gpu_blocks_override=18, **options) as engine:
-        core, finished, steps = engine.llm.llm_engine, [], 0
-        sampling = SamplingParams(max_tokens=30, ignore_eos=True, **GREEDY)
-        for index, prompt in enumerate(prompts(5, 9, 12, 14, 20, seed=4)):
-            core.add_request(str(index), {"prompt_token_ids": prompt}, sampling)
-        requests = list(scheduler_of(engine).requests.values())
-        while core.has_unfinished_requests():
-            finished += [output for output in core.step() if output.finished]
-            if (steps := steps + 1) == 4:
-                core.abort_request(["1"])
-        drain(engine)
-        assert any(x.num_preemptions for x in requests) and max(engine.status()["bursts"]) > 1
-    assert sorted(request.request_id for request in finished) == ["0", "2", "3", "4"]
-    assert_greedy_for(path, finished)
+        assert_survivors_match(engine)
+        assert max(engine.status()["bursts"]) > 1
 
 
 @slow

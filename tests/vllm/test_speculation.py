@@ -4,7 +4,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from bursts import assert_all_blocks_free, assert_greedy_for, drain, generate, scheduler_of, seen
+from bursts import (
+    assert_all_blocks_free,
+    assert_greedy_for,
+    assert_survivors_match,
+    drain,
+    generate,
+    scheduler_of,
+    seen,
+)
 from drafters import save_pair
 from engines import ON_GPU, prompts
 from speculation import (
@@ -186,17 +194,4 @@ class TestOneEngine:
 def test_survivors_of_preemptions_and_aborts_match(overlapped, settings, tmp_path):
     pair = save_pair("eagle3", tmp_path)
     with speculating(pair.target, pair.config(3), overlapped, num_gpu_blocks_override=9) as engine:
-        core, finished, steps = engine.llm.llm_engine, [], 0
-        sampling = SamplingParams(max_tokens=30, ignore_eos=True, **GREEDY, **settings)
-        for index, prompt in enumerate(prompts(5, 9, 12, 14, 20, seed=4)):
-            core.add_request(str(index), {"prompt_token_ids": prompt}, sampling)
-        requests = list(scheduler_of(engine).requests.values())
-        while core.has_unfinished_requests():
-            finished += [output for output in core.step() if output.finished]
-            if (steps := steps + 1) == 4:
-                core.abort_request(["1"])
-        drain(engine)
-        assert any(request.num_preemptions for request in requests) and engine.status()["tokens"]
-    assert sorted(request.request_id for request in finished) == ["0", "2", "3", "4"]
-    assert all(len(request.outputs[0].token_ids) == 30 for request in finished)
-    assert_greedy_for(pair.target, finished)
+        assert_survivors_match(engine, **settings)
