@@ -13,6 +13,7 @@ from servers import VLLM_MPK, run, serving, status, switch
 
 pytestmark = pytest.mark.slow
 KEY = "sk-very-secret"
+ADMIN_KEY = "the-admins-own"
 LOAD = ["--rounds", "2", "--output-len", "6"]
 
 
@@ -25,13 +26,15 @@ def server(tmp_path_factory):
     if ON_GPU:
         flags += ["--mpk-force", "-cc.mode=0", "--kv-cache-memory-bytes", "100000000"]
         flags += ["--gpu-memory-utilization", "0.02"]
-    with serving([*VLLM_MPK, "serve", checkpoint, *flags]) as client:
+    with serving([*VLLM_MPK, "serve", checkpoint, *flags], MPK_ADMIN_KEY=ADMIN_KEY) as client:
+        client.headers["X-MPK-Admin-Key"] = ADMIN_KEY
         client.headers["Authorization"] = f"Bearer {KEY}"
         yield client
 
 
 def command(server, out, *flags):
-    return [*VLLM_MPK, "ab", "--url", str(server.base_url), "--api-key", KEY, "--out", out, *flags]
+    keys = ["--api-key", KEY, "--admin-key", ADMIN_KEY]
+    return [*VLLM_MPK, "ab", "--url", str(server.base_url), *keys, "--out", out, *flags]
 
 
 def report_in(folder):
@@ -90,6 +93,16 @@ def test_a_requests_own_settings_choose_its_path(server, tmp_path):
     after = status(server)
     assert after["launches"] > before["launches"] and after["bursts"] == before["bursts"]
     assert after["engine_sampled"]["logprobs"] > 0
+
+
+@pytest.mark.parametrize(
+    ("key", "message"), [("", "needs its admin key"), ("no-one's", "is wrong")]
+)
+def test_without_the_admin_key_a_run_ends_in_one_line(server, tmp_path, key, message):
+    flips, done = status(server)["flips"], run(command(server, tmp_path, "--admin-key", key))
+    assert (done.returncode, status(server)["flips"]) == (1, flips)
+    (line,) = filter(None, done.stderr.splitlines())
+    assert message in line
 
 
 def test_a_roll_back_during_a_run_stands(server, tmp_path):

@@ -13,6 +13,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm_mpk import UnsupportedError, engine_args
 from vllm_mpk.engines.vllm.flags import MIDDLEWARE, add_serve_flags
 from vllm_mpk.engines.vllm.settings import SCHEDULER, WORKER, Settings
+from vllm_mpk.serving import admin_key
 from vllm_mpk.targets import target_for
 
 GPTQ = {"quant_method": "gptq", "bits": 8, "group_size": 128, "desc_act": False, "sym": True}
@@ -53,6 +54,21 @@ def test_only_the_flag_adds_the_routes(flags):
     assert args.worker_cls == (WORKER if flags else "auto")  # other processes get only `args`
 
 
+@pytest.mark.parametrize("key", ["from-variable", "from-flag", ""])
+def test_the_admin_key_is_kept_only_as_a_digest(monkeypatch, key):
+    monkeypatch.setenv("MPK_ADMIN_KEY", "from-variable")
+    flags = ["--model", ".", "--executor", "mpk"]
+    flags += [] if key == "from-variable" else ["--mpk-admin-key", key]
+    parser = add_serve_flags(FlexibleArgumentParser())
+    if not key:  # An unset variable in a script must not leave the switch open.
+        with pytest.raises(SystemExit, match="not empty"):
+            parser.parse_args(flags)
+        return
+    engine = AsyncEngineArgs.from_cli_args(args := parser.parse_args(flags))
+    assert admin_key.matches(key, args.admin_key_digest) and engine.additional_config == {}
+    assert "from-" not in repr(args) + repr(engine)
+
+
 def test_the_flag_leaves_vllms_compile_cache_key_alone():
     engine = parse("--executor", "mpk")
     assert (engine.worker_cls, engine.scheduler_cls) == (WORKER, SCHEDULER)
@@ -76,6 +92,9 @@ def test_other_flags_merge_in_any_order(ours_first):
         ("--mpk-fallback", "needs --executor mpk"),
         ("--mpk-force", "--mpk-force needs --executor mpk"),
         ("--mpk-max-burst 4", "--mpk-max-burst needs --executor mpk"),
+        ("--mpk-start-disabled", "--mpk-start-disabled needs --executor mpk"),
+        ("--mpk-admin-key x", "--mpk-admin-key needs --executor mpk"),
+        ("--executor mpk --mpk-admin-key x", "needs `vllm serve`"),
         ("--executor mpk --mpk-max-burst 0", "from 1 to 16, not 0"),
         ("--executor mpk --mpk-max-burst 17", "from 1 to 16, not 17"),
     ],

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,10 +15,11 @@ import torch
 from engines import ON_GPU, prompts, save
 from models import make_model
 from prometheus_client.parser import text_string_to_metric_families
-from servers import VLLM_MPK, path_with, serving, status, switch
+from servers import PLAIN, VLLM_MPK, path_with, run, serving, status, switch
 
 pytestmark = [pytest.mark.slow, pytest.mark.smoke]
 ROOT = Path(__file__).parents[2]
+ADMIN_KEY = "the-admins-own"
 ENGINES = 1 if ON_GPU else 2
 SMALL = "--max-model-len 128 --max-num-seqs 8 --kv-cache-memory-bytes 50000000 -cc.mode=0"
 SHARING = {"VLLM_CPU_SIM_MULTI_NUMA": "1"}  # on a CPU, engines otherwise need a NUMA node each
@@ -35,11 +37,13 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(folder):
+def started(folder):
+    """The server, and its status after a first request, before anyone has flipped its switch."""
     flags = (
         f"{SMALL} --gpu-memory-utilization 0.02 --served-model-name tiny --api-key secret "
         f"--data-parallel-size {ENGINES} --api-server-count 2 --middleware extensions.stamp "
         "--middleware starlette.middleware.gzip.GZipMiddleware --mpk-force --mpk-max-burst 3 "
+        f"--mpk-start-disabled --mpk-admin-key {ADMIN_KEY} "
         '--allowed-origins ["*","https://console.example"]'
     )
     paths = path_with(folder)
@@ -47,7 +51,16 @@ def server(folder):
     command = [*VLLM_MPK, "serve", folder / "model", *flags.split()]
     with (folder / "log").open("w") as log, serving(command, log, **variables) as client:
         client.headers.update({"Authorization": "Bearer secret", "Connection": "close"})
-        yield client
+        client.headers["X-MPK-Admin-Key"] = ADMIN_KEY
+        complete(client, [5, 6], 3, 0)
+        first = status(client)
+        flip(client, True)
+        yield client, first
+
+
+@pytest.fixture
+def server(started):
+    return started[0]
 
 
 def complete(server, prompt, tokens, engine):
@@ -88,6 +101,67 @@ def test_the_routes_need_the_api_key(server):
         assert stranger.get("/v1/mpk/status").status_code == 401
         assert switch(stranger, False).status_code == 401
     assert status(server)["enabled"]
+
+
+def test_a_server_can_start_with_its_switch_off(started):
+    _, first = started
+    assert not any(x["enabled"] or x["configured"] or x["declined"] for x in first["engines"])
+    assert (first["tokens"], first["fallbacks"], first["flips"]) == (0, {"disabled": 2}, 0)
+    assert first["steps"] == {"megakernel": 0, "stock": 2, "prefill": 1}
+
+
+def test_only_the_admin_key_flips_the_switch_and_nothing_shows_it(server, folder):
+    flips = status(server)["flips"]
+    with httpx.Client(base_url=server.base_url, headers={"Authorization": "Bearer secret"}) as user:
+        assert status(user)["needs_admin_key"]
+        response = switch(user, False)
+        assert response.status_code == 403 and "is missing" in response.json()["error"]["message"]
+        for key in ("secret", "", ADMIN_KEY[:-1]):
+            user.headers["X-MPK-Admin-Key"] = key
+            assert switch(user, False).status_code == 403
+    assert status(server)["flips"] == flips
+    log = (folder / "log").read_text()
+    assert "non-default args" in log and "and it is wrong" in log
+    for text in (log, server.get("/v1/mpk/status").text, server.get("/metrics").text):
+        assert ADMIN_KEY[:-1] not in text
+
+
+def test_the_commands_flip_the_switch_and_sum_up_the_status(server):
+    def command(*words, **variables):
+        env = {**PLAIN, "VLLM_API_KEY": "secret", "COLUMNS": "200", **variables}
+        return run([*VLLM_MPK, *words, "--url", str(server.base_url)], env=env)
+
+    refused = command("switch", "off")
+    assert refused.returncode == 1 and "MPK_ADMIN_KEY" in refused.stderr
+    assert command("switch", "off", MPK_ADMIN_KEY=ADMIN_KEY).returncode == 0
+    assert not any(engine["enabled"] for engine in status(server)["engines"])
+    assert command("switch", "on", "--admin-key", ADMIN_KEY).returncode == 0
+    complete(server, [5, 6], 3, 0)
+    now, printed = status(server), command("status").stdout
+    for pattern in (
+        r"Switch +on\s+a flip needs the admin key",
+        r"Versions +vllm-mpk \d.*, vllm 0\.\d+",
+        r"Settings +--mpk-max-burst 3 --mpk-force --mpk-start-disabled",
+        rf"% on the megakernel \({now['tokens']:,} of",
+        rf"megakernel: [\d.]+% \([\d.]+ s in {now['launches']:,} steps? of",
+        rf"{now['fallbacks']['disabled']:,} disabled: the switch is off",
+    ):
+        assert re.search(pattern, printed)
+
+
+@pytest.mark.parametrize("path", ["megakernel", "stock"])
+def test_a_requests_time_goes_to_the_paths_that_it_took(server, path):
+    before, sent = flip(server, path == "megakernel"), time.perf_counter()
+    complete(server, [5, 6, 7], 40, 0)
+    after, waited = status(server), time.perf_counter() - sent
+    flip(server, True)
+    steps, seconds = (
+        {name: x - before[key][name] for name, x in after[key].items() if x != before[key][name]}
+        for key in ("steps", "step_seconds")
+    )
+    launches = after["launches"] - before["launches"]
+    assert steps == {"prefill": 1, path: launches if path == "megakernel" else 39}
+    assert seconds.keys() == steps.keys() and waited / 50 < sum(seconds.values()) < waited
 
 
 @pytest.mark.parametrize(
@@ -170,6 +244,7 @@ def test_every_api_process_gives_every_engines_metrics(server):
             bursts = {int(length): count for length, count in engine["bursts"].items()}
             expected = {
                 "enabled": 1,
+                "declined": 0,
                 "tokens_total": engine["tokens"],
                 "launches_total": engine["launches"],
                 "burst_length_count": sum(bursts.values()),
@@ -179,16 +254,21 @@ def test_every_api_process_gives_every_engines_metrics(server):
             for reason in ("disabled", "lora"):
                 count = value(samples, "vllm:mpk_fallbacks_total", reason=reason, **labels)
                 assert count == engine["fallbacks"].get(reason, 0)
+            for path, steps in engine["steps"].items():
+                assert value(samples, "vllm:mpk_step_seconds_count", path=path, **labels) == steps
+                seconds = value(samples, "vllm:mpk_step_seconds_sum", path=path, **labels)
+                assert seconds == pytest.approx(engine["step_seconds"][path])
             short = value(samples, "vllm:mpk_burst_length_bucket", le="1.0", **labels)
             assert short == bursts.get(1, 0)
         assert value(samples, "vllm:generation_tokens_total", engine="0") > engines[0]["tokens"] > 0
 
 
-def test_prometheus_and_the_grafana_panel_find_their_metrics(server):
+def test_prometheus_the_dashboard_and_the_alerts_find_their_metrics(server):
     as_prometheus = {"Accept": "application/openmetrics-text;version=1.0.0,text/plain;q=0.5"}
     names = {sample.name for sample in scrape(server, headers=as_prometheus)}
     panels = json.loads((ROOT / "docs/grafana.json").read_text())["panels"]
     queries = " ".join(target["expr"] for panel in panels for target in panel["targets"])
+    queries += (ROOT / "docs/alerts.yml").read_text()
     assert {"vllm:mpk_tokens_total"} < set(re.findall(r"vllm:\w+", queries)) <= names
 
 
@@ -241,3 +321,4 @@ def test_a_declined_server_says_why_it_cannot_be_switched_on(tmp_path):
         assert response.status_code == 409 and "head size 32" in response.json()["error"]["message"]
         assert len(complete(client, [5, 6], 3, 0)) == 3 and not flip(client, False)["enabled"]
         assert value(scrape(client), "vllm:mpk_fallbacks_total", reason="unsupported") == 2
+        assert value(scrape(client), "vllm:mpk_declined") == 1

@@ -17,7 +17,7 @@ from vllm_mpk.ab.page import render
 from vllm_mpk.ab.plan import Plan, plan_from
 from vllm_mpk.ab.prompts import Prompt, sampled, synthetic
 from vllm_mpk.ab.report import Report, build_report
-from vllm_mpk.ab.server import KEY_VARIABLE, Address, Server, open_session
+from vllm_mpk.ab.server import Address, Server, open_session
 from vllm_mpk.ab.switch import Switch
 
 COULD_NOT_RUN, MISSED = 1, 3  # argparse takes 2.
@@ -28,8 +28,7 @@ def ab(flags: Namespace) -> int:
     try:
         if len(flags.url) > 2:
             raise CannotRunError("give --url once or twice")
-        key = os.environ.get(KEY_VARIABLE) if flags.api_key is None else flags.api_key
-        addresses = [Address.parse(url, key) for url in flags.url]
+        addresses = [Address.of(url, flags) for url in flags.url]
         plan = plan_from(flags)
         prompts = (
             sampled(flags.prompts, plan.max_prompts) if flags.prompts else synthetic(plan.input_len)

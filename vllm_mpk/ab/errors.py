@@ -7,6 +7,10 @@ class CannotRunError(Exception):
     """The comparison cannot start or go on. The message holds no secret."""
 
 
+class ForbiddenError(CannotRunError):
+    """The server does not let this client do that, and has changed nothing."""
+
+
 class SwitchFlippedError(CannotRunError):
     """Someone else has flipped the switch since this run last saw it."""
 

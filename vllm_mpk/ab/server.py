@@ -1,6 +1,8 @@
 """The client of one server: its address and credentials, its models, its status and its switch."""
 
 import json
+import os
+from argparse import Namespace
 from base64 import b64encode
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -9,7 +11,8 @@ from urllib.parse import quote, unquote, urlsplit
 
 import aiohttp
 
-from vllm_mpk.ab.errors import CannotRunError, SwitchFlippedError
+from vllm_mpk.ab.errors import CannotRunError, ForbiddenError, SwitchFlippedError
+from vllm_mpk.serving import admin_key
 
 Status = dict[str, Any]
 KEY_VARIABLE = "VLLM_API_KEY"  # OPENAI_API_KEY often holds a real OpenAI key, so it is never read.
@@ -24,10 +27,21 @@ class Address:
 
     url: str  # This has neither credentials nor /v1.
     headers: dict[str, str] = field(repr=False)
+    admin_headers: dict[str, str] = field(repr=False)  # Only a flip carries these.
     secrets: frozenset[str] = field(repr=False)
 
     @classmethod
-    def parse(cls, text: str, key: str | None) -> "Address":
+    def of(cls, text: str, flags: Namespace) -> "Address":
+        """Takes each key from its flag, or else from its variable."""
+        key, admin = flags.api_key, getattr(flags, "admin_key", "")
+        return cls.parse(
+            text,
+            os.environ.get(KEY_VARIABLE) if key is None else key,
+            os.environ.get(admin_key.VARIABLE) if admin is None else admin,
+        )
+
+    @classmethod
+    def parse(cls, text: str, key: str | None, admin: str | None = None) -> "Address":
         """No error quotes `text`, since a URL that does not parse can still hold a password."""
         try:
             parts = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
@@ -36,9 +50,10 @@ class Address:
             is_http = False
         if not is_http or parts.query or parts.fragment or "@" in parts.path:
             raise CannotRunError("--url must look like http://HOST:PORT")
-        key = (key or "").strip()
-        if not (key.isascii() and key.isprintable()):
-            raise CannotRunError("the API key has a character that an HTTP header cannot carry")
+        key, admin = (key or "").strip(), (admin or "").strip()
+        for name, value in {"API key": key, "admin key": admin}.items():
+            if not (value.isascii() and value.isprintable()):
+                raise CannotRunError(f"the {name} has a character that an HTTP header cannot carry")
 
         login, _, host = parts.netloc.rpartition("@")
         password = parts.password or parts.username or ""  # A lone name is a token.
@@ -48,9 +63,10 @@ class Address:
         return cls(
             url=f"{parts.scheme}://{host}{parts.path.rstrip('/').removesuffix('/v1')}",
             headers={"Authorization": authorization} if authorization else {},
+            admin_headers={admin_key.HEADER: admin} if admin else {},
             secrets=frozenset(
                 spelling
-                for secret in (key, password, unquote(password), basic)
+                for secret in (key, admin, password, unquote(password), basic)
                 for spelling in (secret, quote(secret, safe=""), json.dumps(secret)[1:-1])
                 if secret
             ),
@@ -105,20 +121,22 @@ class Server:
         """Returns None without the plugin. It waits for the GPU, so it is never read under load."""
         return await self._call("GET", "/v1/mpk/status")
 
-    async def flip(self, enabled: bool, if_flips: list[int]) -> Status:
-        body = {"enabled": enabled, "if_flips": if_flips}
+    async def flip(self, enabled: bool, if_flips: list[int] | None = None) -> Status:
+        body = {"enabled": enabled} | ({} if if_flips is None else {"if_flips": if_flips})
         if not (status := await self._call("POST", "/v1/mpk/enable", body)):
-            raise CannotRunError(f"{self.url} did not flip its switch")
+            raise CannotRunError(f"{self.url} has no megakernel switch to flip")
         return status
 
     async def _call(self, method: str, path: str, body: Any = None) -> Any:
         """Returns the JSON of the answer, or None for a 404."""
+        admin = self.address.admin_headers if body else {}
         try:
             async with self.session.request(
                 method,
                 self.url + path,
                 json=body,
-                headers=self.address.headers,
+                headers=self.address.headers | admin,
+                allow_redirects=not admin,  # aiohttp would take this header to another host.
                 timeout=_CONTROL_TIMEOUT,
             ) as response:
                 if response.status == HTTPStatus.NOT_FOUND:
@@ -131,8 +149,10 @@ class Server:
                     problem = "refused the credentials" if self.address.headers else "needs a key"
                     advice = f"Set {KEY_VARIABLE} or --api-key."
                     raise CannotRunError(f"{self.url} {problem} (HTTP 401). {advice}")
-                if not response.ok:
-                    raise CannotRunError(f"{self.url}{path} gave {await self.refusal(response)}")
+                if response.status >= HTTPStatus.MULTIPLE_CHOICES:
+                    is_forbidden = response.status == HTTPStatus.FORBIDDEN
+                    kind = ForbiddenError if is_forbidden else CannotRunError
+                    raise kind(f"{self.url}{path} gave {await self.refusal(response)}")
                 return json.loads(await response.read())
         except NETWORK_ERRORS as error:
             raise CannotRunError(f"cannot reach {self.url}: {self.explain(error)}") from None

@@ -12,8 +12,9 @@ import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 
-from vllm_mpk.ab.errors import CannotRunError, SwitchFlippedError
+from vllm_mpk.ab.errors import CannotRunError, ForbiddenError, SwitchFlippedError
 from vllm_mpk.ab.server import KEY_VARIABLE, Server, Status
+from vllm_mpk.serving import admin_key
 
 RESTORE_SECONDS = 30
 RETRY_PAUSES = (0, 1, 2)  # These are the seconds before each try at restoring the switch.
@@ -39,6 +40,10 @@ class Switch:
                 f"{url} runs an older vllm-mpk, on which ab could undo someone's roll-back. "
                 "Upgrade the server, or compare it with a second --url."
             )
+        if found.get("needs_admin_key") and not self._server.address.admin_headers:
+            raise CannotRunError(
+                f"the switch of {url} needs its admin key. Set {admin_key.VARIABLE} or --admin-key."
+            )
         if any(not x["enabled"] == x["configured"] == found["enabled"] for x in found["engines"]):
             raise CannotRunError(
                 f"another run has borrowed the switch of {url}. If none is going, it was killed, "
@@ -51,12 +56,16 @@ class Switch:
             )
 
     async def flip(self, enabled: bool) -> Status:
-        self._is_borrowed = True
+        was_borrowed, self._is_borrowed = self._is_borrowed, True
         self._unconfirmed += 1
         try:
             status = await self._server.flip(enabled, self._counts)
         except SwitchFlippedError as refusal:
             self._confirm(refusal.accepted)
+            raise
+        except ForbiddenError:  # No engine has heard of this flip.
+            self._is_borrowed = was_borrowed
+            self._unconfirmed -= 1
             raise
         self._confirm([True] * len(self._counts))
         self._enabled = enabled
@@ -136,6 +145,8 @@ class Switch:
     def _curl(self, enabled: bool) -> str:
         url = shlex.quote(self._server.url + "/v1/mpk/enable")
         key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if self._server.address.headers else ""
+        if self.found.get("needs_admin_key"):
+            key += f' -H "{admin_key.HEADER}: ${admin_key.VARIABLE}"'
         return f"curl {url}{key} -d '{json.dumps({'enabled': enabled})}'"
 
 

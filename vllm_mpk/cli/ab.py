@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from vllm_mpk.ab.plan import FULL
+from vllm_mpk.serving.admin_key import VARIABLE
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +23,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="once: flip this server's switch, and restore it; "
         "twice: compare two servers as they are, with the first as the baseline",
     )
-    add("--api-key", metavar="KEY", help="default: $VLLM_API_KEY")
+    add_key_flags(parser, flips=True)
     add(
         "--allow-enable",
         action="store_true",
@@ -69,6 +70,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="exit with 3 unless the speed-up's whole interval reaches X at every concurrency",
     )
+
+
+def add_key_flags(parser: argparse.ArgumentParser, flips: bool) -> None:
+    parser.add_argument("--api-key", metavar="KEY", help="default: $VLLM_API_KEY")
+    if flips:
+        purpose = "for a server with --mpk-admin-key"
+        parser.add_argument("--admin-key", metavar="KEY", help=f"{purpose}; default: ${VARIABLE}")
 
 
 def run(args: argparse.Namespace) -> int:

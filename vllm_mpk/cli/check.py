@@ -7,10 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from rich.table import Table
-from rich.text import Text
-
-from vllm_mpk.cli.common import plain_console
+from vllm_mpk.cli.common import describe_speculation, print_rows
 from vllm_mpk.engines.vllm.environment import use_cpu, use_quiet_loopback
 from vllm_mpk.errors import UnsupportedError, describe_bytes
 from vllm_mpk.runtime.cache import cache_folder
@@ -34,7 +31,7 @@ def check(arguments: Sequence[str], gpu_name: str | None, as_json: bool) -> int:
     if as_json:
         print(json.dumps(report, indent=2))
     else:
-        plain_console().print(_table(report), soft_wrap=False)
+        print_rows(_rows(report))
     return 0 if report["supported"] else DECLINED
 
 
@@ -116,17 +113,12 @@ def _report(result: "DryRun", is_gpu_assumed: bool) -> dict[str, Any]:
     }
 
 
-def _describe(method: str, drafts: int, verification_only: str | None) -> str:
-    gets = f"verification only, as {verification_only}" if verification_only else "whole rounds"
-    return f"{method}, {drafts} drafts: {gets}"
-
-
 def _describe_packing(enabled: bool, copied_bytes: int, floor_ms_saved: float) -> str:
     effect = f"{floor_ms_saved:.2f} ms off the floor, for {describe_bytes(copied_bytes)} on a GPU"
     return f"on: it takes {effect}" if enabled else f"off: --mpk-pack-weights would take {effect}"
 
 
-def _table(report: dict[str, Any]) -> Table:
+def _rows(report: dict[str, Any]) -> dict[str, list[str]]:
     rows = {
         "Model": [report["model"] or "not read"],
         "vLLM": [report["vllm"]],
@@ -136,7 +128,7 @@ def _table(report: dict[str, Any]) -> Table:
         program = "{operators:,} operators in {tasks:,} tasks".format(**report["program"])
         rows["Megakernel"] = [f"runs it: {program}"]
         if speculation := report["speculation"]:
-            rows["Speculation"] = [_describe(**speculation)]
+            rows["Speculation"] = [describe_speculation(speculation)]
         unit = "round" if speculation else "token"
         floor = "{floor_ms:.2f} ms per {unit}, and {floor_ms_per_1000_positions:.3f} more"
         floor = floor.format(unit=unit, **report)
@@ -152,7 +144,4 @@ def _table(report: dict[str, Any]) -> Table:
         }
     else:
         rows |= {"Megakernel": ["cannot run it"], "Because": report["causes"]}
-    table = Table.grid(padding=(0, 2))
-    for name, lines in rows.items():
-        table.add_row(Text(name, "bold"), Text("\n".join(lines), overflow="fold"))
-    return table
+    return rows

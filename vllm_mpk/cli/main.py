@@ -43,6 +43,10 @@ def main() -> None:
         sys.exit(build(for_vllm, args.gpu))
     elif args.command == "ab":
         sys.exit(ab.run(args))
+    elif args.command in ("status", "switch"):
+        from vllm_mpk.cli import status
+
+        sys.exit(status.run(args))
     elif args.command == "profile":
         from vllm_mpk.cli.profile import profile
 
@@ -84,6 +88,13 @@ def _parser() -> argparse.ArgumentParser:
         if name == "check":
             command.add_argument("--json", action="store_true", help="print one JSON object")
     ab.add_flags(commands.add_parser("ab", help="compare the megakernel with stock on a server"))
+    status = commands.add_parser("status", help="show what a running server's megakernel has done")
+    switch = commands.add_parser("switch", help="switch a running server's megakernel on or off")
+    switch.add_argument("position", choices=["on", "off"])
+    for command in (status, switch):
+        command.add_argument("--url", required=True, help="such as http://localhost:8000")
+        ab.add_key_flags(command, flips=command is switch)
+    status.add_argument("--json", action="store_true", help="print the whole status")
     profile = commands.add_parser("profile", help="show where the time of a decode step goes")
     tune = commands.add_parser("tune", help="find and store the fastest program for this GPU")
     for command in (profile, tune):

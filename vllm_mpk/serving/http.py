@@ -13,6 +13,8 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field, ValidationError
 
+from vllm_mpk.serving import admin_key
+
 Status = dict[str, Any]
 _REFUSED = "Refused a flip for %s: %r"
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]  # The engines' messages carry no more.
@@ -39,18 +41,20 @@ class Flip(BaseModel, strict=True, extra="forbid"):
 Engines = Callable[[Flip | None], Awaitable[list[Status]]]
 
 
-def make_router(engines: Engines, logger: Logger) -> APIRouter:
+def make_router(engines: Engines, logger: Logger, admin_digest: bytes | None = None) -> APIRouter:
     router = APIRouter(prefix="/v1/mpk")  # The server's API key guards /v1.
+    access = {"needs_admin_key": admin_digest is not None}
 
     @router.get("/status")
     async def status() -> Status:
-        return _combine(await engines(None))
+        return _combine(await engines(None)) | access
 
     @router.post("/enable", response_model=Status)
     async def enable(request: Request) -> Status | JSONResponse:
         """Takes `{"enabled": true}` or `false`, in force from the next step. Returns the status."""
         try:
             _require_allowed_origin(request)
+            _require_admin_key(request, admin_digest)
             flip = _read_flip(await request.body())
             await _require_possible(flip, engines)
         except HTTPException as error:
@@ -62,7 +66,7 @@ def make_router(engines: Engines, logger: Logger) -> APIRouter:
         statuses = await engines(flip)
         accepted = [status.pop("accepted") for status in statuses]
         if all(accepted):
-            return _combine(statuses)
+            return _combine(statuses) | access
         flips = [status["flips"] for status in statuses]
         message = f"Someone else flipped the switch: the counts are {flips}, not {flip.if_flips}"
         logger.warning(_REFUSED, _client(request), message)
@@ -94,11 +98,12 @@ def _combine(engines: list[Status]) -> Status:
     counters = ("flips", "tokens", "launches", "experts")
     return {
         **{key: engines[0][key] for key in ("backend", "device", "forward_only", "program")},
+        **{key: engines[0].get(key) for key in ("versions", "settings")},
         **{key: all(engine[key] for engine in engines) for key in ("enabled", "configured")},
         "declined": next(filter(None, (engine["declined"] for engine in engines)), None),
         **{key: sum(engine[key] for engine in engines) for key in counters},
         **{key: total(key) for key in ("bursts", "tasks", "fallbacks", "stock_steps")},
-        "engine_sampled": total("engine_sampled"),
+        **{key: total(key) for key in ("engine_sampled", "steps", "step_seconds")},
         "engines": engines,
     }
 
@@ -111,6 +116,18 @@ def _read_flip(body: bytes) -> Flip:
         causes = (f"{'.'.join(map(str, x['loc'])) or 'body'}: {x['msg']}" for x in error.errors())
         message = f'Expected {{"enabled": true}} or {{"enabled": false}}; {"; ".join(causes)}'
         raise HTTPException(HTTPStatus.BAD_REQUEST, message) from None
+
+
+def _require_admin_key(request: Request, digest: bytes | None) -> None:
+    key = request.headers.get(admin_key.HEADER)
+    if digest is None or admin_key.matches(key or "", digest):
+        return
+    problem = "is missing" if key is None else "is wrong"
+    raise HTTPException(
+        HTTPStatus.FORBIDDEN,
+        f"Only the admin key flips this switch, and it {problem}. Send it as {admin_key.HEADER}, "
+        f"or give vllm-mpk {admin_key.VARIABLE} or --admin-key.",
+    )
 
 
 def _require_allowed_origin(request: Request) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -14,9 +15,14 @@ from prometheus_client.utils import floatToGoString
 
 from vllm_mpk.serving.http import Status
 from vllm_mpk.serving.path_choice import REASONS, SAMPLER_REASONS
+from vllm_mpk.serving.step_clock import BUCKETS
 
 LABELS = ["model_name", "engine"]
 BURST_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, float("inf"))
+_GAUGES = {
+    "enabled": "1 while the switch is on.",
+    "declined": "1 if the megakernel was declined, so that stock serves whatever the switch.",
+}
 _TOTALS = {
     "tokens": "Tokens decoded by the megakernel.",
     "launches": "Megakernel launches.",
@@ -37,10 +43,11 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         engines = [([self.model, str(status["engine"])], status) for status in self.engines]
-        switch = GaugeMetricFamily("vllm:mpk_enabled", "1 while the switch is on.", labels=LABELS)
-        for labels, status in engines:
-            switch.add_metric(labels, status["enabled"])
-        yield switch
+        for key, meaning in _GAUGES.items():
+            gauge = GaugeMetricFamily(f"vllm:mpk_{key}", meaning, labels=LABELS)
+            for labels, status in engines:
+                gauge.add_metric(labels, bool(status[key]))
+            yield gauge
 
         for key, meaning in _TOTALS.items():
             counter = CounterMetricFamily(f"vllm:mpk_{key}", meaning, labels=LABELS)
@@ -68,3 +75,12 @@ class Metrics(Collector):
             ]
             lengths.add_metric(labels, buckets, sum(length * count for length, count in bursts))
         yield lengths
+
+        times = HistogramMetricFamily(
+            "vllm:mpk_step_seconds", "The time of a step or burst.", labels=[*LABELS, "path"]
+        )
+        for labels, status in engines:
+            for path, counts in status["step_buckets"].items():
+                buckets = [*zip(map(floatToGoString, BUCKETS), accumulate(counts), strict=True)]
+                times.add_metric([*labels, path], buckets, status["step_seconds"][path])
+        yield times

@@ -25,6 +25,7 @@ from vllm_mpk.runtime.startup_check import (
     run_check,
 )
 from vllm_mpk.serving.path_timing import PathTimings, Timing, load_timings, measure, store_timings
+from vllm_mpk.serving.step_clock import StepClock
 
 
 @functools.cache
@@ -46,7 +47,8 @@ class Supervisor:
     timings: PathTimings = field(default_factory=PathTimings)
     declined: str | None = None
     enabled: bool = True
-    _configured: bool = True  # This is where the last unconditional flip put the switch.
+    clock: StepClock = field(default_factory=StepClock)
+    _configured: bool = field(init=False)  # The last unconditional flip put the switch here.
     _flips: int = 0  # This counts accepted flips, including those that changed nothing.
     _program: dict[str, Any] = field(default_factory=dict)
     _fallbacks: Counter[str] = field(default_factory=Counter)
@@ -55,6 +57,9 @@ class Supervisor:
     # Another thread may add to these.
     _accepted: Counter[str | None] = field(default_factory=Counter)
     _engine_accepted: Counter[str] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        self._configured = self.enabled
 
     @contextmanager
     def declining(self) -> Iterator[None]:
@@ -301,5 +306,6 @@ class Supervisor:
             "fallbacks": dict(self._fallbacks + Counter(accepted)),
             "stock_steps": dict(self._stock_steps),
             "engine_sampled": dict(self._engine_sampled + self._engine_accepted.copy()),
+            **self.clock.status(),
             "program": self._program,
         }

@@ -2,12 +2,14 @@
 
 import argparse
 import importlib
+import os
 from typing import Any
 
 import vllm.envs
 
 from vllm_mpk.engines.vllm import releases
 from vllm_mpk.engines.vllm.settings import PACK_FLAG, WORKER, Settings
+from vllm_mpk.serving import admin_key
 from vllm_mpk.serving.flags import add_group, take_settings
 
 MIDDLEWARE = "vllm_mpk.engines.vllm.api_server.middleware.MpkMiddleware"
@@ -35,6 +37,17 @@ def add_flags(parser: argparse.ArgumentParser, has_executor: bool) -> None:
         help="Decode from a lossless 12-bit copy of the bfloat16 weights. It takes three quarters "
         "as much memory again, which the KV cache loses. `vllm-mpk check` gives the figures.",
     )
+    group.add_argument(
+        "--mpk-start-disabled",
+        action=argparse.BooleanOptionalAction,
+        help="Compile and check the megakernel, but serve on stock until `vllm-mpk switch on`.",
+    )
+    group.add_argument(
+        "--mpk-admin-key",
+        metavar="KEY",
+        help="Let only clients that also have this key flip the switch. The default is "
+        f"${admin_key.VARIABLE}, which keeps it out of the list of processes.",
+    )
 
 
 def apply_flags(args: argparse.Namespace, has_executor: bool) -> None:
@@ -45,6 +58,7 @@ def apply_flags(args: argparse.Namespace, has_executor: bool) -> None:
     if (given := take_settings(args)) is None:
         return
     try:
+        _keep_admin_key(args, given.pop("admin_key", None))
         if given:
             args.additional_config = Settings(**given).added_to(args.additional_config)
         if not has_executor:
@@ -54,6 +68,17 @@ def apply_flags(args: argparse.Namespace, has_executor: bool) -> None:
     is_python_server = hasattr(args, "middleware") and not vllm.envs.VLLM_USE_RUST_FRONTEND
     if is_python_server and MIDDLEWARE not in args.middleware:
         args.middleware = [MIDDLEWARE, *args.middleware]  # The operator's own then see our routes.
+
+
+def _keep_admin_key(args: argparse.Namespace, key: str | None) -> None:
+    """The key stays out of the settings, which vLLM logs. Its API servers get these arguments."""
+    if not hasattr(args, "middleware"):
+        if key is not None:
+            raise ValueError("--mpk-admin-key guards a server's route, so it needs `vllm serve`")
+    elif key is not None:
+        args.admin_key_digest = admin_key.digest_of(key)
+    elif admin_key.VARIABLE in os.environ and not hasattr(args, "admin_key_digest"):
+        args.admin_key_digest = admin_key.digest_of(os.environ[admin_key.VARIABLE])
 
 
 def select(args: Any) -> None:

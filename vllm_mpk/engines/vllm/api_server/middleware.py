@@ -29,8 +29,10 @@ class MpkMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":  # As the app's own routes, they need its API key.
-            _allow_merging_without_parsers(scope["app"].state)
-            scope["app"].include_router(make_router(partial(_statuses, scope["app"]), logger))
+            app = scope["app"]
+            _allow_merging_without_parsers(app.state)
+            digest = getattr(app.state.args, "admin_key_digest", None)
+            app.include_router(make_router(partial(_statuses, app), logger, digest))
         elif scope.get("method") == "GET" and scope["path"].rstrip("/").endswith("/metrics"):
             return await self._scrape(scope, receive, send)
         await self._inner(scope, receive, send)

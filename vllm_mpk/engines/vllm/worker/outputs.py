@@ -57,6 +57,18 @@ class PendingOutput(_Wrapper):
         return OutputWithStats(**values, mpk_stats=self._stats)
 
 
+class TimedOutput(_Wrapper):
+    """Says when the output has arrived. vLLM waits for it anyway, so this adds no wait."""
+
+    def __init__(self, output: Any, on_ready: Callable[[], None]) -> None:
+        self._output, self._on_ready = output, on_ready
+
+    def get_output(self) -> Any:
+        output = self._output.get_output()
+        self._on_ready()
+        return output
+
+
 class CountedOutput(_Wrapper):
     """Counts the tokens past each request's first, which only the output tells the host."""
 

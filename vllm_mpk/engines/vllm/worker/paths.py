@@ -27,6 +27,7 @@ class PathSelector:
         self._has_our_scheduler = releases.is_tested()
         self._unused_budgets: deque[dict[str, TokenBudget]] = deque()  # There is one a step.
         self._launch_started: float | None = None
+        self._path, self._step_started = "stock", 0.0  # These are the last step's, for the clock.
         self._speculates = self._has_our_scheduler and bool(config.speculative_config)
         self._stock_reason: str | None = None  # This is why the last step ran on stock, if it did.
         self._sampler_reason: str | None = None  # Otherwise, vLLM may have sampled it for this.
@@ -50,6 +51,8 @@ class PathSelector:
         budgets, rounds = (plan.budgets, plan.rounds) if plan else ({}, 0)
         if plan:  # With speculation, vLLM knows that the lengths are only upper bounds.
             self._unused_budgets.append({} if launcher or rounds else dict(budgets))
+        path = "prefill" if reason in ("prefill", "mixed") else "stock"
+        self._path, self._step_started = "megakernel" if launcher else path, started
         if not launcher:
             self._stock_reason = supervisor.count_stock_step(reason, batch.decoding)
             return nullcontext()
@@ -72,6 +75,8 @@ class PathSelector:
         decoder, launcher = self._supervisor.decoder, self.launcher
         if not (decoder and launcher):
             return output
+        from vllm_mpk.engines.vllm.worker.outputs import TimedOutput
+
         started, self._launch_started = self._launch_started, None
         stats = WorkerStats(
             can_burst=self._supervisor.enabled and launcher.can_sample,
@@ -81,7 +86,8 @@ class PathSelector:
             host_seconds=time.perf_counter() - started - launcher.launch_seconds if started else 0,
             timings=self._supervisor.timings,
         )
-        return launcher.wrap_output(output, stats if self._has_our_scheduler else None)
+        output = launcher.wrap_output(output, stats if self._has_our_scheduler else None)
+        return TimedOutput(output, self._supervisor.clock.launched(self._path, self._step_started))
 
     def _fit_to_runner(self, settings: Any) -> None:
         """vLLM accepts values that overflow its runner's arrays, which would kill the engine."""

@@ -1,7 +1,9 @@
 """vLLM's worker, which also compiles the model, checks and times the kernel, and uses it."""
 
+import importlib.metadata
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import asdict
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +43,11 @@ class MpkWorker(Worker):
         self._settings = Settings.of(self.vllm_config)
         refusal = None if self._settings.fallback else support.refusal
         self._supervisor = Supervisor(
-            "vLLM", logger, refusal, untested=releases.forward_only_cause()
+            "vLLM",
+            logger,
+            refusal,
+            untested=releases.forward_only_cause(),
+            enabled=not self._settings.start_disabled,
         )
         self._selector: PathSelector | None = None  # Steps before it exists are warm-ups.
         self._copies = WeightCopies(logger)
@@ -141,7 +147,8 @@ class MpkWorker(Worker):
 
     def mpk_status(self) -> dict[str, Any]:
         launcher = self._selector and self._selector.launcher
-        return self._supervisor.status(self.device, **launcher.counts() if launcher else {})
+        counts = launcher.counts() if launcher else {}
+        return self._supervisor.status(self.device, **counts) | self._set_up
 
     def mpk_enable(self, enabled: bool, if_flips: int | None = None) -> dict[str, Any]:
         """The flip is in force from the next step. Returns the status."""
@@ -155,6 +162,13 @@ class MpkWorker(Worker):
     @property
     def _has_peers(self) -> bool:
         return self.parallel_config.world_size > 1
+
+    @cached_property
+    def _set_up(self) -> dict[str, Any]:
+        settings = asdict(self._settings)
+        del settings["base_scheduler"]  # No flag of ours sets it.
+        versions = {name: importlib.metadata.version(name) for name in ("vllm-mpk", "torch")}
+        return {"versions": {**versions, "vllm": str(releases.installed())}, "settings": settings}
 
     @cached_property
     def _config_cause(self) -> str | None:
