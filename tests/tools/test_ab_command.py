@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import math
 import os
 import re
 import signal
 import socket
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +18,7 @@ from scripted_server import KEY, error, event, scripted_server
 from servers import PLAIN, VLLM_MPK, run
 
 from vllm_mpk.ab import plan
+from vllm_mpk.ab.load import poisson_arrivals
 from vllm_mpk.cli.main import main
 
 LOAD = ["--concurrency", "2", "--rounds", "4", "--output-len", "9"]
@@ -135,6 +138,36 @@ def test_failed_requests_are_shown_and_fail_the_gate(server, ab):
     assert status == 3 and [arm["failed"] for arm in report["levels"][0]["arms"]] == [3, 2]
     for text in ("HTTP 500: no room for ***", "engine died", "its usage", "Failed requests: 5"):
         assert text in printed
+
+
+def test_at_a_rate_requests_arrive_on_time_though_none_is_answered(server, ab):
+    """Each turn's five requests are held until the last has come."""
+    times = []
+
+    async def held(last):
+        yield TOKEN
+        while len(server.requests) < last:
+            await asyncio.sleep(0.001)
+        usage = {"prompt_tokens": 1, "completion_tokens": 2}
+        yield TOKEN + event({"choices": [], "usage": usage})
+
+    def hold(number):
+        if number > 2:
+            times.append(time.perf_counter())
+            last = 2 + 5 * math.ceil((number - 2) / 5)
+            return error("full") if number == 13 else StreamingResponse(held(last))
+
+    server.on_request = hold
+    load = ["--request-rate", "22.5", "--turn-seconds", "0.2", "--rounds", "2"]
+    status, printed, report = ab("--min-speedup", "1e9", load=load)
+    assert status == 3 and "at request rate 22.5 the interval starts" in printed
+    assert report["plan"].items() > {"axis": "request_rate", "turn_seconds": 0.2}.items()
+    ((level,), (failure,)) = report["levels"], report["failures"]
+    assert level["request_rate"] == failure["request_rate"] == 22.5
+    assert [arm["completed"] for arm in level["arms"]] == [9, 10]
+    # A busy machine can only delay a request, so this is a lower bound on the four timed turns.
+    spans = [poisson_arrivals(5, 22.5, seed)[-1] for seed in (0, 1)]
+    assert times[-1] - times[9] > 2 * sum(spans) > 0.4
 
 
 def test_an_idle_megakernel_fails_the_gate(server, ab):
@@ -313,6 +346,11 @@ def test_flags_override_a_requests_length_and_model(sent):
     assert (bodies["chat"]["max_completion_tokens"], bodies["lora"]["model"]) == (5, "base")
 
 
+def test_a_rate_that_would_not_fit_in_memory_is_refused(server, ab):
+    status, printed, _ = ab("--request-rate", "1", "1e300", load=[])
+    assert (status, server.requests) == (1, []) and "over 100,000 requests" in printed
+
+
 def test_the_openai_key_is_never_sent(server, ab, monkeypatch):
     monkeypatch.delenv("VLLM_API_KEY")
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
@@ -327,6 +365,7 @@ def test_the_openai_key_is_never_sent(server, ab, monkeypatch):
         (None, ["--model", "other"], "does not serve other. It serves base, adapter."),
         (None, ["--url", "http://me:a/secret@127.0.0.1"], "--url must look like"),
         (None, ["--prompts", "missing.jsonl"], "cannot read missing.jsonl"),
+        (None, ["--turn-seconds", "5"], "needs --request-rate"),
         (None, ["--out", __file__], "as a folder"),
         (without_plugin, [], "--executor mpk"),
         (as_released, ["--allow-enable"], "Upgrade the server"),

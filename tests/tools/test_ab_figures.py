@@ -9,7 +9,7 @@ from vllm.benchmarks.lib.endpoint_request_func import RequestFuncOutput
 from vllm.benchmarks.serve import calculate_metrics
 
 from vllm_mpk.ab.experiment import Round, Turn
-from vllm_mpk.ab.load import Reply
+from vllm_mpk.ab.load import Reply, poisson_arrivals
 from vllm_mpk.ab.plan import QUICK, fitted
 from vllm_mpk.ab.prompts import Prompt
 from vllm_mpk.ab.report import gate, level
@@ -76,7 +76,7 @@ def test_rounds_are_paired_so_that_drift_cancels():
         Round(1, drift % 2, [turn(0.006 * drift, "a b c"), turn(0.004 * drift, "a b d")])
         for drift in (1, 2, 5, 10)
     ]
-    entry = level(rounds, redact=str)
+    entry = level("concurrency", rounds, redact=str)
     assert entry["speedup"] == pytest.approx(
         {"ratio": 1.5, "low": 1.5, "high": 1.5, "verdict": "faster"}
     )
@@ -84,17 +84,26 @@ def test_rounds_are_paired_so_that_drift_cancels():
     assert entry["agreement"]["samples"][0] == sample
 
 
+def test_arrivals_have_their_rate_and_exponential_gaps():
+    arrivals = poisson_arrivals(4000, rate=50, seed=0)
+    gaps = np.diff([*arrivals, 4000 / 50])
+    assert arrivals[0] == 0 and gaps.min() > 0 and gaps.max() < 15 / 50
+    assert np.mean(gaps > 1 / 50) == pytest.approx(np.exp(-1), abs=0.03)
+    assert arrivals != poisson_arrivals(4000, rate=50, seed=1)
+
+
 def test_outputs_without_text_are_not_counted_as_the_same():
     turn = Turn([Reply(PROMPT, [1, 2], {0: text}, tokens=2) for text in ("", "a")], 1.0, None)
-    agreement = level([Round(1, 0, [turn, turn])], redact=str)["agreement"]
+    agreement = level("concurrency", [Round(1, 0, [turn, turn])], redact=str)["agreement"]
     assert (agreement["identical"], agreement["compared"]) == (1, 1)
 
 
 def test_the_gate_needs_the_whole_interval_at_every_concurrency():
     levels = [{"concurrency": 1, "speedup": {"ratio": 1.3, "low": 1.2}}]
-    report = {"plan": {"concurrency": [1]}, "levels": levels, "problems": []}
+    plan = {"axis": "concurrency", "concurrency": [1]}
+    report = {"plan": plan, "levels": levels, "problems": []}
     assert gate(report, 1.2)["passed"] and not gate(report, 1.25)["passed"]
-    assert not gate({**report, "plan": {"concurrency": [1, 4]}}, 1.2)["passed"]
+    assert not gate({**report, "plan": {**plan, "concurrency": [1, 4]}}, 1.2)["passed"]
 
 
 def test_quick_fills_its_time_on_a_slow_server_and_is_unchanged_on_a_fast_one():

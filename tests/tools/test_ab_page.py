@@ -1,11 +1,13 @@
 """report.html, in a real browser."""
 
+import copy
 import json
 import shutil
 
 import pytest
 
 from vllm_mpk.ab.page import render
+from vllm_mpk.ab.report import upgraded
 
 MARKUP = "<img src=x.png><script>document.title='run'</script> {{ 7 * 7 }} &amp;"
 OFFLINE = "--disable-background-networking --disable-component-update --disable-sync --disable-quic"
@@ -58,10 +60,26 @@ def report():
 
 def test_format_1_renders_and_another_is_refused(report):
     html = render(report)
-    for text in ("1.240 to 1.260", "6.25/6.30", "98.9%", "4 of 5", "814/820", "7 trial"):
+    for text in (
+        "1.240 to 1.260",
+        "6.25/6.30",
+        "98.9%",
+        "4 of 5",
+        "814/820",
+        "7 trial",
+        "At concurrency 1,",
+    ):
         assert text in html
-    with pytest.raises(ValueError, match="format 1, not 2"):
-        render({**report, "format": 2})
+    with pytest.raises(ValueError, match="formats 1 to 2, not 3"):
+        render({**report, "format": 3})
+
+
+def test_format_1_is_upgraded_without_loss(report):
+    stored = copy.deepcopy(report)
+    new = upgraded(report)
+    assert report == stored and upgraded(new) == new and new["format"] == 2
+    assert new["plan"].items() > {**stored["plan"], "axis": "concurrency"}.items()
+    assert {**new, "format": 1, "plan": stored["plan"]} == stored
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")

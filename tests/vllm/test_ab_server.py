@@ -67,6 +67,17 @@ def test_one_server_is_compared_with_itself_and_restored(server, tmp_path):
     assert metric(server, "vllm:prefix_cache_hits_total") == 0
 
 
+def test_a_rate_of_arrivals_gives_percentiles(server, tmp_path):
+    flags = ["--request-rate", "8", "--turn-seconds", "0.5", "--input-len", "8"]
+    done = run(command(server, tmp_path, *LOAD, *flags))
+    assert done.returncode == 0 and "Req/s" in done.stdout, done.stderr
+    (level,) = report_in(tmp_path)["levels"]
+    assert level["request_rate"] == 8 and level["arms"][1]["counters"]["megakernel_tokens"]
+    for arm in level["arms"]:
+        assert arm["completed"] == 8 and arm["ttft_ms"]["p99"] > arm["ttft_ms"]["median"]
+    assert "at request rate 8" in (tmp_path / "report.html").read_text()
+
+
 def test_own_prompts_go_to_both_apis_and_one_too_long_is_named(server, tmp_path):
     entries = [
         {"prompt": "w5 w6"},

@@ -161,7 +161,8 @@ def test_a_requests_time_goes_to_the_paths_that_it_took(server, path):
     )
     launches = after["launches"] - before["launches"]
     assert steps == {"prefill": 1, path: launches if path == "megakernel" else 39}
-    assert seconds.keys() == steps.keys() and waited / 50 < sum(seconds.values()) < waited
+    assert seconds.keys() == steps.keys() and sum(seconds.values()) < waited
+    assert ON_GPU or seconds[path] > waited / 20  # On a GPU, HTTP may take most of the time.
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The order of a run. Each concurrency has a warm-up, then rounds in which each arm has a turn."""
+"""The order of a run. Each level has a warm-up, then rounds in which each arm has a turn."""
 
 import asyncio
 import itertools
@@ -9,8 +9,8 @@ from time import monotonic
 
 from vllm_mpk import _C
 from vllm_mpk.ab.errors import CannotRunError
-from vllm_mpk.ab.load import Load, Reply, send_load
-from vllm_mpk.ab.plan import FIRST_TRIES, SHORTEST_OUTPUT, Plan, fitted
+from vllm_mpk.ab.load import Load, Reply, poisson_arrivals, send_load
+from vllm_mpk.ab.plan import FIRST_TRIES, RATE, SHORTEST_OUTPUT, Plan, fitted, name_of
 from vllm_mpk.ab.prompts import Prompt
 from vllm_mpk.ab.server import Models, Server, Status
 from vllm_mpk.ab.stats import median_tpot
@@ -88,7 +88,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Round:
-    concurrency: int
+    level: float
     first: int  # This is the index of the arm that went first.
     turns: list[Turn]  # They are in the arms' order.
 
@@ -96,7 +96,7 @@ class Round:
 @dataclass(frozen=True)
 class Failure:
     arm: str
-    concurrency: int
+    level: float
     stage: str
     error: str
     place: str | None
@@ -155,58 +155,61 @@ class Experiment:
             await self._require_an_answer(arm)
         if self.plan.fits_output:
             await self._fit_output(budget_end)
-        for done, concurrency in enumerate(self.plan.concurrency):
+        for done, level in enumerate(self.plan.levels):
             now = monotonic()
             if done and now > budget_end:
                 break
-            share = (budget_end - now) / (len(self.plan.concurrency) - done)
-            await self._measure(concurrency, budget_end=now + share)
+            share = (budget_end - now) / (len(self.plan.levels) - done)
+            await self._measure(level, budget_end=now + share)
         for arm in self.arms:  # A flip also counts on the server that did not have the last turn.
             await arm.status()
 
     async def _require_an_answer(self, arm: Arm) -> None:
+        level = self.plan.levels[0] if self.plan.axis == RATE else 1
         for _ in range(FIRST_TRIES):
-            turn = await self._turn(arm, self._probe_load(1, output_len=2), "probe")
+            turn = await self._turn(arm, self._probe_load(1, output_len=2), "probe", level)
             if not (error := turn.replies[0].error):
                 return
         raise CannotRunError(f"{arm.server.url} failed the first {FIRST_TRIES} requests: {error}")
 
     async def _fit_output(self, budget_end: float) -> None:
         first_token = later_token = 0.0
-        for concurrency, arm in itertools.product(self.plan.concurrency, self.arms):
-            turn = await self._turn(arm, self._probe_load(concurrency, SHORTEST_OUTPUT), "probe")
+        for concurrency, arm in itertools.product(self.plan.levels, self.arms):
+            load = self._probe_load(concurrency, SHORTEST_OUTPUT)
+            turn = await self._turn(arm, load, "probe", concurrency)
             tpot = median_tpot(turn.replies) or 0.0
             first_token += turn.seconds - tpot * (SHORTEST_OUTPUT - 1)
             later_token += tpot
         self.plan = fitted(self.plan, budget_end - monotonic(), first_token, later_token)
 
-    async def _measure(self, concurrency: int, budget_end: float) -> None:
+    async def _measure(self, level: float, budget_end: float) -> None:
         # The warm-up is as long as a round, so the server has met every shape that one holds.
-        load = self._round_load(concurrency)
+        load = self._round_load(level)
         for arm in self.arms:
-            errors = [reply.error for reply in (await self._turn(arm, load, "warm-up")).replies]
+            turn = await self._turn(arm, load, "warm-up", level)
+            errors = [reply.error for reply in turn.replies]
             if all(errors) and load.prompts[0].is_synthetic and not self.rounds:
                 raise CannotRunError(f"{arm.server.url} failed every request: {errors[0]}")
         for _ in range(self.plan.rounds // 2):
             started = monotonic()
-            await self._round(concurrency, first=0)
-            await self._round(concurrency, first=1)
+            await self._round(level, first=0)
+            await self._round(level, first=1)
             now = monotonic()
             if now + (now - started) > budget_end:
                 break
 
-    async def _round(self, concurrency: int, first: int) -> None:
-        load = self._round_load(concurrency)
-        turns = {i: await self._turn(self.arms[i], load, "round") for i in (first, 1 - first)}
-        self.rounds.append(Round(concurrency, first, [turns[0], turns[1]]))
+    async def _round(self, level: float, first: int) -> None:
+        load, order = self._round_load(level), (first, 1 - first)
+        turns = {i: await self._turn(self.arms[i], load, "round", level) for i in order}
+        self.rounds.append(Round(level, first, [turns[0], turns[1]]))
         self.on_round(self.rounds[-1])
 
-    async def _turn(self, arm: Arm, load: Load, stage: str) -> Turn:
-        self.on_stage(f"Concurrency {load.concurrency}, {stage}: {arm.name}")
+    async def _turn(self, arm: Arm, load: Load, stage: str, level: float) -> Turn:
+        self.on_stage(f"{name_of(self.plan.axis, level).capitalize()}, {stage}: {arm.name}")
         before = await arm.begin_turn()
         replies, seconds = await send_load(arm.server, arm.models, load, self._in_flight)
         self.failures += [
-            Failure(arm.name, load.concurrency, stage, reply.error, reply.prompt.place)
+            Failure(arm.name, level, stage, reply.error, reply.prompt.place)
             for reply in replies
             if reply.error
         ]
@@ -218,6 +221,11 @@ class Experiment:
         prompts = list(itertools.islice(self.prompts, concurrency))
         return Load(prompts, concurrency, output_len, caps_output=True)
 
-    def _round_load(self, concurrency: int) -> Load:
-        prompts = list(itertools.islice(self.prompts, concurrency * self.plan.waves))
-        return Load(prompts, concurrency, self.plan.output_len, self.plan.caps_output)
+    def _round_load(self, level: float) -> Load:
+        """At a rate, no request waits for another, so a queue shows in the server's latency."""
+        plan, count = self.plan, self.plan.turn_requests(level)
+        prompts = list(itertools.islice(self.prompts, count))
+        if plan.axis == RATE:
+            delays = poisson_arrivals(count, level, seed=len(self.rounds))
+            return Load(prompts, count, plan.output_len, plan.caps_output, delays)
+        return Load(prompts, int(level), plan.output_len, plan.caps_output)

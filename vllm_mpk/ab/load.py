@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import random
 import time
 import uuid
 from dataclasses import dataclass, field
+from itertools import accumulate, repeat
 from typing import Any
 
 from vllm_mpk.ab.prompts import Prompt
@@ -32,10 +34,18 @@ class Load:
     concurrency: int
     output_len: int  # This is for requests that set no length of their own.
     caps_output: bool  # If this is set, `output_len` also shortens those that do.
+    delays: list[float] | None = None  # Each request is sent so many seconds into the turn.
 
     def max_tokens(self, prompt: Prompt) -> int:
         wanted = prompt.settings.get("max_tokens", self.output_len)
         return min(wanted, self.output_len) if self.caps_output else wanted
+
+
+def poisson_arrivals(count: int, rate: float, seed: int) -> list[float]:
+    """The gaps are scaled to their expected sum, so that every turn offers exactly this rate."""
+    draw = random.Random(seed)
+    *arrivals, end = accumulate((draw.expovariate(1) for _ in range(count)), initial=0.0)
+    return [arrival / end * count / rate for arrival in arrivals]
 
 
 async def send_load(
@@ -47,7 +57,9 @@ async def send_load(
     """
     slots = asyncio.Semaphore(load.concurrency)
 
-    async def send(prompt: Prompt) -> Reply:
+    async def send(prompt: Prompt, delay: float) -> Reply:
+        if delay:
+            await asyncio.sleep(started + delay - time.perf_counter())
         max_tokens = load.max_tokens(prompt)
         reply = Reply(prompt, max_tokens=max_tokens * prompt.choices)
         async with slots:
@@ -57,7 +69,7 @@ async def send_load(
         return Reply(prompt, max_tokens=reply.max_tokens, error=error) if error else reply
 
     started = time.perf_counter()
-    replies = await asyncio.gather(*map(send, load.prompts))
+    replies = await asyncio.gather(*map(send, load.prompts, load.delays or repeat(0)))
     return replies, time.perf_counter() - started
 
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from vllm_mpk.ab import summary
-from vllm_mpk.ab.report import FORMAT, Report
+from vllm_mpk.ab.report import Report, upgraded
 
 _COLORS = ("#9aa5b1", "#2563eb")  # These are the baseline's and the candidate's.
 _INK = "#1f2933"
@@ -18,8 +18,7 @@ _INK = "#1f2933"
 
 def render(report: Report) -> str:
     """Returns the HTML for a loaded report.json."""
-    if report.get("format") != FORMAT:
-        raise ValueError(f"this version reads report format {FORMAT}, not {report.get('format')}")
+    report = upgraded(report)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("vllm_mpk.ab", "."),
         autoescape=True,
@@ -47,9 +46,9 @@ def _plots(report: Report) -> bytes:
         throughput: "Output tokens/s (higher is better)",
     }.items():
         axes.set_title(title, loc="left", fontsize=10.5, fontweight="bold", color=_INK)
-        axes.set_xticks(range(len(levels)), [str(level["concurrency"]) for level in levels])
+        axes.set_xticks(range(len(levels)), [summary.level_value(report, x) for x in levels])
         axes.set_xlim(-0.6, len(levels) - 0.4)
-        axes.set_xlabel("Concurrency", color=_INK)
+        axes.set_xlabel(summary.axis_title(report), color=_INK)
         axes.spines[["top", "right", "left"]].set_visible(False)
         axes.spines["bottom"].set_color(_COLORS[0])
         axes.tick_params(length=0, labelsize=9, labelcolor=_INK)

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from vllm_mpk.ab.experiment import Arm, Experiment, Failure, Round, Turn
+from vllm_mpk.ab.plan import CONCURRENCY, RATE, name_of
 from vllm_mpk.ab.stats import BAND, figures, median_tpot, speedup
 
 Report = dict[str, Any]
-FORMAT = 1
+FORMAT = 2
 _SAMPLES = 2
 _EXCERPT_CHARACTERS = 100
 _WIDE = 1.1  # If an interval's ends differ by more than this ratio, "no difference" says little.
@@ -25,7 +26,7 @@ def build_report(
 ) -> Report:
     plan = experiment.plan
     first, second = (arm.server.address for arm in experiment.arms)
-    by_level = itertools.groupby(experiment.rounds, lambda round_: round_.concurrency)
+    by_level = itertools.groupby(experiment.rounds, lambda round_: round_.level)
     settings = _settings_sent(experiment)
     report = {
         "format": FORMAT,
@@ -33,9 +34,10 @@ def build_report(
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "arms": [_arm(arm) for arm in experiment.arms],
         "plan": {
-            "concurrency": list(plan.concurrency),
+            "axis": plan.axis,
+            plan.axis: list(plan.levels),
             "rounds": plan.rounds,
-            "waves": plan.waves,
+            **({"turn_seconds": plan.turn_seconds} if plan.axis == RATE else {"waves": plan.waves}),
             "prompts": prompts and prompts.name,
             "input_len": None if prompts else plan.input_len,
             "output_len": plan.output_len,
@@ -44,16 +46,27 @@ def build_report(
             "band": BAND,
         },
         "levels": [
-            level(list(rounds), lambda text: first.redact(second.redact(text)))
+            level(plan.axis, list(rounds), lambda text: first.redact(second.redact(text)))
             for _, rounds in by_level
         ],
-        "failures": _failures(experiment.failures),
+        "failures": _failures(plan.axis, experiment.failures),
         "stopped": stopped,
     }
     report["problems"] = list(_problems(report))
     report["notes"] = [*_notes(report), *_replaced_models(experiment)]
     report["gate"] = minimum and gate(report, minimum)
     return report
+
+
+def upgraded(report: Report) -> Report:
+    """Returns a stored report in today's format, and leaves the argument as it is."""
+    if (found := report.get("format")) not in (1, FORMAT):
+        raise ValueError(f"this version reads report formats 1 to {FORMAT}, not {found}")
+    if found == FORMAT:
+        return report
+    # Format 1 knew only concurrencies, and its earliest reports lack the other two keys.
+    plan = {"axis": CONCURRENCY, "caps_output": True, "settings": [], **report["plan"]}
+    return {**report, "format": FORMAT, "plan": plan}
 
 
 def _arm(arm: Arm) -> dict[str, Any]:
@@ -83,16 +96,17 @@ def _replaced_models(experiment: Experiment) -> list[str]:
     return sorted(notes)
 
 
-def _failures(failures: list[Failure]) -> list[dict[str, Any]]:
-    return [{**asdict(failure), "count": count} for failure, count in Counter(failures).items()]
+def _failures(axis: str, failures: list[Failure]) -> list[dict[str, Any]]:
+    entries = [{**asdict(failure), "count": count} for failure, count in Counter(failures).items()]
+    return [{axis: entry.pop("level"), **entry} for entry in entries]
 
 
-def level(rounds: list[Round], redact: Callable[[str], str]) -> dict[str, Any]:
-    """Reduces one concurrency's rounds to its entry in the report."""
+def level(axis: str, rounds: list[Round], redact: Callable[[str], str]) -> dict[str, Any]:
+    """Reduces one level's rounds to its entry in the report."""
     entries = [round_entry(round_) for round_ in rounds]
     gain = speedup([entry["speedup"] for entry in entries if entry["speedup"]])
     return {
-        "concurrency": rounds[0].concurrency,
+        axis: rounds[0].level,
         "speedup": gain and asdict(gain),
         "arms": [_arm_figures([round_.turns[i] for round_ in rounds]) for i in (0, 1)],
         "agreement": _agreement(rounds, redact),
@@ -106,7 +120,7 @@ def round_entry(round_: Round) -> dict[str, Any]:
         "first": round_.first,
         "tpot_ms": [tpot and 1e3 * tpot for tpot in tpots],
         "speedup": baseline / candidate if baseline and candidate else None,
-        "switch_flipped": False,  # Format 1 has this key, but no round with a flip is reported.
+        "switch_flipped": False,  # Readers expect it, but no round with a flip is reported.
         "foreign_tokens": sum(turn.counts.foreign for turn in round_.turns if turn.counts),
     }
 
@@ -159,6 +173,11 @@ def _start(text: str) -> str:
     return text[:_EXCERPT_CHARACTERS] + "…" * (len(text) > _EXCERPT_CHARACTERS)
 
 
+def level_name(report: Report, *levels: dict[str, Any]) -> str:
+    axis = report["plan"]["axis"]
+    return name_of(axis, *(level[axis] for level in levels))
+
+
 def _problems(report: Report) -> Iterator[str]:
     """Each of these fails --min-speedup, whatever the figures."""
     if report["stopped"]:
@@ -166,7 +185,7 @@ def _problems(report: Report) -> Iterator[str]:
     if failed := sum(failure["count"] for failure in report["failures"]):
         yield f"Failed requests: {failed}. The latencies are those of the others."
     for level in report["levels"]:
-        where = f"At concurrency {level['concurrency']}"
+        where = f"At {level_name(report, level)}"
         if not level["speedup"]:
             yield f"{where}, fewer than two rounds gave a TPOT for both arms."
         counters = level["arms"][1]["counters"]
@@ -187,10 +206,10 @@ def _notes(report: Report) -> Iterator[str]:
         yield "The candidate runs without the plugin, so none of its tokens is the megakernel's."
     plan = report["plan"]
     done = sum(len(level["rounds"]) for level in report["levels"])
-    if done < (planned := plan["rounds"] * len(plan["concurrency"])) and not report["stopped"]:
+    if done < (planned := plan["rounds"] * len(plan[plan["axis"]])) and not report["stopped"]:
         yield f"--quick had time for {done} of {planned} rounds."
     for level in report["levels"]:
-        where = f"At concurrency {level['concurrency']}"
+        where = f"At {level_name(report, level)}"
         if foreign := [n for round_ in level["rounds"] if (n := round_["foreign_tokens"])]:
             yield (
                 f"{where}, other traffic shared the server in {len(foreign)} of "
@@ -202,13 +221,15 @@ def _notes(report: Report) -> Iterator[str]:
 
 
 def gate(report: Report, minimum: float) -> dict[str, Any]:
-    measured = {level["concurrency"]: level["speedup"] for level in report["levels"]}
+    axis = report["plan"]["axis"]
+    measured = {level[axis]: level["speedup"] for level in report["levels"]}
     misses = []
-    for concurrency in report["plan"]["concurrency"]:
-        if not (gain := measured.get(concurrency)):
-            misses.append(f"concurrency {concurrency} has no interval")
+    for planned in report["plan"][axis]:
+        name = name_of(axis, planned)
+        if not (gain := measured.get(planned)):
+            misses.append(f"{name} has no interval")
         elif gain["low"] < minimum:
-            misses.append(f"at concurrency {concurrency} the interval starts at {gain['low']:.3f}")
+            misses.append(f"at {name} the interval starts at {gain['low']:.3f}")
     if report["problems"]:
         misses.append("the run had problems")
     return {"min_speedup": minimum, "passed": not misses, "misses": misses}

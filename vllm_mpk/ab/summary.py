@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_mpk.ab.report import Report
+from vllm_mpk.ab.plan import RATE
+from vllm_mpk.ab.report import Report, level_name
 
 ITL_NOTE = (
     "One streamed chunk may hold several tokens, and ITL is the time between chunks. "
@@ -31,7 +32,7 @@ def headline(report: Report) -> str:
         return "Too few rounds for a verdict."
     sentences = []
     for verdict, levels in groups.items():
-        where = "at concurrency " + _listed([str(level["concurrency"]) for level in levels])
+        where = f"at {level_name(report, *levels)}"
         ratios = [level["speedup"]["ratio"] for level in levels]
         span = " to ".join(dict.fromkeys(_times(end(ratios)) for end in (min, max)))
         wording = {
@@ -50,14 +51,23 @@ def setting(report: Report) -> str:
     load = f"{plan['input_len']} random tokens in, {plan['output_len']} out"
     if plan["prompts"]:
         load = f"prompts from {plan['prompts']}, up to {plan['output_len']} tokens out"
-        if not plan.get("caps_output", True):  # Some reports of format 1 lack the key.
+        if not plan["caps_output"]:
             load += " unless a request sets its own limit"
-    return " · ".join(filter(None, (models, devices, load)))
+    arrivals = "Poisson arrivals, in requests a second" if plan["axis"] == RATE else None
+    return " · ".join(filter(None, (models, devices, load, arrivals)))
 
 
 def gate_line(gate: dict[str, Any]) -> str:
     outcome = "met" if gate["passed"] else "missed: " + "; ".join(gate["misses"])
     return f"--min-speedup {gate['min_speedup']:g} {outcome}."
+
+
+def axis_title(report: Report) -> str:
+    return level_name(report).capitalize()
+
+
+def level_value(report: Report, entry: dict[str, Any]) -> str:
+    return f"{entry[report['plan']['axis']]:g}"
 
 
 def rounded(value: float) -> str:
@@ -75,7 +85,7 @@ def _speedups(report: Report) -> Table:
         gain, counters = level["speedup"], level["arms"][1]["counters"]
         rows.append(
             [
-                str(level["concurrency"]),
+                level_value(report, level),
                 gain["verdict"] if gain else "too few rounds",
                 _times(gain["ratio"], digits=3) if gain else "-",
                 f"{gain['low']:.3f} to {gain['high']:.3f}" if gain else "-",
@@ -84,14 +94,14 @@ def _speedups(report: Report) -> Table:
                 "{identical} of {compared}".format(**level["agreement"]),
             ]
         )
-    columns = ["Concurrency", "Verdict", "Speed-up", "95% interval", "Rounds"]
+    columns = [axis_title(report), "Verdict", "Speed-up", "95% interval", "Rounds"]
     return Table("Speed-up in TPOT", [*columns, "Megakernel tokens", "Same output"], rows)
 
 
 def _latencies(report: Report) -> Table:
     rows = [
         [
-            str(level["concurrency"]),
+            level_value(report, level),
             arm["name"],
             *(_spread(figures[key]) for key in _LATENCIES.values()),
             rounded(figures["output_throughput"]),
@@ -100,19 +110,20 @@ def _latencies(report: Report) -> Table:
         for level in report["levels"]
         for arm, figures in zip(report["arms"], level["arms"], strict=True)
     ]
-    columns = ["Concurrency", "Arm", *_LATENCIES, "Tokens/s", "Failed"]
+    columns = [axis_title(report), "Arm", *_LATENCIES, "Tokens/s", "Failed"]
     return Table("Latency in ms (median/p99) and output throughput", columns, rows)
 
 
 def _failures(report: Report) -> Table:
     rows = [
         [
-            *(str(failure[key]) for key in ("concurrency", "arm", "stage", "count")),
+            level_value(report, failure),
+            *(str(failure[key]) for key in ("arm", "stage", "count")),
             ": ".join(filter(None, (failure["place"], failure["error"]))),
         ]
         for failure in report["failures"]
     ]
-    return Table("Failed requests", ["Concurrency", "Arm", "Stage", "Count", "Error"], rows)
+    return Table("Failed requests", [axis_title(report), "Arm", "Stage", "Count", "Error"], rows)
 
 
 def _spread(ms: dict[str, float] | None) -> str:
@@ -123,7 +134,3 @@ def _spread(ms: dict[str, float] | None) -> str:
 
 def _times(ratio: float, digits: int = 2) -> str:
     return f"{ratio:.{digits}f}\N{MULTIPLICATION SIGN}"
-
-
-def _listed(items: list[str]) -> str:
-    return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))

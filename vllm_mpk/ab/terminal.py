@@ -12,10 +12,11 @@ from rich.table import Table
 
 from vllm_mpk.ab import summary
 from vllm_mpk.ab.experiment import Round
-from vllm_mpk.ab.plan import Plan
+from vllm_mpk.ab.plan import Plan, name_of
 from vllm_mpk.ab.report import Report, round_entry
 
-_SHORTER = {"Concurrency": "Conc.", "Megakernel tokens": "Megakernel"}  # These fit 80 columns.
+# These fit 80 columns.
+_SHORTER = {"Concurrency": "Conc.", "Request rate": "Req/s", "Megakernel tokens": "Megakernel"}
 
 
 class _Console(Console):
@@ -45,21 +46,22 @@ class Progress:
             transient=True,
             refresh_per_second=1,  # Drawing holds the GIL, which delays the timing of chunks.
         )
-        self._task = self.bar.add_task("", total=plan.rounds * len(plan.concurrency))
-        self._rounds, self._names = plan.rounds, names
-        self._done = Counter[int]()
+        self._task = self.bar.add_task("", total=plan.rounds * len(plan.levels))
+        self._plan, self._names = plan, names
+        self._done = Counter[float]()
 
     def on_stage(self, stage: str) -> None:
         self.bar.update(self._task, description=stage)
 
     def on_round(self, round_: Round) -> None:
-        self._done[round_.concurrency] += 1
+        self._done[round_.level] += 1
         tpots = ", ".join(
             f"{name} {ms:.2f} ms" if ms else f"{name} none"
             for name, ms in zip(self._names, round_entry(round_)["tpot_ms"], strict=True)
         )
-        number = f"{self._done[round_.concurrency]}/{self._rounds}"
-        self.bar.console.print(f"Concurrency {round_.concurrency}, round {number}: TPOT {tpots}")
+        number = f"{self._done[round_.level]}/{self._plan.rounds}"
+        level = name_of(self._plan.axis, round_.level).capitalize()
+        self.bar.console.print(f"{level}, round {number}: TPOT {tpots}")
         self.bar.advance(self._task)
 
 

@@ -4,6 +4,7 @@ import argparse
 import math
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from vllm_mpk.ab.plan import FULL
@@ -30,12 +31,26 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="run on a server whose megakernel is switched off, and switch it on for its turns",
     )
     add("--model", help="default: a request's own, if it is served, or else the server's first")
-    add(
+    load = parser.add_mutually_exclusive_group()
+    load.add_argument(
         "--concurrency",
         nargs="+",
         type=_at_least(1),
         metavar="N",
-        help=f"requests in flight; default: {' '.join(map(str, FULL.concurrency))}",
+        help=f"requests in flight; default: {' '.join(map(str, FULL.levels))}",
+    )
+    load.add_argument(
+        "--request-rate",
+        nargs="+",
+        type=_positive("rate, such as 2.5"),
+        metavar="R",
+        help="requests a second, which arrive at random however many are in flight",
+    )
+    add(
+        "--turn-seconds",
+        type=_positive("time, such as 30"),
+        metavar="S",
+        help=f"with --request-rate, how long a turn's arrivals last; default: {FULL.turn_seconds}",
     )
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
@@ -60,15 +75,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--rounds",
         type=_at_least(2),
         metavar="N",
-        help=f"at each concurrency, rounded up to an even number; default: {FULL.rounds}",
+        help=f"at each level of load, rounded up to an even number; default: {FULL.rounds}",
     )
     add("--quick", action="store_true", help="size the load to end within about two minutes")
     add("--out", type=Path, metavar="DIR", help="write report.json and report.html here")
     add(
         "--min-speedup",
-        type=_ratio,
+        type=_positive("ratio, such as 1.1"),
         metavar="X",
-        help="exit with 3 unless the speed-up's whole interval reaches X at every concurrency",
+        help="exit with 3 unless the speed-up's whole interval reaches X at every level",
     )
 
 
@@ -97,10 +112,11 @@ def _at_least(least: int) -> Callable[[str], int]:
     return number
 
 
-def _ratio(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive ratio, such as 1.1")
+def _positive(kind: str) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        with suppress(ValueError):
+            if 0 < float(text) < math.inf:
+                return float(text)
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive {kind}")
+
+    return number
