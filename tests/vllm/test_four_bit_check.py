@@ -29,7 +29,7 @@ def v2_runner(monkeypatch):
 
 
 def printed(result, capsys):
-    check.plain_console().print(check._table(report := check._report(result, False)), width=200)
+    check.print_rows(check._rows(report := check._report(result, False)))
     return json.loads(json.dumps(report)), " ".join(capsys.readouterr().out.split())
 
 

@@ -38,9 +38,8 @@ async def _ask(address: Address, enabled: bool | None) -> Status:
     async with open_session() as session:
         server = Server(session, address)
         status = await (server.status() if enabled is None else server.flip(enabled))
-    match status:
-        case {"enabled": bool(), "engines": [_, *_]}:
-            return status
+    if isinstance(status, dict) and status.get("engines"):
+        return status
     raise CannotRunError(f"{address.url} has no megakernel switch. Start it with --executor mpk.")
 
 
