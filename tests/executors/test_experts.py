@@ -70,6 +70,8 @@ def test_the_most_experts_and_choices_match(device):
     rig = steered(
         [torch.randperm(MAX_EXPERTS, generator=seeded(row))[:MAX_TOP_K] for row in range(9)],
         device,
+        hidden_size=MAX_EXPERTS,  # Each expert is steered by a column.
+        num_attention_heads=MAX_EXPERTS // 64,
         **sizes,
     )
     assert rig.error(rig.step()) <= 1
@@ -281,7 +283,7 @@ class TestProgram:
     @pytest.mark.parametrize(
         ("options", "cause"),
         [
-            ({"num_experts": MAX_EXPERTS + 1}, "257 experts"),
+            ({"num_experts": MAX_EXPERTS + 1}, "513 experts"),
             ({"num_experts_per_tok": MAX_TOP_K + 1}, "picks 13"),
             ({"moe_intermediate_size": 12}, "not multiples of 8"),
             ({"hidden_act": "gelu"}, "the activation GELU"),

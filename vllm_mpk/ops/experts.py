@@ -34,7 +34,7 @@ from vllm_mpk.ops.registry import Context, Stage, lowering, residual_lowering, r
 from vllm_mpk.ops.router import Router, router_part, token_rows
 from vllm_mpk.targets.target import BLOCK_K, Target
 
-MAX_EXPERTS, MAX_TOP_K = 256, 12  # The dispatcher's registers hold no more.
+MAX_EXPERTS, MAX_TOP_K = 512, 12  # The dispatcher's registers hold no more.
 _BIASES = ("bias", "up_bias")
 
 
