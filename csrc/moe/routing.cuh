@@ -53,8 +53,9 @@ template <class Op>
 struct Routing {
   static constexpr int kPerLane = ceil_div(Op::kExperts, 32);
   // These rows' warp reductions overlap, as far as the dispatcher's registers allow.
-  static constexpr int kRowsAtOnce =
-      kPerLane > 8 ? 1 : (kPerLane > 4 ? 2 : 4) / (Op::kTopK > 8 ? 2 : 1);
+  static constexpr int kRowsAtOnce = kPerLane > 8
+                                         ? 1
+                                         : (kPerLane > 4 ? 2 : 4) / (Op::kTopK > 8 ? 2 : 1);
 
   const u32 lane;
   ExpertKey top_k[Op::kTopK] = {};  // The best comes first. An idle row has none.
