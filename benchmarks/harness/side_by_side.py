@@ -6,6 +6,7 @@ import random
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -92,8 +93,12 @@ class SideBySide:
         tuning: Tuning | None = None,
         seed: int = 0,
         whole: Graph | None = None,
+        **limits: Any,
     ) -> None:
-        """`sms` is the number of SMs that each rank gets. A lone rank runs `whole`, if given."""
+        """`sms` is the number of SMs that each rank gets. A lone rank runs `whole`, if given.
+
+        The graphs get `limits`, which save building the kernels that no step will reach.
+        """
         self._streams = []
         if model.device.type == "cuda":
             gc.collect()  # Unloading an old kernel later would wait for a rank that waits for us.
@@ -103,7 +108,7 @@ class SideBySide:
             graphs = [trace_shard(model, Rank(index, ranks)) for index in range(ranks)]
         else:
             graphs = [whole or trace_causal_lm(model)]
-        self.decoders = [Decoder(graph, sms, tuning) for graph in graphs]
+        self.decoders = [Decoder(replace(graph, **limits), sms, tuning) for graph in graphs]
         self.peers = TakingTurns(seed)
         self.connect()
         # A stream's first allocation could wait for a kernel that waits for this stream.

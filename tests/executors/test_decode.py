@@ -5,10 +5,11 @@ import functools
 import pytest
 import torch
 from models import FAMILIES, SPLIT_FROM, make_model, with_negative_logits
-from rig import Rig, rig_of
+from rig import SMALL_STEPS, Rig, rig_of
 
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.ops.sampling import Sampling
+from vllm_mpk.runtime.build import row_limits
 from vllm_mpk.runtime.decoder import LayerCache
 
 LAYOUTS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
@@ -130,7 +131,8 @@ def test_too_low_a_length_bound_still_matches(rig):
 )
 def test_padded_vocabulary_rows_never_win(device, ranks):
     """Ranks pad their shards with rows of zeros. With one rank, only the kernel's tiles pad."""
-    rig = rig_of(with_negative_logits(make_model("qwen3", device, vocab_size=1001)), ranks)
+    model = with_negative_logits(make_model("qwen3", device, vocab_size=1001))
+    rig = rig_of(model, ranks, **SMALL_STEPS)
     logits = rig.start([10] * 3).step().logits
     assert logits.shape == (3, 1001) and logits.max() < 0
     samplings = [Sampling(), Sampling(temperature=1.3), Sampling(temperature=0.7, top_k=20)]
@@ -284,3 +286,13 @@ def test_weights_are_read_in_place(device):
     before = rig.start([12]).step().logits
     rig.model.lm_head.weight.mul_(2)
     assert torch.equal(rig.step().logits, 2 * before)
+
+
+@pytest.mark.emulated
+def test_a_graph_with_limits_gets_only_the_kernels_that_its_steps_can_reach(device):
+    rig = rig_of(make_model("qwen3", device), 1, max_rows=9, max_context=SPLIT_FROM)
+    (decoder,) = rig.decoder.ranks.decoders
+    assert [row_limits(x.program) for x in decoder.executors] == [(8, 16)]
+    assert rig.error(rig.start(range(9)).step(longest=SPLIT_FROM + 1)) <= 1  # A bound may be loose.
+    with pytest.raises(ValueError, match="10 rows are outside"):
+        rig.start(range(10)).step()

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 from models import make_model, make_other
-from rig import Rig, rig_of
+from rig import SMALL_STEPS, Rig, rig_of
 from torch.nn import functional
 
 from vllm_mpk import UnsupportedError
@@ -100,7 +100,7 @@ def test_a_mixture_and_its_shared_expert_may_be_hooked():
 @pytest.mark.emulated
 def test_a_rank_pushes_an_elementwise_piece_to_its_peers(device):
     model, _ = hooked(make_model("llama", device), (f"{MLP}.down_proj", lambda y, v: y * v(256)))
-    rig = rig_of(model, ranks=2)
+    rig = rig_of(model, ranks=2, **SMALL_STEPS)
     program = rig.decoder.ranks.decoders[0].executors[0].program
     assert any(x.pushes and type(x).__name__ == "Elementwise" for x in operator_bodies(program))
     assert rig.worst_error([9, 30]) <= 1

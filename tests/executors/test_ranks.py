@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from models import MIXTURES, SPLIT_FROM, is_clear, make_model, make_other, recording_routers
-from rig import Rig, rig_of
+from rig import SMALL_STEPS, Rig, rig_of
 
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
@@ -43,13 +43,13 @@ def test_logits_match_and_all_ranks_have_the_same_bits(device, ranks):
 )
 def test_biases_scales_caps_and_padding_match(device, name, options):
     model = (make_model if name == "llama" else make_other)(name, device, **options)
-    assert rig_of(model, 2).worst_error([30, 5]) <= 1
+    assert rig_of(model, 2, **SMALL_STEPS).worst_error([30, 5]) <= 1
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("qwen3_moe", 4), ("qwen2_moe", 2), ("mixtral", 8)])
 def test_a_mixture_matches(device, name, ranks):
     model, pasts = make_other(name, device, **WIDE), range(20, 52 if device == "cuda" else 24)
-    rig = rig_of(model, ranks)
+    rig = rig_of(model, ranks, max_context=64)
     with recording_routers(model) as recorded:
         rig.start(pasts)
     last = torch.stack([logits[-1] for logits in recorded]).unflatten(0, (len(pasts), -1))
@@ -102,7 +102,7 @@ def test_a_burst_samples_over_all_ranks_vocabularies(device, ranks):
 
 @pytest.mark.emulated
 def test_nan_from_one_rank_reaches_all_and_stalls_none(device):
-    rig = rig_of(make_model("qwen3", device, torch.bfloat16), 2).start([5])
+    rig = rig_of(make_model("qwen3", device, torch.bfloat16), 2, **SMALL_STEPS).start([5])
     weights = rig.decoder.ranks.decoders[1].graph.weights
     for name in ("model.embed_tokens.weight", "model.layers.0.mlp.down_proj.weight"):
         weights[name].view(torch.int16).fill_(-1)  # the bits that mean unwritten
@@ -117,7 +117,9 @@ def test_a_middle_pipeline_stage_takes_in_and_hands_on(device):
         *(receive(ids[0], name, width, model.dtype)[None] for name in ("odd", "even"))
     )
     graph = trace_causal_lm(stage)
-    decoder = Decoder(replace(graph, logits=graph.residual, residual=graph.hidden.node.input))
+    decoder = Decoder(
+        replace(graph, logits=graph.residual, residual=graph.hidden.node.input, **SMALL_STEPS)
+    )
     odd, even = torch.zeros(2, 3, width, dtype=model.dtype, device=device)
     decoder.bind = partial(decoder.bind, received={"odd": odd, "even": even})
     rig = Rig(model, decoder=decoder).start([30, 5, 0])

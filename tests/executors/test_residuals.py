@@ -3,7 +3,7 @@
 import pytest
 import torch
 from models import make_model, make_other, rms
-from rig import Rig, rig_of
+from rig import SMALL_STEPS, Rig, rig_of
 
 from vllm_mpk import compiler
 
@@ -14,7 +14,9 @@ ADDED_BY = {  # Each model adds to the stream in another operator.
     "Experts": lambda *on: Rig(
         large_stream(make_other("mixtral", *on, num_local_experts=2, **DEEP)), sms=2
     ),
-    "AllReduce": lambda *on: rig_of(large_stream(make_model("llama", *on, **DEEP)), 2),
+    "AllReduce": lambda *on: rig_of(
+        large_stream(make_model("llama", *on, **DEEP)), 2, **SMALL_STEPS
+    ),
 }
 
 

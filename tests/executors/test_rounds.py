@@ -274,15 +274,16 @@ def test_delays_change_no_bit_of_a_launch(device, kind, monkeypatch):
 def test_ranks_agree_and_make_the_targets_own_tokens(device, kind):
     speculator = speculator_for(device, kind, 3).start(PASTS[:3], 16)
     rig, samplings = speculator.rig, SAMPLED[:3]
-    ranks = SideBySide(rig.model, 2, sms=4)
+    ranks = SideBySide(rig.model, 2, sms=4, max_rows=3, max_context=128)
     ranks.bind({str(i): LayerCache(*x.chunk(2, -1)) for i, x in enumerate(rig.cache)}, rig.inputs)
     bursts = [x._replace(budget=16) for x in samplings]
     truth = ranks.together(lambda x: x.burst(bursts, 62))[0].tokens.tolist()
 
-    ranks.decoders = [
-        Decoder(trace_round(shard(rig.model, x), shard(speculator.drafter, x), kind, 3, x), 4)
+    graphs = [
+        trace_round(shard(rig.model, x), shard(speculator.drafter, x), kind, 3, x)
         for x in (Rank(0, 2), Rank(1, 2))
     ]
+    ranks.decoders = [Decoder(replace(x, max_rows=12, max_context=128), 4) for x in graphs]
     ranks.connect()
     speculator.stage([spoiled(x[:3], 3 - nth) for nth, x in enumerate(truth)])
     for decoder in ranks.decoders:

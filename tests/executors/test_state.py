@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from models import SPLIT_FROM, error_ratio
-from rig import Agreeing
+from rig import SMALL_STEPS, Agreeing
 from speculating import make_drafter, trace_round
 from state_rig import HYBRIDS, StateRig, make_hybrid, prefilled, with_state_dtypes
 
@@ -208,7 +208,7 @@ def test_counted_events_and_fewer_sms_than_heads_match(device):
 def test_two_ranks_each_advance_their_own_heads(device):
     """The ranks keep their copies of the state through a burst, whose last logits need it."""
     model = make_hybrid(DENSE, device)
-    ranks = Agreeing(model, 2, 3 if model.device.type == "cpu" else None)
+    ranks = Agreeing(model, 2, 3 if model.device.type == "cpu" else None, **SMALL_STEPS)
     rig = StateRig(model, decoder=ranks)
     assert rig.error(rig.start(PASTS, 4).step()) <= 1
     rig.start(PASTS, 4).stage(rig.rows_of(rig.tokens))

@@ -14,7 +14,9 @@ K = 7
 
 
 @contextlib.contextmanager
-def bursting(checkpoint, overlapped, cap=K, force=True, pack_weights=False, **options):
+def bursting(
+    checkpoint, overlapped, cap=K, force=True, pack_weights=False, penalties=not ON_GPU, **options
+):
     with pytest.MonkeyPatch.context() as patch:
         for margin in ("OVERLAPPED_MARGIN", "SERIAL_MARGIN"):  # The cap decides, not the clock.
             patch.setattr(path_choice, margin, 1e6)
@@ -22,7 +24,7 @@ def bursting(checkpoint, overlapped, cap=K, force=True, pack_weights=False, **op
             keep_async_scheduling(patch)
         options = {"block_size": 16, "max_model_len": 64, "async_scheduling": overlapped, **options}
         mpk = {"max_burst": cap, "force": force, "pack_weights": pack_weights}
-        with running(checkpoint, mpk, **options) as engine:
+        with running(checkpoint, mpk | {"penalties": penalties}, **options) as engine:
             assert engine.llm.llm_engine.vllm_config.scheduler_config.async_scheduling == overlapped
             if ON_GPU:  # There, bursts start once one has been timed.
                 generate(engine, prompts(3), max_tokens=60)

@@ -18,6 +18,8 @@ SMALL_ENGINE = {
     "logprobs_mode": "raw_logits",
     "max_logprobs": -1,
 }
+# An engine builds kernels only for the rows and contexts that it allows. These give it a third.
+FEW = {"max_num_seqs": 8}
 if ON_GPU:  # This has CUDA graphs as in service, but skips torch.compile's minute.
     SMALL_ENGINE["gpu_memory_utilization"] = 0.02
     SMALL_ENGINE["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
@@ -52,7 +54,7 @@ def running(path, mpk=None, **options):
     inspect_models_in_this_process()
     settings = {**SMALL_ENGINE, "dtype": "bfloat16" if ON_GPU else "float32", **options}
     settings = {name: value for name, value in settings.items() if value is not None}
-    mpk = {"force": True, **(mpk or {})}
+    mpk = {"force": True, "penalties": not ON_GPU, **(mpk or {})}  # Those double a GPU's builds.
     start = vllm.LLM  # This imports it before the heap is frozen.
     with heap.collected():
         try:

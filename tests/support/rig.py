@@ -15,6 +15,9 @@ from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.runtime.decoder import LayerCache
 from vllm_mpk.runtime.executor import StepInputs
 
+# Ranks cannot build their kernels on demand. With these limits they build one, and not six.
+SMALL_STEPS = {"max_rows": 8, "max_context": 64}
+
 
 class Forward(NamedTuple):
     logits: torch.Tensor

@@ -51,11 +51,18 @@ def overlapped(request):
     return request.param
 
 
+def test_an_engine_without_the_kernels_for_penalties_leaves_those_to_vllm(checkpoint):
+    with bursting(checkpoint, overlapped=False, penalties=False) as engine:
+        (request,) = generate(engine, prompts(5), max_tokens=4, logit_bias={7: 100})
+        assert list(request.outputs[0].token_ids) == [7] * 4
+        assert engine.status()["engine_sampled"] == {"penalties": 3}
+
+
 class TestOneEngine:
     @pytest.fixture(scope="class")
     @classmethod
     def engine(cls, checkpoint, overlapped):
-        with bursting(checkpoint, overlapped) as engine:
+        with bursting(checkpoint, overlapped, penalties=True) as engine:
             yield engine
 
     @pytest.mark.parametrize(

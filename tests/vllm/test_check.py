@@ -211,7 +211,7 @@ def test_a_built_cache_holds_the_kernels_that_an_engine_needs(family, tmp_path, 
     done = run([*VLLM_MPK, "build", path, "--gpu", name], env=hidden)
     kernels = 12 if releases.series() >= releases.FIRST_ADJUSTING else 6
     assert f"{kernels} compiled, 0 already there" in done.stdout, done.stderr
-    with running(path, dtype="bfloat16") as engine:
+    with running(path, {"penalties": True}, dtype="bfloat16") as engine:
         if ON_GPU:
             counts = engine.status()["program"]["kernels"]
             assert engine.error(engine.generate(prompts(9), 3)) <= 1

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from engines import ON_GPU, SMALL_ENGINE, logits_of, prompts, running, save
+from engines import FEW, ON_GPU, SMALL_ENGINE, logits_of, prompts, running, save
 from models import FAMILIES, SPLIT_FROM, make_model, with_negative_logits
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -46,7 +46,7 @@ def checkpoint(tmp_path_factory):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families_match(family, tmp_path):
     model = make_model(family, max_position_embeddings=2048, **VARIANTS[family])
-    with running(save(model, tmp_path)) as engine:
+    with running(save(model, tmp_path), **FEW) as engine:
         requests = engine.generate(prompts(39, 62, 5), 6)
         requests += engine.generate(prompts(SPLIT_FROM - 2, 1500, seed=1), 6)
         status = engine.status()
@@ -59,7 +59,8 @@ def test_families_match(family, tmp_path):
 def test_the_rows_that_vllm_pads_a_vocabulary_with_never_win(tmp_path):
     from vllm import SamplingParams
 
-    with running(save(with_negative_logits(make_model(vocab_size=1001)), tmp_path)) as engine:
+    path = save(with_negative_logits(make_model(vocab_size=1001)), tmp_path)
+    with running(path, max_model_len=64, **FEW) as engine:
         sampling = [SamplingParams(temperature=x, seed=0, max_tokens=4) for x in (0, 1)]
         requests = engine.llm.generate([{"prompt_token_ids": [5]}] * 2, sampling, use_tqdm=False)
         assert [list(request.outputs[0].token_ids) for request in requests] == [[1000] * 4] * 2
@@ -71,7 +72,7 @@ def test_a_tuning_stored_from_transformers_is_the_engines(tmp_path, monkeypatch)
     model = make_model("qwen2", "cuda" if ON_GPU else "cpu", vocab_size=1001)  # vLLM pads that
     changes = {"min_span": 512, "tile_rows": 32, "fused_norms": False}
     store_tuning(trace_causal_lm(model), Tuning(lookahead_stages=0, **changes))
-    with running(save(model, tmp_path / "model")) as engine:
+    with running(save(model, tmp_path / "model"), **FEW) as engine:
         assert engine.status()["program"]["tuning"] == changes
         assert engine.error(engine.generate(prompts(9, 700), 3)) <= 1
 
@@ -192,7 +193,8 @@ def test_stock_reads_the_kv_that_the_megakernel_wrote(checkpoint, layout, block_
 @pytest.mark.every_release
 def test_one_kv_head_matches(tmp_path):
     """Each half of its key is then a run of columns, as a whole head is."""
-    with running(save(make_model("llama", num_key_value_heads=1), tmp_path)) as engine:
+    path = save(make_model("llama", num_key_value_heads=1), tmp_path)
+    with running(path, max_model_len=64, **FEW) as engine:
         with engine.counting() as counts:
             requests = engine.generate(prompts(39), 4)
         assert counts == {"tokens": 3} and engine.error(requests) <= 1
@@ -237,7 +239,7 @@ def test_default_cache_sizing_and_compilation_match(checkpoint):
 @pytest.mark.every_release
 def test_a_float32_head_gives_float32_logits(checkpoint):
     wide = {"dtype": "bfloat16", "hf_overrides": {"head_dtype": "float32"}}
-    with running(checkpoint, **wide) as engine:
+    with running(checkpoint, max_model_len=64, **FEW, **wide) as engine:
         with engine.counting() as counts:
             requests = engine.generate(prompts(9, 20), 4)
         assert counts == {"tokens": 6} and engine.error(requests) <= 1

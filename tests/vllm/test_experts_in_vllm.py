@@ -3,7 +3,7 @@
 import four_bit_engines
 import pytest
 import torch
-from engines import ON_GPU, logits_of, prompts, reload, running, save
+from engines import FEW, ON_GPU, logits_of, prompts, reload, running, save
 from models import MIXTURES, error_ratio, is_clear, make_other, recording_routers
 
 from vllm_mpk import UnsupportedError
@@ -49,7 +49,8 @@ def test_a_mixture_matches_in_vllm(name, tmp_path):
     from vllm import SamplingParams
 
     path = save(make_other(name, fresh_class=True), tmp_path)
-    with running(path, {"max_burst": 4}, enforce_eager=True, compilation_config=None) as engine:
+    options = {"max_model_len": 64, "enforce_eager": True, "compilation_config": None}
+    with running(path, {"max_burst": 4}, **options) as engine:
         assert_matches(engine)
         assert engine.status()["experts"] > 0
 
@@ -67,7 +68,7 @@ def test_gpt_oss_matches_in_mxfp4_and_reloads(tmp_path):
     """On Hopper, stock's Triton kernel drops weights unless 64 divides the hidden size."""
     model = make_other("gpt_oss", fresh_class=True, hidden_size=320)
     first, second = (four_bit_engines.write_gpt_oss(model, tmp_path / str(x), x) for x in (0, 1))
-    with running(first[0], dtype="bfloat16", max_model_len=64) as engine:
+    with running(first[0], dtype="bfloat16", max_model_len=64, **FEW) as engine:
         graph = four_bit_engines.worker_of(engine)._decoder.graph
         assert four_bit_engines.formats_of(graph) == {"Plain", "Mxfp4"}
         four_bit_engines.assert_matches(engine, first[1])

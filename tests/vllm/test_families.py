@@ -1,7 +1,7 @@
 """Families beyond Qwen and Llama, and float16, in real engines."""
 
 import pytest
-from engines import ON_GPU, prompts, running, save
+from engines import FEW, ON_GPU, prompts, running, save
 from models import OTHERS, make_biased_mixture, make_model, make_other
 
 LONG_ROPE = {
@@ -15,7 +15,7 @@ LONG_ROPE = {
 def assert_matches_in_vllm(model, folder, lengths=(39, 20, 500), **options):
     if ON_GPU and model.config.head_dim == 256:
         options["attention_backend"] = "TRITON_ATTN"
-    with running(save(model, folder), block_size=16, **options) as engine:
+    with running(save(model, folder), block_size=16, **FEW, **options) as engine:
         with engine.counting() as counts:
             requests = engine.generate(prompts(*lengths), 8)
         assert counts == {"tokens": 7 * len(lengths)}

@@ -57,7 +57,7 @@ def test_a_dry_run_has_the_kernels_and_the_copies_of_an_engine(form, tmp_path):
     needed = compile_programs(graph, GPU.sms, load_tuning(graph, GPU))
 
     (Path(path) / "model.safetensors").unlink()
-    result = dry_run(path, "--dtype", "bfloat16", "--mpk-pack-weights")
+    result = dry_run(path, "--dtype", "bfloat16", "--mpk-pack-weights", "--max-model-len", "64")
     assert result.causes == [] and result.weight_bytes == graph.weight_bytes
     assert {"four_bit": result.copied_bytes, "packed": result.packing.copied_bytes} == copied
     ours, engines = (

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import torch
 from bursts import bursting, expecting_bursts, generate, seen, single_stepped
-from engines import ON_GPU, inspect_models_in_this_process, logits_of, prompts, running, save
+from engines import FEW, ON_GPU, inspect_models_in_this_process, logits_of, prompts, running, save
 from fp8_engines import unrounded_activations, write
 from harness.checkpoints import write_fp8
 from harness.fp8_attention import fp8_attention_options
@@ -109,7 +109,7 @@ def cache_dtypes(engine):
 def test_a_checkpoints_scales_for_each_head_are_used_and_reloaded(tmp_path):
     """The checkpoint itself asks for the FP8 cache."""
     path, truth = with_scales(tmp_path / "first", "compressed-channel", PER_HEAD)
-    with bursting(path, False, max_model_len=512, **fp8_attention_options()) as engine:
+    with bursting(path, False, max_model_len=512, **FEW, **fp8_attention_options()) as engine:
         engine.path = truth
         assert cache_dtypes(engine) == [True, True]
         assert_shares_kv_with_stock(engine, PER_HEAD)
@@ -149,7 +149,7 @@ def test_a_skipped_layer_keeps_its_dtype_beside_16_bit_weights(tmp_path):
         **fp8_attention_options(),
     }
     with bursting(
-        save(make_model("llama"), tmp_path), True, max_model_len=512, **options
+        save(make_model("llama"), tmp_path), True, max_model_len=512, **FEW, **options
     ) as engine:
         assert cache_dtypes(engine) == [False, True]
         assert_shares_kv_with_stock(engine, [None, (1.0, 1.0)])

@@ -121,11 +121,11 @@ def test_stocks_rounding_passes_where_the_fixed_limits_would_refuse_it(tmp_path,
     for layer in model.model.layers:
         layer.self_attn.q_norm.weight *= 2
 
-    def check_twice(*args, noise):
+    def check_twice(*args):
         with pytest.raises(UnsupportedError, match="differs from stock") as refusal:
-            run_check(*args)
+            run_check(*args[:4])  # The noise comes after these.
         refusals.append(refusal)
-        return run_check(*args, noise=noise)
+        return run_check(*args)
 
     monkeypatch.setattr("vllm_mpk.serving.supervisor.run_check", check_twice)
     path, _, _ = write(model, tmp_path, "fp8-static")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from bursts import bursting, expecting_bursts, generate, seen, single_stepped
-from engines import ON_GPU, assert_wakes_whole, prompts, reload, running
+from engines import FEW, ON_GPU, assert_wakes_whole, prompts, reload, running
 from fp8_engines import assert_beats_stock, assert_matches, dense_and_experts, write
 from harness import checkpoints
 from harness.checkpoints import FORMS
@@ -88,7 +88,7 @@ def test_padded_weights_with_biases_match_and_reload(tmp_path):
         )
         for x in (0, 1)
     )
-    with running(first[0]) as engine:
+    with running(first[0], max_model_len=64, **FEW) as engine:
         assert model_of(engine).model.layers[0].mlp.down_proj.weight.shape == (528, 256)
         assert_matches(engine, first[2])
         reload(engine, second[0])

@@ -15,7 +15,7 @@ from bursts import (
     seen,
     single_stepped,
 )
-from engines import ON_GPU, inspect_models_in_this_process, prompts, running, save
+from engines import FEW, ON_GPU, inspect_models_in_this_process, prompts, running, save
 from harness import checkpoint_files
 from harness.checkpoints import write_fp8, write_truth
 from models import GEMMA4_EDGE, GEMMA4_EXPERTS, make_gemma4
@@ -29,7 +29,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 # For heads of 512, vLLM's own choice on a GPU would be FlashAttention 4.
-BACK_END = {"attention_backend": "TRITON_ATTN" if ON_GPU else None}
+OPTIONS = {"attention_backend": "TRITON_ATTN" if ON_GPU else None, **FEW}
 # As in the 26B and the 31B, a position of a sliding layer has twice the bytes of a full one's.
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}
 MODELS = {"dense": HEADS, "per-layer embeddings and shared KV": GEMMA4_EDGE}
@@ -42,7 +42,7 @@ def saved(folder, **options):
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_bursts_and_a_prefix_hit_match(name, tmp_path):
     path = saved(tmp_path, **MODELS[name])
-    options = {"max_model_len": 500, "prefix_cache_retention_interval": 32, **BACK_END}
+    options = {"max_model_len": 500, "prefix_cache_retention_interval": 32, **OPTIONS}
     with bursting(path, overlapped=True, **options) as engine:
         assert set(runner_of(engine).block_tables.block_sizes) == {16, 32}
         with engine.counting() as counts:
@@ -58,7 +58,7 @@ def test_logits_bursts_and_a_prefix_hit_match(name, tmp_path):
 
 
 def test_experts_match(tmp_path):
-    with running(path := saved(tmp_path, **GEMMA4_EXPERTS), max_model_len=64, **BACK_END) as engine:
+    with running(path := saved(tmp_path, **GEMMA4_EXPERTS), max_model_len=64, **OPTIONS) as engine:
         four_bit_engines.assert_matches(engine, path)
         assert engine.status()["experts"] > 0
 
@@ -87,7 +87,7 @@ def test_fp8_projections_and_experts_match(tmp_path):
     sizes = {"hidden_size": 272, "intermediate_size": 336}  # CUTLASS takes multiples of 16.
     path, truth = tmp_path / "fp8", tmp_path / "truth"
     write_in_fp8(saved(tmp_path / "source", **GEMMA4_EXPERTS, **sizes), path, truth)
-    with running(str(path), max_model_len=64, **BACK_END) as engine:
+    with running(str(path), max_model_len=64, **OPTIONS) as engine:
         graph = four_bit_engines.worker_of(engine)._decoder.graph
         assert {x.down_format.name for x in graph.mixtures} == {"Fp8Rows"}
         fp8_engines.assert_matches(engine, truth)
@@ -95,7 +95,7 @@ def test_fp8_projections_and_experts_match(tmp_path):
 
 @pytest.mark.slow
 def test_an_fp8_cache_gives_what_stock_gets_from_it(tmp_path):
-    with bursting(saved(tmp_path, **HEADS), False, kv_cache_dtype="fp8", **BACK_END) as engine:
+    with bursting(saved(tmp_path, **HEADS), False, kv_cache_dtype="fp8", **OPTIONS) as engine:
         errors = engine.status()["program"]["self_check"]
         assert errors["logits"] < 0.15 and errors["kv"] < 0.15
         with expecting_bursts(engine):
@@ -106,7 +106,7 @@ def test_an_fp8_cache_gives_what_stock_gets_from_it(tmp_path):
 @pytest.mark.slow
 def test_n_gram_rounds_match(tmp_path):
     path = saved(tmp_path, **GEMMA4_EDGE)
-    with speculating(path, NGRAM, **BACK_END) as engine:
+    with speculating(path, NGRAM, **OPTIONS | {"max_num_seqs": 2}) as engine:
         assert_greedy_for(path, in_rounds(engine, [[5, 6, 7] * 9], max_tokens=12, **GREEDY))
 
 
@@ -114,7 +114,7 @@ def test_n_gram_rounds_match(tmp_path):
 def test_a_request_with_an_image_decodes_on_the_megakernel(tmp_path):
     path = multimodal.save_multimodal("gemma4", tmp_path)
     inputs = [multimodal.image_prompt("gemma4", 5, sizes, 3) for sizes in ([(24, 96)], [])]
-    options = {"limit_mm_per_prompt": {"image": 1, "video": 0}, "max_num_seqs": 4, **BACK_END}
+    options = {"limit_mm_per_prompt": {"image": 1, "video": 0}, **OPTIONS}
     with running(path, max_model_len=128, **options) as engine:
         with engine.counting() as counts:
             requests = engine.generate(inputs, 5)

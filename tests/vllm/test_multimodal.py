@@ -4,7 +4,7 @@ import json
 
 import pytest
 from bursts import bursting, drain, expecting_bursts, generate, scheduler_of, seen, single_stepped
-from engines import ON_GPU, inspect_models_in_this_process, running
+from engines import FEW, ON_GPU, inspect_models_in_this_process, running
 from models import OTHERS, SMALL
 from multimodal import (
     CONFIGS,
@@ -167,7 +167,7 @@ class TestWithImages:
 @pytest.mark.slow
 def test_the_language_model_alone_matches(path, family):
     inputs = [image_prompt(family, length, [], 0) for length in (39, 3)]
-    options = {"max_model_len": 128, "block_size": 16, **back_ends(family)}
+    options = {"max_model_len": 128, "block_size": 16, **FEW, **back_ends(family)}
     with running(path, language_model_only=True, **options) as engine:
         with engine.counting() as counts:
             requests = engine.generate(inputs, 4)

@@ -69,6 +69,12 @@ def test_the_admin_key_is_kept_only_as_a_digest(monkeypatch, key):
     assert "from-" not in repr(args) + repr(engine)
 
 
+def test_penalties_can_be_left_to_vllm():
+    assert Settings.of(parse("--executor", "mpk", "--no-mpk-penalties")) == Settings(
+        penalties=False
+    )
+
+
 def test_the_flag_leaves_vllms_compile_cache_key_alone():
     engine = parse("--executor", "mpk")
     assert (engine.worker_cls, engine.scheduler_cls) == (WORKER, SCHEDULER)

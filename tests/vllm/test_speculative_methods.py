@@ -24,6 +24,7 @@ from speculation import (
 
 pytestmark = pytest.mark.slow
 COUNTING = [[*range(start, start + 14), start] for start in (80, 125)]  # They will repeat.
+TWO = {"max_num_seqs": 2}  # The depths then reach each row limit, and no engine builds more.
 
 
 def assert_every_path_is_as_stock(engine, inputs, tokens=14):
@@ -43,7 +44,7 @@ def assert_every_path_is_as_stock(engine, inputs, tokens=14):
 )
 def test_drafters_at_each_depth(method, drafts, overlapped, tmp_path):
     pair = save_pair(method, tmp_path)
-    with speculating(pair.target, pair.config(drafts), overlapped) as engine:
+    with speculating(pair.target, pair.config(drafts), overlapped, **TWO) as engine:
         assert_every_path_is_as_stock(engine, prompts(13, 30))
 
 
@@ -55,7 +56,7 @@ def test_drafters_that_read_no_hidden_state(method, tmp_path):
             make_target(num_hidden_layers=1, num_key_value_heads=1), tmp_path / "drafter"
         )
     config = NGRAM if method == "ngram" else {**config, "num_speculative_tokens": 3}
-    with speculating(path, config, overlapped=True) as engine:
+    with speculating(path, config, overlapped=True, **TWO) as engine:
         if method == "suffix":  # It learns from each request, so no two runs accept alike.
             with acceptance(engine) as counts:
                 ours = verified(engine, COUNTING, max_tokens=14, **GREEDY)
@@ -75,7 +76,7 @@ def test_a_drafter_with_a_window_has_a_kv_group_of_its_own(tmp_path):
     window = {"use_sliding_window": True, "sliding_window": 20}
     window["layer_types"] = ["sliding_attention"] * 2
     file.write_text(json.dumps(json.loads(file.read_text()) | window))
-    with speculating(pair.target, pair.config(3), overlapped=True) as engine:
+    with speculating(pair.target, pair.config(3), overlapped=True, **TWO) as engine:
         (groups,) = engine.llm.collective_rpc(lambda x: x.model_runner.block_tables.block_sizes)
         assert len(groups) > 1
         assert_every_path_is_as_stock(engine, prompts(13, 30), tokens=24)
@@ -83,7 +84,7 @@ def test_a_drafter_with_a_window_has_a_kv_group_of_its_own(tmp_path):
 
 def test_a_targets_window_moves_on_within_a_burst(tmp_path):
     path = save(make_target("mistral", sliding_window=24), tmp_path)
-    with speculating(path, NGRAM, overlapped=True) as engine:
+    with speculating(path, NGRAM, overlapped=True, **TWO) as engine:
         assert_every_path_is_as_stock(engine, COUNTING, tokens=40)
 
 
@@ -95,7 +96,7 @@ def test_fp8_weights_and_kv_take_a_drafter(tmp_path):
     options |= {"kv_cache_dtype": "fp8", **fp8_attention_options()}
     made = []
     for drafts in (2, 5):
-        with speculating(str(path), pair.config(drafts), **options) as engine:
+        with speculating(str(path), pair.config(drafts), **options, **TWO) as engine:
             with acceptance(engine) as counts:
                 for decode in (verified, in_rounds):
                     made.append(seen(decode(engine, prompts(13), max_tokens=20, **GREEDY)))
@@ -110,7 +111,7 @@ def test_ngram_on_real_weights():
     made = []
     for drafts in (2, 6):
         config = {**NGRAM, "num_speculative_tokens": drafts}
-        with speculating(SMOLLM2, config, overlapped=True) as engine:
+        with speculating(SMOLLM2, config, overlapped=True, **TWO) as engine:
             inputs = [engine.llm.get_tokenizer().encode(text)]
             assert_every_path_is_as_stock(engine, inputs)
             made.append(seen(generate(engine, inputs, max_tokens=14, **GREEDY)))

@@ -63,5 +63,6 @@ def compile_program(
 def compile_programs(
     graph: Graph, sms: int, tuning: Tuning, target: Target = SM90
 ) -> list[Program]:
-    """Returns the program for short contexts, and then the one for long contexts."""
-    return [compile_program(graph, sms, split, tuning, target) for split in (False, True)]
+    """Returns the program for short contexts, and then any for long contexts."""
+    forms = (False, True) if graph.max_context > tuning.split_from else (False,)
+    return [compile_program(graph, sms, split, tuning, target) for split in forms]

@@ -31,6 +31,7 @@ class Program:
     hidden: Result
     residual: Result
     named: Mapping[str, Result]
+    max_rows: int
     max_queries: int
     drafts: int
     dtype: torch.dtype

@@ -1,5 +1,6 @@
 """The operator graph of one decode step. Every node makes `width` values for each token."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
@@ -167,6 +168,9 @@ class Graph:
     max_queries: int = 1  # A request brings at most this many tokens to a step.
     drafts: int = 0  # Unless this is 0, the graph is a whole round of speculation.
     adjusts_logits: bool = False  # Its bursts can apply penalties, logit_bias and min_tokens.
+    # No step has more rows or a longer context than these, so no kernel is built for one.
+    max_rows: int = sys.maxsize
+    max_context: int = sys.maxsize
 
     def with_fp8_kv(self, scales: Mapping[str, tuple[torch.Tensor, torch.Tensor]]) -> "Graph":
         """Gives these layers an FP8 KV cache, which holds keys and values over their scales.

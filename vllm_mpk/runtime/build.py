@@ -5,6 +5,7 @@ import logging
 import re
 import subprocess
 import sys
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -52,10 +53,15 @@ class LocalMemoryError(UnsupportedError):
     """So little L1 is left beside the ring that local memory would stall every task."""
 
 
+def row_limits(program: Program) -> tuple[int, ...]:
+    """Leaves out the kernels that no step of the program can reach."""
+    return ROW_LIMITS[: 1 + bisect_left(ROW_LIMITS, program.max_rows)]
+
+
 def kernel_kinds(program: Program) -> list[KernelKind]:
     may_adjust = any(x.operands.intersection(x.body.for_adjustments) for x in program.variants)
     choices = (False, True) if may_adjust else (False,)
-    return [KernelKind(rows, adjusts) for adjusts in choices for rows in ROW_LIMITS]
+    return [KernelKind(rows, adjusts) for adjusts in choices for rows in row_limits(program)]
 
 
 def kernel_source(

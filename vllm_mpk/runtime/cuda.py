@@ -13,7 +13,7 @@ from vllm_mpk.compiler.inspection import operator_bodies
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.runtime.build import ENTRY, ROW_LIMITS, Cubin, KernelKind, build
+from vllm_mpk.runtime.build import ENTRY, ROW_LIMITS, Cubin, KernelKind, build, row_limits
 from vllm_mpk.runtime.driver import Kernel
 from vllm_mpk.runtime.executor import (
     Burst,
@@ -38,7 +38,6 @@ def _row_limit(rows: int) -> int:
 
 
 class CudaExecutor(Executor):
-    row_limits = ROW_LIMITS
     adjusting = (False, True)
     shared_memory = DeviceMemory
 
@@ -48,7 +47,7 @@ class CudaExecutor(Executor):
         size = shared_bytes(program)
         super().__init__(program, device, self.shared_memory(size, device) if size else None)
         self._device, self._sms = device, program.count("sms")
-        sections = program.sections
+        self.row_limits, sections = row_limits(program), program.sections
         self._bindings = np.zeros(sections.operators["operands"].shape, _C.BINDING)
         counted_events = program.count("counted_events")
         self.memory = {
@@ -75,7 +74,7 @@ class CudaExecutor(Executor):
         self._kernels = {kind: self._load(cubin, ENTRY) for kind, cubin in cubins.items()}
         self._traced_kernels: dict[int, Kernel] = {}
         if self.shared:
-            self._probe = self._load(cubins[KernelKind(_C.MAX_ROWS)], PROBE_ENTRY)
+            self._probe = self._load(cubins[KernelKind(self.row_limits[-1])], PROBE_ENTRY)
 
     @property
     def claims(self) -> int:
@@ -207,7 +206,7 @@ class CudaExecutor(Executor):
         empty = torch.zeros_like(self.memory["queue_starts"])
         self._launch["queue_starts"] = empty.data_ptr()
         try:
-            self._kernels[KernelKind(_C.MAX_ROWS)].launch(self._sms, _C.BLOCK_THREADS)
+            self._kernels[KernelKind(self.row_limits[-1])].launch(self._sms, _C.BLOCK_THREADS)
         finally:
             self._launch["queue_starts"] = self.memory["queue_starts"].data_ptr()
 

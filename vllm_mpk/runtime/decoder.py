@@ -169,7 +169,8 @@ class Decoder:
         for executor in self.executors:
             executor.bind(externals, inputs, block_size)
         self._max_rows = min(
-            _C.MAX_ROWS, *map(len, (inputs.token_ids, inputs.positions, inputs.slots))
+            self.executors[0].program.max_rows,
+            *map(len, (inputs.token_ids, inputs.positions, inputs.slots)),
         )
         self._max_requests = min(requests)
 
@@ -235,7 +236,7 @@ class Decoder:
             raise ValueError(f"{rows} rows are outside the bound inputs' 1 to {self._max_rows}")
         if (requests := requests or rows) > self._max_requests:
             raise ValueError(f"{requests} requests are over the bound inputs' {self._max_requests}")
-        return self.executors[longest > self.tuning.split_from]
+        return self.executors[-1 if longest > self.tuning.split_from else 0]
 
     @property
     def is_timed(self) -> bool:

@@ -38,6 +38,12 @@ def add_flags(parser: argparse.ArgumentParser, has_executor: bool) -> None:
         "as much memory again, which the KV cache loses. `vllm-mpk check` gives the figures.",
     )
     group.add_argument(
+        "--mpk-penalties",
+        action=argparse.BooleanOptionalAction,
+        help="Sample penalties, logit_bias and min_tokens in the kernel, which is the default. "
+        "Without this, vLLM samples those, and half as many kernels are compiled.",
+    )
+    group.add_argument(
         "--mpk-start-disabled",
         action=argparse.BooleanOptionalAction,
         help="Compile and check the megakernel, but serve on stock until `vllm-mpk switch on`.",

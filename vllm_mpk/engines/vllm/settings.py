@@ -18,10 +18,11 @@ class Settings:
     max_burst: int | None = None
     force: bool = False
     pack_weights: bool = False
+    penalties: bool = True
     start_disabled: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("fallback", "force", "pack_weights", "start_disabled"):
+        for name in ("fallback", "force", "pack_weights", "penalties", "start_disabled"):
             if not isinstance(value := getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
         cap = self.max_burst
@@ -65,6 +66,7 @@ def engine_args(
     force: bool = False,
     max_burst: int | None = None,
     pack_weights: bool = False,
+    penalties: bool = True,
     start_disabled: bool = False,
     scheduler_cls: str | type | None = None,
     additional_config: dict[str, Any] | None = None,
@@ -77,6 +79,8 @@ def engine_args(
         max_burst: The most tokens that one launch decodes for a request; 1 turns bursts off.
         pack_weights: Decode from a lossless 12-bit copy of the bfloat16 weights, which takes three
             quarters as much memory again.
+        penalties: Sample penalties, logit_bias and min_tokens in the kernel. Without this, vLLM
+            samples those, and half as many kernels are compiled.
         start_disabled: Compile and check the megakernel, but start with its switch off.
         scheduler_cls: Your own scheduler class or its qualified name. The plugin extends it.
         additional_config: Your own `additional_config`. The plugin adds its settings to a copy.
@@ -86,6 +90,7 @@ def engine_args(
         max_burst=max_burst,
         force=force,
         pack_weights=pack_weights,
+        penalties=penalties,
         start_disabled=start_disabled,
     )
     return settings.engine_args(scheduler_cls, settings.added_to(additional_config))

@@ -108,7 +108,8 @@ def own_sampler_causes(config: Any) -> Iterator[str]:
 def adjusts_logits(config: Any) -> bool:
     """Says whether the kernel is built to apply penalties, logit_bias and min_tokens."""
     is_known = releases.is_tested() and releases.series() >= releases.FIRST_ADJUSTING
-    return is_known and not (config.speculative_config or any(own_sampler_causes(config)))
+    is_wanted = is_known and Settings.of(config).penalties
+    return is_wanted and not (config.speculative_config or any(own_sampler_causes(config)))
 
 
 def verification_only_causes(config: Any) -> Iterator[str]:

@@ -115,7 +115,9 @@ def trace_in_vllm(
         vllm.ir.enable_torch_wrap(True),
         _plain_forms(model, config.model_config),
     ):
-        return trace(model, forward, rules, ranks.own_rank()).with_fp8_kv(kv_scales)
+        graph = trace(model, forward, rules, ranks.own_rank()).with_fp8_kv(kv_scales)
+    rows = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)
+    return replace(graph, max_rows=rows, max_context=config.model_config.max_model_len)
 
 
 @contextmanager
