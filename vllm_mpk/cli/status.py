@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from vllm_mpk.ab.errors import CannotRunError
 from vllm_mpk.ab.server import Address, Server, Status, open_session
 from vllm_mpk.cli.common import describe_speculation, print_rows
+from vllm_mpk.engines.vllm.settings import Settings
 from vllm_mpk.serving.path_choice import REASONS, SAMPLER_REASONS
 
 FAILED = 1
@@ -76,11 +77,13 @@ def _switch(status: Status) -> Iterator[str]:
 
 
 def _settings(settings: Mapping[str, object]) -> str:
-    flags = (
-        f"--mpk-{name.replace('_', '-')}" + ("" if value is True else f" {value}")
-        for name, value in settings.items()
-        if value
-    )
+    def flag(name: str, value: object) -> str:
+        option = f"mpk-{name.replace('_', '-')}"
+        if isinstance(value, bool):
+            return f"--{option}" if value else f"--no-{option}"
+        return f"--{option} {value}"
+
+    flags = (flag(name, x) for name, x in settings.items() if x != getattr(Settings, name, None))
     return " ".join(flags) or "the defaults"
 
 
