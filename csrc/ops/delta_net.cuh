@@ -192,8 +192,8 @@ struct DeltaNet : StateBody<DeltaNet<Op>, Op, Op::kGroupSize> {
     worker.sync();  // The vectors are stored, so their history has been loaded.
 
     // Nothing needs the ticket before the outputs are written, so its trip to L2 costs no time.
-    const bool takes_ticket = worker.warp == kWorkerWarps - 1 && worker.lane == 0;
-    const u32 ticket = takes_ticket ? take_ticket(worker, request) : 0;
+    const bool takes_ticket = worker.warp == kWorkerWarps - 1;
+    const u32 ticket = takes_ticket && worker.lane == 0 ? take_ticket(worker, request) : 0;
     __syncwarp();
 
 #pragma unroll 1
@@ -205,8 +205,8 @@ struct DeltaNet : StateBody<DeltaNet<Op>, Op, Op::kGroupSize> {
       if (nth + 1 == request.rows) {
         worker.sync();  // Every row's output is stored.
         write_outputs(worker, request);
-        if (takes_ticket) scratch.is_last = ticket == Op::kGroupSize - 1;
-        __syncwarp();
+        // If one lane alone stored this, the compiler would trust no worker to be converged.
+        if (takes_ticket) scratch.is_last = __shfl_sync(kAllLanes, ticket, 0) == Op::kGroupSize - 1;
         // The ticket is stored, and the vectors have been read. The outputs are on their way, and
         // so do not queue up behind the state.
         worker.sync();

@@ -267,13 +267,11 @@ def test_gated_delta_nets_do_not_spill_and_stay_converged(name, drafts, row_limi
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "lfm2"])
+@pytest.mark.parametrize("family", ["qwen3_next", "lfm2"])
 def test_state_for_the_most_drafts_can_be_compiled_to_fit(family, tmp_path):
-    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4}
-    graph = replace(
-        trace_causal_lm(make_hybrid(family, "cpu", torch.bfloat16, **sizes)), max_queries=16
-    )
-    compiled = compile_program(graph, 132, True, Tuning())
+    """The first one's attention fits only while the compiler knows that the warps are converged."""
+    graph = replace(trace_causal_lm(make_hybrid(family, "cpu", torch.bfloat16)), max_queries=16)
+    compiled = compile_program(graph, 132, False, Tuning())
     assert_converged(build.kernel_source(compiled, MOST_ROWS), tmp_path)
 
 

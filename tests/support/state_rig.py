@@ -64,11 +64,17 @@ HYBRIDS = {
 
 
 def make_hybrid(family, device, dtype=None, **overrides):
-    """Some heads forget slowly, so that an error in the state lasts."""
+    """Some heads forget slowly, so that an error in the state lasts.
+
+    A large convolution makes queries and keys mostly positive. Otherwise their product can cancel,
+    and the gated norm then magnifies one rounding so much that any bf16 run's error is a lottery.
+    """
     model = make_model(family, device, dtype, **{**HYBRIDS[family], **overrides})
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
             weight.copy_(torch.linspace(-4, 0.5, len(weight)).bfloat16())
+        elif name.endswith("conv1d.weight"):
+            weight.mul_(4)
         elif "qwen" in family and "norm" in name and "linear_attn" not in name:
             weight.copy_((weight - 1).bfloat16())  # The model adds 1 itself.
     return model
