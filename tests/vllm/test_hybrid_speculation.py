@@ -2,7 +2,7 @@
 
 import multimodal
 import pytest
-from bursts import assert_all_blocks_free, assert_greedy_for, generate
+from bursts import assert_all_blocks_free, assert_greedy_for, drain, generate
 from drafters import save_with_drafter
 from emulator import emulating
 from engines import prompts, save
@@ -29,6 +29,7 @@ from speculation import (
     speculating,
     verified,
 )
+from vllm import SamplingParams
 
 pytestmark = needs_hybrids
 slow = pytest.mark.slow
@@ -39,6 +40,21 @@ each_path = pytest.mark.parametrize("decode", PATHS.values(), ids=PATHS)
 def assert_both_paths_are_as_stock(engine, inputs, tokens=16):
     for decode in PATHS.values():
         assert_partly_accepted(assert_as_stock(engine, decode, inputs, max_tokens=tokens))
+
+
+def assert_a_lone_token_may_join(engine):
+    """vLLM would pad this prompt with drafts, and then prefill those too."""
+    engine.llm.reset_prefix_cache()
+    core, finished = engine.llm.llm_engine, []
+    for name, prompt in zip("ab", prompts(5, 1), strict=True):
+        settings = SamplingParams(max_tokens=12, ignore_eos=True, logprobs=-1, **GREEDY)
+        core.add_request(name, {"prompt_token_ids": prompt}, settings)
+        finished += core.step()
+    while core.has_unfinished_requests():
+        finished += core.step()
+    drain(engine)
+    finished = [x for x in finished if x.finished]
+    assert len(finished) == 2 and engine.error(finished) <= 1
 
 
 @slow
@@ -84,6 +100,9 @@ class TestQwensOwnMtp:
         assert counts.keys() >= {"tokens", "disabled"}
         assert_all_blocks_free(engine)
 
+    def test_a_prompt_of_one_token_may_join_a_running_request(self, engine):
+        assert_a_lone_token_may_join(engine)
+
     def test_the_start_up_check_covers_a_rounds_states(self, engine):
         speculation = engine.status()["program"]["speculation"]
         assert speculation["verification_only"] is None
@@ -104,6 +123,8 @@ def test_mtp_with_experts(family, heads, drafts, caching, tmp_path):
     options = {**OPTIONS, "enable_prefix_caching": caching, "max_num_seqs": 2}
     with speculating(pair.target, pair.config(drafts), not caching, **options) as engine:
         assert_both_paths_are_as_stock(engine, prompts(5, 13), tokens=12)
+        if not caching:
+            assert_a_lone_token_may_join(engine)
 
 
 @slow

@@ -29,6 +29,20 @@ class RoundPlanner(Planner):
         self._later: dict[str, list[list[int]]] = {}
         self._kept: dict[str, list[list[int]]] = {}
         self._accepted: list[int] = []  # There is a count of drafts for each later round kept.
+        # vLLM calls `_mamba_block_aligned_split` only if this is set, which prefix caching does.
+        self._caches_states = bool(vars(self).get("need_mamba_block_aligned_split"))
+        self.need_mamba_block_aligned_split = bool(self._state_block_sizes)
+
+    def _mamba_block_aligned_split(self, request: Any, tokens: int, *hits: int) -> int:
+        """vLLM pads a prompt of one token with drafts, unless this shortens the step.
+
+        Without a past it would then prefill them, and they would stay in the recurrent state.
+        """
+        if request.num_tokens == 1 and not request.num_computed_tokens:
+            return 1
+        if not self._caches_states:
+            return tokens
+        return super()._mamba_block_aligned_split(request, tokens, *hits)
 
     def _plan(self, step: Any, batch: Batch) -> tuple[dict[str, TokenBudget], int]:
         requests = [self.requests[name] for name in step.scheduled_cached_reqs.req_ids]
