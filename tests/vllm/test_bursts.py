@@ -100,6 +100,12 @@ class TestOneEngine:
         if not ON_GPU:  # in bf16, vLLM keeps ties past the cut
             assert seen(ours) == seen(single_stepped(engine, inputs, each))
 
+    def test_a_min_tokens_past_32_bits_masks_the_stop_up_to_the_models_length(self, engine):
+        settings = {"logit_bias": {EOS: 100.0}, "min_tokens": 2**40, "max_tokens": 2**40}
+        (request,) = generate(engine, prompts(61), ignore_eos=False, temperature=0, **settings)
+        (output,) = request.outputs
+        assert len(output.token_ids) == 3 and EOS not in output.token_ids
+
     def test_top_p_parts_from_vllms_only_where_that_keeps_a_tie_past_the_cut(self, engine):
         inputs, settings = prompts(13, 30), {"max_tokens": 16, "top_p": 0.5, "seed": 1}
         with expecting_bursts(engine):

@@ -148,10 +148,13 @@ class TestDryRun:
         assert result.causes == [] and list(result.fallbacks) == ["prefill", "mixed", "lora"]
 
     def test_what_keeps_requests_out_of_bursts_is_named(self, tmp_path):
-        (tmp_path / "generation_config.json").write_text('{"repetition_penalty": 1.05}')
+        defaults = {"repetition_penalty": 1.05, "presence_penalty": 1.5, "frequency_penalty": 0}
+        (tmp_path / "generation_config.json").write_text(json.dumps(defaults))
         result = self.of(config_only(tmp_path), ["--kv-transfer-config", json.dumps(LAYERWISE)])
         assert "kv_connector" in result.fallbacks
         assert "KV connector" in result.without_bursts[0] and "1.05" in result.without_bursts[1]
+        named = [x.partition("default ")[2] for x in result.without_bursts if "default" in x]
+        assert named == ["repetition_penalty of 1.05", "presence_penalty of 1.5"]
 
 
 @pytest.mark.skipif(ON_GPU, reason="it needs vLLM on its CPU platform, as the command has it")

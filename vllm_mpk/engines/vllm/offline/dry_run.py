@@ -20,6 +20,8 @@ from vllm_mpk.serving.path_choice import REASONS
 from vllm_mpk.targets import target_for
 from vllm_mpk.targets.gpus import Gpu
 
+_NEUTRAL_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+
 
 class Packing(NamedTuple):
     is_on: bool
@@ -155,8 +157,10 @@ def _without_bursts(config: Any, speculation: dict[str, Any] | None) -> Iterator
         yield "all, because the megakernel only verifies drafts"
     yield from (f"all, because of {cause}" for cause in support.own_sampler_causes(config))
     if not support.adjusts_logits(config):
-        if (penalty := model.get_diff_sampling_param().get("repetition_penalty", 1)) != 1:
-            yield f"those that keep the model's default repetition_penalty of {penalty}"
+        defaults = model.get_diff_sampling_param()
+        for name, neutral in _NEUTRAL_PENALTIES.items():
+            if (penalty := defaults.get(name, neutral)) != neutral:
+                yield f"those that keep the model's default {name} of {penalty}"
         yield "those with penalties, logit_bias or min_tokens"
     yield "those with logprobs, bad_words, allowed_token_ids or structured output"
     if speculation or not releases.shares_our_noise():

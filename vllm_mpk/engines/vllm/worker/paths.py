@@ -93,6 +93,7 @@ class PathSelector:
         """vLLM accepts values that overflow its runner's arrays, which would kill the engine."""
         if settings is not None:  # A pooling request has none.
             settings.max_tokens = min(settings.max_tokens, self._max_model_len)
+            settings.min_tokens = min(settings.min_tokens, self._max_model_len)
             settings.seed = settings.seed and as_int64(settings.seed)
 
     def _correct_lengths(self, step: Any, plan: BurstPlan) -> None:
