@@ -7,7 +7,8 @@ from itertools import product
 import pytest
 from bursts import assert_greedy_for, bursting, expecting_bursts, generate
 from engines import ON_GPU, prompts, running, save
-from models import make_model, make_other
+from hybrids import OPTIONS, make_hybrid, needs_hybrids
+from models import GEMMA4_EXPERTS, make_gemma4, make_model, make_other
 
 
 def other_weights(model):
@@ -46,6 +47,27 @@ def test_reloaded_routers_and_experts_are_the_ones_read(tmp_path):
     with running(save(make_other("qwen2_moe"), tmp_path / "first")) as engine:
         reload(engine, second)
         assert_decodes(engine, 0)
+
+
+@needs_hybrids
+@pytest.mark.slow
+@pytest.mark.cpu
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4"])
+def test_reloaded_convolutions_decays_and_layer_factors_are_the_ones_read(family, tmp_path):
+    def make():
+        if family == "gemma4":
+            return make_gemma4(fresh_class=True, **GEMMA4_EXPERTS)
+        return make_hybrid(family)
+
+    other = other_weights(make())
+    for name, factor in other.named_buffers():
+        if name.endswith("layer_scalar"):
+            factor *= 0.75
+    with running(save(make(), tmp_path / "first"), **OPTIONS | {"max_num_seqs": 2}) as engine:
+        reload(engine, save(other, tmp_path / "second"))
+        with engine.counting() as counts:
+            requests = engine.generate(prompts(20), 4)
+        assert counts == {"tokens": 3} and engine.error(requests) <= 1
 
 
 @pytest.mark.alone

@@ -139,6 +139,7 @@ for _owner, _name, _kernel in plain_kernels():
 
 _forward_cuda = QwenGatedDeltaNetAttention.forward_cuda
 QwenGatedDeltaNetAttention.forward_cpu = QwenGatedDeltaNetAttention.forward_cuda = _forward
+core_on_cuda = QwenGatedDeltaNetAttention._forward_core  # It can decode, slowly, on a CPU too.
 QwenGatedDeltaNetAttention._forward_core = _gated_delta_rule
 QwenGatedDeltaNetAttention.get_cache_checkpoint_alignment = lambda layer: None
 
