@@ -86,6 +86,20 @@ LAYOUTS = {
             **_SHARE,
         }
     ),
+    "arrivals": Layout(
+        {
+            **_MODEL,
+            "Requests a second": "{rate:g}",
+            "Server": "{arm}",
+            "Median TPOT": "{median_tpot_ms:.2f}",
+            "p99 ITL": "{p99_itl_ms:.1f}",
+            "Median TTFT": "{median_ttft_ms:.0f}",
+            "p99 TTFT": "{p99_ttft_ms:.0f}",
+            "Decode-only tokens from the megakernel": "{megakernel_share:.1%}",
+            "Mixed steps over the target": "{missed:,} of {mixed:,}",
+        },
+        _VLLM,
+    ),
     "sweep": Layout(
         {
             **_PROMPT,

@@ -105,7 +105,13 @@ def _combine(engines: list[Status]) -> Status:
         **{key: total(key) for key in ("bursts", "tasks", "fallbacks", "stock_steps")},
         **{key: total(key) for key in ("engine_sampled", "steps", "step_seconds")},
         "engines": engines,
+        "itl": _combine_itl([itl for engine in engines if (itl := engine.get("itl"))]),
     }
+
+
+def _combine_itl(paced: list[Status]) -> Status | None:
+    totals = {key: sum(itl[key] for itl in paced) for key in ("mixed", "missed", "held")}
+    return paced[0] | totals if paced else None
 
 
 def _read_flip(body: bytes) -> Flip:

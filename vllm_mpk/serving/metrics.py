@@ -28,12 +28,29 @@ _TOTALS = {
     "launches": "Megakernel launches.",
     "experts": "Experts that the megakernel read, each once a layer and step.",
 }
+_ITL_STEPS = {
+    "mixed": "Steps with prompt tokens beside decoding requests.",
+    "missed": "Mixed steps that took longer than the latency target.",
+    "held": "Steps that held back some of a prompt for the latency target.",
+}
 _BREAKDOWNS = {  # Every series exists from the start, so that rate() sees its first rise.
     "fallbacks": ("Decode tokens that ran on stock.", "reason", REASONS),
     "stock_steps": ("Steps that ran on stock.", "reason", REASONS),
     "engine_sampled": ("Megakernel tokens that the engine sampled.", "reason", SAMPLER_REASONS),
     "tasks": ("Tasks run by the megakernel.", "dispatch", ("static", "dynamic")),
 }
+
+
+def _itl_metrics(paced: list[tuple[list[str], Status]]) -> Iterator[Metric]:
+    target = GaugeMetricFamily("vllm:mpk_itl_target_seconds", "The latency target.", labels=LABELS)
+    for labels, itl in paced:
+        target.add_metric(labels, itl["target_ms"] / 1e3)
+    yield target
+    for key, meaning in _ITL_STEPS.items():
+        counter = CounterMetricFamily(f"vllm:mpk_itl_{key}_steps", meaning, labels=LABELS)
+        for labels, itl in paced:
+            counter.add_metric(labels, itl[key])
+        yield counter
 
 
 @dataclass
@@ -61,6 +78,9 @@ class Metrics(Collector):
                 for value in values:
                     counter.add_metric([*labels, value], status[key].get(value, 0))
             yield counter
+
+        if paced := [(labels, itl) for labels, status in engines if (itl := status.get("itl"))]:
+            yield from _itl_metrics(paced)
 
         lengths = HistogramMetricFamily(
             "vllm:mpk_burst_length",

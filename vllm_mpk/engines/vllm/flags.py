@@ -8,7 +8,7 @@ from typing import Any
 import vllm.envs
 
 from vllm_mpk.engines.vllm import releases
-from vllm_mpk.engines.vllm.settings import PACK_FLAG, WORKER, Settings
+from vllm_mpk.engines.vllm.settings import ITL_FLAG, PACK_FLAG, WORKER, Settings
 from vllm_mpk.serving import admin_key
 from vllm_mpk.serving.flags import add_group, take_settings
 
@@ -53,6 +53,13 @@ def add_flags(parser: argparse.ArgumentParser, has_executor: bool) -> None:
         metavar="KEY",
         help="Let only clients that also have this key flip the switch. The default is "
         f"${admin_key.VARIABLE}, which keeps it out of the list of processes.",
+    )
+    group.add_argument(
+        ITL_FLAG,
+        type=float,
+        metavar="MS",
+        help="While requests decode, feed prompts in chunks that keep a step within so many "
+        "milliseconds, by measured step times. Prompts then take longer to their first token.",
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from vllm_mpk.serving.path_choice import Batch
 from vllm_mpk.serving.path_timing import PathTimings
+from vllm_mpk.serving.step_costs import StepCosts
 
 
 class TokenBudget(NamedTuple):
@@ -26,6 +27,15 @@ class BurstPlan(NamedTuple):
     sampler_reason: str = "server"  # Without budgets, this is why (see `SAMPLER_REASONS`).
 
 
+class PacingStats(NamedTuple):
+    """With a latency target, the scheduler sets this on every step, as `mpk_pacing`."""
+
+    mixed: int = 0  # So many steps had prompt tokens beside decoding requests.
+    missed: int = 0  # So many of those took longer than the target.
+    held: int = 0  # So many steps held back some of a prompt.
+    correction: float = 1.0  # Real steps take this many times what start-up measured.
+
+
 @dataclass(frozen=True)
 class WorkerStats:
     """The worker sets this on each step's output, as `mpk_stats`."""
@@ -36,6 +46,7 @@ class WorkerStats:
     token_seconds: float | None = None  # With speculation, this is a round's time.
     host_seconds: float = 0.0
     timings: PathTimings = field(default_factory=PathTimings)
+    step_costs: StepCosts | None = None  # These are measured only for a latency target.
 
 
 class BatchReader:

@@ -1,5 +1,6 @@
 """The plugin's settings, and how they travel in vLLM's configuration. vLLM is not imported."""
 
+import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from vllm_mpk import _C
 WORKER = "vllm_mpk.engines.vllm.worker.worker.MpkWorker"
 SCHEDULER = "vllm_mpk.engines.vllm.engine_core.scheduler.MpkScheduler"
 PACK_FLAG = "--mpk-pack-weights"
+ITL_FLAG = "--mpk-itl-target"
 _KEY = "mpk"
 
 
@@ -20,6 +22,7 @@ class Settings:
     pack_weights: bool = False
     penalties: bool = True
     start_disabled: bool = False
+    itl_target: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("fallback", "force", "pack_weights", "penalties", "start_disabled"):
@@ -30,6 +33,11 @@ class Settings:
             raise ValueError(
                 f"max_burst (--mpk-max-burst) must be a whole number from 1 to {_C.MAX_BURST}, "
                 f"not {cap!r}"
+            )
+        ms = self.itl_target
+        if ms is not None and (type(ms) not in (int, float) or not 0 < ms < math.inf):
+            raise ValueError(
+                f"itl_target ({ITL_FLAG}) must be a positive number of milliseconds, not {ms!r}"
             )
 
     @staticmethod
@@ -68,6 +76,7 @@ def engine_args(
     pack_weights: bool = False,
     penalties: bool = True,
     start_disabled: bool = False,
+    itl_target: float | None = None,
     scheduler_cls: str | type | None = None,
     additional_config: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
@@ -82,6 +91,8 @@ def engine_args(
         penalties: Sample penalties, logit_bias and min_tokens in the kernel. Without this, vLLM
             samples those, and half as many kernels are compiled.
         start_disabled: Compile and check the megakernel, but start with its switch off.
+        itl_target: While requests decode, feed prompts in chunks that keep a step within so many
+            milliseconds.
         scheduler_cls: Your own scheduler class or its qualified name. The plugin extends it.
         additional_config: Your own `additional_config`. The plugin adds its settings to a copy.
     """
@@ -92,5 +103,6 @@ def engine_args(
         pack_weights=pack_weights,
         penalties=penalties,
         start_disabled=start_disabled,
+        itl_target=itl_target,
     )
     return settings.engine_args(scheduler_cls, settings.added_to(additional_config))

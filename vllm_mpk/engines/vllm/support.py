@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 
 from vllm_mpk import _C
 from vllm_mpk.engines.vllm import patches, quantization, releases
-from vllm_mpk.engines.vllm.settings import PACK_FLAG, SCHEDULER, Settings
+from vllm_mpk.engines.vllm.settings import ITL_FLAG, PACK_FLAG, SCHEDULER, Settings
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.decoder import require_dtype
 from vllm_mpk.serving import flags
@@ -122,6 +122,30 @@ def verification_only_causes(config: Any) -> Iterator[str]:
         yield "adaptive verification needs the confidence of vLLM's drafter"
 
 
+def has_unsplittable_media(config: Any) -> bool:
+    """An image whose tokens see each other needs one step, but vLLM sees to that only on a GPU."""
+    model = config.model_config
+    is_whole = config.scheduler_config.disable_chunked_mm_input or model.is_mm_prefix_lm
+    return is_whole and model.supports_multimodal_inputs
+
+
+def pacing_causes(config: Any) -> Iterator[str]:
+    """Says why prompts cannot be paced for a latency target."""
+    if not releases.is_tested() or releases.series() < releases.FIRST_PACING:
+        yield f"{ITL_FLAG} is not supported on vLLM {releases.installed()}"
+        return
+    caches_states = config.model_config.is_hybrid and config.cache_config.enable_prefix_caching
+    features = {
+        "without chunked prefill": not config.scheduler_config.enable_chunked_prefill,
+        # A token then waits for the steps of other batches too.
+        "with pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
+        # A chunk would have to end at a block's end, which may lie inside an image.
+        "with --disable-chunked-mm-input and a hybrid model's prefix cache": caches_states
+        and has_unsplittable_media(config),
+    }
+    yield from (f"{ITL_FLAG} is not supported {x}" for x, used in features.items() if used)
+
+
 def _config_causes(config: Any) -> Iterator[str]:
     model, offload, parallel = config.model_config, config.offload_config, config.parallel_config
     if releases.is_tested() and config.scheduler_config.scheduler_cls != SCHEDULER:
@@ -138,6 +162,8 @@ def _config_causes(config: Any) -> Iterator[str]:
     yield from kv_dtype_causes(config.cache_config.cache_dtype, model.dtype)
     if Settings.of(config).pack_weights and model.dtype != torch.bfloat16:
         yield f"{PACK_FLAG} takes only bfloat16 weights, and the model's dtype is {model.dtype}"
+    if Settings.of(config).itl_target:
+        yield from pacing_causes(config)
     if model.runner_type != "generate":
         yield f"the model is a {model.runner_type} model, which does not decode"
     features = {

@@ -97,9 +97,12 @@ class Planner(Scheduler):
             return 1
         if self._worker.is_reference and self._max_burst:
             return self._max_burst
-        host_seconds = statistics.median(self._host_seconds or [0.0])
+        host_seconds = self._usual_host_seconds()
         wanted = wanted_burst(host_seconds, self._worker.token_seconds, self._overlapped)
         return min(wanted, self._max_burst or _C.MAX_BURST)
+
+    def _usual_host_seconds(self) -> float:
+        return statistics.median(self._host_seconds or [0.0])
 
     def _burst_that_fits(self, requests: list[Any], wanted: int) -> int:
         """Shortens a burst until each request also has slots for each step that can overlap it.

@@ -7,10 +7,17 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from vllm_mpk.engines.vllm import releases
-from vllm_mpk.engines.vllm.messages import BatchReader, BurstPlan, TokenBudget, WorkerStats
+from vllm_mpk.engines.vllm.messages import (
+    BatchReader,
+    BurstPlan,
+    PacingStats,
+    TokenBudget,
+    WorkerStats,
+)
 from vllm_mpk.engines.vllm.support import has_layerwise_connector
 from vllm_mpk.ops.sampling import as_int64
 from vllm_mpk.serving.path_choice import stock_reason
+from vllm_mpk.serving.step_costs import StepCosts
 from vllm_mpk.serving.supervisor import Supervisor
 
 if TYPE_CHECKING:  # A server that was declined for its release must not import the runner.
@@ -31,6 +38,8 @@ class PathSelector:
         self._speculates = self._has_our_scheduler and bool(config.speculative_config)
         self._stock_reason: str | None = None  # This is why the last step ran on stock, if it did.
         self._sampler_reason: str | None = None  # Otherwise, vLLM may have sampled it for this.
+        self.step_costs: StepCosts | None = None
+        self.pacing = PacingStats()
 
     def on_its_path(self, step: Any) -> AbstractContextManager[None]:
         """Chooses the step's path and counts it. The step must run inside the returned context."""
@@ -39,6 +48,7 @@ class PathSelector:
             if scheduled := getattr(step, "num_scheduled_tokens", None):
                 supervisor.count_stock_step(None, decoding=[*scheduled.values()].count(1))
             return nullcontext()
+        self.pacing = getattr(step, "mpk_pacing", self.pacing)
         for request in step.scheduled_new_reqs:
             self._fit_to_runner(request.sampling_params)
         if plan := getattr(step, "mpk_plan", None):
@@ -85,6 +95,7 @@ class PathSelector:
             token_seconds=launcher.decoders[-1].token_seconds,
             host_seconds=time.perf_counter() - started - launcher.launch_seconds if started else 0,
             timings=self._supervisor.timings,
+            step_costs=self.step_costs,
         )
         output = launcher.wrap_output(output, stats if self._has_our_scheduler else None)
         return TimedOutput(output, self._supervisor.clock.launched(self._path, self._step_started))

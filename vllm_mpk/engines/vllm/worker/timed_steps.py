@@ -3,7 +3,8 @@
 import statistics
 import time
 from collections import deque
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import chain, pairwise
 from typing import Any
 
@@ -18,8 +19,8 @@ from vllm_mpk.ops.body import ceil_div
 from vllm_mpk.serving.path_timing import Timing, shapes_to_time
 
 WARM_UP_STEPS, TIMED_STEPS = 2, 5
-_STEPS_A_PATH = WARM_UP_STEPS + TIMED_STEPS
-_STEPS = 2 * _STEPS_A_PATH + 2  # The first step and a drafter's look-ahead need room too.
+STEPS_A_PATH = WARM_UP_STEPS + TIMED_STEPS
+_STEPS = 2 * STEPS_A_PATH + 2  # The first step and a drafter's look-ahead need room too.
 
 
 class TimedSteps(SyntheticSteps):
@@ -64,6 +65,16 @@ class TimedSteps(SyntheticSteps):
 
     def time_shape(self, count: int, context: int) -> Timing:
         """Decodes real steps, so the times hold the worker's host work and the sampler too."""
+        with self._decoding(count, context) as names:
+            budgets = dict.fromkeys(names, TokenBudget(1, ()))
+            stock = self._median_step_ms(names, context, nullcontext)
+            later = context + STEPS_A_PATH * self._queries
+            ours = self._median_step_ms(names, later, lambda: self._launcher.step(context, budgets))
+        return Timing(count, context, round(ours, 4), round(stock, 4))
+
+    @contextmanager
+    def _decoding(self, count: int, context: int) -> Iterator[list[str]]:
+        """Yields the names of requests that have just ended their prompts."""
         new_tokens = _STEPS * self._queries
         each = ceil_div(context + new_tokens, self._block_size)
         prompt, requests = self._tokens(context), []
@@ -72,23 +83,21 @@ class TimedSteps(SyntheticSteps):
             # Sampled tokens differ from request to request, so those choose different experts.
             settings = SamplingParams(max_tokens=new_tokens, temperature=2, seed=index)
             requests.append(self._request(index, prompt, context - 1, blocks, settings))
-        names = [request.req_id for request in requests]
-        budgets = dict.fromkeys(names, TokenBudget(1, ()))
         with self._holding(requests):
             self._wait(self._submit(prompt_step(requests, to_draft=self._queries - 1)))
-            stock = self._median_step_ms(names, context, nullcontext)
-            later = context + _STEPS_A_PATH * self._queries
-            ours = self._median_step_ms(names, later, lambda: self._launcher.step(context, budgets))
-        return Timing(count, context, round(ours, 4), round(stock, 4))
+            yield [request.req_id for request in requests]
 
     def _median_step_ms(self, names: list[str], computed: int, path: Path) -> float:
+        lengths = (computed + step * self._queries for step in range(STEPS_A_PATH))
+        return self._median_ms((self._decode_step(names, x) for x in lengths), path)
+
+    def _median_ms(self, steps: Iterable[Any], path: Path) -> float:
         """Under async scheduling the host prepares a step while the last one runs."""
         overlaps = self._runner.scheduler_config.async_scheduling and not self._runner.use_pp
         pending: deque[Any] = deque()
         arrivals = []
-        for step in range(_STEPS_A_PATH):
-            decode = self._decode_step(names, computed + step * self._queries)
-            pending.append(self._submit(decode, path))
+        for step in steps:
+            pending.append(self._submit(step, path))
             if len(pending) > overlaps:
                 self._wait(pending.popleft())
                 arrivals.append(time.perf_counter())

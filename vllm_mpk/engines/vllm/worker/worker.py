@@ -11,12 +11,13 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from vllm_mpk.engines.vllm import patches, releases, support
-from vllm_mpk.engines.vllm.settings import Settings
+from vllm_mpk.engines.vllm.settings import ITL_FLAG, Settings
 from vllm_mpk.engines.vllm.worker.paths import PathSelector
 from vllm_mpk.engines.vllm.worker.weight_copies import WeightCopies
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.decoder import Decoder, naming_faults
+from vllm_mpk.serving.step_costs import StepCosts
 from vllm_mpk.serving.supervisor import Supervisor
 
 if current_platform.is_cpu():
@@ -51,6 +52,7 @@ class MpkWorker(Worker):
         )
         self._selector: PathSelector | None = None  # Steps before it exists are warm-ups.
         self._copies = WeightCopies(logger)
+        self._step_costs: StepCosts | None = None
 
     # Start-up, in the order in which vLLM calls it.
 
@@ -148,7 +150,8 @@ class MpkWorker(Worker):
     def mpk_status(self) -> dict[str, Any]:
         launcher = self._selector and self._selector.launcher
         counts = launcher.counts() if launcher else {}
-        return self._supervisor.status(self.device, **counts) | self._set_up
+        status = self._supervisor.status(self.device, **counts) | self._set_up
+        return {**status, "itl": self._itl_status()}
 
     def mpk_enable(self, enabled: bool, if_flips: int | None = None) -> dict[str, Any]:
         """The flip is in force from the next step. Returns the status."""
@@ -173,6 +176,12 @@ class MpkWorker(Worker):
     @cached_property
     def _config_cause(self) -> str | None:
         return support.refusal_cause(self.vllm_config)
+
+    def _itl_status(self) -> dict[str, Any] | None:
+        if not (self._selector and (costs := self._selector.step_costs)):
+            return None
+        pacing = self._selector.pacing._asdict()
+        return {"target_ms": self._settings.itl_target, **pacing, "costs": asdict(costs)}
 
     def _naming_faults(self) -> AbstractContextManager[None]:
         return naming_faults(self._supervisor.decoder, self._supervisor.rounds)
@@ -244,6 +253,9 @@ class MpkWorker(Worker):
         launcher = self._checked_launcher() if self._decoder else None
         self._release_unread_copies()
         self._selector = PathSelector(self._supervisor, launcher, self.vllm_config)
+        self._selector.step_costs = self._step_costs
+        if self._settings.itl_target and not launcher:
+            logger.warning("%s has no effect, since stock serves.", ITL_FLAG)
 
     def _checked_launcher(self) -> "Launcher | None":
         """Binds, checks and times the megakernel. Each stage may decline, on all workers."""
@@ -257,6 +269,7 @@ class MpkWorker(Worker):
             from vllm_mpk.engines.vllm.worker.runner import Launcher
             from vllm_mpk.engines.vllm.worker.speculation import SpeculativeLauncher
             from vllm_mpk.engines.vllm.worker.stock_kernels import probe_layers
+            from vllm_mpk.engines.vllm.worker.timed_prompts import TimedPrompts
             from vllm_mpk.engines.vllm.worker.timed_steps import TimedSteps
 
             caches = memory.layer_caches(runner, decoder.graph)
@@ -295,6 +308,8 @@ class MpkWorker(Worker):
             )
         if self._decoder and not self._settings.force:
             supervisor.time_paths(timed.key, timed.shapes(), timed.time_shape, from_leader)
+        if self._decoder and (target_ms := self._settings.itl_target):
+            self._step_costs = TimedPrompts(self, launcher).costs(target_ms, logger)
         if hasattr(runner.speculator, "reset_state"):  # It may have learnt from made-up requests.
             runner.speculator.reset_state()
         if not self._decoder:
