@@ -67,6 +67,8 @@ def make_hybrid(family, **overrides):
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
             weight.copy_(torch.linspace(-4.5, 0, len(weight)).bfloat16())
+        elif name.endswith("conv1d.weight"):
+            weight *= 4  # Or a head's output may cancel, and its norm would magnify a rounding.
         elif "norm" in name and "qwen" in family and "linear_attn" not in name:
             weight.copy_((weight - 1).bfloat16())  # These norms add 1 themselves.
         elif "embedding_norm" in name:
