@@ -40,6 +40,18 @@ def test_an_older_release_declines_them_by_name(tmp_path, monkeypatch):
 
 
 @needs_hybrids
+def test_a_drafter_is_declined_beside_any_vision_tower_but_qwens(tmp_path):
+    text, target = json.loads(json.dumps(SMALL | HYBRIDS["lfm2"])), tmp_path / "target"
+    names = ["Lfm2VlForConditionalGeneration"]
+    AutoConfig.for_model("lfm2_vl", architectures=names, text_config=text).save_pretrained(target)
+    drafter = AutoConfig.for_model("llama", architectures=["LlamaForCausalLM"], **SMALL)
+    drafter.save_pretrained(tmp_path)
+    eagle = json.dumps({"method": "eagle", "model": str(tmp_path), "num_speculative_tokens": 2})
+    flags = "--skip-tokenizer-init", "--language-model-only", "--speculative-config", eagle
+    assert "other than by n-gram" in dry_run(target, "--dtype", "bfloat16", *flags).causes[0]
+
+
+@needs_hybrids
 def test_the_floor_has_the_state_and_only_the_attention_layers_kv(tmp_path):
     result = judged("qwen3_5_text", tmp_path)
     delta_net, attention, mlp = 320 + 192 + 12 + 192, 2 * 384 + 256 + 384, 3 * 336

@@ -235,7 +235,7 @@ def _multimodal_causes(config: Any) -> Iterator[str]:
         "video pruning": getattr(model.multimodal_config, "video_pruning_rate", None),
         # Drafters with a model are tested only beside Qwen3.5's vision tower.
         "speculation with a multimodal model, other than by n-gram,": speculation
-        and not model.is_hybrid
+        and not (model.is_hybrid and model.uses_mrope)
         and speculation.method not in NGRAM_METHODS,
     }
     yield from (f"{feature} is not supported" for feature, used in features.items() if used)
