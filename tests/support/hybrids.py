@@ -1,6 +1,7 @@
 """Small checkpoints of the models that keep recurrent state, and the options of their engines."""
 
 import copy
+import importlib.util
 import json
 from pathlib import Path
 
@@ -118,6 +119,18 @@ def with_mtp(path, family="qwen3_5_text", **overrides):
     config.get("text_config", config).update(mtp_num_hidden_layers=1, num_nextn_predict_layers=1)
     file.write_text(json.dumps(config))
     return Pair(str(path), str(path), "mtp")
+
+
+def convolution_on_cuda():
+    """On a CPU, vLLM's module replaces its own function as it is imported."""
+    from vllm.platforms import current_platform
+
+    spec = importlib.util.find_spec("vllm.model_executor.layers.mamba.ops.causal_conv1d")
+    module = importlib.util.module_from_spec(spec)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(current_platform), "is_cpu", lambda platform: False)
+        spec.loader.exec_module(module)
+    return module.causal_conv1d_update
 
 
 def block_size_of(engine):

@@ -1,13 +1,12 @@
 """What `check` says of models with recurrent state, and the stand-ins that it and the CPU use."""
 
 import json
-from importlib.util import find_spec, module_from_spec
 from types import SimpleNamespace
 
 import pytest
 import torch
 from dry_runs import dry_run
-from hybrids import HYBRIDS, needs_hybrids
+from hybrids import HYBRIDS, convolution_on_cuda, needs_hybrids
 from models import SMALL
 from transformers import AutoConfig
 
@@ -98,7 +97,6 @@ def test_the_stand_ins_leave_the_states_that_vllms_gpu_kernels_leave(monkeypatch
     """Triton's interpreter runs those. The requests resume from other slots, with other drafts."""
     from vllm_mpk.engines.vllm.worker.cpu import recurrent  # noqa: I001 (it must patch vLLM first)
     from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as stock
-    from vllm.platforms import current_platform
 
     torch.manual_seed(0)
     x, b, a = torch.randn(7, 256), torch.randn(7, 4), torch.randn(7, 4)
@@ -117,11 +115,7 @@ def test_the_stand_ins_leave_the_states_that_vllms_gpu_kernels_leave(monkeypatch
     monkeypatch.setattr(recurrent, "get_forward_context", lambda: context)
     recurrent._gated_delta_rule(layer, x, b, a, ours)
 
-    spec = find_spec("vllm.model_executor.layers.mamba.ops.causal_conv1d")
-    with monkeypatch.context() as patch:  # On a CPU, the module would replace its own functions.
-        patch.setattr(type(current_platform), "is_cpu", lambda self: False)
-        spec.loader.exec_module(kernels := module_from_spec(spec))
-    convolve = kernels.causal_conv1d_update
+    convolve = convolution_on_cuda()
     mixed = convolve(x, conv.mT, weight[:, 0], None, "silu", blocks[:, 0], accepted, starts, 4)
     q, k, v = (part.view(1, 7, -1, 32) for part in mixed.split([64, 64, 128], -1))
     slots = {"ssm_state_indices": blocks, "num_accepted_tokens": accepted, "cu_seqlens": starts}

@@ -4,27 +4,13 @@ Other tests on a CPU compare with our stand-ins for those, which could share a m
 state with the megakernel. Here Triton's interpreter runs vLLM's own.
 """
 
-import importlib.util
-
 import pytest
 from engines import running, save
-from hybrids import OPTIONS, make_counting, needs_hybrids, with_mtp
+from hybrids import OPTIONS, convolution_on_cuda, make_counting, needs_hybrids, with_mtp
 
 from vllm_mpk.runtime.reference import ReferenceExecutor
 
 pytestmark = [needs_hybrids, pytest.mark.slow, pytest.mark.cpu]
-
-
-def convolution_on_cuda():
-    """On a CPU, vLLM's module replaces its own function as it is imported."""
-    from vllm.platforms import current_platform
-
-    spec = importlib.util.find_spec("vllm.model_executor.layers.mamba.ops.causal_conv1d")
-    module = importlib.util.module_from_spec(spec)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(type(current_platform), "is_cpu", lambda platform: False)
-        spec.loader.exec_module(module)
-    return module.causal_conv1d_update
 
 
 @pytest.fixture
