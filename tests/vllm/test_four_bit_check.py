@@ -29,7 +29,9 @@ def v2_runner(monkeypatch):
 
 
 def printed(result, capsys):
-    check.print_rows(check._rows(report := check._report(result, False)))
+    check.print_rows(
+        check._rows(report := check._report(result, False, check._architecture(result, [])))
+    )
     return json.loads(json.dumps(report)), " ".join(capsys.readouterr().out.split())
 
 

@@ -227,7 +227,7 @@ class TestDryRun:
 
     def test_video_pruning_is_declined(self, tmp_path):
         result = self.of(config_of("qwen3_vl"), tmp_path, "--video-pruning-rate 0.5")
-        assert result.causes == ["video pruning is not supported"]
+        assert result.causes == ["video pruning is not supported (drop --video-pruning-rate)"]
 
     def test_only_n_grams_of_the_vocabulary_may_draft(self, tmp_path):
         def of(config, speculation):

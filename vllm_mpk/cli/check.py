@@ -23,7 +23,10 @@ USUAL_GPU = "h100"
 def check(arguments: Sequence[str], gpu_name: str | None, as_json: bool) -> int:
     gpu = KNOWN[gpu_name] if gpu_name else find_gpu()
     try:
-        report = _report(_dry_run(arguments, gpu or KNOWN[USUAL_GPU]), gpu is None)
+        result = _dry_run(arguments, gpu or KNOWN[USUAL_GPU])
+        with _stdout_to_stderr():
+            architecture = _architecture(result, arguments)
+        report = _report(result, gpu is None, architecture)
     except Exception as error:  # vLLM raises many kinds for a model or flag that it rejects.
         if as_json:
             print(json.dumps({"supported": None, "error": str(error)}, indent=2))
@@ -85,15 +88,32 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(stdout)
 
 
-def _report(result: "DryRun", is_gpu_assumed: bool) -> dict[str, Any]:
-    gpu, runs = result.gpu, not result.causes
+def _architecture(result: "DryRun", arguments: Sequence[str]) -> dict[str, Any]:
+    """Says whether it is worth removing the other causes."""
+    from vllm_mpk.engines.vllm.offline.dry_run import architecture_cause
+
+    try:
+        cause = architecture_cause(arguments) if result.causes else None
+    except Exception as error:
+        return {"supported": None, "cause": f"{type(error).__name__}: {error}"}
+    return {"supported": not cause, "cause": cause}
+
+
+def _report(result: "DryRun", is_gpu_assumed: bool, architecture: dict[str, Any]) -> dict[str, Any]:
+    gpu, memory = result.gpu, result.memory
+    causes = [*result.causes, *(memory.causes() if memory else ())]
+    if architecture["supported"] is False and architecture["cause"] not in causes:
+        causes.append(architecture["cause"])
+    runs = not causes
     floors = {
         "floor_ms": result.weight_bytes,
         "floor_ms_per_1000_positions": 1000 * result.position_bytes,
     }
     return {
         "supported": runs,
-        "causes": result.causes,
+        "causes": causes,
+        "architecture": architecture,
+        "cautions": result.cautions if runs else [],
         "model": result.model,
         "vllm": result.vllm,
         "gpu": gpu.name,
@@ -107,6 +127,16 @@ def _report(result: "DryRun", is_gpu_assumed: bool) -> dict[str, Any]:
             "copied_bytes": result.packing.copied_bytes,
             "floor_ms_saved": round(gpu.floor_ms(result.packing.saved_bytes), 4),
         },
+        "memory": memory
+        and {
+            **{x: getattr(memory, x) for x in ("usable_bytes", "weight_bytes", "copied_bytes")},
+            "kv_cache_bytes": memory.cache_bytes,
+            "kv_cache_tokens": memory.cache_bytes // memory.token_bytes
+            if memory.token_bytes
+            else None,
+        },
+        "fp8_floor_ms_saved": result.saved_by_fp8 and round(gpu.floor_ms(result.saved_by_fp8), 4),
+        "drafter_to_try": result.drafter_to_try,
         "fallbacks": result.fallbacks,
         "vllm_samples": result.without_bursts,
         "speculation": result.speculation,
@@ -118,6 +148,22 @@ def _describe_packing(enabled: bool, copied_bytes: int, floor_ms_saved: float) -
     return f"on: it takes {effect}" if enabled else f"off: --mpk-pack-weights would take {effect}"
 
 
+def _describe_memory(kv_cache_tokens: int | None, **sizes: int) -> str:
+    words = {name: describe_bytes(size) for name, size in sizes.items()}
+    copies = " and copies {copied_bytes}" if sizes["copied_bytes"] else ""
+    text = "of {usable_bytes} on a GPU, weights take {weight_bytes}" + copies
+    text += "; the KV cache gets at most {kv_cache_bytes}"
+    return text.format(**words) + (f", or {kv_cache_tokens:,} tokens" if kv_cache_tokens else "")
+
+
+def _describe_architecture(supported: bool | None, cause: str | None) -> str:
+    if supported is None:
+        return f"could not be judged: {cause}"
+    if supported:
+        return "supported, so the causes lie in the settings, the weights' format or the machine"
+    return "not supported in itself, so serve it without --executor mpk"
+
+
 def _rows(report: dict[str, Any]) -> dict[str, list[str]]:
     rows = {
         "Model": [report["model"] or "not read"],
@@ -127,21 +173,29 @@ def _rows(report: dict[str, Any]) -> dict[str, list[str]]:
     if report["supported"]:
         program = "{operators:,} operators in {tasks:,} tasks".format(**report["program"])
         rows["Megakernel"] = [f"runs it: {program}"]
+        rows["Caution"] = report["cautions"]
         if speculation := report["speculation"]:
             rows["Speculation"] = [describe_speculation(speculation)]
         unit = "round" if speculation else "token"
         floor = "{floor_ms:.2f} ms per {unit}, and {floor_ms_per_1000_positions:.3f} more"
         floor = floor.format(unit=unit, **report)
         rows["Floor"] = [f"{floor} for each 1,000 tokens of context in the batch"]
+        rows["Memory"] = [_describe_memory(**report["memory"])]
         if size := report["copied_bytes"]:
             copy = f"{describe_bytes(size)} on a GPU, of 4-bit weights that cannot be read in place"
             rows["Copy"] = [copy]
         if packing := report["packing"]:
             rows["Packing"] = [_describe_packing(**packing)]
+        if saved := report["fp8_floor_ms_saved"]:
+            rows["FP8"] = [f"--quantization fp8 would take about {saved:.2f} ms off the floor"]
+        if method := report["drafter_to_try"]:
+            gain = f"each accepted draft would save up to {report['floor_ms']:.2f} ms"
+            rows["Drafter"] = [f"none: {gain}, and the method {method} needs no other checkpoint"]
         rows |= {
             "Steps on stock": [f"{key}: {steps}" for key, steps in report["fallbacks"].items()],
             "Requests without bursts": report["vllm_samples"],
         }
     else:
         rows |= {"Megakernel": ["cannot run it"], "Because": report["causes"]}
+        rows["Architecture"] = [_describe_architecture(**report["architecture"])]
     return rows

@@ -31,7 +31,8 @@ def causes(config: Any) -> Iterator[str]:
     if not (method or settings):
         return
     if forms := sorted(set(_unreadable_forms(method, settings))):
-        yield f"the model uses quantization ({method}) with {' and '.join(forms)}"
+        remedy = "use weights in 16 bits, FP8, W4A16, NVFP4 or MXFP4"
+        yield f"the model uses quantization ({method}) with {' and '.join(forms)} ({remedy})"
     elif _has_fp8(method, settings):
         yield from _backend_causes(config)
 

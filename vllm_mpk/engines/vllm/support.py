@@ -21,6 +21,21 @@ from vllm_mpk.targets import target_for
 ATTENTION_BACKENDS = ("FLASH_ATTN", "TRITON_ATTN", "TRITON_FLASH_ATTN", "CPU_ATTN")
 FP8_KV_DTYPES = ("fp8", "fp8_e4m3")
 NGRAM_METHODS = ("ngram", "ngram_gpu")
+_REMEDIES = {  # A feature without one is the model's own, and no flag removes it.
+    "expert parallelism": "drop --enable-expert-parallel and --enable-eplb",
+    "data parallelism, which shards the experts,": "run a server for each replica",
+    "LoRA with experts": "drop --enable-lora, and merge the adapter",
+    "prompt embedding input": "drop --enable-prompt-embeds",
+    "weight offloading": "drop --cpu-offload-gb and --offload-group-size",
+    "auxiliary model output": "drop --aux-output-config",
+    "batch invariance (VLLM_BATCH_INVARIANT)": "unset it",
+    "pipeline parallelism with recurrent state": "use --tensor-parallel-size",
+    "video pruning": "drop --video-pruning-rate",
+    "speculation with a multimodal model, other than by n-gram,": "use the method ngram",
+    "tensor parallelism across nodes": "use --pipeline-parallel-size across them",
+    "context parallelism": "drop the --*-context-parallel-size flags",
+    "batch-sharded sampling": "drop --enable-batch-sharded-sampling",
+}
 
 
 def refusal(cause: UnsupportedError | str) -> UnsupportedError:
@@ -50,14 +65,16 @@ def causes(config: Any, gpu: tuple[str, tuple[int, int]] | None) -> Iterator[str
     if gpu and config.parallel_config.tensor_parallel_size > 1:
         yield from _peer_access_causes(config.parallel_config)
     dtype, device = config.model_config.dtype, "cuda" if gpu else "cpu"
-    checks: list[Callable[[], object]] = [partial(require_dtype, dtype, device)]
+    checks: dict[str, Callable[[], object]] = {
+        "use --dtype bfloat16": partial(require_dtype, dtype, device)
+    }
     if gpu:
-        checks.append(partial(target_for, *gpu))
-    for check in checks:
+        checks["use an H100 or H200"] = partial(target_for, *gpu)
+    for remedy, check in checks.items():
         try:
             check()
         except UnsupportedError as cause:
-            yield str(cause)
+            yield f"{cause} ({remedy})"
 
 
 def has_wider_head(config: Any) -> bool:
@@ -146,6 +163,12 @@ def pacing_causes(config: Any) -> Iterator[str]:
     yield from (f"{ITL_FLAG} is not supported {x}" for x, used in features.items() if used)
 
 
+def _unsupported(features: dict[str, Any]) -> Iterator[str]:
+    for feature in (feature for feature, used in features.items() if used):
+        remedy = "drop it" if feature.startswith("--") else _REMEDIES.get(feature)
+        yield f"{feature} is not supported" + (f" ({remedy})" if remedy else "")
+
+
 def _config_causes(config: Any) -> Iterator[str]:
     model, offload, parallel = config.model_config, config.offload_config, config.parallel_config
     if releases.is_tested() and config.scheduler_config.scheduler_cls != SCHEDULER:
@@ -161,9 +184,12 @@ def _config_causes(config: Any) -> Iterator[str]:
     yield from quantization.causes(config)
     yield from kv_dtype_causes(config.cache_config.cache_dtype, model.dtype)
     if Settings.of(config).pack_weights and model.dtype != torch.bfloat16:
-        yield f"{PACK_FLAG} takes only bfloat16 weights, and the model's dtype is {model.dtype}"
+        yield (
+            f"{PACK_FLAG} takes only bfloat16 weights, and the model's dtype is {model.dtype} "
+            "(drop it, or use --dtype bfloat16)"
+        )
     if Settings.of(config).itl_target:
-        yield from pacing_causes(config)
+        yield from (f"{cause} (drop {ITL_FLAG})" for cause in pacing_causes(config))
     if model.runner_type != "generate":
         yield f"the model is a {model.runner_type} model, which does not decode"
     features = {
@@ -182,7 +208,7 @@ def _config_causes(config: Any) -> Iterator[str]:
         and config.aux_output_config.enabled,
         "batch invariance (VLLM_BATCH_INVARIANT)": vllm.envs.VLLM_BATCH_INVARIANT,
     }
-    yield from (f"{feature} is not supported" for feature, used in features.items() if used)
+    yield from _unsupported(features)
     if backend := config.attention_config.backend:
         yield from backend_causes(backend.name)
     if not getattr(config, "use_v2_model_runner", True):
@@ -195,17 +221,20 @@ def _speculation_causes(config: Any) -> Iterator[str]:
     if not releases.is_tested() or releases.series() == releases.OLDEST:
         yield f"speculative decoding is not supported on vLLM {releases.installed()}"
     if config.parallel_config.pipeline_parallel_size > 1:
-        yield "speculative decoding with pipeline parallelism is not supported"
+        yield "speculative decoding with pipeline parallelism is not supported (drop either)"
     drafts = num_drafts(config)
     if drafts >= _C.MAX_ROWS:
-        yield f"a token and its {drafts} drafts are more than the {_C.MAX_ROWS} tokens of a step"
+        yield (
+            f"a token and its {drafts} drafts are more than the {_C.MAX_ROWS} tokens of a step "
+            "(lower num_speculative_tokens)"
+        )
     limits = {
         "--max-model-len": config.model_config.max_model_len,
         "--max-num-batched-tokens": config.scheduler_config.max_num_batched_tokens,
     }
     for flag, limit in limits.items():
         if limit <= 2 * (drafts + 1):
-            yield f"{flag} {limit} leaves the start-up check no room for {drafts} drafts"
+            yield f"{flag} {limit} leaves the start-up check no room for {drafts} drafts (raise it)"
 
 
 def _hybrid_causes(config: Any) -> Iterator[str]:
@@ -219,7 +248,7 @@ def _hybrid_causes(config: Any) -> Iterator[str]:
         "pipeline parallelism with recurrent state": stages > 1,
         "a delta net with linear_allow_neg_eigval": getattr(text, "linear_allow_neg_eigval", False),
     }
-    yield from (f"{feature} is not supported" for feature, used in features.items() if used)
+    yield from _unsupported(features)
 
 
 def _multimodal_causes(config: Any) -> Iterator[str]:
@@ -238,13 +267,14 @@ def _multimodal_causes(config: Any) -> Iterator[str]:
         and not (model.is_hybrid and model.uses_mrope)
         and speculation.method not in NGRAM_METHODS,
     }
-    yield from (f"{feature} is not supported" for feature, used in features.items() if used)
+    yield from _unsupported(features)
 
 
 def _rank_causes(parallel: Any) -> Iterator[str]:
     ranks, executor = parallel.tensor_parallel_size, parallel.distributed_executor_backend
     if ranks > _C.MAX_RANKS:
-        yield f"{ranks} tensor-parallel ranks are more than {_C.MAX_RANKS}"
+        remedy = "use --pipeline-parallel-size for the rest"
+        yield f"{ranks} tensor-parallel ranks are more than {_C.MAX_RANKS} ({remedy})"
     # Only there do all workers get the steps and the switch from one queue, in one order.
     if executor != "mp":
         yield f"the {executor} executor is not supported (use --distributed-executor-backend mp)"
@@ -254,7 +284,7 @@ def _rank_causes(parallel: Any) -> Iterator[str]:
         "context parallelism": contexts > 1,
         "batch-sharded sampling": getattr(parallel, "enable_batch_sharded_sampling", False),
     }
-    yield from (f"{feature} is not supported" for feature, used in features.items() if used)
+    yield from _unsupported(features)
 
 
 def _peer_access_causes(parallel: Any) -> Iterator[str]:
@@ -266,7 +296,10 @@ def _peer_access_causes(parallel: Any) -> Iterator[str]:
     }
     for name, is_set in settings.items():
         if is_set:
-            yield f"{name} rules out the peer access that the megakernel's all-reduce needs"
+            yield (
+                f"{name} rules out the peer access that the megakernel's all-reduce needs "
+                "(remove it, if peer access works here)"
+            )
 
 
 def spare_sms(config: Any) -> int:
@@ -287,7 +320,7 @@ def backend_causes(name: str) -> Iterator[str]:
 
 def kv_dtype_causes(name: str, model_dtype: Any) -> Iterator[str]:
     if name not in ("auto", str(model_dtype).removeprefix("torch."), *FP8_KV_DTYPES):
-        yield f"the KV cache's dtype is {name}, not the model's or fp8_e4m3"
+        yield f"the KV cache's dtype is {name}, not the model's or fp8_e4m3 (use auto or fp8)"
 
 
 def use_cpu_defaults(engine: Any) -> None:

@@ -9,7 +9,14 @@ from vllm_mpk import _C
 from vllm_mpk.compiler import compile_programs
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.engines.vllm import releases, support
-from vllm_mpk.engines.vllm.offline.meta_model import Traced, serve_config, trace_on_meta
+from vllm_mpk.engines.vllm.offline import advice
+from vllm_mpk.engines.vllm.offline.memory_fit import MemoryFit
+from vllm_mpk.engines.vllm.offline.meta_model import (
+    Traced,
+    bare_config,
+    serve_config,
+    trace_on_meta,
+)
 from vllm_mpk.engines.vllm.settings import Settings
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.graph import Graph
@@ -18,7 +25,7 @@ from vllm_mpk.runtime.packing import PackedWeights
 from vllm_mpk.runtime.tunings import load_tuning
 from vllm_mpk.serving.path_choice import REASONS
 from vllm_mpk.targets import target_for
-from vllm_mpk.targets.gpus import Gpu
+from vllm_mpk.targets.gpus import KNOWN, Gpu
 
 _NEUTRAL_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
@@ -44,6 +51,10 @@ class DryRun:
     fallbacks: dict[str, str] = field(default_factory=dict)  # These steps would run on stock.
     without_bursts: list[str] = field(default_factory=list)  # vLLM samples these requests.
     speculation: dict[str, Any] | None = None  # It has the keys that the status has.
+    memory: MemoryFit | None = None  # It is that of the worker with the least to spare.
+    cautions: list[str] = field(default_factory=list)
+    saved_by_fp8: int | None = None
+    drafter_to_try: str | None = None
 
 
 def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
@@ -83,13 +94,40 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
         before, after = (_weight_bytes(_leading_graphs(x, has_rounds)) for x in (plain, packed))
         result.packing = Packing(stages is packed, packed_bytes, before - after)
     if support.has_wider_head(config):  # vLLM reads the head, in the same step.
-        model, shards = config.model_config, config.parallel_config.tensor_parallel_size
-        head = model.get_vocab_size() * model.get_hidden_size() // shards
-        result.weight_bytes += head * model.dtype.itemsize
+        result.weight_bytes += advice.head_bytes(config)
     result.position_bytes = sum(graph.kv_bytes(1) for graph in graphs)
     result.fallbacks = {reason: REASONS[reason] for reason in _reasons(config)}
     result.without_bursts = list(_without_bursts(config, result.speculation))
+    result.memory = _tightest_fit(config, gpu, stages, packed_bytes if stages is packed else 0)
+    result.cautions = list(advice.cautions(config, gpu, result.memory))
+    if stages is plain:
+        read = sum(graph.weight_bytes for graph in _leading_graphs(plain, has_rounds=False))
+        read += advice.head_bytes(config) if support.has_wider_head(config) else 0
+        result.saved_by_fp8 = advice.saved_by_fp8(config, read)
+    result.drafter_to_try = advice.drafter_to_try(config)
     return result
+
+
+def architecture_cause(arguments: Sequence[str]) -> str | None:
+    """Judges the model alone, whatever its quantisation, the other flags and the GPU are.
+
+    It may raise anything, since the causes that led here include vLLM's own release.
+    """
+    try:
+        config = bare_config(serve_config(arguments))
+        ((traced,),) = trace_on_meta(config)
+        _compiled(traced.step, config, KNOWN["h100"])
+    except UnsupportedError as cause:
+        return str(cause)
+    return None
+
+
+def _tightest_fit(config: Any, gpu: Gpu, stages: list[list[Traced]], packed: int) -> MemoryFit:
+    fits = (
+        MemoryFit.of(config, gpu, x.round or x.step, x.held_bytes, x.copied_bytes, packed)
+        for x in itertools.chain(*stages)
+    )
+    return min(fits, key=lambda fit: fit.spare_bytes)
 
 
 def _packed(stages: list[list[Traced]]) -> tuple[list[list[Traced]], int]:

@@ -4,7 +4,8 @@ vLLM must be on its CPU platform. What it builds there differs only in the kerne
 """
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,10 @@ from vllm_mpk.ir.graph import Graph
 
 _GPU_ONLY = {"enable_sleep_mode": False, "enable_cumem_allocator": False, "device_ids": None}
 _WEIGHTS = ("weight", "w13_weight")
+_FINDING_A_MODEL = (
+    *("revision", "code_revision", "trust_remote_code", "hf_token", "hf_overrides"),
+    *("hf_config_path", "config_format", "model_impl", "tokenizer", "skip_tokenizer_init"),
+)
 
 
 class Traced(NamedTuple):
@@ -31,6 +36,7 @@ class Traced(NamedTuple):
     round: Graph | None = None  # It is a whole speculative round.
     verification_only: str | None = None  # This says why a server with a drafter has no `round`.
     copied_bytes: int = 0  # The 4-bit weights that cannot be read in place take these.
+    held_bytes: int = 0  # The model's own tensors take these, with its drafter's.
 
 
 def serve_config(arguments: Sequence[str]) -> Any:
@@ -55,6 +61,20 @@ def serve_config(arguments: Sequence[str]) -> Any:
     return config
 
 
+def bare_config(config: Any) -> Any:
+    """Returns the configuration of the same model in bfloat16, with no other setting."""
+    model = config.model_config
+    engine = AsyncEngineArgs(model.model, dtype="bfloat16", enforce_eager=True)
+    vars(engine).update({name: getattr(model, name) for name in _FINDING_A_MODEL})
+    engine.compilation_config.custom_ops = ["none"]
+    bare = engine.create_engine_config()
+    bare.quant_config = bare.model_config.quantization = None
+    bare.cache_config.cache_dtype = "auto"
+    for part in (bare.model_config.hf_config, bare.model_config.hf_text_config):
+        vars(part).pop("quantization_config", None)
+    return bare
+
+
 def trace_on_meta(config: Any) -> list[list[Traced]]:
     """Returns, for each pipeline stage, the graphs of its first two ranks.
 
@@ -63,8 +83,8 @@ def trace_on_meta(config: Any) -> list[list[Traced]]:
     import vllm_mpk.engines.vllm.worker.cpu  # noqa: F401, I001 (it must patch vLLM first)
     from vllm import distributed
 
-    ranks = config.parallel_config.tensor_parallel_size
-    stages = config.parallel_config.pipeline_parallel_size
+    given = config.parallel_config
+    ranks, stages = given.tensor_parallel_size, given.pipeline_parallel_size
     config.parallel_config = parallel = ParallelConfig()
     config.device_config.device = torch.device("meta")
     with set_current_vllm_config(config), tempfile.TemporaryDirectory() as folder:
@@ -82,6 +102,7 @@ def trace_on_meta(config: Any) -> list[list[Traced]]:
 
             return [[trace(stage, x) for x in range(min(ranks, 2))] for stage in range(stages)]
         finally:
+            config.parallel_config = given
             distributed.destroy_model_parallel()
             distributed.destroy_distributed_environment()
 
@@ -133,32 +154,40 @@ def _build(vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Mo
 
 
 def _build_and_trace(config: Any) -> Traced:
+    models: list[torch.nn.Module] = []
+
+    def build(*args: Any, **kwargs: Any) -> torch.nn.Module:
+        models.append(_build(*args, **kwargs))
+        return models[-1]
+
     with (layers := four_bit.FourBitLayers()).loading():
-        model, traced = _trace_target_and_drafter(config)
+        traced = _trace_target_and_drafter(config, build)
     if not traced.round:
-        layers.release_all_but(model)
-    return traced._replace(copied_bytes=layers.copied_bytes)
+        layers.release_all_but(models[0])
+    together = torch.nn.ModuleList(models)  # A tensor that they share counts once.
+    held = sum(x.nbytes for x in chain(together.parameters(), together.buffers()))
+    return traced._replace(copied_bytes=layers.copied_bytes, held_bytes=held)
 
 
-def _trace_target_and_drafter(config: Any) -> tuple[torch.nn.Module, Traced]:
+def _trace_target_and_drafter(config: Any, build: Callable[..., torch.nn.Module]) -> Traced:
     from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 
     from vllm_mpk.engines.vllm.worker.trace import trace_model
 
     try:
-        model = _build(config, config.model_config)
+        model = build(config, config.model_config)
         if not config.speculative_config:
-            return model, Traced(trace_model(model, config))
+            return Traced(trace_model(model, config))
         from vllm_mpk.engines.vllm.offline import meta_drafter
 
         meta_drafter.ask_for_aux_states(model, config.speculative_config)
         step = trace_model(model, config)
         if cause := next(verification_only_causes(config), None):
-            return model, Traced(step, verification_only=cause)
+            return Traced(step, verification_only=cause)
         try:
-            return model, Traced(step, meta_drafter.build_and_trace(model, config, _build))
+            return Traced(step, meta_drafter.build_and_trace(model, config, build))
         except UnsupportedError as error:
-            return model, Traced(step, verification_only=str(error))
+            return Traced(step, verification_only=str(error))
     finally:  # A later model would be given these meta tables, and would repeat these names.
         _ROPE_DICT.clear()
         config.compilation_config.static_forward_context.clear()
