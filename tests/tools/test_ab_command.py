@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 from fastapi.responses import JSONResponse, Response, StreamingResponse
-from scripted_server import KEY, error, event, scripted_server
+from scripted_server import KEY, error, event
 from servers import PLAIN, VLLM_MPK, run
 
 from vllm_mpk.ab import plan
@@ -25,18 +25,6 @@ LOAD = ["--concurrency", "2", "--rounds", "4", "--output-len", "9"]
 # Each arm has a probe and a warm-up before the first round. Then each turn is 6 requests.
 UNTIMED = 2 + 2 * 6
 TOKEN = event({"choices": [{"text": "a"}]})
-
-
-@pytest.fixture(scope="module")
-def running():
-    with scripted_server() as server:
-        yield server
-
-
-@pytest.fixture
-def server(running):
-    running.reset()
-    return running
 
 
 @pytest.fixture

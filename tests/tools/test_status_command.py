@@ -7,22 +7,10 @@ from collections import Counter
 
 import pytest
 from fastapi.responses import JSONResponse, RedirectResponse
-from scripted_server import KEY, error, scripted_server
+from scripted_server import KEY, error
 from servers import PLAIN, run
 
 from vllm_mpk.cli.main import main
-
-
-@pytest.fixture(scope="module")
-def running():
-    with scripted_server() as server:
-        yield server
-
-
-@pytest.fixture
-def server(running):
-    running.reset()
-    return running
 
 
 @pytest.fixture

@@ -128,3 +128,5 @@ def test_cautions_and_gains_follow_the_deployment(answer, path):
     assert fp8["fp8_floor_ms_saved"] is None and "FP8 --quantization fp8 would" in slow["text"]
     card, lora, memory = slow["cautions"]
     assert "H100 NVL has never run" in card and "LoRA" in lora and "may not start" in memory
+    (paced,) = answer(path, "--mpk-itl-target", "12")["cautions"]
+    assert paced.startswith("--mpk-itl-target has never run")

@@ -8,6 +8,7 @@ import torch
 from vllm_mpk import _C
 from vllm_mpk.engines.vllm import releases, support
 from vllm_mpk.engines.vllm.offline.memory_fit import MemoryFit
+from vllm_mpk.engines.vllm.settings import Settings
 from vllm_mpk.errors import describe_bytes
 from vllm_mpk.targets.gpus import KNOWN, Gpu
 
@@ -36,6 +37,7 @@ def _untried(config: Any, gpu: Gpu) -> Iterator[str]:
         "data parallelism with the plugin": parallel.data_parallel_size > 1,
         "the plugin with a hybrid model": model.is_hybrid,
         "the plugin with Gemma 4": model.hf_text_config.model_type.startswith("gemma4"),
+        "--mpk-itl-target": Settings.of(config).itl_target is not None,
         f"the megakernel on the {gpu.name}": gpu.name not in _TESTED_GPUS,
     }
     return (name for name, used in set_ups.items() if used)
