@@ -382,7 +382,9 @@ def test_no_activation_is_stored_with_the_sentinels_bits():
 
 def test_only_bodies_whose_output_is_no_activation_store_it_directly():
     files = [path for path in build.SOURCES.rglob("*.cuh") if "ptx::store(" in path.read_text()]
-    assert {path.stem for path in files} == {"worker", "partial_argmax", "ngram", "reset_sentinels"}
+    bodies = {"partial_argmax", "ngram", "reset_sentinels"}
+    parts = {"adjust", "elements"}  # These store the partial argmax's scores, and recurrent state.
+    assert {path.stem for path in files} == {"worker", *bodies, *parts}
 
 
 def test_the_kernel_with_injected_delays_compiles():
