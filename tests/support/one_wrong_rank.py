@@ -7,9 +7,9 @@ from vllm_mpk.serving import supervisor
 run_check = supervisor.run_check
 
 
-def run_wrong_check(*args, **options):
+def run_wrong_check(decoder, caches, inputs, stock, *rest):
     sign = -1 if get_tensor_model_parallel_rank() else 1
-    return run_check(*args[:-1], {name: sign * x for name, x in args[-1].items()}, **options)
+    return run_check(decoder, caches, inputs, {name: sign * x for name, x in stock.items()}, *rest)
 
 
 supervisor.run_check = run_wrong_check
