@@ -1,6 +1,6 @@
 """The engines' statuses as Prometheus metrics, labelled as vLLM's own are."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -41,16 +41,20 @@ _BREAKDOWNS = {  # Every series exists from the start, so that rate() sees its f
 }
 
 
+def _one_per_engine(
+    family: GaugeMetricFamily | CounterMetricFamily, values: Iterable[tuple[list[str], float]]
+) -> Metric:
+    for labels, value in values:
+        family.add_metric(labels, value)
+    return family
+
+
 def _itl_metrics(paced: list[tuple[list[str], Status]]) -> Iterator[Metric]:
     target = GaugeMetricFamily("vllm:mpk_itl_target_seconds", "The latency target.", labels=LABELS)
-    for labels, itl in paced:
-        target.add_metric(labels, itl["target_ms"] / 1e3)
-    yield target
+    yield _one_per_engine(target, ((labels, itl["target_ms"] / 1e3) for labels, itl in paced))
     for key, meaning in _ITL_STEPS.items():
         counter = CounterMetricFamily(f"vllm:mpk_itl_{key}_steps", meaning, labels=LABELS)
-        for labels, itl in paced:
-            counter.add_metric(labels, itl[key])
-        yield counter
+        yield _one_per_engine(counter, ((labels, itl[key]) for labels, itl in paced))
 
 
 @dataclass
@@ -62,15 +66,11 @@ class Metrics(Collector):
         engines = [([self.model, str(status["engine"])], status) for status in self.engines]
         for key, meaning in _GAUGES.items():
             gauge = GaugeMetricFamily(f"vllm:mpk_{key}", meaning, labels=LABELS)
-            for labels, status in engines:
-                gauge.add_metric(labels, bool(status[key]))
-            yield gauge
+            yield _one_per_engine(gauge, ((labels, bool(x[key])) for labels, x in engines))
 
         for key, meaning in _TOTALS.items():
             counter = CounterMetricFamily(f"vllm:mpk_{key}", meaning, labels=LABELS)
-            for labels, status in engines:
-                counter.add_metric(labels, status[key])
-            yield counter
+            yield _one_per_engine(counter, ((labels, x[key]) for labels, x in engines))
 
         for key, (meaning, label, values) in _BREAKDOWNS.items():
             counter = CounterMetricFamily(f"vllm:mpk_{key}", meaning, labels=[*LABELS, label])
