@@ -4,12 +4,14 @@ import gc
 import logging
 import os
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 import forking
 import heap
+import psutil
 import pytest
 from causes import causes_in
 
@@ -30,6 +32,9 @@ sys.dont_write_bytecode = False
 def pytest_addoption(parser):
     parser.addoption(
         "--emulate", action="store_true", help="run the tests that take `device` on the emulator"
+    )
+    parser.addoption(
+        "--after", type=int, metavar="PID", help="collect, but stay off the GPU until this ends"
     )
 
 
@@ -53,23 +58,28 @@ def pytest_cmdline_main(config):
 def pytest_collection(session):
     """vLLM, Triton and CUDA read their variables once, so those are set before any test module
     is imported. The process that only hands tests to workers imports none of them."""
-    if not session.config.pluginmanager.hasplugin("dsession"):
-        import torch
+    if session.config.pluginmanager.hasplugin("dsession"):
+        return (yield)
+    import torch
 
-        from vllm_mpk.engines.vllm.environment import use_cpu
+    from vllm_mpk.engines.vllm.environment import use_cpu
 
-        if not torch.cuda.device_count():
-            os.environ[forking.VARIABLE] = "1"
-            if find_spec("vllm"):
-                use_cpu()
-        from harness.side_by_side import share_the_gpu
+    if not torch.cuda.device_count():
+        os.environ[forking.VARIABLE] = "1"
+        if find_spec("vllm"):
+            use_cpu()
+    from harness.side_by_side import context_for_ranks
 
-        share_the_gpu()
+    with context_for_ranks():
         if torch.cuda.device_count() and hasattr(session.config, "workerinput"):
             from cubins import take_turns_to_build
 
             take_turns_to_build()
-    collected = yield
+        collected = yield
+        if pid := session.config.option.after:
+            import_module("vllm.entrypoints.llm")  # This is the slowest import that is left.
+            with suppress(psutil.NoSuchProcess):
+                psutil.Process(pid).wait()
     heap.freeze()
     return collected
 

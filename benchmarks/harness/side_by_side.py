@@ -4,8 +4,9 @@ import gc
 import os
 import random
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -71,15 +72,24 @@ class TakingTurns(Peers):
         self._active = self._random.choice(self._running or [0])
 
 
-def share_the_gpu() -> None:
-    """Call this before CUDA starts, or a rank could queue up behind one that waits for it.
+@contextmanager
+def context_for_ranks() -> Iterator[None]:
+    """Enter this before CUDA starts, or a rank could queue up behind one that waits for it.
 
-    A GPU has connections for only about 16 such processes, so children do not inherit the setting.
+    The context is made on leaving. A GPU has connections for only about 16 such processes, so
+    later children do not inherit the setting.
     """
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+    yield
     if torch.cuda.device_count():
-        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
-        torch.zeros(1, device="cuda")  # This makes the context.
-        del os.environ["CUDA_DEVICE_MAX_CONNECTIONS"]
+        torch.zeros(1, device="cuda")
+    del os.environ["CUDA_DEVICE_MAX_CONNECTIONS"]
+
+
+def share_the_gpu() -> None:
+    """Make the context for ranks now."""
+    with context_for_ranks():
+        pass
 
 
 class SideBySide:
