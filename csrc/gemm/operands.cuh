@@ -30,6 +30,8 @@ struct MmaOperands {
   static constexpr int kGroups = Op::Format::kSummedGroups;
   float group_sums[kGroups ? kGroups : 1][2];
 
+  MmaOperands() = default;
+
   // A GEMM needs the squares only once, however many n-blocks it has.
   __device__ MmaOperands(const Fragments<Op>& input, bool needs_squares) {
     u32 pairs[2][kPairs];

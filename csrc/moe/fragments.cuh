@@ -11,11 +11,16 @@ struct ChoiceFragments : Fragments<Op> {
   using Base = Fragments<Op>;
   using Base::lane_k, Base::load, Base::values, Base::vectors_in, Base::worker;
 
-  const u32 num_choices;
+  // A lone row leaves the other MMA rows free, and is the input of all its gate-up items. So MMA
+  // row m holds its k-block m, and one fetch serves the whole task.
+  const bool is_lone =
+      kRowLimit == 8 && worker.rows() == 1 && worker.has(Op::up_weight) && this->num_k_blocks <= 8;
+  u32 num_choices = 0;
 
   // This issues the loads of a k-block, for the choices from `first_m` on, and does not wait. They
   // may find sentinels.
   __device__ void fetch(u32 k_block, u32 first_m) {
+    if (is_lone) k_block = worker.lane / 4;
     if (this->is_normed)
       load(this->norm, vector_at(worker.operand(Op::norm), k_block), vectors_in(k_block));
     fetch_values(k_block, first_m);
@@ -23,6 +28,7 @@ struct ChoiceFragments : Fragments<Op> {
 
   // This fetches the k-block again until no sentinel is left.
   __device__ void await(u32 k_block, u32 first_m) {
+    if (is_lone) k_block = worker.lane / 4;
     worker.poll([&] {
       const bool is_written = this->written().all();
       if (!is_written) fetch_values(k_block, first_m);
@@ -40,7 +46,7 @@ struct ChoiceFragments : Fragments<Op> {
     const u32 top_k_stride = worker.has(Op::up_weight) ? 0 : this->k;
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      const u32 m = first_m + worker.lane / 4 + 8 * i;
+      const u32 m = is_lone ? 0 : first_m + worker.lane / 4 + 8 * i;
       if (m >= num_choices) continue;
       const Choice choice = worker.choices()[m];
       const Half* row = worker.operand(Op::input, choice.row) + choice.top_k_index * top_k_stride;

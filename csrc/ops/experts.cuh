@@ -19,7 +19,7 @@
 
 #include "gemm/epilogue.cuh"
 #include "moe/dispatch.cuh"
-#include "moe/fragments.cuh"
+#include "moe/item_gemm.cuh"
 #include "ops/elementwise.cuh"
 #include "runtime/body.cuh"
 
@@ -89,46 +89,37 @@ struct Experts {
   static constexpr int kWarpRows = kRowLimit / kWorkerWarps;
   using DownOutputs = float[kWarpRows][2];
 
-  static __device__ void multiply_k_block(Worker& worker, const Item& item, const NBlock& n_block,
-                                          const MmaOperands<Op>& operands, u32 vectors,
-                                          bool is_last_m_block, Accumulators& acc) {
-    // Add the squares of the A operands, from the lane that holds them.
-    const u32 holder = operands.diagonal_lane(worker.lane / 4);
-#pragma unroll
-    for (int i = 0; i < kLaneRows; ++i)
-      acc.squares[i] += __shfl_sync(kAllLanes, operands.squares[i], holder);
+  // A thread has biases [i][j], at m = warp + 8 i and n = lane + 32 j.
+  struct Biases {
+    Half at[kLaneRows][2];
+  };
 
-    const u32 tiles = n_block.tile_mask();
-    u32 starts = item.expert_starts;
-#pragma unroll 1
-    do {
-      // The next expert has choices [first, first + count).
-      const u32 first = __ffs(starts) - 1;
-      starts &= starts - 1;
-      const u32 count = (starts ? __ffs(starts) - 1 : kMaxRows) - first;
-      for_each_stage<Op>(tiles, [&](int t) {
-        // Multiply all choices by this expert's stage.
-        MmaTile c[Stage::kTiles];
-        memcpy(c, acc.c + t, sizeof(c));
-        multiply_stage(worker, tiles >> t, vectors, operands, is_last_m_block, c);
-
-        // Keep the sums of its own choices. Multiplying the others by zero would not do, since
-        // another row's expert may hold NaN.
+  // This issues the loads and does not wait. A bias is [expert][output], by any strides, since
+  // gates and ups may alternate.
+  static __device__ Biases fetch_biases(const Worker& worker, const Item& item,
+                                        const NBlock& n_block, u32 first_m) {
+    Biases biases{};
+    if constexpr (Op::kHasBiases) {
 #pragma unroll
-        for (int i = 0; i < 2 * kLaneRows; ++i) {
-          const u32 m = kIsTransposed<typename Op::Format> ? worker.lane % 4 * 2 + i
-                                                           : worker.lane / 4 + i / 2 * 8;
-          if (m - first >= count) continue;
-#pragma unroll
-          for (int j = 0; j < Stage::kTiles; ++j) acc.c[t + j][i] = c[j][i];
-        }
-      });
-    } while (starts);
+      for (int i = 0; i < 2 * kLaneRows; ++i) {
+        const u32 m = min(first_m + worker.warp + i / 2 * kWorkerWarps, item.num_choices - 1);
+        const u32 output = min(n_block.output(worker.lane + i % 2 * 32), item.end - 1);
+        const int id = n_block.is_up(i % 2 * 32) ? Op::up_bias : Op::bias;
+        const Half* row = worker.operand(id, worker.choices()[m].expert);
+        biases.at[i / 2][i % 2] = ptx::load(row + output * worker.stride(id, 1));
+      }
+    }
+    return biases;
   }
 
-  // A bias is [expert][output], by any strides, since gates and ups may alternate.
-  static __device__ float load_bias(const Worker& worker, int id, u32 expert, u32 output) {
-    return ptx::widen(ptx::load(worker.operand(id, expert) + output * worker.stride(id, 1)));
+  // In the down GEMM another warp sums a choice's partials, so its bias joins the first of them.
+  static __device__ void add_to_partials(Worker& worker, const Biases& biases) {
+    auto& first = worker.scratch<SplitKPartials>().values[0];
+#pragma unroll
+    for (int i = 0; i < 2 * kLaneRows; ++i)
+      first[worker.warp + i / 2 * kWorkerWarps][worker.lane + i % 2 * 32] +=
+          ptx::widen(biases.at[i / 2][i % 2]);
+    worker.sync();
   }
 
   // These are the two factors of a SwiGLU. The clamps keep a NaN, which fminf would hide.
@@ -147,7 +138,8 @@ struct Experts {
   }
 
   // The gate-up GEMM's epilogue applies the norm's scale and the gate, and stores the result.
-  static __device__ void write_gated(Worker& worker, const Item& item, u32 first_m) {
+  static __device__ void write_gated(Worker& worker, const Item& item, u32 first_m,
+                                     const Biases& biases) {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       const u32 m = worker.warp + kWorkerWarps * i;
@@ -157,10 +149,7 @@ struct Experts {
       const float scale = norm_scale(Fragments<Op>{worker}, m);
       const auto projection = [&](u32 half) {
         const float product = reduce_split_k(worker, m, worker.lane + 32 * half) * scale;
-        if constexpr (Op::kHasBiases)
-          return product + load_bias(worker, half ? Op::up_bias : Op::bias, choice.expert, output);
-        else
-          return product;
+        return Op::kHasBiases ? product + ptx::widen(biases.at[i][half]) : product;
       };
       const float gate = gate_factor(projection(0));
       const float y = gate * up_factor(projection(1));
@@ -189,64 +178,36 @@ struct Experts {
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
           if (32 * j >= item.end - item.begin) continue;
-          float y = reduce_split_k(worker, m, worker.lane + 32 * j);
-          if constexpr (Op::kHasBiases) {
-            const u32 output = min(item.begin + worker.lane + 32 * j, item.end - 1);
-            y += load_bias(worker, Op::bias, worker.choices()[first_m + m].expert, output);
-          }
+          const float y = reduce_split_k(worker, m, worker.lane + 32 * j);
           outputs[i][j] = fmaf(weight, y, outputs[i][j]);
         }
       }
     }
   }
 
-  static __device__ void run_item(Worker& worker, const Item& item, DownOutputs& outputs) {
+  static __device__ void run_item(Worker& worker, const Item& item, ItemGemm<Op>& gemm,
+                                  DownOutputs& outputs) {
     const NBlock n_block{item.begin, item.end, is_gate_up(worker)};
-    // A list needs a second m-block only if it has a single expert.
-    const u32 padded_m = kRowLimit > BLOCK_M && item.num_choices > BLOCK_M ? kMaxRows : BLOCK_M;
-    // Two m-blocks trade places after each use, so that they share one copy of the code.
+    gemm.begin(item);
+    Biases biases = gemm.kFetchesAhead ? fetch_biases(worker, item, n_block, 0) : Biases{};
     Accumulators acc;
     Accumulators other_acc;
-
-    // Main loop: it runs over K, and over the m-blocks within that. Each starts from the same
-    // stage. With one m-block, there are registers to fetch the next k-block's input ahead.
-    constexpr bool kFetchesAhead = kRowLimit <= BLOCK_M;
-    ChoiceFragments<Op> input{{worker}, item.num_choices};
-    if (kFetchesAhead) input.fetch(0, 0);
-#pragma unroll 1
-    for (u32 k_block = 0; k_block < input.num_k_blocks; ++k_block) {
-      const auto first_stage = worker.ring;
-#pragma unroll 1
-      for (u32 first_m = 0; first_m < padded_m; first_m += BLOCK_M) {
-        // Wait for the activations, and make the A operands.
-        if (!kFetchesAhead) {
-          input.clear();
-          input.fetch(k_block, first_m);
-        }
-        input.await(k_block, first_m);
-        const MmaOperands<Op> operands(input, /*needs_squares=*/true);
-        if (kFetchesAhead && k_block + 1 < input.num_k_blocks) input.fetch(k_block + 1, 0);
-
-        // Multiply by the weights.
-        worker.ring = first_stage;
-        const bool is_last_m_block = first_m + BLOCK_M == padded_m;
-        multiply_k_block(worker, item, n_block, operands, input.vectors_in(k_block),
-                         is_last_m_block, acc);
-        if (padded_m > BLOCK_M) swap(acc, other_acc);
-      }
-    }
+    gemm.multiply(item, n_block, acc, other_acc);
 
     // Epilogue: it takes one m-block at a time.
 #pragma unroll 1
-    for (u32 first_m = 0; first_m < padded_m; first_m += BLOCK_M) {
+    for (u32 first_m = 0; first_m < gemm.padded_m(item); first_m += BLOCK_M) {
       if (first_m) acc = other_acc;
+      if (!gemm.kFetchesAhead) biases = fetch_biases(worker, item, n_block, first_m);
       worker.sync();  // The old partials have been read.
       store_partials<typename Op::Format>(worker, first_m, item.num_choices, acc);
       worker.sync();  // Every warp's partials are stored.
-      if (n_block.is_gated)
-        write_gated(worker, item, first_m);
-      else
+      if (n_block.is_gated) {
+        write_gated(worker, item, first_m, biases);
+      } else {
+        if constexpr (Op::kHasBiases) add_to_partials(worker, biases);
         add_weighted(worker, item, first_m, outputs);
+      }
       __syncwarp();
     }
   }
@@ -287,7 +248,8 @@ struct Experts {
     worker.await_inputs();
     if (!is_gate_up(worker)) init_outputs(worker, outputs);
     worker.await_first_item();
-    worker.for_each_item([&](const Item& item) { run_item(worker, item, outputs); });
+    ItemGemm<Op> gemm{worker};
+    worker.for_each_item([&](const Item& item) { run_item(worker, item, gemm, outputs); });
     if (!is_gate_up(worker)) {
       for_each_output(worker, outputs, [&](u32 row, u32 column, float sum) {
         store_sum<Op>(worker, row, column, sum);
