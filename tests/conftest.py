@@ -75,6 +75,7 @@ def pytest_collection(session):
             from cubins import take_turns_to_build
 
             take_turns_to_build()
+            skip_tritons_autotuning()
         collected = yield
         if pid := session.config.option.after:
             import_module("vllm.entrypoints.llm")  # This is the slowest import that is left.
@@ -82,6 +83,14 @@ def pytest_collection(session):
                 psutil.Process(pid).wait()
     heap.freeze()
     return collected
+
+
+def skip_tritons_autotuning():
+    """Stock would compile about 90 kernels for each shape of a gated delta net, and keep six."""
+    from triton.runtime.autotuner import Autotuner
+
+    prune = Autotuner.prune_configs
+    Autotuner.prune_configs = lambda self, arguments: prune(self, arguments)[:1]
 
 
 def pytest_itemcollected(item):
