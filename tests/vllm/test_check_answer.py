@@ -121,8 +121,9 @@ def test_cautions_and_gains_follow_the_deployment(answer, path):
     assert (plain["cautions"], plain["drafter_to_try"]) == ([], "ngram")
     needed = plain["memory"]["weight_bytes"] + 100 * TOKEN_BYTES
     gpu = GPU._replace(name="H100 NVL", peak_bytes_per_second=1e9, memory_bytes=needed)
-    slow = answer(path, "--enable-lora", "--max-model-len", "100", gpu=gpu)
-    fp8 = answer(path, "--quantization", "fp8", "--max-model-len", "100", gpu=gpu)
+    flags = "--max-model-len", "100", "--gpu-memory-utilization", "1"  # Its default has varied.
+    slow = answer(path, "--enable-lora", *flags, gpu=gpu)
+    fp8 = answer(path, "--quantization", "fp8", *flags, gpu=gpu)
     saved = slow["floor_ms"] - fp8["floor_ms"]
     assert saved < slow["fp8_floor_ms_saved"] < saved * 1.03  # It leaves out a scale for each row.
     assert fp8["fp8_floor_ms_saved"] is None and "FP8 --quantization fp8 would" in slow["text"]

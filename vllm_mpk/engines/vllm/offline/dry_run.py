@@ -113,8 +113,18 @@ def architecture_cause(arguments: Sequence[str]) -> str | None:
 
     It may raise anything, since the causes that led here include vLLM's own release.
     """
+    given = serve_config(arguments)
     try:
-        config = bare_config(serve_config(arguments))
+        return _cause_in(bare_config(given))
+    except ValueError:
+        # This release's own class rejects the model. Later ones would build transformers' class.
+        if cause := _cause_in(bare_config(given, model_impl="transformers")):
+            return cause
+        raise
+
+
+def _cause_in(config: Any) -> str | None:
+    try:
         ((traced,),) = trace_on_meta(config)
         _compiled(traced.step, config, KNOWN["h100"])
     except UnsupportedError as cause:

@@ -61,11 +61,11 @@ def serve_config(arguments: Sequence[str]) -> Any:
     return config
 
 
-def bare_config(config: Any) -> Any:
+def bare_config(config: Any, **changes: Any) -> Any:
     """Returns the configuration of the same model in bfloat16, with no other setting."""
     model = config.model_config
     engine = AsyncEngineArgs(model.model, dtype="bfloat16", enforce_eager=True)
-    vars(engine).update({name: getattr(model, name) for name in _FINDING_A_MODEL})
+    vars(engine).update({name: getattr(model, name) for name in _FINDING_A_MODEL}, **changes)
     engine.compilation_config.custom_ops = ["none"]
     bare = engine.create_engine_config()
     bare.quant_config = bare.model_config.quantization = None
