@@ -31,7 +31,7 @@ from vllm_mpk.runtime.peers import Peers
 from vllm_mpk.runtime.reference import ReferenceExecutor
 from vllm_mpk.runtime.state import LayerState, require_fitting
 from vllm_mpk.runtime.tunings import load_tuning
-from vllm_mpk.targets import target_for
+from vllm_mpk.targets import target_of
 from vllm_mpk.targets.gpus import Gpu
 
 REFERENCE_SMS = 8  # These are enough for a real task graph, and few enough for Python to run.
@@ -74,14 +74,15 @@ class Decoder:
         require_dtype(graph.dtype, device.type)
         self.graph, self.tuning = graph, tuning or load_tuning(graph)
         self.executors: list[Executor]
-        if device.type == "cuda":
-            gpu = Gpu.of(torch.cuda.get_device_properties(device))
-            target = target_for(gpu.name, gpu.capability)
+        target = target_of(gpu := Gpu.at(device))
+        if gpu:
             programs = compile_programs(graph, sms or gpu.sms - spare_sms, self.tuning, target)
             self.backend, cubins = "cuda", build_all(programs)
             self.executors = list(map(partial(CudaExecutor, device=device), programs, cubins))
         else:
-            programs = compile_programs(graph, sms or REFERENCE_SMS - spare_sms, self.tuning)
+            programs = compile_programs(
+                graph, sms or REFERENCE_SMS - spare_sms, self.tuning, target
+            )
             self.backend, cubins = "reference", []
             self.executors = list(map(ReferenceExecutor, programs))
         self.kernels = count_kernels(cubins)

@@ -1,19 +1,19 @@
 """Describes the GPUs that a kernel can be built for. Nothing here needs a GPU, or imports torch."""
 
-from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.targets.target import MmaShape, Target
+from dataclasses import replace
 
-# Hopper needs the "a" of its architecture for setmaxnreg, without which the workers spill.
+from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.targets.gpus import Gpu, pretended_gpu
+from vllm_mpk.targets.target import Target
+
+# An "a" architecture has setmaxnreg, which moves the helper warps' spare registers to the workers.
 SM90 = Target(
     capability=(9, 0),
     architecture="sm_90a",
     shared_bytes=227 * 1024,
-    has_tma=True,
-    mma=MmaShape(m=16, n=8, k=16),
-    block_n=64,
-    # An even share, 168, would leave the workers on the edge of spilling.
     worker_registers=216,
     helper_registers=72,
+    max_rows=32,
 )
 
 TARGETS = (SM90,)
@@ -24,9 +24,13 @@ def target_for(name: str, capability: tuple[int, int]) -> Target:
     for target in TARGETS:
         if target.capability == capability:
             return target
-    known = " or ".join(_sm(target.capability) for target in TARGETS)
-    raise UnsupportedError(f"the GPU, {name}, is {_sm(capability)}, and the kernel needs {known}")
+    found, known = "sm_{}{}".format(*capability), ", ".join(target.name for target in TARGETS)
+    raise UnsupportedError(f"the GPU, {name}, is {found}, and the kernel needs one of {known}")
 
 
-def _sm(capability: tuple[int, int]) -> str:
-    return "sm_{}{}".format(*capability)
+def target_of(gpu: Gpu | None) -> Target:
+    """Without a GPU, programs are compiled as for Hopper or for the pretended card."""
+    if not (gpu := gpu or pretended_gpu()):
+        return SM90
+    target = target_for(gpu.name, gpu.capability)
+    return replace(target, architecture=SM90.architecture) if gpu.is_pretended else target

@@ -1,9 +1,13 @@
 """What the compiler needs to know of a card, whether or not one is here."""
 
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
+from vllm_mpk.errors import UnsupportedError
+
+PRETEND = "MPK_PRETEND_GPU"  # It names the known card whose code Hopper or the emulator runs.
 STREAMED_SHARE = 3.23 / 3.352  # An H100 was measured to stream this share of its peak rate.
 
 
@@ -13,6 +17,7 @@ class Gpu(NamedTuple):
     sms: int
     peak_bytes_per_second: float
     memory_bytes: int
+    is_pretended: bool = False  # It is a Hopper GPU that runs the code for this capability.
 
     @staticmethod
     def of(properties: Any) -> "Gpu":
@@ -20,7 +25,8 @@ class Gpu(NamedTuple):
         peak = 2e3 * properties.memory_clock_rate * properties.memory_bus_width / 8
         capability = properties.major, properties.minor
         sms = properties.multi_processor_count
-        return Gpu(properties.name, capability, sms, peak, properties.total_memory)
+        gpu = Gpu(properties.name, capability, sms, peak, properties.total_memory)
+        return gpu.pretending(card) if (card := pretended_gpu()) else gpu
 
     @staticmethod
     def at(device: Any) -> "Gpu | None":
@@ -28,6 +34,13 @@ class Gpu(NamedTuple):
         import torch
 
         return Gpu.of(torch.cuda.get_device_properties(device)) if device.type == "cuda" else None
+
+    def pretending(self, card: "Gpu") -> "Gpu":
+        """The result has a name of its own, so it shares no tuning or timing with either GPU."""
+        if self.capability != (9, 0):
+            raise UnsupportedError(f"{PRETEND} needs an sm_90 GPU, which the {self.name} is not")
+        name, sms = f"{self.name} as {card.name}", min(self.sms, card.sms)
+        return self._replace(name=name, capability=card.capability, sms=sms, is_pretended=True)
 
     def floor_ms(self, bytes_read: int) -> float:
         return 1e3 * bytes_read / (STREAMED_SHARE * self.peak_bytes_per_second)
@@ -42,6 +55,14 @@ KNOWN = {  # The figures are from NVIDIA's data sheets. A driver offers a little
     "l40s": Gpu("NVIDIA L40S", (8, 9), 142, 0.864e12, 48 << 30),
     "b200": Gpu("NVIDIA B200", (10, 0), 148, 8.0e12, 180 << 30),
 }
+
+
+def pretended_gpu() -> Gpu | None:
+    if not (name := os.environ.get(PRETEND)):
+        return None
+    if name.lower() not in KNOWN:
+        raise ValueError(f"{PRETEND} is {name!r}, not one of {', '.join(KNOWN)}")
+    return KNOWN[name.lower()]
 
 
 def find_gpu() -> Gpu | None:

@@ -26,6 +26,9 @@ class MmaShape(NamedTuple):
     k: int
 
 
+MMA_SYNC = MmaShape(m=16, n=8, k=16)
+
+
 @dataclass(frozen=True)
 class Target:
     """One generation of GPUs. Its cards may differ in their SMs and bandwidth (see gpus.py)."""
@@ -33,11 +36,24 @@ class Target:
     capability: tuple[int, int]
     architecture: str  # NVRTC compiles for this.
     shared_bytes: int  # One CTA may use this much shared memory.
-    has_tma: bool  # It has cp.async.bulk, with which the loader fills the ring.
-    mma: MmaShape  # This is the shape of the mma.sync that GEMMs and attention use.
-    block_n: int  # A GEMM keeps accumulators for this many weight rows at once.
     worker_registers: int  # Each thread of a worker warp has this many.
     helper_registers: int  # Each thread of the other warps has this many.
+    max_rows: int  # No kernel takes more rows.
+    mma: MmaShape = MMA_SYNC  # GEMMs and attention use this shape.
+    block_n: int = 64  # A GEMM keeps accumulators for this many weight rows at once.
+
+    @property
+    def name(self) -> str:
+        return "sm_{}{}".format(*self.capability)
+
+    @property
+    def has_tma(self) -> bool:
+        """Without cp.async.bulk, the loader fills the ring by cp.async."""
+        return self.capability >= (9, 0)
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.capability == (9, 0)
 
     def max_ring_stages(self, stage_bytes: int = STAGE_BYTES) -> int:
         return (self.shared_bytes - SCRATCH_BYTES - QUEUE_BYTES) // stage_bytes
@@ -45,10 +61,12 @@ class Target:
     def defines(self, stage_bytes: int = STAGE_BYTES) -> dict[str, int]:
         """Returns the macros that the kernel's headers take their sizes from."""
         return {
+            "MPK_SM": 10 * self.capability[0] + self.capability[1],
             "MPK_SHARED_BYTES": self.shared_bytes,
             "MPK_STAGE_BYTES": stage_bytes,
             "MPK_SCRATCH_BYTES": SCRATCH_BYTES,
             "MPK_HAS_TMA": int(self.has_tma),
+            "MPK_HAS_WGMMA": int(self.has_wgmma),
             "MPK_MMA_M": self.mma.m,
             "MPK_MMA_N": self.mma.n,
             "MPK_MMA_K": self.mma.k,

@@ -88,7 +88,7 @@ def encode(
         hidden=hidden,
         residual=residual,
         named=dict(zip(graph.named, named, strict=True)),
-        max_rows=min(graph.max_rows, _C.MAX_ROWS),
+        max_rows=min(graph.max_rows, target.max_rows),
         max_queries=graph.max_queries,
         drafts=graph.drafts,
         dtype=graph.dtype,

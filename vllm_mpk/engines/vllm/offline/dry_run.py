@@ -24,7 +24,7 @@ from vllm_mpk.ir.packed import PACKED
 from vllm_mpk.runtime.packing import PackedWeights
 from vllm_mpk.runtime.tunings import load_tuning
 from vllm_mpk.serving.path_choice import REASONS
-from vllm_mpk.targets import target_for
+from vllm_mpk.targets import target_of
 from vllm_mpk.targets.gpus import KNOWN, Gpu
 
 _NEUTRAL_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
@@ -165,7 +165,7 @@ def _weight_bytes(graphs: list[Graph]) -> int:
 
 
 def _compiled(graph: Graph, config: Any, gpu: Gpu) -> list[Program]:
-    sms, target = gpu.sms - support.spare_sms(config), target_for(gpu.name, gpu.capability)
+    sms, target = gpu.sms - support.spare_sms(config), target_of(gpu)
     return compile_programs(graph, sms, load_tuning(graph, gpu), target)
 
 
