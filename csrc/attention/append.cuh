@@ -28,8 +28,8 @@ struct AppendAttention {
   struct Scratch {
     WarpSoftmaxes<Op, Op::kEpilogueQueries> softmaxes;
     typename Softmax::StoredQuery queries[kBlocks * MMA_N];
-    // Entry i is the key and value of the request's i-th row, padded as in a stage.
-    alignas(16) char new_kv[kMaxQueries][2 * Cache::kHeadBytes + 16];
+    // Entry i is the key and value of the i-th row that the cache lacks, padded as in a stage.
+    alignas(16) char new_kv[Op::kMaxQueries][2 * Cache::kHeadBytes + 16];
     float own_scores[kBlocks * MMA_N];
   };
 
@@ -38,7 +38,7 @@ struct AppendAttention {
     Scratch& scratch = worker.scratch<Scratch>();
     const Tile tile = worker.tile();
     const Siblings siblings = worker.shared.siblings[item.row];
-    const u32 first_row = item.row - siblings.earlier;
+    const u32 first_row = item.row - uncached_siblings<Op>(worker, item.row);
     const u32 end_row = item.row + (Op::kSeesLaterQueries ? 1 + siblings.later : size);
 #pragma unroll 1
     for (u32 row = first_row + worker.warp; row < end_row; row += kWorkerWarps) {
@@ -70,7 +70,7 @@ struct AppendAttention {
                                       const char* staged, Softmax (&softmaxes)[kBlocks],
                                       float key_scale) {
     const Scratch& scratch = worker.scratch<Scratch>();
-    const u32 cached = cached_length(worker, item.row);
+    const u32 cached = cached_length<Op>(worker, item.row);
     const u32 first_past = worker.shared.rows[item.row].past;
     // The last position stands in for those past the end, since no value may be NaN.
     const auto locate = [&](int t, u32 in_tile, u32 byte) {
@@ -97,7 +97,7 @@ struct AppendAttention {
   // Main loop: the warps take the slices round-robin. Positions that are all new have no stage.
   static __device__ void attend(Worker& worker, const Item& item, u32 size,
                                 Softmax (&softmaxes)[kBlocks], float key_scale) {
-    const u32 cached = cached_length(worker, item.row);
+    const u32 cached = cached_length<Op>(worker, item.row);
     const u32 slice = worker.warp % Cache::kSlices;
     u32 own = item.begin + worker.warp * kPositions;  // This warp's next slice starts here.
 #pragma unroll 1
@@ -126,7 +126,8 @@ struct AppendAttention {
     const u32 row = item.row + query / kHeads;
     const u32 head = worker.tile().begin + query % kHeads;
     if (head >= worker.tile().end) return;
-    const char* own_kv = scratch.new_kv[worker.shared.siblings[row].earlier];
+    const char* own_kv =
+        scratch.new_kv[Op::kFollowsStore ? row - item.row : worker.shared.siblings[row].earlier];
     const float score = item.split ? ptx::minus_infinity() : scratch.own_scores[query];
     const Head<Op> value =
         item.split ? Head<Op>{} : Cache::load_stored(own_kv + Cache::kHeadBytes, worker.lane);

@@ -50,9 +50,16 @@ class RowGroups {
   }
 };
 
-// The KV cache holds this many positions of the row's request.
-__device__ inline u32 cached_length(const Role& role, u32 row) {
-  return role.shared.rows[row].past - role.shared.siblings[row].earlier;
+// The KV cache lacks this many of the siblings that precede a group's first row.
+template <class Op>
+__device__ u32 uncached_siblings(const Role& role, u32 row) {
+  return Op::kFollowsStore ? 0 : role.shared.siblings[row].earlier;
+}
+
+// The group that begins at this row reads so many positions from the KV cache.
+template <class Op>
+__device__ u32 cached_length(const Role& role, u32 row) {
+  return role.shared.rows[row].past - uncached_siblings<Op>(role, row);
 }
 
 // A row sees no position from this one on. If it sees its later siblings, its own is before it.

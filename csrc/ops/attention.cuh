@@ -71,7 +71,7 @@ struct Attention {
   // The loader streams what the cache holds of each item. The prefetcher only counts those stages.
 
   static __device__ Item cached_part(const Role& role, Item item) {
-    if constexpr (kMaxQueries > 1) item.end = min(item.end, cached_length(role, item.row));
+    if constexpr (kMaxQueries > 1) item.end = min(item.end, cached_length<Op>(role, item.row));
     return item;
   }
 

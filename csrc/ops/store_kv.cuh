@@ -1,5 +1,6 @@
 // StoreKv appends each row's key and value to the paged KV cache, after the key's norm and RoPE. A
-// tile is one KV head, and a warp takes a row.
+// tile is one KV head, and a warp takes a row. Any output only carries a dependency, and is not
+// written.
 #pragma once
 
 #include "attention/kv_cache.cuh"
@@ -17,8 +18,11 @@ struct StoreKv : Body {
     Head<Op> norm{};
     if constexpr (Op::key_norm != kAbsent) norm = Head<Op>::load(worker.operand(Op::key_norm));
     worker.await_inputs();
+    const u32 part = Op::kPrecedesAttention ? worker.tile().part : 0;
+    const u32 parts = Op::kPrecedesAttention ? worker.tile().parts : 1;
 #pragma unroll 1
-    for (u32 row = worker.warp; row < worker.rows(); row += kWorkerWarps) {
+    for (u32 row = part * kWorkerWarps + worker.warp; row < worker.rows();
+         row += parts * kWorkerWarps) {
       // Wait for the row's key, value and angles.
       Head<Op> key;
       Head<Op> value;
@@ -42,6 +46,7 @@ struct StoreKv : Body {
 
       // Write the cache, unless the row is idle.
       key = Cache::as_stored(key.with_norm_and_rope(norm, cos_sin), scales.key);
+      if constexpr (Op::kNormsValues) value = value.normalized_and_rounded(Op::kValueEpsilon);
       value = Cache::as_stored(value, scales.value);
       const i64 slot = worker.shared.rows[row].slot;
       if (slot >= 0) Cache::append(worker, row, slot, key, value);

@@ -29,7 +29,8 @@ struct Ranges {
 };
 
 // The loader runs as far ahead as the ring allows, across tasks and iterations. It never waits for
-// a task's dependencies, so it may read only what no task of this iteration writes.
+// a task's dependencies, so it may read only what no task of this iteration writes. The one
+// exception is in ops/prefill_attention.cuh.
 struct Loader : Role {
   // Three stages in flight keep memory busy. A fourth only queues up ahead of the workers' reads,
   // which costs an H200 up to 8%.

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cubins import decoder_on_demand
 from models import GEMMA4_EDGE, SPLIT_FROM, error_ratio, make_gemma4, make_model, make_other
-from rig import Rig, inputs_for
+from rig import Rig
 from speculating import seeing_later_queries
+from verifier import Verifier
 
 from vllm_mpk import UnsupportedError
 from vllm_mpk.frontend.trace import trace
@@ -16,53 +16,8 @@ from vllm_mpk.frontend.transformers import copy_to_trace, trace_causal_lm
 from vllm_mpk.ir.graph import Rank
 from vllm_mpk.ir.int4 import Machete
 from vllm_mpk.measure.quantizing import quantize
-from vllm_mpk.runtime.decoder import Decoder, LayerCache
+from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.runtime.packing import PackedWeights
-
-
-class Verifier:
-    """Feeds a rig's requests several of their tokens in one step, over a copy of its cache."""
-
-    def __init__(self, rig, max_queries, graph=None, sms=None):
-        self.rig = rig
-        graph = replace(graph or rig.decoder.graph, max_queries=max_queries)
-        self.decoder = decoder_on_demand(graph, sms)
-
-    def start(self, pasts, counts, **options):
-        rig = self.rig.start(pasts, max(counts), **options)
-        self.pasts, self.counts, self.cache = pasts, counts, rig.cache.clone()
-        runs = zip(rig.tokens, pasts, counts, strict=True)
-        tokens = [x[past : past + count] for x, past, count in runs]
-        self.inputs = inputs_for(tokens, pasts, rig.inputs.block_table, rig.block_size)
-        caches = {str(i): LayerCache(*layer.chunk(2, -1)) for i, layer in enumerate(self.cache)}
-        self.decoder.bind(caches, self.inputs)
-        return self
-
-    def step(self, requests=None):
-        longest = int(self.inputs.lengths.max())
-        return self.decoder.step(sum(self.counts), longest, requests or len(self.counts))
-
-    def rows_of(self, by_request):
-        runs = zip(by_request, self.pasts, self.counts, strict=True)
-        return torch.cat([x[past : past + count] for x, past, count in runs])
-
-    def require_match(self, pasts, counts, **options):
-        """The kernel must also give the logits and the KV of one-token steps, bit for bit."""
-        logits, rig = self.start(pasts, counts, **options).step().logits, self.rig
-        exact, stock = (self.rows_of(x.logits for x in runs) for runs in (rig.exact, rig.stock))
-        if not rig.decoder.graph.mixtures:  # Rounding may choose other experts.
-            assert error_ratio(logits, exact, None if rig.is_exact else stock) <= 1
-        tolerance = {"rtol": 0, "atol": 2e-4 if rig.is_exact else 0}
-        for nth in range(max(counts)):
-            rig.advance(min(nth, 1))
-            is_live = torch.tensor(counts, device=rig.device) > nth
-            rig.inputs.slots[~is_live] = -1
-            rows = self.inputs.query_starts[:-1][is_live].long() + nth
-            torch.testing.assert_close(logits[rows], rig.step().logits[is_live], **tolerance)
-        ours, theirs = self.cache[:, 1:].float(), rig.cache[:, 1:].float()
-        if rig.is_exact and rig.kv_scales is not None:
-            tolerance["rtol"] = 1 / 8  # Float32's noise may round a value to the next FP8 one.
-        torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerance)
 
 
 def test_4_bit_and_packed_weights_verify_drafts(device):

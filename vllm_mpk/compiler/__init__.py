@@ -8,6 +8,7 @@ The passes hand each other the types of tasks.py, and tuning.py holds their free
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from vllm_mpk.compiler.passes.buffers import allocate
 from vllm_mpk.compiler.passes.encoding import encode
@@ -16,6 +17,7 @@ from vllm_mpk.compiler.passes.expert_prefetch import prefetch_experts
 from vllm_mpk.compiler.passes.fusion import fuse
 from vllm_mpk.compiler.passes.placement import place
 from vllm_mpk.compiler.passes.polling import find_arena, reset_sentinels
+from vllm_mpk.compiler.passes.prefill import store_before_attending
 from vllm_mpk.compiler.passes.residuals import carry_remainders
 from vllm_mpk.compiler.passes.sampler import add_sampler
 from vllm_mpk.compiler.passes.splitting import split_attention
@@ -47,6 +49,8 @@ def compile_program(
     operators = add_sampler(carry_remainders(fuse(graph, tuning, target)), graph, sms)
     if tuning.polled:  # A counted event would delay a guess until the router's real choice.
         operators = prefetch_experts(operators)
+    if graph.prefills:
+        operators = store_before_attending(operators)
     if split:
         operators = split_attention(operators, sms, tuning)
     arena = find_arena(operators, graph, tuning.polled)
@@ -65,4 +69,6 @@ def compile_programs(
 ) -> list[Program]:
     """Returns the program for short contexts, and then any for long contexts."""
     forms = (False, True) if graph.max_context > tuning.split_from else (False,)
+    if graph.prefills:  # Such steps are few, so they get the fewest kernels and the least memory.
+        forms, tuning = forms[-1:], replace(tuning, polled=False)
     return [compile_program(graph, sms, split, tuning, target) for split in forms]

@@ -34,6 +34,7 @@ class Program:
     max_rows: int
     max_queries: int
     drafts: int
+    prefills: bool
     dtype: torch.dtype
     tuning: Tuning
     target: Target

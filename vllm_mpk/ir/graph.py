@@ -167,6 +167,7 @@ class Graph:
     named: Mapping[str, Columns] = field(default_factory=dict)
     max_queries: int = 1  # A request brings at most this many tokens to a step.
     drafts: int = 0  # Unless this is 0, the graph is a whole round of speculation.
+    prefills: bool = False  # Its steps may have prompt tokens (see `for_prefill`).
     adjusts_logits: bool = False  # Its bursts can apply penalties, logit_bias and min_tokens.
     # No step has more rows or a longer context than these, so no kernel is built for one.
     max_rows: int = sys.maxsize
@@ -191,6 +192,22 @@ class Graph:
 
         added = {x: (add(x, "key", k), add(x, "value", v)) for x, (k, v) in scales.items()}
         return replace(self, weights=weights, kv_scales=added)
+
+    def for_prefill(self, max_rows: int) -> "Graph":
+        """Returns the graph for steps in which a request may have any number of the rows.
+
+        It ends at the hidden states, since only each request's last row needs the head.
+        """
+        if self.states:
+            raise UnsupportedError("the model has recurrent state")
+        return replace(
+            self,
+            logits=replace(self.hidden, size=0),
+            max_rows=max_rows,
+            max_queries=max_rows,
+            prefills=True,
+            adjusts_logits=False,
+        )
 
     def map_nodes(self, change: Callable[[Node], Node]) -> "Graph":
         """Returns a graph in which every use of a node is of the one that `change` makes of it."""

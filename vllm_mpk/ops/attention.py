@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -157,7 +157,7 @@ def _lower(node: Attend, context: Context) -> Operator:
         is_interleaved=is_interleaved,
         position_beta=position_beta,
         position_period=position_period,
-        max_queries=context.graph.max_queries,
+        max_queries=1 if context.graph.prefills else context.graph.max_queries,
         sees_later_queries=spec.sees_later_queries,
         has_sinks=node.sinks is not None,
         appends=node.appends,
@@ -209,6 +209,7 @@ class Attention(SplitBody):
     value_epsilon: float = 0.0
     has_own_block_size: bool = False  # Its table then has a third axis, with that stride.
 
+    follows_store: ClassVar[bool] = False  # The cache already holds the step's keys and values.
     polls = pooled = True
     strided = ("key_scale", "value_scale", "block_table", "sinks")
     weight_dtypes = MappingProxyType({"key_scale": torch.float32, "value_scale": torch.float32})
@@ -232,7 +233,7 @@ class Attention(SplitBody):
         )
 
     def constants(self) -> dict[str, float]:
-        derived = ("tile_heads", "group_rows", "epilogue_queries")
+        derived = ("tile_heads", "group_rows", "epilogue_queries", "follows_store")
         return {**super().constants(), **{name: getattr(self, name) for name in derived}}
 
     @property
@@ -303,10 +304,14 @@ class Attention(SplitBody):
             if self.max_splits > 1:
                 result[:, self.head_size] = log_sum / math.log(2)
 
+    def cached_length(self, row: Row) -> int:
+        """The row reads so many positions from the cache, and the rest from the activations."""
+        return row.past - row.earlier
+
     def _attend(
         self, tile: Tile, index: int, row: Row, seen: list[int], tensors: Tensors
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        kv_head, cached = tile.begin // self.group_size, row.past - row.earlier
+        kv_head, cached = tile.begin // self.group_size, self.cached_length(row)
         query = self._heads("query", index, tensors)[tile.begin : tile.end]
         if self.position_beta:
             query = query * position_scale(row.position, self.position_beta, self.position_period)

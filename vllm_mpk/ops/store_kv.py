@@ -1,6 +1,7 @@
 """Writes keys and values to a layer's KV cache, and attends to nothing.
 
-A DFlash drafter makes its context in this way, from the target's hidden states.
+A DFlash drafter makes its context in this way, from the target's hidden states. A step with prompt
+tokens stores them before it attends.
 """
 
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 
+from vllm_mpk import _C
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.builder import Builder
 from vllm_mpk.ir.graph import Columns, Node
@@ -82,23 +84,31 @@ class StoreKv(Body):
     """Stores the same bits as the attention `like` would. A tile is one KV head."""
 
     like: Attention
+    # Attention then waits for its output, and a tile's parts share the rows to shorten that wait.
+    precedes_attention: bool = False
 
-    operands = (
-        *("key", "value", "key_norm", "rotary"),
-        *("key_cache", "value_cache", "key_scale", "value_scale", "block_table"),
-    )
-    polls = True
+    polls = has_parts = True
     strided = Attention.strided
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return (
+            *("key", "value", "key_norm", "rotary"),
+            *("key_cache", "value_cache", "key_scale", "value_scale", "block_table"),
+            *(("output",) if self.precedes_attention else ()),
+        )
 
     @property
     def weight_dtypes(self) -> Mapping[str, torch.dtype]:
         return self.like.weight_dtypes
 
     def constants(self) -> dict[str, float]:
-        return self.like.constants()
+        return {**self.like.constants(), "precedes_attention": self.precedes_attention}
 
     def tiles(self, sms: int) -> list[Tile]:
-        return [Tile(head, head + 1) for head in range(self.like.heads)]
+        heads = self.like.heads
+        parts = max(1, sms // heads) if self.precedes_attention else 1
+        return [Tile(head, head + 1, part, parts) for part in range(parts) for head in range(heads)]
 
     def reads(self, tile: Tile) -> Regions:
         return self.like.reads(tile)
@@ -108,5 +118,5 @@ class StoreKv(Body):
 
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
         for index, row in enumerate(rows):
-            if row.slot >= 0:
+            if row.slot >= 0 and index // _C.WORKER_WARPS % tile.parts == tile.part:
                 self.like.append(tile.begin, index, row, tensors)

@@ -13,7 +13,7 @@ from vllm_mpk.compiler.inspection import operator_bodies
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.runtime.build import ENTRY, ROW_LIMITS, Cubin, KernelKind, build, row_limits
+from vllm_mpk.runtime.build import ENTRY, Cubin, KernelKind, build, row_limits
 from vllm_mpk.runtime.driver import Kernel
 from vllm_mpk.runtime.executor import (
     Burst,
@@ -31,10 +31,6 @@ PROBE_ENTRY = "probe_peers"  # A rank's cubins hold this kernel too.
 TIMED_EVERY = 8  # Only one burst in this many is timed, since that costs a few microseconds.
 TRACED_STEPS = 20  # The last is kept, when caches and clocks have settled.
 _SETTINGS = list(Sampling._fields[:-1])  # The adjustment comes last, and has a struct of its own.
-
-
-def _row_limit(rows: int) -> int:
-    return next(limit for limit in ROW_LIMITS if rows <= limit)
 
 
 class CudaExecutor(Executor):
@@ -130,7 +126,7 @@ class CudaExecutor(Executor):
         if self._peers:
             self._pass_timeout(self._peers)
         adjustments = {row: x.adjustment for row, x in enumerate(samplings) if x.adjustment}
-        kernel = self._kernels[KernelKind(_row_limit(rows), adjusts=bool(adjustments))]
+        kernel = self._kernels[KernelKind(self._row_limit(rows), adjusts=bool(adjustments))]
         if burst is None:
             return kernel.launch(self._sms, _C.BLOCK_THREADS)
         step["sampled"], step["counts"] = burst.tokens.data_ptr(), burst.counts.data_ptr()
@@ -174,7 +170,7 @@ class CudaExecutor(Executor):
 
     def trace(self, rows: int) -> NDArray[np.void]:
         """Runs a step on the traced kernel, and returns a span for each task and worker warp."""
-        if (limit := _row_limit(rows)) not in self._traced_kernels:
+        if (limit := self._row_limit(rows)) not in self._traced_kernels:
             self._traced_kernels[limit] = self._load(build(self.program, limit, traced=True), ENTRY)
         kernel = self._traced_kernels[limit]
         spans = self._upload(np.zeros((self.program.count("tasks"), _C.WORKER_WARPS), _C.SPAN))
@@ -190,6 +186,9 @@ class CudaExecutor(Executor):
         super().forget()
         self.memory["claims"].zero_()
         self._bursts = self._timed_iterations = 0
+
+    def _row_limit(self, rows: int) -> int:
+        return next(limit for limit in self.row_limits if rows <= limit)
 
     def _load(self, cubin: Cubin, entry: str) -> Kernel:
         size = self.program.target.shared_bytes

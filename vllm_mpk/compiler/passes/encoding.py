@@ -91,6 +91,7 @@ def encode(
         max_rows=min(graph.max_rows, target.max_rows),
         max_queries=graph.max_queries,
         drafts=graph.drafts,
+        prefills=graph.prefills,
         dtype=graph.dtype,
         tuning=tuning,
         target=target,
