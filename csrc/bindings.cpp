@@ -22,6 +22,7 @@ PYBIND11_MODULE(_C, module) {
   PYBIND11_NUMPY_DTYPE(Adjustment, table_row, repetition, frequency, presence, biases, stops,
                        min_length);
   PYBIND11_NUMPY_DTYPE(Adjustments, rows, by_row);
+  PYBIND11_NUMPY_DTYPE(Adapters, count, active, by_row);
   PYBIND11_NUMPY_DTYPE(Step, token_ids, positions, lengths, slots, block_table, block_table_stride,
                        sampled, counts, block_size, rows, burst, sampling);
   PYBIND11_NUMPY_DTYPE(Speculation, query_starts, requests, is_synthetic, acceptance, history_rows,
@@ -32,7 +33,7 @@ PYBIND11_MODULE(_C, module) {
   PYBIND11_NUMPY_DTYPE(Peers, offsets, arrivals, probes, rank, timeout_ticks);
   PYBIND11_NUMPY_DTYPE(Launch, tasks, queue_starts, signals, bindings, counters, epochs, pools,
                        claims, fault, end_event, end_count, counted_events, zero, step, spans,
-                       peers, speculation, adjustments);
+                       peers, speculation, adjustments, adapters);
 
   module.attr("HEADER") = py::dtype::of<Header>();
   module.attr("BUFFER") = py::dtype::of<Buffer>();
@@ -49,6 +50,8 @@ PYBIND11_MODULE(_C, module) {
   module.attr("MAX_BURST") = kMaxBurst;
   module.attr("MAX_STOPS") = kMaxStops;
   module.attr("MAX_RANKS") = kMaxRanks;
+  module.attr("MAX_ADAPTED_ROWS") = kMaxAdaptedRows;
+  module.attr("NO_ADAPTER") = kNoAdapter;
   module.attr("SENTINEL") = kSentinel;
   module.attr("COUNTER_STRIDE") = kCounterStride;
   module.attr("TICK_NANOSECONDS") = kTickNanoseconds;

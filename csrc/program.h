@@ -32,6 +32,8 @@ constexpr int kMaxSpeculating = kMaxRows / 2;  // A request with a draft has at 
 constexpr int kMaxBurst = 16;
 constexpr int kMaxStops = 9;
 constexpr int kMaxRanks = 8;
+constexpr int kMaxAdaptedRows = 32;  // A step with LoRA adapters has no more.
+constexpr u16 kNoAdapter = 0xffff;
 constexpr u16 kSentinel = 0xffff;   // It fills polled buffers between iterations.
 constexpr int kCounterStride = 32;  // Each counter has a cache line, so polls do not collide.
 
@@ -110,6 +112,13 @@ struct Adjustments {
   Adjustment by_row[kMaxRows];
 };
 
+// An adapter is known by its slot in the engine's memory (see ops/lora.cuh).
+struct Adapters {
+  u32 count;
+  u16 active[kMaxAdaptedRows];  // The first `count` are the adapters that some row has.
+  u16 by_row[kMaxAdaptedRows];  // A row without one has kNoAdapter.
+};
+
 // The engine describes one decode step with this. A row whose slot is negative is padding. Lengths
 // and the block table are by request, and the rest is by row.
 struct Step {
@@ -185,6 +194,7 @@ struct Launch {
   Peers peers;
   Speculation speculation;
   Adjustments adjustments;
+  Adapters adapters;
 };
 static_assert(sizeof(Launch) <= 4096, "a kernel's parameters hold no more");
 

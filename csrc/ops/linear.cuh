@@ -14,7 +14,13 @@
 
 namespace mpk {
 
-template <class Op>
+// An update changes the product's outputs [i][j] in the epilogue. lora.cuh has the only real one.
+struct NoUpdate {
+  __device__ NoUpdate(const Worker&, const NBlock&, u32 /*first_row*/) {}
+  __device__ float added_to(float y, int /*i*/, int /*j*/) const { return y; }
+};
+
+template <class Op, class Update = NoUpdate>
 struct Linear : Body {
   using Stage = typename Op::Format::Stage;
 
@@ -107,7 +113,7 @@ struct Linear : Body {
 
   static __device__ void write_outputs(Worker& worker, const NBlock& n_block,
                                        const BatchFragments<Op>& input, u32 first_row,
-                                       const Addends& addends) {
+                                       const Addends& addends, const Update& update) {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       const u32 m = worker.warp + kWorkerWarps * i;
@@ -117,9 +123,10 @@ struct Linear : Body {
       const float scale = norm_scale(input, m);
       float y[2];
 #pragma unroll
-      for (int j = 0; j < 2; ++j)
-        y[j] =
-            reduce_split_k(worker, m, worker.lane + 32 * j) * scale + ptx::widen(addends.bias[j]);
+      for (int j = 0; j < 2; ++j) {
+        const float product = reduce_split_k(worker, m, worker.lane + 32 * j);
+        y[j] = update.added_to(product * scale + ptx::widen(addends.bias[j]), i, j);
+      }
       if (n_block.is_gated) y[0] = silu_or_gelu<Op>(worker, y[0]) * y[1];
 
       // Scale, cap, add the residual with its remainder, and store.
@@ -167,9 +174,10 @@ struct Linear : Body {
         }
         if (first_row || !is_first_n_block) worker.sync();  // The old partials have been read.
         store_partials<typename Op::Format>(worker, first_row, worker.rows(), acc, needs_squares);
+        const Update update(worker, n_block, first_row);
         await_addends(worker, n_block, first_row, addends);
         worker.sync();  // Every warp's partials are stored.
-        write_outputs(worker, n_block, gemm.input, first_row, addends);
+        write_outputs(worker, n_block, gemm.input, first_row, addends, update);
         __syncwarp();  // The lanes must leave the loop together (see Worker::for_each_index).
       }
     }

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from vllm_mpk.compiler.passes.adapters import apply_adapters
 from vllm_mpk.compiler.passes.buffers import allocate
 from vllm_mpk.compiler.passes.encoding import encode
 from vllm_mpk.compiler.passes.events import find_events
@@ -51,6 +52,8 @@ def compile_program(
         operators = prefetch_experts(operators)
     if graph.prefills:
         operators = store_before_attending(operators)
+    if graph.adapters:
+        operators = apply_adapters(operators, graph, sms, target)
     if split:
         operators = split_attention(operators, sms, tuning)
     arena = find_arena(operators, graph, tuning.polled)

@@ -29,6 +29,14 @@ class Weight:
         return self.name if part == "weight" else f"{self.name}:{part}"
 
 
+class AdaptedSlice(NamedTuple):
+    """The LoRA slots of a projection's outputs from `start` on, as many as `b` has rows."""
+
+    start: int
+    a: Weight  # [slots, rank, inputs]
+    b: Weight  # [outputs, slots, rank]
+
+
 class AttentionShape(NamedTuple):
     """What an engine needs to know of a layer that keeps a paged KV cache."""
 
@@ -163,6 +171,8 @@ class Graph:
     rank: Rank
     # A layer whose KV cache is FP8 has a scale for its keys and one for its values, by KV head.
     kv_scales: Mapping[str, tuple[Weight, Weight]] = field(default_factory=dict)
+    # The projections of these weights add each row's LoRA adapter (see ops/lora.py).
+    adapters: Mapping[str, tuple[AdaptedSlice, ...]] = field(default_factory=dict)
     # These are further results, such as the auxiliary hidden states that a drafter reads.
     named: Mapping[str, Columns] = field(default_factory=dict)
     max_queries: int = 1  # A request brings at most this many tokens to a step.
@@ -239,6 +249,10 @@ class Graph:
     @property
     def results(self) -> tuple[Columns, ...]:
         return self.logits, self.hidden, self.residual, *self.named.values()
+
+    @cached_property
+    def adapter_slots(self) -> int:
+        return next((first.a.size for first, *_ in self.adapters.values()), 0)
 
     @cached_property
     def attentions(self) -> list[AttentionShape]:

@@ -43,6 +43,7 @@ class Row(NamedTuple):
     earlier: int = 0  # Its siblings are the request's other rows, of which so many precede it.
     later: int = 0
     rounds: RequestRounds | None = None
+    adapter: int | None = None  # This is the slot of its LoRA adapter.
 
     def idle(self) -> "Row":
         return self._replace(token=0, position=0, past=0, slot=-1, earlier=0, later=0)
@@ -135,6 +136,8 @@ class Body(ABC):
 
     # The cost is known only at run time, so the operator gets every SM, after its neighbours.
     takes_all_sms: ClassVar[bool] = False
+    # Its readers need its output only at their end, so it runs beside them, on SMs of its own.
+    runs_beside_readers: ClassVar[bool] = False
     # Its tasks wait for every earlier operator, on every SM.
     follows_all: ClassVar[bool] = False
     # Every later operator is queued behind it.

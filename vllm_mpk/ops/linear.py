@@ -1,7 +1,7 @@
 """Projections: a GEMM of the batch's rows with a streamed weight, and what folds into it."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.nn.functional import gelu, silu
@@ -138,7 +138,8 @@ class Linear(Gemm):
     scale: float = 1.0
     soft_cap: float = 0.0
 
-    awaits_all_rows, reads_late = ("input",), ("residual", "residual_remainder")
+    awaits_all_rows = ("input",)
+    reads_late: ClassVar[tuple[str, ...]] = ("residual", "residual_remainder")
 
     def __post_init__(self) -> None:
         if self.k % 8:
@@ -183,14 +184,16 @@ class Linear(Gemm):
         x = tensors["input"].float()
         if self.norm_offset is not None:
             x = rms_norm(x, tensors["norm"], self.norm_offset, self.epsilon)
-
-        def multiply(prefix: str) -> torch.Tensor:
-            outputs, bias = range(tile.begin, tile.end), tensors.get(f"{prefix}bias")
-            product = x @ self.format.read(self.parts(tensors, prefix), outputs, self.k).T
-            return product if bias is None else product + bias[span]
-
-        y = multiply("")
+        y = self.multiply(x, "", tile, rows, tensors)
         if self.gated:
             gate = gelu(y, approximate="tanh") if self.gelu else silu(y)
-            y = gate * multiply("up_")
+            y = gate * self.multiply(x, "up_", tile, rows, tensors)
         store_with_residual(tensors, span, scale_and_cap(y, self.scale, self.soft_cap))
+
+    def multiply(
+        self, x: torch.Tensor, prefix: str, tile: Tile, rows: list[Row], tensors: Tensors
+    ) -> torch.Tensor:
+        """Returns the tile's product with one of the matrices, plus its bias."""
+        outputs, bias = range(tile.begin, tile.end), tensors.get(f"{prefix}bias")
+        product = x @ self.format.read(self.parts(tensors, prefix), outputs, self.k).T
+        return product if bias is None else product + bias[tile.begin : tile.end]

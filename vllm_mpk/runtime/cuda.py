@@ -63,6 +63,7 @@ class CudaExecutor(Executor):
         for field, tensor in self.memory.items():
             self._launch[field] = tensor.data_ptr()
         self._launch["counted_events"] = counted_events
+        self.use_adapters(())
         self._launch["end_event"] = end = program.count("end_event")
         self._launch["end_count"] = np.count_nonzero(sections.signals == end)
         self._timer = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
@@ -97,6 +98,12 @@ class CudaExecutor(Executor):
             owner[field] = 0 if tensor is None else tensor.data_ptr()
         step["block_table_stride"], step["block_size"] = inputs.block_table.stride(0), block_size
         self._bound = [*externals.values(), *inputs]  # The kernel holds only their addresses.
+
+    def use_adapters(self, slots: Sequence[int | None]) -> None:
+        adapters, active = self._launch["adapters"], sorted({x for x in slots if x is not None})
+        adapters["count"], adapters["by_row"] = len(active), _C.NO_ADAPTER
+        adapters["active"][0, : len(active)] = active
+        adapters["by_row"][0, : len(slots)] = [_C.NO_ADAPTER if x is None else x for x in slots]
 
     def unbind(self) -> None:
         self._bound = []

@@ -175,6 +175,14 @@ class Decoder:
         )
         self._max_requests = min(requests)
 
+    def use_adapters(self, slots: Sequence[int | None]) -> None:
+        """Gives each row of later steps the slot of its LoRA adapter, or None."""
+        count = self.graph.adapter_slots
+        if len(slots) > _C.MAX_ADAPTED_ROWS or not set(slots) <= {None, *range(count)}:
+            raise ValueError(f"{list(slots)} are not a step's rows among {count} adapter slots")
+        for executor in self.executors:
+            executor.use_adapters(slots)
+
     def unbind(self) -> None:
         """Lets the caches be freed. Steps are refused until the next `bind`."""
         self._max_rows, self.tables = 0, None

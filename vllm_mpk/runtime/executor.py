@@ -136,6 +136,10 @@ class Executor(ABC):
         """Points the program at weights, caches and inputs. Call it again whenever one moves."""
 
     @abstractmethod
+    def use_adapters(self, slots: Sequence[int | None]) -> None:
+        """Gives the rows of later steps these adapters. Any further rows have none."""
+
+    @abstractmethod
     def unbind(self) -> None:
         """Lets go of the bound tensors."""
 

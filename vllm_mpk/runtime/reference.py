@@ -42,6 +42,7 @@ class ReferenceExecutor(Executor):
         super().__init__(program, torch.device("cpu"), HostMemory(size) if size else None)
         self._link: Link | None = None
         self._random = random.Random(seed)
+        self.use_adapters(())
         self._claims = self._experts_read = 0
 
     @property
@@ -60,6 +61,9 @@ class ReferenceExecutor(Executor):
         self, externals: Mapping[str, torch.Tensor], inputs: StepInputs, block_size: int
     ) -> None:
         self._operands, self._inputs, self._block_size = self.resolve(externals), inputs, block_size
+
+    def use_adapters(self, slots: Sequence[int | None]) -> None:
+        self._adapters = dict(enumerate(slots))
 
     def unbind(self) -> None:
         self._operands = []
@@ -207,6 +211,7 @@ class ReferenceExecutor(Executor):
         past, slot = max(int(inputs.lengths[request]) - 1 - later, 0), int(inputs.slots[index])
         blocks = inputs.block_table[request].long()
         row = Row(token, position, past, slot, blocks, sampling, [], request, earlier, later)
+        row = row._replace(adapter=self._adapters.get(index))
         return row if slot >= 0 and later >= 0 else row.idle()
 
     def _next_iteration(self, row: Row) -> Row:

@@ -37,7 +37,7 @@ def _waves(operators: list[Operator]) -> list[list[Operator]]:
     for index, operator in enumerate(operators, 1):
         after_inputs = max([shallowest, *(depths[node] + 1 for node in operator.inputs)])
         depth = past_all if operator.body.follows_all else after_inputs
-        depths.update(dict.fromkeys(operator.outputs, depth))
+        depths.update(dict.fromkeys(operator.outputs, depth - operator.body.runs_beside_readers))
         past_all = max(past_all, depth + 1)
         if operator.body.precedes_rest:
             shallowest = depth + 1

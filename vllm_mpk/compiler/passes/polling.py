@@ -26,7 +26,8 @@ def find_arena(operators: list[Operator], graph: Graph, polled: bool) -> Arena:
         node for op in operators if not (polled or op.body.pushes) for node in op.outputs
     )
     counted.update(node for op in operators if not op.body.polls for node in op.inputs)
-    members = tuple(node for op in operators for node in op.outputs if node not in counted)
+    written = dict.fromkeys(node for op in operators for node in op.outputs)
+    members = tuple(node for node in written if node not in counted)
     row_bytes = sum(padded_bytes(node, graph.dtype) for node in members)
     return Arena(row_bytes // graph.dtype.itemsize, members)
 
