@@ -15,7 +15,14 @@ K = 7
 
 @contextlib.contextmanager
 def bursting(
-    checkpoint, overlapped, cap=K, force=True, pack_weights=False, penalties=not ON_GPU, **options
+    checkpoint,
+    overlapped,
+    cap=K,
+    force=True,
+    pack_weights=False,
+    penalties=not ON_GPU,
+    prefill=False,
+    **options,
 ):
     with pytest.MonkeyPatch.context() as patch:
         for margin in ("OVERLAPPED_MARGIN", "SERIAL_MARGIN"):  # The cap decides, not the clock.
@@ -24,7 +31,9 @@ def bursting(
             keep_async_scheduling(patch)
         options = {"block_size": 16, "max_model_len": 64, "async_scheduling": overlapped, **options}
         mpk = {"max_burst": cap, "force": force, "pack_weights": pack_weights}
-        with running(checkpoint, mpk | {"penalties": penalties}, **options) as engine:
+        with running(
+            checkpoint, mpk | {"penalties": penalties, "prefill": prefill}, **options
+        ) as engine:
             assert engine.llm.llm_engine.vllm_config.scheduler_config.async_scheduling == overlapped
             if ON_GPU:  # There, bursts start once one has been timed.
                 generate(engine, prompts(3), max_tokens=60)

@@ -34,10 +34,10 @@ STEP = 24  # At 1 ms a token, this is the target, and the most tokens beside a d
 @contextmanager
 def paced(path, overlapped, target=STEP, **options):
     """Start-up runs its made-up steps, but they take 1 ms a token. The clock ticks by 1 ms."""
-    from vllm_mpk.engines.vllm.worker import timed_prompts, timed_steps
+    from vllm_mpk.engines.vllm.worker import timed_prefill, timed_prompts, timed_steps
 
-    def given_ms(steps, start, tokens, run=timed_prompts.TimedPrompts._chunk_ms):
-        assert run(steps, start, tokens) > 0
+    def given_ms(steps, start, tokens, path, run=timed_prompts.TimedPrompts._chunk_ms):
+        assert run(steps, start, tokens, path) > 0
         return float(tokens)
 
     def given_position_ms(steps, run=timed_prompts.TimedPrompts._position_ms):
@@ -46,7 +46,7 @@ def paced(path, overlapped, target=STEP, **options):
 
     ticks = count()
     with pytest.MonkeyPatch.context() as patch:
-        for module in (timed_prompts, timed_steps):
+        for module in (timed_prefill, timed_steps):
             patch.setattr(module, "STEPS_A_PATH", 3)
         patch.setattr(timed_prompts.TimedPrompts, "_chunk_ms", given_ms)
         patch.setattr(timed_prompts.TimedPrompts, "_position_ms", given_position_ms)
@@ -101,6 +101,18 @@ def test_output_is_unchanged_with_bursts_and_a_prefix_hit_and_the_steps_are_coun
     page = generate_latest(Metrics("m", [{"engine": 0, **status}])).decode()
     for name, value in {"target_seconds": 0.024, "mixed_steps_total": 6.0}.items():
         assert f'vllm:mpk_itl_{name}{{engine="0",model_name="m"}} {value}' in page
+
+
+def test_the_megakernel_takes_the_paced_chunks(tmp_path):
+    path = save(make_model("qwen3"), tmp_path)
+    with paced(path, overlapped=True, max_model_len=128, prefill=True) as engine:
+        outputs, chunks = beside_a_stream(engine, prompts(70), 16)
+        status = engine.status()
+    assert chunks == [[16, 23, 23, 8]]  # The costs come with the first output.
+    assert status["prompt_tokens"] == 73 and not status["stock_steps"]
+    limit = status["program"]["prefill"]["max_tokens"]
+    assert {limit, limit + 1} < set(status["itl"]["costs"]["sizes"])
+    assert_greedy_for(path, outputs)
 
 
 def test_drafts_count_towards_the_step(tmp_path):

@@ -248,6 +248,15 @@ class Decoder:
         return self.executors[-1 if longest > self.tuning.split_from else 0]
 
     @property
+    def max_rows(self) -> int:
+        return self.executors[0].program.max_rows
+
+    @property
+    def row_limits(self) -> tuple[int, ...]:
+        """Steps of these sizes between them run all of its kernels."""
+        return tuple(sorted({limit for x in self.executors for limit in x.row_limits}))
+
+    @property
     def is_timed(self) -> bool:
         """The reference executor's times mean nothing, so no choice rests on them."""
         return self.backend == "cuda"

@@ -95,7 +95,7 @@ def _combine(engines: list[Status]) -> Status:
             counts.update(engine[key])
         return dict(counts)
 
-    counters = ("flips", "tokens", "launches", "experts")
+    counters = ("flips", "tokens", "prompt_tokens", "launches", "experts")
     return {
         **{key: engines[0][key] for key in ("backend", "device", "forward_only", "program")},
         **{key: engines[0].get(key) for key in ("versions", "settings")},

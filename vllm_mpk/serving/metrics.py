@@ -25,6 +25,7 @@ _GAUGES = {
 }
 _TOTALS = {
     "tokens": "Tokens decoded by the megakernel.",
+    "prompt_tokens": "Prompt tokens that the megakernel took.",
     "launches": "Megakernel launches.",
     "experts": "Experts that the megakernel read, each once a layer and step.",
 }

@@ -13,6 +13,8 @@ SERIAL_MARGIN = 4.0
 REASONS = {  # These say why a step runs on stock. The supervisor gives the last two.
     "prefill": "it has only prompt tokens",
     "mixed": "it has prompt tokens beside decoding requests",
+    "prompt_logprobs": "its prompt tokens would fit, but a prompt asks for logprobs",
+    "media": "its prompt tokens would fit, but a prompt has media or a token past the vocabulary",
     "batch_size": f"it has more than {_C.MAX_ROWS} tokens",
     "lora": "it has a request with a LoRA adapter",
     "kv_connector": "the KV connector works layer by layer, so this is every step",
@@ -27,6 +29,7 @@ SAMPLER_REASONS = {  # These say why the engine samples a step that the megakern
     "penalties": "a request has penalties, logit_bias or min_tokens, which this kernel lacks",
     "seed": "a request has a seed, and the kernel would draw other noise than the engine",
     "other_setting": "a request has another setting that the kernel does not know",
+    "prompt": "the step has prompt tokens",
     "speculation": "the step cannot be a whole round",
     "server": "the server always samples so",
 }
@@ -44,6 +47,8 @@ class Batch:
     total_length: int = 0
     has_lora: bool = False
     has_layerwise_connector: bool = False
+    pairs: int = 0  # This sums each request's tokens times its length.
+    unfit_prompt: str | None = None  # A prompt needs stock for this reason (see `REASONS`).
 
 
 def stock_reason(batch: Batch, timings: PathTimings) -> str | None:

@@ -75,6 +75,7 @@ def measure(
     shapes: Iterable[tuple[int, int]],
     time_shape: Callable[[int, int], Timing],
     from_leader: Callable[[Any], Any],
+    seconds: float | None = None,
 ) -> PathTimings:
     """Times the shapes in order, for as long as the budget allows.
 
@@ -83,7 +84,7 @@ def measure(
     """
     timings: list[Timing] = []
     slowest = 0.0
-    deadline = time.monotonic() + BUDGET_SECONDS
+    deadline = time.monotonic() + (seconds or BUDGET_SECONDS)
     for shape in shapes:
         started = time.monotonic()
         timings.append(time_shape(*shape))

@@ -58,10 +58,11 @@ def measure_costs(
     context: int,
     chunk_ms: Callable[[int, int], float],
     position_ms: float,
+    further_sizes: tuple[int, ...] = (),
 ) -> StepCosts:
     """`chunk_ms(start, tokens)` times a chunk, which ends within `context` positions."""
     sizes, times = [], []
-    for size in sorted({min(size, max_tokens, context) for size in SIZES}):
+    for size in sorted({min(size, max_tokens, context) for size in (*SIZES, *further_sizes)}):
         sizes.append(size)
         times.append(chunk_ms(0, size))
         if times[-1] > 2 * max(target_ms, times[0]):  # No larger chunk would be chosen.

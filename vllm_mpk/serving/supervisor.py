@@ -5,8 +5,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
-from logging import Logger
+from dataclasses import asdict, dataclass, field, replace
+from logging import INFO, WARNING, Logger
 from typing import Any
 
 import torch
@@ -24,8 +24,13 @@ from vllm_mpk.runtime.startup_check import (
     require_same_result,
     run_check,
 )
+from vllm_mpk.serving.path_choice import Batch
 from vllm_mpk.serving.path_timing import PathTimings, Timing, load_timings, measure, store_timings
+from vllm_mpk.serving.prefill_routing import BUDGET_SECONDS, PrefillRouting
 from vllm_mpk.serving.step_clock import StepClock
+
+# These are shapes of step, and what times one of them on both paths.
+TimedShapes = tuple[list[tuple[int, int]], Callable[[int, int], Timing]]
 
 
 @functools.cache
@@ -44,6 +49,8 @@ class Supervisor:
 
     decoder: Decoder | None = None
     rounds: Decoder | None = None  # It runs whole speculative rounds, where `decoder` verifies.
+    prefill: Decoder | None = None  # It runs the steps that have prompt tokens.
+    prefill_routing: PrefillRouting | None = None  # It is set once that has passed its check.
     timings: PathTimings = field(default_factory=PathTimings)
     declined: str | None = None
     enabled: bool = True
@@ -54,6 +61,7 @@ class Supervisor:
     _fallbacks: Counter[str] = field(default_factory=Counter)
     _stock_steps: Counter[str] = field(default_factory=Counter)
     _engine_sampled: Counter[str] = field(default_factory=Counter)
+    _prefilled: Counter[str] = field(default_factory=Counter)
     # Another thread may add to these.
     _accepted: Counter[str | None] = field(default_factory=Counter)
     _engine_accepted: Counter[str] = field(default_factory=Counter)
@@ -85,7 +93,7 @@ class Supervisor:
             raise self.refusal(UnsupportedError(cause))
         self.logger.warning("Serving on stock %s, without the megakernel: %s.", self.engine, cause)
         self.declined, self.enabled, self._program = cause, False, {}
-        self.decoder = self.rounds = None
+        self.decoder = self.rounds = self.prefill = None
 
     @contextmanager
     def declining_rounds(self) -> Iterator[None]:
@@ -102,6 +110,19 @@ class Supervisor:
             self.rounds = None
             self._program["speculation"].update(verification_only=cause, round=None)
 
+    @contextmanager
+    def declining_prefill(self, level: int = INFO) -> Iterator[None]:
+        """An UnsupportedError in the block leaves every step with prompt tokens to stock."""
+        cause = None
+        try:
+            yield
+        except UnsupportedError as error:
+            cause = str(error)
+        if cause := self.agree(cause):
+            self.logger.log(level, "Steps with prompt tokens run on stock: %s.", cause)
+            self.prefill = self.prefill_routing = None
+            self._program["prefill"] = {"declined": cause}
+
     def withdraw(self, cause: str | None) -> None:
         """Leaves all later steps to stock, if any process has a cause. All must call it."""
         if cause := self.agree(cause):
@@ -115,7 +136,7 @@ class Supervisor:
 
     @property
     def decoders(self) -> list[Decoder]:
-        return [x for x in (self.decoder, self.rounds) if x]
+        return [x for x in (self.decoder, self.rounds, self.prefill) if x]
 
     def compile(self, trace: Callable[[], Graph], spare_sms: int = 0) -> None:
         """Call it before the engine sizes its KV cache from the memory that is left."""
@@ -132,6 +153,12 @@ class Supervisor:
         self._program["speculation"] = speculation
         with self.declining_rounds():
             self.rounds, speculation["round"] = self._compiled("a speculative round", trace)
+
+    def compile_prefill(self, graph: Callable[[], Graph]) -> None:
+        """Call it after `compile`, if the engine can launch steps with prompt tokens."""
+        with self.declining_prefill():
+            self.prefill, figures = self._compiled("a step with prompt tokens", graph)
+            self._program["prefill"] = {"declined": None, **figures}
 
     def _compiled(
         self, name: str, trace: Callable[[], Graph], spare_sms: int = 0
@@ -211,6 +238,72 @@ class Supervisor:
                 self.untested,
             )
 
+    def check_prefill(
+        self,
+        caches: Mapping[str, LayerCache],
+        inputs: StepInputs,
+        run_on_stock: Callable[[Decoder], Results],
+        run_on_megakernel: Callable[[], Results | None],
+        repeat_on_stock: Callable[[], Results] | None,
+    ) -> None:
+        """Checks steps with prompt tokens as `check` does. Only kernels that it ran get any."""
+        decoder = self.prefill
+        assert decoder is not None
+        with self.declining_prefill(WARNING), naming_faults(decoder):
+            stock, noise = run_on_stock(decoder), None
+            if repeat_on_stock:
+                stock, noise = measure_noise(caches, inputs, stock, repeat_on_stock)
+            errors = run_check(decoder, caches, inputs, stock, noise)
+        if not self.prefill:
+            return
+        with self.declining_prefill(WARNING), naming_faults(decoder):
+            require_same_result(decoder, run_on_megakernel(), stock, noise)
+            decoder.forget()
+            sufficient = [x for x in decoder.row_limits[:-1] if x >= len(stock["hidden"])]
+            max_tokens = min(sufficient, default=decoder.max_rows)
+            self.prefill_routing = PrefillRouting(max_tokens)
+            self._program["prefill"].update(max_tokens=max_tokens, self_check=errors)
+
+    def time_prefill(
+        self,
+        engine_key: Callable[[], dict[str, Any]],
+        lone: TimedShapes,
+        crowded: TimedShapes,
+        from_leader: Callable[[Any], Any],
+    ) -> None:
+        """Fixes the path of every step with prompt tokens, as `time_paths` does for the others."""
+        decoder, routing = self.prefill, self.prefill_routing
+        assert decoder is not None and routing is not None
+        if not decoder.is_timed:
+            return
+        started, found = time.monotonic(), {}
+        with naming_faults(*self.decoders):
+            for kind, (shapes, time_shape) in {"lone": lone, "crowded": crowded}.items():
+                key = from_leader({**self._timing_key(engine_key()), "prefill": [kind, shapes]})
+                timings = from_leader(load_timings(key)) if shapes else PathTimings()
+                if timings is None:
+                    timings = measure(shapes, time_shape, from_leader, BUDGET_SECONDS)
+                    timings = from_leader(store_timings(key, timings, len(shapes)))
+                found[kind] = timings.timings
+        for each in self.decoders:
+            each.forget()
+        self.prefill_routing = replace(routing, lone=found["lone"], crowded=found["crowded"])
+        listed = {kind: [x._asdict() for x in timings] for kind, timings in found.items()}
+        seconds = round(time.monotonic() - started, 1)
+        self._program["prefill"]["routing"] = {"seconds": seconds, **listed}
+
+    def _timing_key(self, engine_key: dict[str, Any]) -> dict[str, Any]:
+        decoder = self.decoder
+        assert decoder is not None
+        return {
+            **engine_key,
+            "device": _name_of(decoder.graph.device),
+            "torch": str(torch.__version__),
+            "program": decoder.executors[0].program.size,
+            "tuning": asdict(decoder.tuning),
+            "kernels": "".join(x.digest for x in self.decoders),
+        }
+
     def time_paths(
         self,
         engine_key: Callable[[], dict[str, Any]],
@@ -225,15 +318,7 @@ class Supervisor:
             return
         with self.declining(), naming_faults(*self.decoders):
             started = time.monotonic()
-            key = {
-                **engine_key(),
-                "device": _name_of(decoder.graph.device),
-                "torch": str(torch.__version__),
-                "program": decoder.executors[0].program.size,
-                "tuning": asdict(decoder.tuning),
-                "kernels": "".join(x.digest for x in self.decoders),
-            }
-            key = from_leader(key)
+            key = from_leader(self._timing_key(engine_key()))
             cached = from_leader(load_timings(key))
             self.timings = cached or from_leader(
                 store_timings(key, measure(shapes, time_shape, from_leader), len(shapes))
@@ -261,6 +346,12 @@ class Supervisor:
         self._stock_steps[reason] += 1
         self._fallbacks[reason] += decoding
         return reason
+
+    def count_prefill_step(self, batch: Batch) -> None:
+        """As on stock, the token that ends a prompt does not count as decoded."""
+        prompt_tokens = batch.tokens - batch.decoding - batch.drafts
+        self._prefilled.update(tokens=batch.decoding, prompt_tokens=prompt_tokens, launches=1)
+        self.count_engine_sampled("prompt", batch.decoding)
 
     def count_engine_sampled(self, reason: str, tokens: int) -> None:
         """Adds tokens that the engine's sampler draws from the megakernel's logits."""
@@ -291,6 +382,8 @@ class Supervisor:
         """The engine's adapter counts `tokens`, `launches` and `bursts`."""
         decoder, accepted = self.decoder, dict(self._accepted)
         counts["tokens"] = counts.get("tokens", 0) + accepted.pop(None, 0)
+        for name in ("tokens", "prompt_tokens", "launches"):
+            counts[name] = counts.get(name, 0) + self._prefilled[name]
         tasks = [x.tasks_run() for x in self.decoders]
         return {
             "enabled": self.enabled,
@@ -300,7 +393,7 @@ class Supervisor:
             "device": _name_of(device),
             "declined": self.declined,
             "forward_only": decoder and self.untested,
-            **{"launches": 0, "bursts": {}, **counts},
+            **{"bursts": {}, **counts},
             "tasks": {kind: sum(x[kind] for x in tasks) for kind in ("static", "dynamic")},
             "experts": sum(x.experts_read() for x in self.decoders),
             "fallbacks": dict(self._fallbacks + Counter(accepted)),

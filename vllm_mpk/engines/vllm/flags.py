@@ -44,6 +44,12 @@ def add_flags(parser: argparse.ArgumentParser, has_executor: bool) -> None:
         "Without this, vLLM samples those, and half as many kernels are compiled.",
     )
     group.add_argument(
+        "--mpk-prefill",
+        action=argparse.BooleanOptionalAction,
+        help="Run short prompts, and chunks beside decoding requests, in the kernel too, if the "
+        f"step's tokens fit. It is {'on' if Settings.prefill else 'off'} by default.",
+    )
+    group.add_argument(
         "--mpk-start-disabled",
         action=argparse.BooleanOptionalAction,
         help="Compile and check the megakernel, but serve on stock until `vllm-mpk switch on`.",

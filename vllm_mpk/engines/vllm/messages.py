@@ -1,5 +1,7 @@
 """What the scheduler and the worker tell each other, on vLLM's own step and output."""
 
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,15 +54,19 @@ class WorkerStats:
 class BatchReader:
     """Reads the shape of each step. A request's prompt is sent only once, so this remembers it."""
 
-    def __init__(self, has_layerwise_connector: bool) -> None:
+    def __init__(self, has_layerwise_connector: bool, vocabulary: int | None = None) -> None:
+        """Given the size of the `vocabulary`, it also finds the prompts that need stock."""
+        self._vocabulary = vocabulary
         self._has_layerwise_connector = has_layerwise_connector
         self._prompt_lengths: dict[str, int] = {}
+        self._unfit: dict[str, str] = {}
         self._with_lora: set[str] = set()
 
     def read(self, step: Any) -> Batch:
         """It must see every step in order, those without tokens too."""
         for name in step.finished_req_ids:
             self._prompt_lengths.pop(name, None)
+            self._unfit.pop(name, None)
             self._with_lora.discard(name)
         cached, scheduled = step.scheduled_cached_reqs, step.num_scheduled_tokens
         computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
@@ -69,17 +75,30 @@ class BatchReader:
             prompt = new.prefill_token_ids or new.prompt_token_ids or ()
             self._prompt_lengths[new.req_id] = len(prompt)
             computed[new.req_id] = new.num_computed_tokens
+            if self._vocabulary and (reason := _unfit_reason(new, prompt, self._vocabulary)):
+                self._unfit[new.req_id] = reason
             if new.lora_request:
                 self._with_lora.add(new.req_id)
         lengths = [computed[name] + tokens for name, tokens in scheduled.items()]
-        prompt_lengths = self._prompt_lengths
+        prompts = [x for x in scheduled if computed[x] < self._prompt_lengths.get(x, 0)]
         return Batch(
             requests=len(scheduled),
-            decoding=sum(computed[name] >= prompt_lengths.get(name, 0) for name in scheduled),
+            decoding=len(scheduled) - len(prompts),
             tokens=step.total_num_scheduled_tokens,
             drafts=sum(map(len, step.scheduled_spec_decode_tokens.values())),
             longest=max(lengths, default=0),
             total_length=sum(lengths),
             has_lora=not self._with_lora.isdisjoint(scheduled),
             has_layerwise_connector=self._has_layerwise_connector,
+            pairs=sum(map(operator.mul, lengths, scheduled.values())) if prompts else 0,
+            unfit_prompt=next(filter(None, map(self._unfit.get, prompts)), None),
         )
+
+
+def _unfit_reason(request: Any, prompt: Sequence[int], vocabulary: int) -> str | None:
+    """vLLM admits any token that the tokenizer has, and the kernel would look it up unchecked."""
+    settings = request.sampling_params
+    if settings.prompt_logprobs is not None or settings.prompt_logprob_token_ids is not None:
+        return "prompt_logprobs"
+    highest = max(prompt[request.num_computed_tokens :], default=0)
+    return "media" if request.mm_features or highest >= vocabulary else None

@@ -21,11 +21,12 @@ class Settings:
     force: bool = False
     pack_weights: bool = False
     penalties: bool = True
+    prefill: bool = False
     start_disabled: bool = False
     itl_target: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("fallback", "force", "pack_weights", "penalties", "start_disabled"):
+        for name in ("fallback", "force", "pack_weights", "penalties", "prefill", "start_disabled"):
             if not isinstance(value := getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
         cap = self.max_burst
@@ -75,6 +76,7 @@ def engine_args(
     max_burst: int | None = None,
     pack_weights: bool = False,
     penalties: bool = True,
+    prefill: bool = Settings.prefill,
     start_disabled: bool = False,
     itl_target: float | None = None,
     scheduler_cls: str | type | None = None,
@@ -90,6 +92,7 @@ def engine_args(
             quarters as much memory again.
         penalties: Sample penalties, logit_bias and min_tokens in the kernel. Without this, vLLM
             samples those, and half as many kernels are compiled.
+        prefill: Run the steps with prompt tokens in the kernel too, if their tokens fit.
         start_disabled: Compile and check the megakernel, but start with its switch off.
         itl_target: While requests decode, feed prompts in chunks that keep a step within so many
             milliseconds.
@@ -102,6 +105,7 @@ def engine_args(
         force=force,
         pack_weights=pack_weights,
         penalties=penalties,
+        prefill=prefill,
         start_disabled=start_disabled,
         itl_target=itl_target,
     )

@@ -13,6 +13,7 @@ from vllm_mpk import _C
 from vllm_mpk.engines.vllm import patches, quantization, releases
 from vllm_mpk.engines.vllm.settings import ITL_FLAG, PACK_FLAG, SCHEDULER, Settings
 from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.decoder import require_dtype
 from vllm_mpk.serving import flags
 from vllm_mpk.targets import target_for
@@ -137,6 +138,20 @@ def verification_only_causes(config: Any) -> Iterator[str]:
         yield f"rejection_sample_method is {speculation.rejection_sample_method}"
     if speculation.enable_adaptive_verification:
         yield "adaptive verification needs the confidence of vLLM's drafter"
+
+
+def prefill_graph(step: Graph, config: Any) -> Graph:
+    """Returns the graph for steps with prompt tokens, or says why those must all run on stock."""
+    is_known = releases.is_tested() and releases.series() >= releases.FIRST_PREFILLING
+    causes = {
+        f"they are not tested on vLLM {releases.installed()}": not is_known,
+        "the server has pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
+        # A connector may save a prompt's KV from within stock's attention layers.
+        "the server has a KV connector": config.kv_transfer_config,
+    }
+    for cause in (cause for cause, holds in causes.items() if holds):
+        raise UnsupportedError(cause)
+    return step.for_prefill(min(config.scheduler_config.max_num_batched_tokens, _C.MAX_ROWS))
 
 
 def has_unsplittable_media(config: Any) -> bool:

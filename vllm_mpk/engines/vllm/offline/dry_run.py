@@ -51,6 +51,7 @@ class DryRun:
     fallbacks: dict[str, str] = field(default_factory=dict)  # These steps would run on stock.
     without_bursts: list[str] = field(default_factory=list)  # vLLM samples these requests.
     speculation: dict[str, Any] | None = None  # It has the keys that the status has.
+    prefill_declined: str | None = None  # For this, every step with a prompt runs on stock.
     memory: MemoryFit | None = None  # It is that of the worker with the least to spare.
     cautions: list[str] = field(default_factory=list)
     saved_by_fp8: int | None = None
@@ -87,6 +88,7 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
             "drafts": drafts,
             "verification_only": why,
         }
+    result.prefill_declined = _add_prefill(result, stages, config)
     graphs = _leading_graphs(stages, has_rounds)
     result.weight_bytes = _weight_bytes(graphs)
     result.copied_bytes = max(x.copied_bytes for x in itertools.chain(*stages))
@@ -97,6 +99,9 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
         result.weight_bytes += advice.head_bytes(config)
     result.position_bytes = sum(graph.kv_bytes(1) for graph in graphs)
     result.fallbacks = {reason: REASONS[reason] for reason in _reasons(config)}
+    if result.prefill_declined:
+        for reason in ("prefill", "mixed"):
+            result.fallbacks[reason] += f", however few ({result.prefill_declined})"
     result.without_bursts = list(_without_bursts(config, result.speculation))
     result.memory = _tightest_fit(config, gpu, stages, packed_bytes if stages is packed else 0)
     result.cautions = list(advice.cautions(config, gpu, result.memory))
@@ -180,6 +185,18 @@ def _add_rounds(result: DryRun, ranks: list[Traced], config: Any) -> str | None:
         except UnsupportedError as cause:
             return str(cause)
     result.programs += programs
+    return None
+
+
+def _add_prefill(result: DryRun, stages: list[list[Traced]], config: Any) -> str | None:
+    """Adds the programs of steps with prompt tokens, or returns why the server has none."""
+    if not Settings.of(config).prefill:
+        return None
+    try:
+        graphs = [support.prefill_graph(x.step, config) for x in itertools.chain(*stages)]
+        result.programs += [x for graph in graphs for x in _compiled(graph, config, result.gpu)]
+    except UnsupportedError as cause:
+        return str(cause)
     return None
 
 

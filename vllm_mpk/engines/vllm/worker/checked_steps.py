@@ -61,10 +61,14 @@ class CheckedSteps(SyntheticSteps):
             queries.append(min(usual, left))
         return sorted(queries, key=lambda rows: (rows == 1, rows != most, rows))
 
-    def _prefilled(self, decoder: Decoder, count: int) -> list[Any]:
-        """Returns up to `count` requests whose prompts are cached, but for their last tokens."""
+    def _prefilled(self, decoder: Decoder, count: int, chunk: int = 1) -> list[Any]:
+        """Returns up to `count` requests whose prompts are cached, but for their last tokens.
+
+        Each has room for a `chunk` of so many tokens.
+        """
         size, runner = self._block_size, self._runner
         room = 2 * self._queries if runner.speculator else 1  # A drafter writes past the drafts.
+        room += chunk - 1
         max_past, own = runner.max_model_len - 1 - room, ceil_div(1 + room, size)
         count, shared = batch = CheckBatch.plan(decoder, count, max_past, size, self._blocks, own)
         tokens = self._tokens(shared * size + count)

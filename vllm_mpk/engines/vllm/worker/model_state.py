@@ -28,7 +28,7 @@ class MpkModelState(DefaultModelState):
         return None if self.skips_metadata else super().prepare_attn(input_batch, *args, **kwargs)
 
     def prepare_inputs_embeds(self, *args: Any, **kwargs: Any) -> Any:
-        """Media are all in the prompt, and the kernel looks a decoded token up itself."""
+        """No step with media comes to the kernel, which looks the tokens up itself."""
         return None if self.is_launching else super().prepare_inputs_embeds(*args, **kwargs)
 
     def compute_sample_logits(self, hidden: torch.Tensor) -> torch.Tensor:

@@ -21,14 +21,25 @@ from vllm_mpk.serving.step_costs import StepCosts
 from vllm_mpk.serving.supervisor import Supervisor
 
 if TYPE_CHECKING:  # A server that was declined for its release must not import the runner.
+    from vllm_mpk.engines.vllm.worker.prefill import PrefillLauncher
     from vllm_mpk.engines.vllm.worker.runner import Launcher
 
 
 class PathSelector:
-    def __init__(self, supervisor: Supervisor, launcher: "Launcher | None", config: Any) -> None:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        launcher: "Launcher | None",
+        config: Any,
+        prefill: "PrefillLauncher | None" = None,
+    ) -> None:
         """Without a launcher, every step runs on stock and is counted."""
         self._supervisor, self.launcher = supervisor, launcher
-        self._batches = BatchReader(launcher is not None and has_layerwise_connector(config))
+        self._prefill, self._is_prefill = prefill, False  # The last step took that launcher.
+        self._batches = BatchReader(
+            launcher is not None and has_layerwise_connector(config),
+            config.model_config.get_vocab_size() if prefill else None,
+        )
         self._max_model_len = config.model_config.max_model_len
         self._can_read_steps = releases.has_known_steps()
         self._has_our_scheduler = releases.is_tested()
@@ -63,6 +74,13 @@ class PathSelector:
             self._unused_budgets.append({} if launcher or rounds else dict(budgets))
         path = "prefill" if reason in ("prefill", "mixed") else "stock"
         self._path, self._step_started = "megakernel" if launcher else path, started
+        self._is_prefill = False
+        if path == "prefill" and self._prefill and (routing := supervisor.prefill_routing):
+            reason = routing.stock_reason(batch)
+            if supervisor.enabled and not reason:
+                self._is_prefill, self._stock_reason, self._sampler_reason = True, None, "prompt"
+                supervisor.count_prefill_step(batch)
+                return self._prefill.step(batch.longest)
         if not launcher:
             self._stock_reason = supervisor.count_stock_step(reason, batch.decoding)
             return nullcontext()
@@ -97,7 +115,8 @@ class PathSelector:
             timings=self._supervisor.timings,
             step_costs=self.step_costs,
         )
-        output = launcher.wrap_output(output, stats if self._has_our_scheduler else None)
+        wrap = (self._prefill if self._is_prefill and self._prefill else launcher).wrap_output
+        output = wrap(output, stats if self._has_our_scheduler else None)
         return TimedOutput(output, self._supervisor.clock.launched(self._path, self._step_started))
 
     def _fit_to_runner(self, settings: Any) -> None:

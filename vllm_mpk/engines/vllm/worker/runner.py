@@ -49,8 +49,8 @@ class MpkModelRunner(ModelRunner):
         self.model_state = ours(self.vllm_config, state.model, self.encoder_cache, self.device)
 
     @contextmanager
-    def launching(self, launcher: "Launcher") -> Iterator[None]:
-        """Runs the steps of this block on the megakernel."""
+    def launching(self, launcher: Any) -> Iterator[None]:
+        """Runs the steps of this block on the megakernel, by this stand-in for the graphs."""
         graphs = vars(self)["cudagraph_manager"]
         self.cudagraph_manager, self.model_state.is_launching = launcher, True
         # Only a KV connector would read the attention back end's metadata.

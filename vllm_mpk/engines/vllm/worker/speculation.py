@@ -13,6 +13,7 @@ from vllm_mpk.engines.vllm.messages import WorkerStats
 from vllm_mpk.engines.vllm.worker.outputs import PendingOutput
 from vllm_mpk.engines.vllm.worker.runner import Launcher, MpkModelRunner
 from vllm_mpk.runtime.decoder import Decoder
+from vllm_mpk.runtime.executor import Outputs
 
 
 class SpeculativeLauncher(Launcher):
@@ -57,8 +58,7 @@ class SpeculativeLauncher(Launcher):
         outputs = self._decoder.step(batch.num_tokens, self._longest, batch.num_reqs)
         if self.has_head:
             self._runner.model_state.kernel_logits = outputs.logits
-        aux = (outputs.named[f"aux_{index}"] for index in range(len(outputs.named)))
-        return [_padded(x, batch.num_tokens_after_padding) for x in (outputs.hidden, *aux)]
+        return padded_states(outputs, batch.num_tokens_after_padding)
 
     def _speculate(self, batch: Any) -> list[torch.Tensor]:
         samplings, started = self._samplings(), time.perf_counter()
@@ -75,6 +75,12 @@ class SpeculativeLauncher(Launcher):
             self._accepted = result.accepted.to("cpu", non_blocking=True)
         self.bursts[self._rounds] += 1
         return [result.last.hidden]
+
+
+def padded_states(outputs: Outputs, rows: int) -> list[torch.Tensor]:
+    """Returns the hidden states, and then any auxiliary ones."""
+    aux = (outputs.named[f"aux_{index}"] for index in range(len(outputs.named)))
+    return [_padded(x, rows) for x in (outputs.hidden, *aux)]
 
 
 def _padded(x: torch.Tensor, rows: int) -> torch.Tensor:

@@ -1,21 +1,20 @@
-"""Times made-up prompt chunks on stock, for `--mpk-itl-target`."""
+"""Times made-up prompt chunks, for `--mpk-itl-target`."""
 
-from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
 from logging import Logger
-from typing import Any
 
 from vllm_mpk.engines.vllm.worker.ranks import from_leader
-from vllm_mpk.engines.vllm.worker.synthetic_steps import prompt_step
-from vllm_mpk.engines.vllm.worker.timed_steps import STEPS_A_PATH, TimedSteps
-from vllm_mpk.ops.body import ceil_div
+from vllm_mpk.engines.vllm.worker.timed_prefill import TimedPrefill
+from vllm_mpk.serving.path_choice import Batch
+from vllm_mpk.serving.prefill_routing import PrefillRouting
 from vllm_mpk.serving.step_costs import MIN_CHUNK, Load, StepCosts, measure_costs
 
 LONG_CONTEXT, DECODING = 8192, 8  # The cost of context is timed with at most these.
 
 
-class TimedPrompts(TimedSteps):
-    def costs(self, target_ms: float, logger: Logger) -> StepCosts:
+class TimedPrompts(TimedPrefill):
+    def costs(self, target_ms: float, routing: PrefillRouting | None, logger: Logger) -> StepCosts:
         """All workers get the leader's times, so that they go on to time the same chunks."""
         runner = self._runner
         positions = min(LONG_CONTEXT, runner.max_model_len, self._blocks * self._block_size)
@@ -23,8 +22,10 @@ class TimedPrompts(TimedSteps):
             target_ms,
             runner.max_num_tokens - runner.vllm_config.num_lookahead_tokens,
             max(1, positions - 2 * self._queries),  # The drafts need positions too.
-            lambda start, tokens: from_leader(self._chunk_ms(start, tokens)),
+            lambda start, tokens: from_leader(self._routed_chunk_ms(routing, start, tokens)),
             from_leader(self._position_ms()),
+            # The time jumps where the megakernel's steps end.
+            (routing.max_tokens, routing.max_tokens + 1) if routing else (),
         )
         least_ms = costs.ms(Load(self._queries + MIN_CHUNK))
         if least_ms > target_ms:
@@ -43,23 +44,13 @@ class TimedPrompts(TimedSteps):
             )
         return costs
 
-    def _chunk_ms(self, start: int, tokens: int) -> float:
-        """Each step has a new request, which takes the place and the blocks of the last one."""
-        prompt = self._tokens(start + tokens)
-        blocks = list(range(min(self._blocks, ceil_div(len(prompt), self._block_size) + 1)))
-        live: list[Any] = []
-
-        def steps() -> Iterator[Any]:
-            for index in range(STEPS_A_PATH):
-                request = self._request(0, prompt, start, blocks)
-                request.req_id += f"_{index}"
-                step = prompt_step([request], to_draft=self._queries - 1)
-                step.finished_req_ids = {x.req_id for x in live}
-                live[:] = [request]
-                yield step
-
-        with self._holding(live):
-            return self._median_ms(steps(), nullcontext)
+    def _routed_chunk_ms(self, routing: PrefillRouting | None, start: int, tokens: int) -> float:
+        """Times the chunk on the path that a step of it alone would take."""
+        length = start + tokens
+        batch = Batch(1, 0, tokens, longest=length, total_length=length, pairs=tokens * length)
+        if self._prefill and routing and not routing.stock_reason(batch):
+            return self._chunk_ms(start, tokens, partial(self._prefill.step, length))
+        return self._chunk_ms(start, tokens, nullcontext)
 
     def _position_ms(self) -> float:
         """Compares decode steps with a long context and with almost none."""

@@ -20,7 +20,7 @@ from vllm_mpk.serving.path_timing import Timing, shapes_to_time
 
 WARM_UP_STEPS, TIMED_STEPS = 2, 5
 STEPS_A_PATH = WARM_UP_STEPS + TIMED_STEPS
-_STEPS = 2 * STEPS_A_PATH + 2  # The first step and a drafter's look-ahead need room too.
+STEPS = 2 * STEPS_A_PATH + 2  # The first step and a drafter's look-ahead need room too.
 
 
 class TimedSteps(SyntheticSteps):
@@ -60,7 +60,7 @@ class TimedSteps(SyntheticSteps):
 
     def shapes(self) -> list[tuple[int, int]]:
         max_requests = min(self._max_requests, _C.MAX_ROWS // self._queries)
-        max_context = self._runner.max_model_len - _STEPS * self._queries
+        max_context = self._runner.max_model_len - STEPS * self._queries
         return shapes_to_time(max_requests, max_context, self._blocks * self._block_size)
 
     def time_shape(self, count: int, context: int) -> Timing:
@@ -75,7 +75,7 @@ class TimedSteps(SyntheticSteps):
     @contextmanager
     def _decoding(self, count: int, context: int) -> Iterator[list[str]]:
         """Yields the names of requests that have just ended their prompts."""
-        new_tokens = _STEPS * self._queries
+        new_tokens = STEPS * self._queries
         each = ceil_div(context + new_tokens, self._block_size)
         prompt, requests = self._tokens(context), []
         for index in range(count):

@@ -16,7 +16,7 @@ from vllm_mpk.engines.vllm.worker.paths import PathSelector
 from vllm_mpk.engines.vllm.worker.weight_copies import WeightCopies
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.graph import Graph
-from vllm_mpk.runtime.decoder import Decoder, naming_faults
+from vllm_mpk.runtime.decoder import Decoder, LayerCache, naming_faults
 from vllm_mpk.serving.step_costs import StepCosts
 from vllm_mpk.serving.supervisor import Supervisor
 
@@ -26,6 +26,7 @@ else:
     from vllm.v1.worker.gpu_worker import Worker
 
 if TYPE_CHECKING:
+    from vllm_mpk.engines.vllm.worker.prefill import PrefillLauncher
     from vllm_mpk.engines.vllm.worker.runner import Launcher
 
 logger = init_logger("vllm.mpk")  # vLLM prints only its own loggers.
@@ -51,6 +52,7 @@ class MpkWorker(Worker):
             enabled=not self._settings.start_disabled,
         )
         self._selector: PathSelector | None = None  # Steps before it exists are warm-ups.
+        self._prefill: PrefillLauncher | None = None
         self._copies = WeightCopies(logger)
         self._step_costs: StepCosts | None = None
 
@@ -78,6 +80,8 @@ class MpkWorker(Worker):
         if self._decoder and (speculation := self.vllm_config.speculative_config):
             drafts = speculation.num_speculative_tokens
             self._supervisor.compile_rounds(speculation.method, drafts, self._trace_round)
+        if self._decoder and self._settings.prefill:
+            self._supervisor.compile_prefill(self._prefill_graph)
         if self._decoder and self._has_peers:
             from vllm_mpk.engines.vllm.worker.ranks import connect
 
@@ -143,7 +147,8 @@ class MpkWorker(Worker):
         for decoder in self._supervisor.decoders:
             if fault := decoder.fault():
                 logger.error(fault)
-        self._supervisor.decoder = self._supervisor.rounds = self._selector = None
+        self._supervisor.decoder = self._supervisor.rounds = self._supervisor.prefill = None
+        self._selector = self._prefill = None
         self._copies.release()
         super().shutdown()
 
@@ -184,7 +189,7 @@ class MpkWorker(Worker):
         return {"target_ms": self._settings.itl_target, **pacing, "costs": asdict(costs)}
 
     def _naming_faults(self) -> AbstractContextManager[None]:
-        return naming_faults(self._supervisor.decoder, self._supervisor.rounds)
+        return naming_faults(*self._supervisor.decoders)
 
     def _require_our_runner(self) -> None:
         from vllm_mpk.engines.vllm.worker.runner import ModelRunner, MpkModelRunner
@@ -223,6 +228,10 @@ class MpkWorker(Worker):
             raise UnsupportedError("vLLM's sampler is not its ordinary one")
         return self._packed(trace_round(runner.get_model(), runner.speculator, self.vllm_config))
 
+    def _prefill_graph(self) -> Graph:
+        assert self._decoder is not None
+        return support.prefill_graph(self._decoder.graph, self.vllm_config)
+
     def _packed(self, graph: Graph) -> Graph:
         return self._copies.pack(graph, self) if self._settings.pack_weights else graph
 
@@ -249,10 +258,10 @@ class MpkWorker(Worker):
 
     def _finish_start_up(self) -> None:
         """The KV cache now has its final size and place."""
-        self._selector = None
+        self._selector = self._prefill = None
         launcher = self._checked_launcher() if self._decoder else None
         self._release_unread_copies()
-        self._selector = PathSelector(self._supervisor, launcher, self.vllm_config)
+        self._selector = PathSelector(self._supervisor, launcher, self.vllm_config, self._prefill)
         self._selector.step_costs = self._step_costs
         if self._settings.itl_target and not launcher:
             logger.warning("%s has no effect, since stock serves.", ITL_FLAG)
@@ -306,13 +315,46 @@ class MpkWorker(Worker):
                 CheckedRounds(self, launcher).check,
                 checked.state,
             )
+        if supervisor.prefill:
+            self._prefill = self._checked_prefill(launcher, caches)
         if self._decoder and not self._settings.force:
             supervisor.time_paths(timed.key, timed.shapes(), timed.time_shape, from_leader)
         if self._decoder and (target_ms := self._settings.itl_target):
-            self._step_costs = TimedPrompts(self, launcher).costs(target_ms, logger)
+            prompts = TimedPrompts(self, launcher, self._prefill)
+            self._step_costs = prompts.costs(target_ms, supervisor.prefill_routing, logger)
         if hasattr(runner.speculator, "reset_state"):  # It may have learnt from made-up requests.
             runner.speculator.reset_state()
         if not self._decoder:
             return None
         launcher.reset_counts()
         return launcher
+
+    def _checked_prefill(
+        self, launcher: "Launcher", caches: dict[str, LayerCache]
+    ) -> "PrefillLauncher | None":
+        """Binds, checks and times the kernel for steps with prompt tokens."""
+        from vllm_mpk.engines.vllm.worker import memory
+        from vllm_mpk.engines.vllm.worker.checked_prefill import CheckedPrefill
+        from vllm_mpk.engines.vllm.worker.prefill import PrefillLauncher
+        from vllm_mpk.engines.vllm.worker.ranks import from_leader
+        from vllm_mpk.engines.vllm.worker.timed_prefill import TimedPrefill
+
+        supervisor, decoder = self._supervisor, self._supervisor.prefill
+        assert decoder is not None
+        inputs = memory.step_inputs(self.model_runner, decoder.graph)
+        decoder.bind(caches, inputs)
+        prefill = PrefillLauncher(self.model_runner, decoder)
+        checked = CheckedPrefill(self, launcher, prefill)
+        is_noisy = support.may_round_activations(self.vllm_config)
+        runs = checked.decode_on_stock, checked.decode_on_megakernel
+        supervisor.check_prefill(
+            caches, inputs, *runs, checked.repeat_on_stock if is_noisy else None
+        )
+        if not (routing := supervisor.prefill_routing):
+            return None
+        if not self._settings.force:
+            timed = TimedPrefill(self, launcher, prefill)
+            lone = timed.lone_shapes(routing.max_tokens), timed.time_lone
+            crowded = timed.crowded_shapes(routing.max_tokens), timed.time_crowded
+            supervisor.time_prefill(timed.key, lone, crowded, from_leader)
+        return prefill
