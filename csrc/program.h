@@ -27,8 +27,9 @@ using DevicePointer = u64;
 
 constexpr u32 kMagic = 0x314b504d;  // "MPK1"
 constexpr u32 kNone = 0xffffffff;
-constexpr int kMaxRows = 32;  // A row is a token. A lane of the scheduler warp holds each.
-constexpr int kMaxSpeculating = kMaxRows / 2;  // A request with a draft has at least two rows.
+// A row is a token. A program for wide steps takes more of them than the others.
+constexpr int kMaxNarrowRows = 32;
+constexpr int kMaxWideRows = 128;
 constexpr int kMaxBurst = 16;
 constexpr int kMaxStops = 9;
 constexpr int kMaxRanks = 8;
@@ -43,12 +44,13 @@ constexpr int kBlockThreads = (kWorkerWarps + 4) * 32;  // Registers are set for
 struct Header {
   u64 workspace_bytes;
   u32 magic, sms, bodies, externals, buffers, operators, tasks, events, signals, pools;
+  u32 rows;            // Every buffer has this many.
   u32 operand_slots;   // Every operator has as many as the body with the most operands.
   u32 end_event;       // Every task precedes this event.
   u32 counted_events;  // These come first. The waiters of the rest poll their inputs instead.
 };
 
-// A buffer holds kMaxRows rows of activations, in the workspace.
+// A buffer holds rows of activations, in the workspace.
 struct Buffer {
   u64 offset;
   u64 pitch;  // Rows are this many elements apart.
@@ -90,6 +92,11 @@ struct Binding {
   i64 strides[3];
 };
 
+// The driver encodes this, for TMA. An operand that is read in boxes is bound to its map.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
 // These are one row's settings. A temperature of 0 is greedy, and a top_k of 0 is off.
 struct Sampling {
   i64 seed;
@@ -107,9 +114,10 @@ struct Adjustment {
   u32 min_length;     // The stop tokens are masked while it has fewer tokens, with its prompt.
 };
 
-struct Adjustments {
-  u32 rows;  // Bit i is set if row i has one.
-  Adjustment by_row[kMaxRows];
+template <int kRows>
+struct AdjustmentsOf {
+  u32 rows[kRows / 32];  // Bit i is set if row i has one.
+  Adjustment by_row[kRows];
 };
 
 // An adapter is known by its slot in the engine's memory (see ops/lora.cuh).
@@ -121,7 +129,8 @@ struct Adapters {
 
 // The engine describes one decode step with this. A row whose slot is negative is padding. Lengths
 // and the block table are by request, and the rest is by row.
-struct Step {
+template <int kRows>
+struct StepOf {
   DevicePointer<const int> token_ids;
   DevicePointer<const i64> positions;
   DevicePointer<const int> lengths;  // They count the new tokens.
@@ -132,22 +141,23 @@ struct Step {
   DevicePointer<int> counts;   // It writes here how many tokens each row got.
   u32 block_size, rows;
   u32 burst;  // It samples this many iterations. With 0, one iteration ends at the logits.
-  Sampling sampling[kMaxRows];
+  Sampling sampling[kRows];
 };
 
 // A step has this too if a request may have several rows. In whole rounds, Step::burst counts the
 // rounds, and Step::sampled gets each row's own draw.
-struct Speculation {
+template <int kRows>
+struct SpeculationOf {
   DevicePointer<const int> query_starts;  // Request i has rows from entry i up to entry i + 1.
   u32 requests;
   // The rest is for whole rounds.
   u32 is_synthetic;
-  float acceptance[kMaxRows];         // Synthetic acceptance takes draft j at this rate.
-  u32 history_rows[kMaxSpeculating];  // Each request has this row of the token history.
-  DevicePointer<i64> tokens;          // [requests][rounds * (drafts + 1)], packed
-  DevicePointer<int> counts;          // [requests]
-  DevicePointer<int> accepted;        // [requests][rounds], -1 if the request had stopped
-  DevicePointer<i64> drafts;          // [requests][drafts], for the next step
+  float acceptance[kMaxNarrowRows];  // Synthetic acceptance takes draft j at this rate.
+  u32 history_rows[kRows / 2];       // Each request has this row of the token history.
+  DevicePointer<i64> tokens;         // [requests][rounds * (drafts + 1)], packed
+  DevicePointer<int> counts;         // [requests]
+  DevicePointer<int> accepted;       // [requests][rounds], -1 if the request had stopped
+  DevicePointer<i64> drafts;         // [requests][drafts], for the next step
 };
 
 enum Wait : u32 { kNoWait, kEventWait, kQueueWait, kRingWait, kPeerWait };
@@ -177,7 +187,8 @@ struct Peers {
   u32 timeout_ticks;  // A peer may be this late.
 };
 
-struct Launch {
+template <int kRows>
+struct LaunchOf {
   DevicePointer<const Task> tasks;
   DevicePointer<const u32> queue_starts;
   DevicePointer<const u32> signals;
@@ -189,13 +200,29 @@ struct Launch {
   DevicePointer<Fault> fault;
   u32 end_event, end_count, counted_events;
   u32 zero;  // The compiler cannot know that it is 0, so a dependence through it stays.
-  Step step;
+  StepOf<kRows> step;
   DevicePointer<Span> spans;  // [tasks][kWorkerWarps], for the traced kernel only
   Peers peers;
-  Speculation speculation;
-  Adjustments adjustments;
+  SpeculationOf<kRows> speculation;
+  AdjustmentsOf<kRows> adjustments;
   Adapters adapters;
+  DevicePointer<const TensorMap> tensor_maps;
+  u32 num_tensor_maps;
 };
-static_assert(sizeof(Launch) <= 4096, "a kernel's parameters hold no more");
+static_assert(sizeof(LaunchOf<kMaxNarrowRows>) <= 4096, "longer parameters make a launch slower");
+static_assert(sizeof(LaunchOf<kMaxWideRows>) <= 32764, "a kernel's parameters hold no more");
+
+#ifdef __CUDACC__
+#ifdef MPK_WIDE
+constexpr bool kWideSteps = true;
+#else
+constexpr bool kWideSteps = false;
+#endif
+constexpr int kMaxRows = kWideSteps ? kMaxWideRows : kMaxNarrowRows;
+constexpr int kMaxSpeculating = kMaxRows / 2;  // A request with a draft has at least two rows.
+using Step = StepOf<kMaxRows>;
+using Speculation = SpeculationOf<kMaxRows>;
+using Launch = LaunchOf<kMaxRows>;
+#endif
 
 }  // namespace mpk

@@ -46,10 +46,12 @@ struct Program {
 
 inline void check_memory(const Program& program) {
   const u64 workspace = program.header.workspace_bytes;
+  const u32 rows = program.header.rows;
+  require(rows > 0 && rows <= kMaxWideRows, "its buffers have no rows, or too many");
   for (const Buffer& buffer : program.buffers) {
     require(buffer.element_bytes == 2 || buffer.element_bytes == 4, "unknown element size");
     require(buffer.width <= buffer.pitch, "a buffer's rows overlap");
-    const u64 bytes = (buffer.pitch * (kMaxRows - 1) + buffer.width) * buffer.element_bytes;
+    const u64 bytes = (buffer.pitch * (rows - 1) + buffer.width) * buffer.element_bytes;
     require(buffer.pitch <= workspace && bytes <= workspace && buffer.offset <= workspace - bytes,
             "a buffer lies outside the workspace");
   }

@@ -8,10 +8,13 @@ BINDING: np.dtype[np.void]
 FAULT: np.dtype[np.void]
 SPAN: np.dtype[np.void]
 LAUNCH: np.dtype[np.void]
+WIDE_LAUNCH: np.dtype[np.void]
 
 MAGIC: int
 NONE: int
 MAX_ROWS: int
+MAX_WIDE_ROWS: int
+TENSOR_MAP_BYTES: int
 MAX_BURST: int
 MAX_STOPS: int
 MAX_RANKS: int

@@ -158,8 +158,9 @@ struct AppendAttention {
     u32 row = kNone;
     const Scales scales = Cache::load_scales(worker);
     worker.await_inputs();
-    const RowGroups<Op> groups(worker);
+    RowGroups<Op> groups(worker, 0);
     worker.for_each_item([&](const Item& item) {
+      if constexpr (kWideSteps) groups = {worker, 32 * block_of_row(item.row)};
       const u32 size = groups.size(item.row);
       if (item.row != row) {
         begin_group(worker, item, size, scales);

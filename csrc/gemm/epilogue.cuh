@@ -72,6 +72,15 @@ __device__ float silu_or_gelu(const Worker& worker, float x) {
   return __fdividef(x, 1 + __expf(-z));
 }
 
+// With a soft cap, the scale already includes the division by the cap.
+template <class Op>
+__device__ float scale_and_cap(const Worker& worker, float x) {
+  const float scale = Op::scale(worker.body());
+  const float cap = Op::soft_cap(worker.body());
+  if (scale != 1) x *= scale;
+  return cap ? cap * tanhf(x) : x;
+}
+
 // This stores one output. On the residual stream it also stores what rounding dropped, which the
 // next operator on the stream adds back.
 template <class Op>

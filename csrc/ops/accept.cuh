@@ -25,38 +25,39 @@ struct Accept : Boundary {
     return draft >= 0 && noise.uniform(kTokenMask + 1) < rate;
   }
 
-  // Lane i takes row i.
-  static __device__ void accept(Worker& worker) {
+  static __device__ void accept(Worker& worker, u32 index, bool is_spare) {
     const Step& step = worker.launch.step;
     const u32 lane = ptx::lane();
-    const u32 request = lane / kRoundRows;
-    const u32 nth = lane % kRoundRows;
+    const u32 request = index / kRoundRows;
+    const u32 nth = index % kRoundRows;
     const u32 round = worker.current().iteration;
-    const bool exists = lane < worker.rows();
-    const Row row = exists ? worker.shared.rows[lane] : idle_row();
+    const bool exists = !is_spare && index < worker.rows();
+    const Row row = exists ? worker.shared.rows[index] : idle_row();
     const bool is_live = row.slot >= 0;
     Rounds& rounds = worker.shared.rounds;
     const u32 made_before = round ? rounds.requests[request].made : 0;
 
     // Count the request's accepted drafts. Its last row has none to judge, so the count ends there.
-    const int drawn = is_live ? ptx::load(step.sampled + lane * step.burst + round) : 0;
+    const int drawn = is_live ? ptx::load(step.sampled + index * step.burst + round) : 0;
     const bool has_draft = is_live && nth < kDrafts;
-    const int draft = !has_draft ? -1 : round ? rounds.tokens[lane + 1] : step.token_ids[lane + 1];
+    const int draft = !has_draft ? -1
+                      : round    ? rounds.tokens[index + 1]
+                                 : step.token_ids[index + 1];
     const u32 agreeing =
-        __ballot_sync(kAllLanes, has_draft && agrees(worker.launch, lane, row, draft, drawn));
+        __ballot_sync(kAllLanes, has_draft && agrees(worker.launch, index, row, draft, drawn));
     const u32 accepted = __ffs(~agreeing >> (lane - nth)) - 1;
     const bool makes_token = is_live && nth <= accepted;
     const int token = nth < accepted ? draft : drawn;
     const u32 made = made_before + (is_live ? accepted + 1 : 0);
 
     // Note whether it takes part in the next round, which begins with the last token made.
-    const Sampling& sampling = step.sampling[lane];
+    const Sampling& sampling = step.sampling[index];
     const u32 stopping = __ballot_sync(kAllLanes, makes_token && is_stop(sampling, token));
     const bool stops = stopping >> (lane - nth) << (32 - kRoundRows);
     const bool goes_on = is_live && !stops && made < sampling.budget && round + 1 < step.burst;
     __syncwarp();  // Every lane has read the old state.
-    if (makes_token && nth == accepted) rounds.tokens[lane - nth] = token;
-    if (nth == 0)
+    if (makes_token && nth == accepted) rounds.tokens[index - nth] = token;
+    if (nth == 0 && !is_spare)
       rounds.requests[request] = {static_cast<u16>(made), static_cast<unsigned char>(accepted),
                                   is_live, goes_on};
 
@@ -77,16 +78,17 @@ struct Accept : Boundary {
       const int last = __shfl_sync(kAllLanes, token, lane - nth + accepted);
       const int own = nth ? Op::kMaskToken : last;
       const Row next = is_live ? row_ahead(worker.launch, request, made + nth, own) : idle_row();
-      set_row(worker.shared, lane, next, nth, kDrafts - nth);
+      if (!is_spare) set_row(worker.shared, index, next, nth, kDrafts - nth);
     } else {
       const Row next = makes_token ? Row{row.slot, token, row.position, row.past} : idle_row();
-      set_row(worker.shared, lane, next, nth, accepted - nth);
+      if (!is_spare) set_row(worker.shared, index, next, nth, accepted - nth);
     }
   }
 
   static __device__ void run(Worker& worker) {
     worker.await_inputs();
-    if (worker.warp == 0) accept(worker);
+    if (worker.warp == 0)
+      for_each_row(worker, [&](u32 row, bool is_spare) { accept(worker, row, is_spare); });
     leave(worker);
   }
 };

@@ -17,20 +17,25 @@
 namespace mpk {
 
 template <class Op>
-struct Attention {
+struct Attention : Body {
   using Cache = KvCache<Op>;
 
-  // The dispatcher cuts the rows into items. Lane i cuts row i, if that begins a group.
+  // The dispatcher cuts the rows into items. A lane cuts a row, if that begins a group.
 
   static __device__ void dispatch(Dispatcher& dispatcher) {
     dispatcher.await_rows();
-    const u32 row = dispatcher.lane;
-    const u32 rows = dispatcher.rows();
+    for_each_row_block(dispatcher.rows(), [&](u32 first) { dispatch_block(dispatcher, first); });
+    dispatcher.end_items();
+  }
+
+  static __device__ void dispatch_block(Dispatcher& dispatcher, u32 block_start) {
+    const u32 row = block_start + dispatcher.lane;
+    const u32 rows = kWideSteps ? min(dispatcher.rows(), block_start + 32) : dispatcher.rows();
     u32 first_row = min(row, rows - 1);
     u32 past = dispatcher.shared.rows[first_row].past;
     u32 group_end = past;
     if constexpr (kMaxQueries > 1) {
-      const RowGroups<Op> groups(dispatcher);
+      const RowGroups<Op> groups(dispatcher, block_start);
       first_row = groups.first_row(first_row);
       past = dispatcher.shared.rows[first_row].past;
       group_end = visible_end<Op>(dispatcher, first_row + groups.size(first_row) - 1);
@@ -41,7 +46,7 @@ struct Attention {
     // Number the items, so that the rows with longer splits come first.
     u32 first_item = 0;
     u32 num_items = 0;
-    for (u32 other = 0; other < rows; ++other) {
+    for (u32 other = block_start; other < rows; ++other) {
       const u32 length = __shfl_sync(kAllLanes, splits.length, other);
       const u32 count = __shfl_sync(kAllLanes, splits.count, other);
       num_items += count;
@@ -52,7 +57,8 @@ struct Attention {
     const u32 longest = __reduce_max_sync(kAllLanes, splits.length);
     const u32 shortest = __reduce_min_sync(kAllLanes, splits.length);
     const bool is_ragged = longest > shortest + Op::kSlicePositions;
-    dispatcher.share_pool(num_items, is_ragged, [&](u32 index, int& kv_block) {
+    const u32 counter = block_of_row(block_start);
+    dispatcher.share_pool(num_items, is_ragged, counter, [&](u32 index, int& kv_block) {
       const u32 owner = __ffs(__ballot_sync(kAllLanes, index - first_item < splits.count)) - 1;
       const auto owners = [&](u32 value) { return __shfl_sync(kAllLanes, value, owner); };
       const u32 split = index - owners(first_item);
@@ -62,7 +68,7 @@ struct Attention {
       const u32 begin = Splits<Op>::begin(kMaxQueries > 1 ? owners(past) : end) + offset;
       // A window or a group can make the last split longer than the others.
       const bool runs_on = (Op::kWindow || kMaxQueries > 1) && split + 1 == owners(splits.count);
-      const Item item{owner, split, begin, runs_on ? end : min(end, begin + length)};
+      const Item item{block_start + owner, split, begin, runs_on ? end : min(end, begin + length)};
       kv_block = Cache::load_block_id(dispatcher, item, item.begin);
       return item;
     });

@@ -38,25 +38,23 @@ struct Draft : Boundary {
     }
   }
 
-  // Lane i sets row i.
-  static __device__ void set_rows(Worker& worker) {
+  static __device__ void set_next_row(Worker& worker, u32 index) {
     const Rounds& rounds = worker.shared.rounds;
-    const u32 lane = ptx::lane();
-    const u32 request = lane / kRoundRows;
-    const u32 nth = lane % kRoundRows;
+    const u32 request = index / kRoundRows;
+    const u32 nth = index % kRoundRows;
     const Rounds::Request state = rounds.requests[request];
     const u32 drafts = worker.arguments().size;
     Row row = idle_row();
     if (drafts == kDrafts) {
       if (state.goes_on)
-        row = row_ahead(worker.launch, request, state.made + nth, rounds.tokens[lane]);
-      set_row(worker.shared, lane, row, nth, kDrafts - nth);
+        row = row_ahead(worker.launch, request, state.made + nth, rounds.tokens[index]);
+      set_row(worker.shared, index, row, nth, kDrafts - nth);
     } else {
       // The drafter pairs each token with the position before it.
       if (state.is_live && nth == state.accepted)
         row = row_ahead(worker.launch, request, state.made + drafts - 1,
-                        rounds.tokens[lane - nth + drafts]);
-      set_row(worker.shared, lane, row, 0, 0);
+                        rounds.tokens[index - nth + drafts]);
+      set_row(worker.shared, index, row, 0, 0);
     }
   }
 
@@ -67,7 +65,11 @@ struct Draft : Boundary {
       __syncwarp();
     }
     worker.sync();  // The drafts are stored.
-    if (worker.warp == 0) set_rows(worker);
+    if (worker.warp == 0) {
+      for_each_row(worker, [&](u32 row, bool is_spare) {
+        if (!is_spare) set_next_row(worker, row);
+      });
+    }
     leave(worker);
   }
 };

@@ -103,14 +103,6 @@ struct Linear : Body {
     });
   }
 
-  // With a soft cap, the scale already includes the division by the cap.
-  static __device__ float scale_and_cap(const Worker& worker, float x) {
-    const float scale = Op::scale(worker.body());
-    const float cap = Op::soft_cap(worker.body());
-    if (scale != 1) x *= scale;
-    return cap ? cap * tanhf(x) : x;
-  }
-
   static __device__ void write_outputs(Worker& worker, const NBlock& n_block,
                                        const BatchFragments<Op>& input, u32 first_row,
                                        const Addends& addends, const Update& update) {
@@ -136,7 +128,7 @@ struct Linear : Body {
         if (n_block.has(n) && !n_block.is_up(n)) {
           const float residual =
               ptx::widen(addends.residual[i][j]) + ptx::widen(addends.remainder[i][j]);
-          const float sum = scale_and_cap(worker, y[j]) + residual;
+          const float sum = scale_and_cap<Op>(worker, y[j]) + residual;
           store_sum<Op>(worker, first_row + m, n_block.output(n), sum);
         }
       }

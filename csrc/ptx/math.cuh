@@ -174,4 +174,12 @@ __device__ float warp_max(float value) {
 }
 
 }  // namespace ptx
+
+// A u64 holds four values, with the first in its low 16 bits.
+__device__ inline u64 narrow_four(const float (&values)[4]) {
+  return u64{ptx::narrow_pair(values[2], values[3])} << 32 | ptx::narrow_pair(values[0], values[1]);
+}
+
+__device__ inline float widen_nth(u64 four, u32 n) { return ptx::widen(four >> 16 * n); }
+
 }  // namespace mpk

@@ -40,9 +40,10 @@ struct Dispatcher : Role {
   //
   // If the items are of like length, each part takes an even run of them. Otherwise the schedule is
   // dynamic: a part starts with the item of its own number, and claims another from the pool's
-  // atomic counter whenever its loader runs out of work.
+  // atomic counter whenever its loader runs out of work. A task may share several lists in turn,
+  // each by a `counter` of its own.
   template <class Describe>
-  __device__ void share_pool(u32 count, bool is_ragged, Describe describe) {
+  __device__ void share_pool(u32 count, bool is_ragged, u32 counter, Describe describe) {
     const u32 part = tile().part;
     const u32 parts = tile().parts;
     const bool is_dynamic = is_ragged && count > parts;
@@ -57,9 +58,8 @@ struct Dispatcher : Role {
       enqueue(item, kv_block);
       if (is_dynamic)
         await_barrier<kQueueWait>(launch, shared.items[entry.index()].issued, entry.phase());
-      index = is_dynamic ? claim(parts, count) : index + 1;
+      index = is_dynamic ? claim(parts, count, counter) : index + 1;
     }
-    end_items();
   }
 
   // After this wait, the next item's choices may be written.
@@ -90,10 +90,10 @@ struct Dispatcher : Role {
  private:
   // Each part claims until it gets an index past the end. That makes `count` claims an iteration,
   // so the counter wraps to 0 with the last of them, and needs no reset.
-  __device__ u32 claim(u32 parts, u32 count) const {
+  __device__ u32 claim(u32 parts, u32 count, u32 counter) const {
     u32 index = parts;
     if (lane == 0) {
-      index += atomicInc(launch.pools + current().task.pool * kCounterStride, count - 1);
+      index += atomicInc(launch.pools + current().task.pool * kCounterStride + counter, count - 1);
       if (index < count) atomicAdd(launch.claims, 1);
     }
     return __shfl_sync(kAllLanes, index, 0);

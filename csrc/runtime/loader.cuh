@@ -33,8 +33,8 @@ struct Ranges {
 // exception is in ops/prefill_attention.cuh.
 struct Loader : Role {
   // Three stages in flight keep memory busy. A fourth only queues up ahead of the workers' reads,
-  // which costs an H200 up to 8%.
-  static constexpr int kStagesInFlight = 3;
+  // which costs an H200 up to 8%. A wide GEMM's stages are often a quarter empty.
+  static constexpr int kStagesInFlight = kWideSteps ? 4 : 3;
   // Workers that have yet to read this many stages are behind the loader.
   static constexpr int kBacklog = 4;
 
@@ -64,6 +64,16 @@ struct Loader : Role {
         ptx::tma_load_evict_first(stage + i * kPitch, from, ranges.bytes, full);
       });
     }
+    __syncwarp();
+    ring.advance();
+  }
+
+  // The warp fills the next stage by `copy(stage, full)`, which must arrive at the barrier once.
+  template <class Copy>
+  __device__ void fill_stage(Copy copy) {
+    char* stage = acquire_stage();
+    ptx::fence_async_proxy();
+    copy(stage, shared.full_barriers[ring.index]);
     __syncwarp();
     ring.advance();
   }
@@ -119,6 +129,15 @@ struct Prefetcher : Role {
 
   template <int kMost>
   __device__ void prefetch_stage(const Ranges& ranges) {
+    prefetch_stage_by([&] {
+      if (ptx::elect_one())
+        ranges.for_each<kMost>(
+            [&](int, const char* from) { ptx::tma_prefetch_l2(from, ranges.bytes); });
+    });
+  }
+
+  template <class Prefetch>
+  __device__ void prefetch_stage_by(Prefetch prefetch_next) {
     // Wait until the loader has started on the trailing stage.
     await_locally<kRingWait>(launch, [&] {
       const bool is_near = static_cast<int>(stage - shared.issued_stages) < kLookaheadStages;
@@ -131,9 +150,7 @@ struct Prefetcher : Role {
       return is_issued() || shared.full_barriers[ring.index].try_wait(ring.phase);
     });
 
-    if (__any_sync(kAllLanes, !is_issued()) && ptx::elect_one())
-      ranges.for_each<kMost>(
-          [&](int, const char* from) { ptx::tma_prefetch_l2(from, ranges.bytes); });
+    if (__any_sync(kAllLanes, !is_issued())) prefetch_next();
     __syncwarp();
     skip_stage();
   }

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "ptx/registers.cuh"
+#include "ptx/wgmma.cuh"
 #include "runtime/body.cuh"
 #include "runtime/scheduler.cuh"
 
@@ -54,6 +55,10 @@ __device__ __forceinline__ void run_megakernel(const Launch& launch) {
     shared.total_tasks = iterations * (end_task - first_task);
     shared.init_barriers();
   }
+  if constexpr (kWideSteps) {
+    for (u32 i = threadIdx.x; i < launch.num_tensor_maps; i += kBlockThreads)
+      ptx::acquire_tensor_map(launch.tensor_maps + i);
+  }
   __syncthreads();
 
   // This too would become a call, with two weight formats and a drafter.
@@ -65,6 +70,12 @@ __device__ __forceinline__ void run_megakernel(const Launch& launch) {
       ((Bodies::serves(body) && (run_body(Bodies{}, role), true)) || ...);
       role.end_task();
     }
+  };
+
+  // Only the bodies of a wide kernel need to have feed().
+  const auto feed = [](auto& feeder) __attribute__((always_inline)) {
+    const auto run_body = [&](auto body) { body.feed(feeder); };
+    ((Bodies::serves(feeder.body()) && (run_body(Bodies{}), true)) || ...);
   };
 
   // The shuffle tells the compiler that the branches are uniform within a warp.
@@ -81,7 +92,7 @@ __device__ __forceinline__ void run_megakernel(const Launch& launch) {
     if (warp == kLoaderWarp)
       run_tasks(Loader{{launch, shared}}, [](auto body, Loader& loader) { body.load(loader); });
     else if (warp == kSchedulerWarp)
-      Scheduler{launch, shared, first_task, end_task - first_task, iterations}.run();
+      Scheduler{launch, shared, first_task, end_task - first_task, iterations}.run(feed);
     else if (warp == kDispatcherWarp)
       run_tasks(Dispatcher{{launch, shared}},
                 [](auto body, Dispatcher& dispatcher) { body.dispatch(dispatcher); });

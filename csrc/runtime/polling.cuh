@@ -30,6 +30,11 @@ __device__ inline u32 avoid_sentinel(u32 pair) {
 
 __device__ inline Half avoid_sentinel(Half value) { return avoid_sentinel(u32{value}); }
 
+__device__ inline u64 avoid_sentinel(u64 four) {
+  return u64{avoid_sentinel(static_cast<u32>(four >> 32))} << 32 |
+         avoid_sentinel(static_cast<u32>(four));
+}
+
 __device__ inline uint4 avoid_sentinel(uint4 pairs) {
   return {avoid_sentinel(pairs.x), avoid_sentinel(pairs.y), avoid_sentinel(pairs.z),
           avoid_sentinel(pairs.w)};

@@ -22,6 +22,7 @@ struct Role {
   PipelineState<kStages> ring{};
   PackedPipelineState<kItemQueueSize> item_queue{};
   u32 lane = 0;
+  PackedPipelineState<kInputQueueSize> input_queue{};
 
   __device__ QueuedTask& current() const { return shared.tasks[task_queue.index()]; }
   __device__ Tile tile() const { return current().task.tile; }

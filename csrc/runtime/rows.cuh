@@ -42,6 +42,21 @@ struct Rounds {
   int tokens[kMaxRows];  // The target verifies these next: a request's last token, then its drafts.
 };
 
+// Where a lane takes a row, a warp takes a wide step in blocks of 32 rows. It calls `visit` with
+// the first row of each.
+template <class Visit>
+__device__ void for_each_row_block(u32 rows, Visit visit, u32 block_rows = 32) {
+  if constexpr (kWideSteps) {
+#pragma unroll 1
+    for (u32 first = 0; first < rows; first += block_rows) visit(first);
+  } else {
+    visit(0u);
+  }
+}
+
+__device__ inline u32 block_of_row(u32 row) { return kWideSteps ? row / 32 : 0; }
+__device__ inline u32 lane_of_row(u32 row) { return kWideSteps ? row % 32 : row; }
+
 // A row is idle if it is padding or has stopped. It computes on token 0 alone, and writes no KV.
 __device__ inline Row idle_row() { return {-1, 0, 0, 0}; }
 

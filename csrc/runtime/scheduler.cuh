@@ -15,6 +15,7 @@
 
 #include "ptx/copy.cuh"
 #include "ptx/math.cuh"
+#include "runtime/feeder.cuh"
 #include "runtime/peers.cuh"
 #include "runtime/shared.cuh"
 
@@ -27,8 +28,11 @@ struct Scheduler {
   const u32 num_tasks;
   const u32 iterations;
   const u32 lane = ptx::lane();
+  Feeder feeder{{launch, shared}};
 
-  __device__ void run() {
+  // A wide kernel calls `feed(feeder)` for each task.
+  template <class Feed>
+  __device__ void run(Feed feed) {
     if (num_tasks == 0) return;
     // The epoch counts iterations over all launches. Counters are never reset, so a wait is for the
     // epoch times the event's count.
@@ -40,7 +44,7 @@ struct Scheduler {
       __syncwarp();
       if (lane == 0) shared.rows_ready.arrive();
       ++epoch;
-      for (u32 i = 0; i < num_tasks; ++i) run_task(iteration * num_tasks + i, epoch);
+      for (u32 i = 0; i < num_tasks; ++i) run_task(iteration * num_tasks + i, epoch, feed);
     }
     __syncwarp();
     if (lane == 0) launch.epochs[blockIdx.x] = epoch;
@@ -64,23 +68,32 @@ struct Scheduler {
 
   // Every task of an iteration precedes its end event. After that event the iteration's tokens and
   // KV are visible, all buffers are free, and no warp of this SM still reads the old rows.
-  // Lane i advances row i, unless a round's last boundary has done so.
+  // A lane advances a row, unless a round's last boundary has done so.
   __device__ void advance_rows(u32 iteration, u32 previous_epoch) {
     const Step& step = launch.step;
-    const bool has_row = kDrafts == 0 && lane < step.rows;
-    const Row next = has_row ? advanced_row(step, lane, shared.rows[lane], iteration) : idle_row();
-    await_event(launch, launch.end_event, launch.end_count * previous_epoch, kNone);
-    if (has_row) shared.rows[lane] = with_sampled_token(step, lane, next, iteration);
+    for_each_row_block(step.rows, [&](u32 first_row) {
+      const u32 row = first_row + lane;
+      const bool has_row = kDrafts == 0 && row < step.rows;
+      const Row next = has_row ? advanced_row(step, row, shared.rows[row], iteration) : idle_row();
+      await_event(launch, launch.end_event, launch.end_count * previous_epoch, kNone);
+      if (has_row) shared.rows[row] = with_sampled_token(step, row, next, iteration);
+    });
   }
 
-  __device__ void run_task(u32 serial, u32 epoch) {
+  template <class Feed>
+  __device__ void run_task(u32 serial, u32 epoch, Feed feed) {
     // Wait for the task's event, and let the workers start.
     __syncwarp();
     QueuedTask& entry = shared.tasks[serial % kTaskQueueSize];
     const Task task = entry.task;
-    if (task.wait_event < launch.counted_events)
-      await_event(launch, task.wait_event, task.wait_count * epoch, entry.index);
-    if (lane == 0) entry.ready.arrive();
+    if constexpr (kWideSteps) {
+      feeder.task_queue = {serial};
+      feeder.epoch = epoch;
+      feeder.begin_task();
+      feed(feeder);
+    } else {
+      Feeder::start(launch, entry, task, epoch, lane);
+    }
 
     // Read the program while the workers are busy: the events to signal, and a later task.
     const u32* signals = launch.signals + task.first_signal;

@@ -6,6 +6,8 @@
 //     item queue   dispatcher --> loader, prefetcher, workers   work that is cut at run time
 //     ring         loader     --> workers                       weights and cached KV
 //
+// A wide kernel has a fourth, the input queue, for the activations that the scheduler streams.
+//
 // Each entry has a full barrier, at which its producer arrives, and an empty barrier, at which its
 // consumers arrive. Each barrier completes one phase for each lap of its buffer.
 #pragma once
@@ -21,6 +23,7 @@ constexpr int kScratchBytes = MPK_SCRATCH_BYTES;
 constexpr int kOperandSlots = MPK_OPERAND_SLOTS;
 constexpr int kTaskQueueSize = 8;
 constexpr int kItemQueueSize = 4;
+constexpr u32 kInputQueueSize = 8;
 constexpr int kLookaheadStages = MPK_LOOKAHEAD_STAGES;  // There is no prefetcher if it is 0.
 constexpr int kRowLimit = MPK_ROW_LIMIT;                // No launch of this kernel has more rows.
 
@@ -72,8 +75,16 @@ struct QueuedItem {
   ptx::Barrier empty;
 };
 
+struct QueuedInputs {
+  // The activations of a k-step have landed in the scratch space.
+  ptx::Barrier full;
+  // Every worker has multiplied by them.
+  ptx::Barrier empty;
+};
+
 struct Shared {
-  alignas(128) char stages[kStages][kStageBytes];
+  // The swizzle of a wide kernel's boxes goes by their address.
+  alignas(kWideSteps ? 1024 : 128) char stages[kStages][kStageBytes];
   // The workers own the scratch space from a task's `ready` barrier to its `empty` barrier.
   alignas(16) char scratch[kScratchBytes];
   QueuedTask tasks[kTaskQueueSize];
@@ -90,9 +101,10 @@ struct Shared {
   // Every worker has read the stage, so the loader may overwrite it.
   ptx::Barrier empty_barriers[kStages];
   // List i belongs to `items[i]`, whose barriers guard it.
-  Choice choices[kItemQueueSize][kMaxRows];
+  Choice choices[kItemQueueSize][kWideSteps ? 1 : kMaxRows];
   Siblings siblings[kMaxRows];  // They are set only if kMaxQueries is above 1.
   Rounds rounds;
+  QueuedInputs inputs[kWideSteps ? kInputQueueSize : 1];
 
   // Thread i calls this for row i, at the start of a launch.
   __device__ void init_row(const Launch& launch, u32 row) {
@@ -122,6 +134,12 @@ struct Shared {
       entry.full.init(1);
       entry.issued.init(1);
       entry.empty.init(kItemConsumers);
+    }
+    if constexpr (kWideSteps) {
+      for (QueuedInputs& entry : inputs) {
+        entry.full.init(1);
+        entry.empty.init(kWorkerWarps);
+      }
     }
     issued_stages = 0;
     rows_ready.init(1);

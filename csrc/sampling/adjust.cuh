@@ -10,7 +10,7 @@
 namespace mpk {
 
 __device__ inline bool is_adjusted(const Launch& launch, u32 row) {
-  return launch.adjustments.rows >> row & 1;
+  return launch.adjustments.rows[block_of_row(row)] >> lane_of_row(row) & 1;
 }
 
 // One warp makes a row's scores for one slice of the vocabulary. Each step overwrites some of the

@@ -16,7 +16,7 @@ constexpr u32 kRoundRows = kDrafts + 1;
 //
 // Boundaries read their lane anew. Otherwise the addresses that they share would be computed ahead
 // of the bodies between them, and spilled.
-struct Boundary {
+struct Boundary : Body {
   static __device__ void dispatch(Dispatcher& dispatcher) { dispatcher.end_items_and_wait(); }
 
   template <class Consumer>
@@ -32,6 +32,19 @@ struct Boundary {
     const u32 past = step.lengths[request] - kRoundRows + distance;
     const int position = step.positions[request * kRoundRows] + distance;
     return {slot_of(step, request, past), token, position, past};
+  }
+
+  // A warp takes as many whole requests at a time as it has lanes for, with a row in each lane. It
+  // calls `visit(row, is_spare)`. A spare lane repeats a row, and must store nothing.
+  template <class Visit>
+  static __device__ void for_each_row(const Worker& worker, Visit visit) {
+    constexpr u32 kBlockRows = 32 / kRoundRows * kRoundRows;
+    const auto visit_block = [&](u32 first) {
+      const u32 lane = ptx::lane();
+      const bool is_spare = kWideSteps && (lane >= kBlockRows || first + lane >= worker.rows());
+      visit(is_spare ? first + lane % kRoundRows : first + lane, is_spare);
+    };
+    for_each_row_block(worker.rows(), visit_block, kBlockRows);
   }
 
   // A live row has these siblings.

@@ -42,7 +42,7 @@ struct StateBody {
     const u32 firsts = __ballot_sync(kAllLanes, is_first);
     const u32 nth = __popc(firsts & ((1u << lane) - 1));
     const u32 first_item = dispatcher.item_queue.count;
-    dispatcher.share_pool(__popc(firsts) * kShares, false, [&](u32 index, int& block) {
+    dispatcher.share_pool(__popc(firsts) * kShares, false, 0, [&](u32 index, int& block) {
       const u32 row = __ffs(__ballot_sync(kAllLanes, is_first && nth == index / kShares)) - 1;
       const StateRequest request = find(dispatcher, row, index % kShares, block);
 
@@ -55,6 +55,7 @@ struct StateBody {
       __syncwarp();
       return Item{row, request.start, request.share, request.rows};
     });
+    dispatcher.end_items();
   }
 
   template <class Producer>

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from models import BATCHES, ODD, SPLIT_FROM, make_model, make_other
+from models import BATCHES, ODD, SPLIT_FROM, make_model, make_other, with_uneven_blocks
 from rig import Rig
 
 from vllm_mpk import UnsupportedError
@@ -15,21 +15,6 @@ from vllm_mpk.ops.dequantize import Quantized
 from vllm_mpk.ops.sampling import Sampling
 
 each_format = pytest.mark.parametrize("format", [FP8_ROWS, FP8_BLOCKS], ids=lambda x: x.name)
-
-
-def with_uneven_blocks(model):
-    """Gives each block and each output its own magnitude, so that a misread scale shows."""
-    generator = torch.Generator(model.device).manual_seed(1)
-    for _, module, name in matrices(model):
-        weight = getattr(module, name)
-        *experts, outputs, inputs = weight.shape
-        draw = {"generator": generator, "device": model.device}
-        blocks = torch.rand(*experts, -(-outputs // 128), -(-inputs // 128), **draw) + 0.4
-        weight *= blocks.repeat_interleave(128, -1).repeat_interleave(128, -2)[
-            ..., :outputs, :inputs
-        ]
-        weight *= torch.rand(*experts, outputs, 1, **draw) + 0.5
-    return model
 
 
 @each_format

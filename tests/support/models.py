@@ -8,6 +8,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.measure.quantizing import matrices
 
 SPLIT_FROM = Tuning().split_from
 # No block divides these, and a weight row ends in the middle of 16 bytes.
@@ -258,3 +259,18 @@ def error_ratio(ours, exact, stock=None):
     """
     allowed = 1e-4 * rms(exact) if stock is None else 2 * rms(stock - exact)
     return (rms(ours - exact) / allowed).nan_to_num(torch.inf).max().item()
+
+
+def with_uneven_blocks(model):
+    """Gives each block and each output its own magnitude, so that a misread scale shows."""
+    generator = torch.Generator(model.device).manual_seed(1)
+    for _, module, name in matrices(model):
+        weight = getattr(module, name)
+        *experts, outputs, inputs = weight.shape
+        draw = {"generator": generator, "device": model.device}
+        blocks = torch.rand(*experts, -(-outputs // 128), -(-inputs // 128), **draw) + 0.4
+        weight *= blocks.repeat_interleave(128, -1).repeat_interleave(128, -2)[
+            ..., :outputs, :inputs
+        ]
+        weight *= torch.rand(*experts, outputs, 1, **draw) + 0.5
+    return model

@@ -32,6 +32,7 @@ class Program:
     residual: Result
     named: Mapping[str, Result]
     max_rows: int
+    is_wide: bool  # It is for steps of many rows (see passes/widening.py).
     max_queries: int
     drafts: int
     prefills: bool

@@ -27,6 +27,7 @@ class WeightFormat(ABC):
 
     dtype: ClassVar[torch.dtype | None] = None  # The values have this, or else the model's dtype.
     granule: ClassVar[int] = 1  # The values of so many outputs are stored together.
+    wide_rows: ClassVar[int] = 0  # Its twin in csrc/gemm/wide takes so many rows, if it has one.
 
     @abstractmethod
     def rows(self, outputs: range) -> dict[str, range]:
@@ -75,6 +76,8 @@ class WeightFormat(ABC):
 class Plain(WeightFormat):
     """The weights have the model's dtype."""
 
+    wide_rows = 128
+
     def rows(self, outputs: range) -> dict[str, range]:
         return {"weight": outputs}
 
@@ -93,6 +96,7 @@ class Fp8(WeightFormat):
     block_inputs: int | None  # It is None if a block spans all inputs.
 
     dtype = FP8
+    wide_rows = 64  # The registers hold no more sums beside the widened weights.
 
     @property
     def part_dtypes(self) -> dict[str, torch.dtype]:

@@ -179,6 +179,7 @@ class Graph:
     drafts: int = 0  # Unless this is 0, the graph is a whole round of speculation.
     prefills: bool = False  # Its steps may have prompt tokens (see `for_prefill`).
     adjusts_logits: bool = False  # Its bursts can apply penalties, logit_bias and min_tokens.
+    takes_wide_steps: bool = False  # It also gets programs for up to 128 rows, where it can.
     # No step has more rows or a longer context than these, so no kernel is built for one.
     max_rows: int = sys.maxsize
     max_context: int = sys.maxsize

@@ -15,7 +15,7 @@ Tensors = Mapping[str, torch.Tensor]  # They are keyed by operand. Absent operan
 Regions = dict[str, range]  # These are columns of activations, keyed by operand.
 
 # A body writes the operands of these names, and reads the rest.
-OUTPUTS = ("output", "remainder", "scores")
+OUTPUTS = ("output", "remainder", "scores", "normed")
 # A body that adds to the residual stream has these. See compiler/passes/residuals.py.
 RESIDUAL_OPERANDS = ("residual", "residual_remainder", "remainder")
 
@@ -132,6 +132,10 @@ class Body(ABC):
     # touches only the state that belongs to its own outputs.
     keeps_state: ClassVar[bool] = False
 
+    # The twin is right for more than 32 rows, so it never takes a lane for each row of the step.
+    # A graph takes wide steps only if all of its bodies do.
+    takes_wide_steps: ClassVar[bool] = False
+
     # The flags below only steer the compiler.
 
     # The cost is known only at run time, so the operator gets every SM, after its neighbours.
@@ -195,6 +199,10 @@ class Body(ABC):
     def stage_bytes(self) -> int:
         """Returns how much of a ring stage the twin fills, if that may be more than is usual."""
         return 0
+
+    def boxes(self) -> dict[str, int]:
+        """The twin gets these matrices as tensor maps, whose boxes have so many rows."""
+        return {}
 
     def constants(self) -> dict[str, float]:
         """Returns what the twin is compiled for. Generic bodies share the least of each value."""

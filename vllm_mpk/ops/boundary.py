@@ -14,7 +14,7 @@ from vllm_mpk.ops.body import Body, Regions, Row, Tensors, Tile
 class Boundary(Body):
     """Every SM has a task, which sets that SM's own copy of the rows."""
 
-    has_parts = ends_forward = follows_all = precedes_rest = takes_all_sms = True
+    has_parts = ends_forward = follows_all = precedes_rest = takes_all_sms = takes_wide_steps = True
 
     @abstractmethod
     def next_rows(self, rows: list[Row], tensors: Tensors) -> list[Row]: ...

@@ -62,7 +62,7 @@ class Concat(Body):
 
     widths: tuple[int, ...]
 
-    polls = has_parts = True
+    polls = has_parts = takes_wide_steps = True
 
     @property
     def operands(self) -> tuple[str, ...]:

@@ -75,7 +75,7 @@ class Embedding(Body):
     shard: int = 0  # It is 0 for the whole table.
 
     operands = ("table", "output", "factor")
-    can_push = True
+    can_push = takes_wide_steps = True
 
     def constants(self) -> dict[str, float]:
         return {"scale": self.scale, "shard": self.shard, "pushes": self.pushes}

@@ -1,6 +1,7 @@
 """Projections: a GEMM of the batch's rows with a streamed weight, and what folds into it."""
 
-from dataclasses import dataclass, replace
+from abc import abstractmethod
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -122,21 +123,47 @@ def _parameters(outputs: Columns, prefix: str = "") -> dict[str, Weight | None]:
 
 
 @dataclass(frozen=True)
-class Linear(Gemm):
-    """A projection, whose input may pass through a norm first.
-
-    Its epilogue applies, in this order, a bias, a gate, a scale, `soft_cap * tanh` and a residual.
-    """
+class Projection(Gemm):
+    """Its epilogue applies, in this order, a bias, a gate, a scale and `soft_cap * tanh`."""
 
     k: int  # This is the GEMM's reduction size: the number of input features.
     outputs: int
-    tile_rows: int
-    norm_offset: float | None = None  # It is None without a norm.
-    epsilon: float = 0.0
+    _: KW_ONLY
     gated: bool = False
     gelu: bool = False  # Otherwise the gate is a SiLU.
     scale: float = 1.0
     soft_cap: float = 0.0
+
+    def options(self) -> dict[str, float | None]:
+        is_gelu = self.gelu if self.gated else None
+        return {"is_gelu": is_gelu, "scale": self.scale, "soft_cap": self.soft_cap}
+
+    def cost(self) -> int:
+        return self.format.bytes(self.outputs, self.k) * (1 + self.gated)
+
+    @abstractmethod
+    def multiply(
+        self, x: torch.Tensor, prefix: str, tile: Tile, rows: list[Row], tensors: Tensors
+    ) -> torch.Tensor:
+        """Returns the tile's product with one of the matrices, plus its bias."""
+
+    def project(
+        self, x: torch.Tensor, tile: Tile, rows: list[Row], tensors: Tensors
+    ) -> torch.Tensor:
+        y = self.multiply(x, "", tile, rows, tensors)
+        if self.gated:
+            gate = gelu(y, approximate="tanh") if self.gelu else silu(y)
+            y = gate * self.multiply(x, "up_", tile, rows, tensors)
+        return scale_and_cap(y, self.scale, self.soft_cap)
+
+
+@dataclass(frozen=True)
+class Linear(Projection):
+    """A projection, whose input may pass through a norm first, and which may add a residual."""
+
+    tile_rows: int
+    norm_offset: float | None = None  # It is None without a norm.
+    epsilon: float = 0.0
 
     awaits_all_rows = ("input",)
     reads_late: ClassVar[tuple[str, ...]] = ("residual", "residual_remainder")
@@ -156,19 +183,10 @@ class Linear(Gemm):
         return {"whole_k_blocks": self.k % BLOCK_K == 0}
 
     def options(self) -> dict[str, float | None]:
-        return {
-            "norm_offset": self.norm_offset,
-            "is_gelu": self.gelu if self.gated else None,
-            "scale": self.scale,
-            "soft_cap": self.soft_cap,
-            "pushes": self.pushes,
-        }
+        return {"norm_offset": self.norm_offset, **super().options(), "pushes": self.pushes}
 
     def arguments(self) -> tuple[int, float]:
         return self.k, self.epsilon
-
-    def cost(self) -> int:
-        return self.format.bytes(self.outputs, self.k) * (1 + self.gated)
 
     def tiles(self, sms: int) -> list[Tile]:
         return cut(self.outputs, max(self.tile_rows, self.format.granule), sms)
@@ -180,20 +198,15 @@ class Linear(Gemm):
         return of_both(self.format.rows(range(tile.begin, tile.end)))
 
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
-        span = slice(tile.begin, tile.end)
         x = tensors["input"].float()
         if self.norm_offset is not None:
             x = rms_norm(x, tensors["norm"], self.norm_offset, self.epsilon)
-        y = self.multiply(x, "", tile, rows, tensors)
-        if self.gated:
-            gate = gelu(y, approximate="tanh") if self.gelu else silu(y)
-            y = gate * self.multiply(x, "up_", tile, rows, tensors)
-        store_with_residual(tensors, span, scale_and_cap(y, self.scale, self.soft_cap))
+        y = self.project(x, tile, rows, tensors)
+        store_with_residual(tensors, slice(tile.begin, tile.end), y)
 
     def multiply(
         self, x: torch.Tensor, prefix: str, tile: Tile, rows: list[Row], tensors: Tensors
     ) -> torch.Tensor:
-        """Returns the tile's product with one of the matrices, plus its bias."""
         outputs, bias = range(tile.begin, tile.end), tensors.get(f"{prefix}bias")
         product = x @ self.format.read(self.parts(tensors, prefix), outputs, self.k).T
         return product if bias is None else product + bias[tile.begin : tile.end]

@@ -55,7 +55,7 @@ class Ngram(Body):
     longest: int
 
     operands = ("history", "output")
-    has_parts = True
+    has_parts = takes_wide_steps = True
     strided = ("history",)
 
     def tiles(self, sms: int) -> list[Tile]:

@@ -26,6 +26,7 @@ class PartialArgmax(Body):
 
     for_adjustments = ("scores", *AdjustmentTables._fields)
     operands = ("logits", "output", *for_adjustments)
+    takes_wide_steps = True
     strided = AdjustmentTables._fields
 
     def __post_init__(self) -> None:

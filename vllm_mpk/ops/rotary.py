@@ -204,6 +204,7 @@ class Rotary(Body):
     scale: float
 
     operands = ("table", "frequencies", "output")
+    takes_wide_steps = True
     weight_dtypes = MappingProxyType({"frequencies": torch.float32})
 
     def tiles(self, sms: int) -> list[Tile]:

@@ -20,7 +20,7 @@ class Sample(Body):
 
     for_adjustments = ("adjusted",)
     operands = ("logits", "partials", *for_adjustments)
-    has_parts = precedes_rest = True
+    has_parts = precedes_rest = takes_wide_steps = True
 
     def tiles(self, sms: int) -> list[Tile]:
         parts = min(sms, _C.MAX_ROWS)

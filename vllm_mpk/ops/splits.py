@@ -24,7 +24,7 @@ class SplitBody(Body):
     split_from: int = 0  # A shorter past stays whole.
     min_span: int = 0
 
-    has_parts = True
+    has_parts = takes_wide_steps = True
 
     def constants(self) -> dict[str, float]:
         derived = {"slice_positions": self.slice_positions, "task_heads": self.task_heads}

@@ -87,7 +87,7 @@ class StoreKv(Body):
     # Attention then waits for its output, and a tile's parts share the rows to shorten that wait.
     precedes_attention: bool = False
 
-    polls = has_parts = True
+    polls = has_parts = takes_wide_steps = True
     strided = Attention.strided
 
     @property

@@ -55,7 +55,9 @@ class LocalMemoryError(UnsupportedError):
 
 
 def row_limits(program: Program) -> tuple[int, ...]:
-    """Leaves out the kernels that no step of the program can reach."""
+    """Leaves out the kernels that no step of the program can reach. A wide program has one."""
+    if program.is_wide:
+        return (program.count("rows"),)
     limits = ROW_LIMITS[: 1 + bisect_left(ROW_LIMITS, program.max_rows)]
     least = min(LEAST_PREFILL_LIMIT, limits[-1]) if program.prefills else 0
     return tuple(limit for limit in limits if limit >= least)
@@ -87,6 +89,7 @@ def kernel_source(
         "MPK_RING_STAGES": ring_stages,
         "MPK_LOOKAHEAD_STAGES": tuning.lookahead_stages,
         "MPK_POLL_PAUSE_NS": tuning.poll_pause_ns,
+        **(program.target.wide_defines() if program.is_wide else {}),
     }
     lines = ["#define MPK_TRACE"] * traced
     lines += [f"#define {name} {value}" for name, value in defines.items()]
@@ -143,6 +146,8 @@ def compile_kernel(source: str, target: Target = SM90) -> tuple[bytes, str]:
     report = log.decode()
     if set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) != {"0"}:
         raise LocalMemoryError(f"the megakernel uses local memory:\n{report}")
+    if "wgmma.mma_async instructions are serialized" in report:
+        logger.warning("The kernel for wide steps will be slow:\n%s", report)
     return cubin, report
 
 

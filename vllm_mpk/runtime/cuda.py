@@ -26,6 +26,7 @@ from vllm_mpk.runtime.executor import (
 )
 from vllm_mpk.runtime.peers import Peers
 from vllm_mpk.runtime.shared_memory import DeviceHandle, DeviceMemory
+from vllm_mpk.runtime.tensor_maps import encode_tensor_map
 
 PROBE_ENTRY = "probe_peers"  # A rank's cubins hold this kernel too.
 TIMED_EVERY = 8  # Only one burst in this many is timed, since that costs a few microseconds.
@@ -36,16 +37,24 @@ _SETTINGS = list(Sampling._fields[:-1])  # The adjustment comes last, and has a 
 class CudaExecutor(Executor):
     adjusting = (False, True)
     shared_memory = DeviceMemory
+    encode_tensor_map = staticmethod(encode_tensor_map)
 
     def __init__(
-        self, program: Program, cubins: Mapping[KernelKind, Cubin], device: torch.device
+        self,
+        program: Program,
+        cubins: Mapping[KernelKind, Cubin],
+        device: torch.device,
+        workspace: torch.Tensor | None = None,
     ) -> None:
         size = shared_bytes(program)
-        super().__init__(program, device, self.shared_memory(size, device) if size else None)
+        super().__init__(
+            program, device, self.shared_memory(size, device) if size else None, workspace
+        )
         self._device, self._sms = device, program.count("sms")
         self.row_limits, sections = row_limits(program), program.sections
         self._bindings = np.zeros(sections.operators["operands"].shape, _C.BINDING)
         counted_events = program.count("counted_events")
+        maps = sum(len(x.boxes()) for x in operator_bodies(program)) if program.is_wide else 0
         self.memory = {
             "tasks": self._upload(sections.tasks),
             "queue_starts": self._upload(sections.queue_starts),
@@ -55,11 +64,12 @@ class CudaExecutor(Executor):
             "epochs": self._upload(np.zeros(self._sms, "u4")),
             "pools": self._upload(np.zeros((program.count("pools"), _C.COUNTER_STRIDE), "u4")),
             "claims": torch.zeros(2, dtype=torch.int64, device=device),
+            "tensor_maps": torch.zeros(maps, _C.TENSOR_MAP_BYTES, dtype=torch.uint8, device=device),
             # Host memory stays readable after a trap.
             "fault": self._pinned(_C.FAULT.itemsize),
         }
         self._fault = self.memory["fault"].numpy().view(_C.FAULT)
-        self._launch = np.zeros(1, _C.LAUNCH)
+        self._launch = np.zeros(1, _C.WIDE_LAUNCH if program.is_wide else _C.LAUNCH)
         for field, tensor in self.memory.items():
             self._launch[field] = tensor.data_ptr()
         self._launch["counted_events"] = counted_events
@@ -85,12 +95,21 @@ class CudaExecutor(Executor):
         self, externals: Mapping[str, torch.Tensor], inputs: StepInputs, block_size: int
     ) -> None:
         operators = zip(operator_bodies(self.program), self.resolve(externals), strict=True)
+        maps: list[bytes] = []
         for bindings, (body, operands) in zip(self._bindings, operators, strict=True):
+            boxes = body.boxes()
             for name, binding, tensor in zip(body.operands, bindings, operands, strict=False):
                 if tensor is not None:
                     self._require_readable(tensor, is_strided=name in body.strided)
                     binding["address"] = tensor.data_ptr()
                     binding["strides"] = (*tensor.stride(), 0, 0)[:3]
+                    if name in boxes:
+                        binding["address"] = self.memory["tensor_maps"][len(maps)].data_ptr()
+                        maps.append(self.encode_tensor_map(tensor, boxes[name]))
+        if maps:
+            encoded = self._upload(np.frombuffer(b"".join(maps), "u1")).view(len(maps), -1)
+            self.memory["tensor_maps"][: len(maps)] = encoded
+            self._launch["num_tensor_maps"] = len(maps)
         self.memory["bindings"].copy_(self._upload(self._bindings))
         step = self._launch["step"]
         for field, tensor in inputs._asdict().items():
@@ -144,7 +163,8 @@ class CudaExecutor(Executor):
         ]
         if adjustments:  # The other kernels never read these fields.
             fields = self._launch["adjustments"]
-            fields["rows"] = sum(1 << row for row in adjustments)
+            mask = sum(1 << row for row in adjustments).to_bytes(fields["rows"].nbytes, "little")
+            fields["rows"][0] = np.frombuffer(mask, "<u4")
             fields["by_row"][0, list(adjustments)] = list(adjustments.values())
         self._launch_timed(kernel, burst.tokens.shape[1])
 

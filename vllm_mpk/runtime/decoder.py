@@ -1,22 +1,24 @@
 """A model's decode step, compiled and ready to run. This is what engines use."""
 
 import hashlib
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from vllm_mpk import _C
 from vllm_mpk.compiler import compile_programs
-from vllm_mpk.compiler.program import check_together
+from vllm_mpk.compiler.passes.splitting import spans_of
+from vllm_mpk.compiler.program import Program, check_together
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.errors import KernelTimeoutError, UnsupportedError
 from vllm_mpk.ir.graph import AttentionShape, Graph
 from vllm_mpk.ops.body import EngineTensor
 from vllm_mpk.ops.sampling import AdjustmentTables, Sampling
-from vllm_mpk.runtime.build import build_all, count_kernels
+from vllm_mpk.runtime.build import LocalMemoryError, build_all, count_kernels
 from vllm_mpk.runtime.cuda import CudaExecutor
 from vllm_mpk.runtime.executor import (
     INPUT_DTYPES,
@@ -40,6 +42,8 @@ DTYPES = {
     "cpu": (torch.bfloat16, torch.float16, torch.float32),
 }
 
+logger = logging.getLogger(__name__)
+
 
 class LayerCache(NamedTuple):
     """Keys and values are [blocks, KV heads, block size, head size], with the same strides."""
@@ -60,6 +64,13 @@ def require_dtype(dtype: torch.dtype, device_type: str) -> None:
         raise UnsupportedError(f"the model's dtype is {dtype}, not {supported}")
 
 
+def _workspaces(programs: Sequence[Program], device: torch.device) -> list[torch.Tensor | None]:
+    """The wide programs share one. The others make their own."""
+    size = max((x.count("workspace_bytes") for x in programs if x.is_wide), default=0)
+    shared = torch.empty(size, dtype=torch.uint8, device=device)
+    return [shared if x.is_wide else None for x in programs]
+
+
 class Decoder:
     """Runs on the device that holds the weights: the megakernel, or the reference executor."""
 
@@ -75,16 +86,24 @@ class Decoder:
         self.graph, self.tuning = graph, tuning or load_tuning(graph)
         self.executors: list[Executor]
         target = target_of(gpu := Gpu.at(device))
+        sms = sms or (gpu.sms if gpu else REFERENCE_SMS) - spare_sms
+        programs = compile_programs(graph, sms, self.tuning, target)
         if gpu:
-            programs = compile_programs(graph, sms or gpu.sms - spare_sms, self.tuning, target)
-            self.backend, cubins = "cuda", build_all(programs)
-            self.executors = list(map(partial(CudaExecutor, device=device), programs, cubins))
+            try:
+                cubins = build_all(programs)
+            except LocalMemoryError:
+                if not programs[-1].is_wide:
+                    raise
+                logger.warning("A kernel would spill, so the model takes no wide steps.")
+                narrow = replace(graph, takes_wide_steps=False)
+                cubins = build_all(programs := compile_programs(narrow, sms, self.tuning, target))
+            own = zip(programs, cubins, _workspaces(programs, device), strict=True)
+            self.backend = "cuda"
+            self.executors = [CudaExecutor(x, built, device, memory) for x, built, memory in own]
         else:
-            programs = compile_programs(
-                graph, sms or REFERENCE_SMS - spare_sms, self.tuning, target
-            )
             self.backend, cubins = "reference", []
-            self.executors = list(map(ReferenceExecutor, programs))
+            shared = zip(programs, _workspaces(programs, device), strict=True)
+            self.executors = [ReferenceExecutor(x, workspace=memory) for x, memory in shared]
         self.kernels = count_kernels(cubins)
         code = b"".join(cubin.code for by_rows in cubins for cubin in by_rows.values())
         self.digest = hashlib.sha256(code).hexdigest()[:16]  # It names this build of the kernels.
@@ -170,7 +189,7 @@ class Decoder:
         for executor in self.executors:
             executor.bind(externals, inputs, block_size)
         self._max_rows = min(
-            self.executors[0].program.max_rows,
+            self.max_rows,
             *map(len, (inputs.token_ids, inputs.positions, inputs.slots)),
         )
         self._max_requests = min(requests)
@@ -245,11 +264,13 @@ class Decoder:
             raise ValueError(f"{rows} rows are outside the bound inputs' 1 to {self._max_rows}")
         if (requests := requests or rows) > self._max_requests:
             raise ValueError(f"{requests} requests are over the bound inputs' {self._max_requests}")
-        return self.executors[-1 if longest > self.tuning.split_from else 0]
+        is_wide = rows > self.executors[0].program.max_rows
+        forms = [x for x in self.executors if x.program.is_wide == is_wide]
+        return forms[-1 if longest > spans_of(self.tuning, is_wide).split_from else 0]
 
     @property
     def max_rows(self) -> int:
-        return self.executors[0].program.max_rows
+        return self.executors[-1].program.max_rows
 
     @property
     def row_limits(self) -> tuple[int, ...]:

@@ -34,9 +34,9 @@ class StepInputs(NamedTuple):
     query_starts: torch.Tensor | None = None  # int32, with one more entry for the last one's end
 
     @staticmethod
-    def empty(blocks: int, device: torch.device) -> "StepInputs":
-        """Allocates inputs for as many requests as a step can have, with one row each."""
-        shapes = [(_C.MAX_ROWS,)] * 4 + [(_C.MAX_ROWS, blocks)]
+    def empty(blocks: int, device: torch.device, rows: int = _C.MAX_ROWS) -> "StepInputs":
+        """Allocates inputs for so many requests, with one row each."""
+        shapes = [(rows,)] * 4 + [(rows, blocks)]
         pairs = zip(shapes, INPUT_DTYPES, strict=False)
         return StepInputs(*(torch.zeros(x, dtype=dtype, device=device) for x, dtype in pairs))
 
@@ -98,8 +98,13 @@ class Executor(ABC):
     token_seconds: float | None = None  # An iteration of a recent burst took this long.
 
     def __init__(
-        self, program: Program, device: torch.device, shared: DeviceMemory | HostMemory | None
+        self,
+        program: Program,
+        device: torch.device,
+        shared: DeviceMemory | HostMemory | None,
+        workspace: torch.Tensor | None = None,
     ) -> None:
+        """Programs that poll nothing keep nothing between steps, so they may share a workspace."""
         self.program, self.shared = program, shared
         self._peers: Peers | None = None
         self.iterations = 0
@@ -107,6 +112,8 @@ class Executor(ABC):
         if shared:
             self.arrivals, self.workspace = shared.tensor().tensor_split([ARRIVAL_BYTES])
             self.arrivals.zero_()
+        elif workspace is not None:
+            self.workspace = workspace
         else:
             size = program.count("workspace_bytes")
             self.workspace = torch.empty(size, dtype=torch.uint8, device=device)
@@ -117,7 +124,7 @@ class Executor(ABC):
             )
             for buffer in program.sections.buffers
         ]
-        self._outputs = list(map(self._outputs_of, range(_C.MAX_ROWS + 1)))
+        self._outputs = list(map(self._outputs_of, range(program.count("rows") + 1)))
 
     @property
     @abstractmethod
@@ -230,7 +237,8 @@ class Executor(ABC):
 
     def _buffer(self, offset: int, pitch: int, width: int, element_bytes: int) -> torch.Tensor:
         dtype = torch.float32 if element_bytes == 4 else self.program.dtype
-        return self.workspace[offset:].view(dtype).as_strided((_C.MAX_ROWS, width), (pitch, 1))
+        shape = self.program.count("rows"), width
+        return self.workspace[offset:].view(dtype).as_strided(shape, (pitch, 1))
 
     def _outputs_of(self, rows: int) -> Outputs:
         def view(result: Result) -> torch.Tensor:

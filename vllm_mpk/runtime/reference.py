@@ -35,10 +35,17 @@ class ReferenceExecutor(Executor):
     The SMs' queues are ignored: events alone must keep a program right, wherever its tasks run.
     """
 
-    def __init__(self, program: Program, seed: int = 0) -> None:
+    row_limits = (4,)  # Any size would do, and more rows take long.
+
+    def __init__(
+        self, program: Program, seed: int = 0, workspace: torch.Tensor | None = None
+    ) -> None:
         size = shared_bytes(program)
-        super().__init__(program, torch.device("cpu"), HostMemory(size) if size else None)
-        self.row_limits = (16 if program.prefills else 4,)  # Any would do, and more rows take long.
+        super().__init__(
+            program, torch.device("cpu"), HostMemory(size) if size else None, workspace
+        )
+        if program.prefills:
+            self.row_limits = (16,)
         self._link: Link | None = None
         self._random = random.Random(seed)
         self.use_adapters(())

@@ -14,6 +14,7 @@ SM90 = Target(
     worker_registers=216,
     helper_registers=72,
     max_rows=32,
+    wide_rows=128,
 )
 
 TARGETS = (SM90,)

@@ -15,6 +15,12 @@ STAGE_ALIGNMENT = 64  # A format with more scales makes every stage longer, by a
 SCRATCH_BYTES = 37 * 1024  # The running task's workers share this.
 QUEUE_BYTES = 7936  # The queues and barriers take at most this, with 16 operands a task.
 
+# A kernel for wide steps has more rows to keep, and streams their activations through the scratch
+# space. Its stages start on a multiple of TMA's swizzle.
+WIDE_STAGE_BYTES = STAGE_DATA_BYTES + 1024
+WIDE_SCRATCH_BYTES = 64 * 1024
+WIDE_QUEUE_BYTES = 10 * 1024
+
 BLOCK_K = 1024  # A stage holds this many columns of each of a GEMM's weight rows.
 
 
@@ -38,7 +44,8 @@ class Target:
     shared_bytes: int  # One CTA may use this much shared memory.
     worker_registers: int  # Each thread of a worker warp has this many.
     helper_registers: int  # Each thread of the other warps has this many.
-    max_rows: int  # No kernel takes more rows.
+    max_rows: int  # No kernel takes more rows, but those for wide steps.
+    wide_rows: int = 0  # Those take this many. They need wgmma.
     mma: MmaShape = MMA_SYNC  # GEMMs and attention use this shape.
     block_n: int = 64  # A GEMM keeps accumulators for this many weight rows at once.
 
@@ -57,6 +64,16 @@ class Target:
 
     def max_ring_stages(self, stage_bytes: int = STAGE_BYTES) -> int:
         return (self.shared_bytes - SCRATCH_BYTES - QUEUE_BYTES) // stage_bytes
+
+    def wide_defines(self) -> dict[str, int]:
+        """Returns the macros that differ in a kernel for wide steps."""
+        ring_bytes = self.shared_bytes - WIDE_SCRATCH_BYTES - WIDE_QUEUE_BYTES
+        return {
+            "MPK_WIDE": 1,
+            "MPK_STAGE_BYTES": WIDE_STAGE_BYTES,
+            "MPK_SCRATCH_BYTES": WIDE_SCRATCH_BYTES,
+            "MPK_RING_STAGES": ring_bytes // WIDE_STAGE_BYTES,
+        }
 
     def defines(self, stage_bytes: int = STAGE_BYTES) -> dict[str, int]:
         """Returns the macros that the kernel's headers take their sizes from."""

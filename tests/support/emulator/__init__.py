@@ -6,6 +6,7 @@ import itertools
 import mmap
 import os
 import re
+import struct
 import subprocess
 import weakref
 from collections import defaultdict
@@ -56,14 +57,23 @@ class InProcessMemory(DeviceMemory):
 class EmulatedExecutor(CudaExecutor):
     shared_memory = InProcessMemory
 
-    def __init__(self, program):
+    def __init__(self, program, workspace=None):
         if program.dtype not in decoder.DTYPES["cuda"]:
             raise TypeError(f"the megakernel does not run in {program.dtype}")
         sources = {
             x: Cubin(kernel_source(program, x.row_limit, adjusts=x.adjusts).encode(), False)
             for x in kernel_kinds(program)
         }
-        super().__init__(program, sources, torch.device("cpu"))
+        super().__init__(program, sources, torch.device("cpu"), workspace)
+
+    @staticmethod
+    def encode_tensor_map(matrix, box_rows):
+        """The result is machine.h's Matrix, within the limits of cuTensorMapEncodeTiled."""
+        row_bytes, pitch = (x * matrix.itemsize for x in (matrix.shape[1], matrix.stride(0)))
+        assert matrix.data_ptr() % 16 == pitch % 16 == 0 and row_bytes <= pitch
+        assert 1 <= box_rows <= 256
+        fields = matrix.data_ptr(), row_bytes, len(matrix), pitch, box_rows
+        return struct.pack("5Q", *fields).ljust(_C.TENSOR_MAP_BYTES)
 
     def _load(self, cubin, entry):
         return EmulatedKernel(cubin.code.decode(), entry, self)

@@ -1,6 +1,10 @@
 // These are a warp's collectives. The layouts of the fragments are those of the PTX ISA.
 #include <string.h>
 
+#include <map>
+#include <utility>
+#include <vector>
+
 #include "machine.h"
 
 namespace emulator {
@@ -60,7 +64,84 @@ void mma_in(float* acc, const u32* a, u32 b0, u32 b1) {
   });
 }
 
+// A descriptor gives rows of 16 elements, with K as the major dimension. With the swizzle of 128
+// bytes, a row is 128 bytes after the last, and each eight are the "stride byte offset" apart.
+struct Described {
+  u64 descriptor;
+  u32 first_row, rows;
+
+  std::vector<unsigned short> read() const {
+    require(descriptor >> 62 == 1, "only the swizzle of 128 bytes is emulated");
+    require(!(descriptor & 0x3fffc000c000c000), "a descriptor has a base offset or a reserved bit");
+    const u32 start = (descriptor & 0x3fff) << 4, stride = (descriptor >> 32 & 0x3fff) << 4;
+    require(start % 1024 + 32 <= 128,
+            "a matrix that starts within the pattern needs a base offset");
+    std::vector<unsigned short> elements(16 * rows);
+    for (u32 i = 0; i < 2 * rows; ++i) {
+      const u32 row = first_row + i / 2;
+      const char* from =
+          here.shared + swizzled(start + row / 8 * stride + row % 8 * 128 + i % 2 * 16);
+      require_shared(from, 16);
+      memcpy(&elements[8 * i], from, 16);
+    }
+    return elements;
+  }
+};
+
+// These are what each warp's unfinished wgmmas have read. A warp is its shared memory and index.
+using Reads = std::vector<std::pair<Described, std::vector<unsigned short>>>;
+std::map<std::pair<const char*, u32>, Reads> unfinished;
+Reads& own_reads() { return unfinished[{here.shared, here.thread / 32}]; }
+
 }  // namespace
+
+void wgmma(float* acc, u32 n, const u32* a_registers, u64 a, u64 b, bool in_float16) {
+  struct Operands {
+    float* acc;
+    u32 n;
+    const u32* a_registers;
+    u64 a, b;
+    bool in_float16;
+  };
+  collective(Operands{acc, n, a_registers, a, b, in_float16}, n, [](auto lanes) {
+    const Operands first = lanes[0];
+    const auto read = [&](Described matrix, auto set) {
+      const auto& elements = own_reads().emplace_back(matrix, matrix.read()).second;
+      for (u32 i = 0; i < elements.size(); ++i)
+        set(i / 16, i % 16, widen(elements[i], first.in_float16));
+    };
+    float a[16][16], b[16][256], c[16][256] = {};
+    read({first.b, 0, first.n}, [&](u32 row, u32 k, float x) { b[k][row] = x; });
+    if (!first.a_registers)
+      read({first.a, here.thread / 32 % 4 * 16, 16}, [&](u32 m, u32 k, float x) { a[m][k] = x; });
+    for (u32 lane = 0; lane < 32; ++lane) {
+      const Operands own = lanes[lane];
+      require(own.a == first.a && own.b == first.b, "a wgmma's lanes differ in their descriptors");
+      for (u32 i = 0; own.a_registers && i < 8; ++i)
+        a[row_of(lane) + i / 2 % 2 * 8][column_of(lane) + i / 4 * 8 + i % 2] =
+            widen(own.a_registers[i / 2] >> i % 2 * 16, first.in_float16);
+    }
+    using Eight = float __attribute__((vector_size(32), aligned(4)));
+    for (u32 i = 0; i < 16 * 16; ++i) {
+      for (u32 j = 0; j < first.n; j += 8)
+        *(Eight*)&c[i / 16][j] += a[i / 16][i % 16] * *(Eight*)&b[i % 16][j];
+    }
+    for (u32 lane = 0; lane < 32; ++lane) {
+      for (u32 i = 0; i < first.n / 2; ++i)
+        lanes[lane].acc[i] += c[row_of(lane) + i / 2 % 2 * 8][column_of(lane) + i / 4 * 8 + i % 2];
+    }
+  });
+}
+
+void wait_for_wgmmas() {
+  meet(
+      nullptr,
+      [](void* const*) {
+        for (const auto& [matrix, elements] : std::exchange(own_reads(), {}))
+          require(matrix.read() == elements, "shared memory changed while a wgmma was reading it");
+      },
+      0);
+}
 
 void sync_warp(int line) {
   meet(nullptr, [](void* const*) {}, line);

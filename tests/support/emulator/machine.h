@@ -44,6 +44,17 @@ bool try_wait(u64* barrier, u32 phase);
 bool test_wait(u64* barrier, u32 phase);
 
 void bulk_copy(void* to, const void* from, u32 bytes, u64* barrier);
+
+// An emulated tensor map describes this. Its boxes have rows of 128 bytes, which are swizzled.
+struct Matrix {
+  const char* first;
+  u64 row_bytes, rows, pitch, box_rows;
+};
+void box_copy(char* to, const Matrix& matrix, u32 x, u32 y, u64* barrier);
+
+// The swizzle of 128 bytes flips bits 4 to 6 of an address in shared memory by its bits 7 to 9.
+inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
+
 void async_copy(void* to, const void* from, u32 bytes);
 void track_async_copies(u64* barrier);
 
@@ -54,6 +65,10 @@ u64 shuffle(u64 value, u32 source, int line);
 u32 reduce(Reduction reduction, u32 value, int line);
 bool all(bool holds, int line);
 void mma(float* acc, const u32* a, u32 b0, u32 b1, bool in_float16);
+// A is in `a_registers` unless that is null. The wgmma takes effect at once. Its wait then fails if
+// anything has overwritten the shared memory that it read.
+void wgmma(float* acc, u32 n, const u32* a_registers, u64 a, u64 b, bool in_float16);
+void wait_for_wgmmas();
 u32 transpose(u32 pair);
 void load_matrices(u32* matrices, const void* row, bool transposed);
 

@@ -5,6 +5,7 @@
 #include "ptx/clock.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/mma.cuh"
+#include "ptx/wgmma.cuh"
 #include "runtime/shared.cuh"
 
 namespace mpk {
@@ -187,6 +188,39 @@ uint4 ldmatrix_transposed(const void* from) {
   emulator::load_matrices(&matrices.x, from, true);
   return matrices;
 }
+
+// wgmma.cuh
+
+void tma_load_box(void* to, const TensorMap* map, u32 x, u32 y, Barrier& full) {
+  emulator::require_aligned(map, 64);
+  const auto& matrix = *reinterpret_cast<const emulator::Matrix*>(map);
+  emulator::box_copy(static_cast<char*>(to), matrix, x, y, &full.state);
+}
+
+void tma_load_box_evict_first(void* to, const TensorMap* map, u32 x, u32 y, Barrier& full) {
+  tma_load_box(to, map, x, y, full);
+}
+
+void tma_prefetch_box(const TensorMap* map, u32, u32) { prefetch_tensor_map(map); }
+void prefetch_tensor_map(const TensorMap* map) { load(map->opaque); }
+void acquire_tensor_map(const TensorMap* map) { load(map->opaque); }
+void fence_async_proxy_global() {}
+
+template <u32 kN>
+void wgmma(float* acc, u64 a, u64 b) {
+  emulator::wgmma(acc, kN, nullptr, a, b, kFloat16);
+}
+
+template <u32 kN>
+void wgmma(float* acc, uint4 a, u64 b) {
+  emulator::wgmma(acc, kN, &a.x, 0, b, kFloat16);
+}
+
+void wgmma_begin() {}
+void wgmma_finish() { emulator::wait_for_wgmmas(); }
+void pin(float&) {}
+void pin(uint4&) {}
+u32 sign_extend_bytes(u32 two) { return pair_of((signed char)two, (signed char)(two >> 8)); }
 
 // registers.cuh
 

@@ -4,7 +4,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby
 
-from vllm_mpk import _C
 from vllm_mpk.compiler.passes.events import Events
 from vllm_mpk.compiler.passes.polling import Arena
 from vllm_mpk.compiler.task_sets import EMPTY, TaskSet
@@ -24,6 +23,7 @@ class Buffer:
 class Workspace:
     buffers: dict[Node, Buffer]
     size: int
+    rows: int  # Every buffer has this many.
 
 
 @dataclass
@@ -33,7 +33,7 @@ class _Allocation:
     users: TaskSet  # These tasks read or write the latest buffer that it holds.
 
 
-def allocate(tasks: list[Task], events: Events, arena: Arena, graph: Graph) -> Workspace:
+def allocate(tasks: list[Task], events: Events, arena: Arena, graph: Graph, rows: int) -> Workspace:
     """A buffer reuses an allocation only if all who used it finish before any writer starts."""
     sets = events.sets
     users: defaultdict[Node, list[int]] = defaultdict(list)
@@ -60,13 +60,13 @@ def allocate(tasks: list[Task], events: Events, arena: Arena, graph: Graph) -> W
         buffers[node] = buffer(node, offset, arena_pitch)
         offset += padded_bytes(node, graph.dtype)
 
-    end = arena_pitch * _C.MAX_ROWS
+    end = arena_pitch * rows
     allocations: list[_Allocation] = []
     for node in writers_ancestors:
         if node in buffers:
             continue
         pitch = padded_bytes(node, graph.dtype)
-        size = pitch * _C.MAX_ROWS
+        size = pitch * rows
         free = [x for x in allocations if x.size >= size and is_free_for(node, x)]
         if not free:
             free = [_Allocation(end, size, EMPTY)]
@@ -75,4 +75,4 @@ def allocate(tasks: list[Task], events: Events, arena: Arena, graph: Graph) -> W
         smallest = min(free, key=lambda allocation: allocation.size)
         smallest.users = sets.of(users[node])
         buffers[node] = buffer(node, smallest.offset, pitch)
-    return Workspace(buffers, end)
+    return Workspace(buffers, end, rows)

@@ -30,6 +30,7 @@ def encode(
     sms: int,
     tuning: Tuning,
     target: Target,
+    is_wide: bool,
 ) -> Program:
     """Making the `Program` verifies it."""
     buffer_ids = _number(workspace.buffers)
@@ -53,6 +54,7 @@ def encode(
     for field, value in {
         "magic": _C.MAGIC,
         "workspace_bytes": workspace.size,
+        "rows": workspace.rows,
         "sms": sms,
         "bodies": len(variant_ids),
         "externals": len(external_ids),
@@ -88,7 +90,8 @@ def encode(
         hidden=hidden,
         residual=residual,
         named=dict(zip(graph.named, named, strict=True)),
-        max_rows=min(graph.max_rows, target.max_rows),
+        max_rows=min(graph.max_rows, workspace.rows if is_wide else target.max_rows),
+        is_wide=is_wide,
         max_queries=graph.max_queries,
         drafts=graph.drafts,
         prefills=graph.prefills,

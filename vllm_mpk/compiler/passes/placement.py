@@ -1,7 +1,7 @@
 """Cuts operators into tasks and gives each an SM."""
 
 from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 
 from vllm_mpk.compiler.tasks import Task
 from vllm_mpk.ir.graph import Node
@@ -24,6 +24,16 @@ def place(operators: list[Operator], sms: int) -> list[Task]:
         work = [(op, tile) for op, own in zip(wave, tiles, strict=True) for tile in own]
         tasks += [Task(operator, tile, i % sms) for i, (operator, tile) in enumerate(work)]
     return tasks
+
+
+def shares_of(operators: list[Operator], sms: int) -> dict[Operator, int]:
+    """Returns the number of SMs that `place` would give each operator."""
+    shares = cache(partial(_shares, sms=sms))
+    return {
+        operator: share
+        for wave in _waves(operators)
+        for operator, share in zip(wave, shares(tuple(x.body for x in wave)), strict=True)
+    }
 
 
 def _waves(operators: list[Operator]) -> list[list[Operator]]:

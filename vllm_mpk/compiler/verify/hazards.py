@@ -17,7 +17,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from vllm_mpk import _C
 from vllm_mpk.compiler.sections import Result, Sections
 from vllm_mpk.compiler.task_sets import EMPTY, TaskSet, TaskSets
 from vllm_mpk.compiler.verify.accesses import (
@@ -37,10 +36,11 @@ class Memory(NamedTuple):
     offset: int
     pitch: int
     width: int
+    rows: int
 
     @property
     def end(self) -> int:
-        return self.offset + (_C.MAX_ROWS - 1) * self.pitch + self.width
+        return self.offset + (self.rows - 1) * self.pitch + self.width
 
     def overlaps(self, other: "Memory") -> bool:
         apart = (other.offset - self.offset) % self.pitch
@@ -209,7 +209,10 @@ class _Checker:
         """
         sets = self._sets
         table = sections.buffers[["offset", "pitch", "width", "element_bytes"]].tolist()
-        memories = [Memory(at, pitch * size, width * size) for at, pitch, width, size in table]
+        rows = int(sections.header["rows"][0])
+        memories = [
+            Memory(at, pitch * size, width * size, rows) for at, pitch, width, size in table
+        ]
         overlapping = _find_overlaps(memories[buffer] for buffer in self._writes)
         arenas = {
             region.buffer
@@ -250,7 +253,7 @@ def _find_overlaps(memories: Iterable[Memory]) -> dict[Memory, list[Memory]]:
     for cluster in _clusters(sorted(found)):
         # The polled buffers interleave their rows, so their ranges all intersect. Such memories
         # overlap only if their first rows do.
-        start, pitch, _ = cluster[0]
+        start, pitch, *_ = cluster[0]
         interleaved = all(x.pitch == pitch and x.offset + x.width <= start + pitch for x in cluster)
         for nth, memory in enumerate(cluster):
             end = memory.offset + memory.width if interleaved else memory.end

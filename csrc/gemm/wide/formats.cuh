@@ -1,0 +1,161 @@
+// These are the formats of ../formats.cuh that the wide GEMM reads. Each has:
+//
+//     kWeightBytes        the size of a stored weight
+//     kScalesOutputs      whether the epilogue must multiply each output by a scale
+//     copy_scales(...)    which has the loader put any other scales behind a stage's boxes
+//     multiply<kN>(...)   which adds a warpgroup's half of the next stage to its sums, and releases
+//                         the stage. `input` is the first of that half's boxes of activations.
+#pragma once
+
+#include "gemm/formats.cuh"
+#include "gemm/wide/shapes.cuh"
+#include "runtime/worker.cuh"
+
+namespace mpk {
+
+template <u32 kN>
+__device__ void pin_accumulators(float* acc) {
+#pragma unroll
+  for (u32 i = 0; i < kN / 2; ++i) ptx::pin(acc[i]);
+}
+
+// The result describes the j-th 16 columns, of boxes of kN rows that follow each other.
+template <u32 kN>
+__device__ u64 columns_of(u64 first_box, u32 j) {
+  constexpr u32 kPerBox = kInputBoxK / WGMMA_K;
+  return first_box + (j / kPerBox * kN * kBoxRowBytes + j % kPerBox * WGMMA_K * sizeof(Half)) / 16;
+}
+
+struct WideFormat {
+  static constexpr bool kScalesOutputs = false;
+
+  template <class Op>
+  static __device__ void copy_scales(const Role&, const WideTile<Op>&, bool /*is_up*/, u32 /*k*/,
+                                     char* /*stage*/, ptx::Barrier& /*full*/) {}
+};
+
+template <class Format>
+struct Wide;
+
+// The tensor cores read plain weights where they lie.
+template <>
+struct Wide<Plain> : WideFormat {
+  static constexpr u32 kWeightBytes = sizeof(Half);
+
+  template <u32 kN>
+  static __device__ void multiply(Worker& worker, u64 input, float* acc) {
+    const u64 weights = ptx::describe_box(worker.await_stage() + worker.warp / 4 * kHalfStageBytes);
+    pin_accumulators<kN>(acc);
+    ptx::wgmma_begin();
+#pragma unroll
+    for (u32 j = 0; j < kInputBoxK / WGMMA_K; ++j)
+      ptx::wgmma<kN>(acc, columns_of<WGMMA_M>(weights, j), columns_of<kN>(input, j));
+    ptx::wgmma_finish();
+    pin_accumulators<kN>(acc);
+    worker.release_stage_after(0);
+  }
+};
+
+// FP8 weights pass through registers, where they are widened exactly to the model's dtype. The
+// activations then need no conversion.
+struct WideFp8 : WideFormat {
+  static constexpr u32 kWeightBytes = 1;
+
+ protected:
+  // The weights are widened in batches, each while the tensor cores multiply the last.
+  template <u32 kN>
+  static __device__ void multiply_unscaled(const Worker& worker, const char* stage, u64 input,
+                                           float* acc) {
+    constexpr u32 kSteps = kBoxRowBytes / WGMMA_K;
+    constexpr u32 kBatch = 2;
+    const u32 row = 16 * worker.warp + worker.lane / 4;
+    const char* own = stage + row * kBoxRowBytes + worker.lane % 4 * 2;
+    u16 stored[kSteps][4];
+#pragma unroll
+    for (u32 j = 0; j < kSteps; ++j) {
+      const char* piece = own + 16 * (j ^ row % 8);
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i)
+        stored[j][i] = *reinterpret_cast<const u16*>(piece + i % 2 * kSwizzleBytes + i / 2 * 8);
+    }
+
+    uint4 a[kSteps];
+    pin_accumulators<kN>(acc);
+#pragma unroll
+    for (u32 first = 0; first < kSteps; first += kBatch) {
+#pragma unroll
+      for (u32 j = first; j < first + kBatch; ++j) {
+        a[j] = {widen(stored[j][0]), widen(stored[j][1]), widen(stored[j][2]), widen(stored[j][3])};
+        ptx::pin(a[j]);
+      }
+      ptx::wgmma_begin();
+#pragma unroll
+      for (u32 j = first; j < first + kBatch; ++j)
+        ptx::wgmma<kN>(acc, a[j], columns_of<kN>(input, j));
+    }
+    ptx::wgmma_finish();
+    pin_accumulators<kN>(acc);
+  }
+
+ private:
+  // Moved into a bfloat16's fields, an e4m3 value is 2^120 times too small. Its NaN becomes 480.
+  //
+  //     sign-extended   s s s s s s s s s e e e e m m m
+  //     bfloat16        s 0 0 0 0 e e e e m m m 0 0 0 0
+  static __device__ u32 widen(u16 pair) {
+    if constexpr (kFloat16) return ptx::fp8_to_float16_pairs(pair).x;
+    return ptx::multiply_pairs(ptx::sign_extend_bytes(pair) << 4 & 0x87f087f0, 0x7b807b80);
+  }
+};
+
+template <>
+struct Wide<Fp8Rows> : WideFp8 {
+  static constexpr bool kScalesOutputs = true;
+
+  template <u32 kN>
+  static __device__ void multiply(Worker& worker, u64 input, float* acc) {
+    multiply_unscaled<kN>(worker, worker.await_stage(), input, acc);
+    worker.release_stage_after(0);  // The wgmmas have used every read.
+  }
+};
+
+// A box is as wide as a block of scales, and eight weight rows never straddle one. So a stage has a
+// scale for each eight of its rows.
+template <>
+struct Wide<Fp8Blocks> : WideFp8 {
+  static_assert(Fp8Blocks::kBlock == kBoxRowBytes);
+  static constexpr u32 kScales = kBlockRows / 8;
+
+  static __device__ const float* scales_in(const char* stage) {
+    return reinterpret_cast<const float*>(stage + 2 * kHalfStageBytes);
+  }
+
+  // Rows and columns past the matrix get its last scale.
+  template <class Op>
+  static __device__ void copy_scales(const Role& role, const WideTile<Op>& tile, bool is_up, u32 k,
+                                     char* stage, ptx::Barrier& full) {
+    const int id = is_up ? Op::up_scales : Op::scales;
+    const u32 i = role.lane % kScales;
+    const bool is_next_box = tile.is_deep() && 8 * i >= WGMMA_M;
+    const u32 output = tile.first_output + 8 * i - is_next_box * WGMMA_M;
+    const u32 row = min(output, Op::outputs(role.body()) - 1) / Fp8Blocks::kBlock;
+    const u32 column = min(k + is_next_box * kBoxRowBytes, tile.end_k - 1) / Fp8Blocks::kBlock;
+    ptx::cp_async_4(scales_in(stage) + i,
+                    role.operand<float>(id, row) + column * role.stride(id, 1));
+    full.track_cp_async();
+  }
+
+  template <u32 kN>
+  static __device__ void multiply(Worker& worker, u64 input, float* acc) {
+    const char* stage = worker.await_stage();
+    const float2 scales = reinterpret_cast<const float2*>(scales_in(stage))[worker.warp];
+    float products[kN / 2] = {};
+    multiply_unscaled<kN>(worker, stage, input, products);
+    worker.release_stage_after(__float_as_uint(scales.x));
+#pragma unroll
+    for (u32 i = 0; i < kN / 2; ++i)
+      acc[i] = fmaf(products[i], i & 2 ? scales.y : scales.x, acc[i]);
+  }
+};
+
+}  // namespace mpk
