@@ -17,6 +17,7 @@ from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 import torch
+from harness.adapters import Adapters
 from harness.cases import SAMPLINGS, parser
 from harness.comparison import ARMS, MEGAKERNEL, Comparison
 from harness.remote import Remote
@@ -107,6 +108,7 @@ def main() -> None:
     )
     Precision.add_kv_flag(options)
     Speculation.add_flags(options)
+    Adapters.add_flags(options)
     args = options.parse_args()
     settings = [own_arguments(options, args, model) for model in args.models]
     with ExitStack() as stack:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import vllm
+from vllm.lora.request import LoRARequest
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.reader import get_metrics_snapshot
@@ -25,9 +26,12 @@ ARRIVAL_PROMPT, ARRIVAL_TOKENS = 39, 128
 
 class Arm:
     def __init__(self, model: str, options: dict[str, Any]) -> None:
-        """Beside vLLM's own, `options` may have the token ids of a "text" to take prompts from."""
+        """Beside vLLM's own, `options` may have the token ids of a "text" to take prompts from,
+        and the folders of "adapters"."""
         options = {"load_format": "dummy", **options}
         self._text: Sequence[int] = options.pop("text", range(sys.maxsize))
+        folders = enumerate(options.pop("adapters", ()), 1)
+        self._adapters = [LoRARequest(str(number), number, path) for number, path in folders]
         arguments = vllm.AsyncEngineArgs(
             model,
             skip_tokenizer_init=True,
@@ -104,8 +108,9 @@ class Arm:
         settings = vllm.SamplingParams(
             max_tokens=tokens, ignore_eos=True, output_kind=delta, **SAMPLINGS[sampling]
         )
-        arrivals = []
-        async for output in self._engine.generate(prompt, settings, str(next(self._requests))):
+        adapter = self._adapters[start % len(self._adapters)] if self._adapters else None
+        name, arrivals = str(next(self._requests)), []
+        async for output in self._engine.generate(prompt, settings, name, lora_request=adapter):
             arrivals += [time.perf_counter()] * len(output.outputs[0].token_ids)
         assert len(arrivals) == tokens
         return arrivals

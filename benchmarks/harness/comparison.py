@@ -8,6 +8,7 @@ from results import Row, counters_of, record
 from transformers import AutoConfig
 
 import vllm_mpk
+from harness.adapters import Adapters
 from harness.cases import mean_kv_bytes, positions_needed, variant_of
 from harness.fp8_attention import fp8_attention_options
 from harness.remote import Remote, median_ms_per_token
@@ -36,6 +37,7 @@ class Comparison:
     def __init__(self, model: str, args: Namespace) -> None:
         self.model, self.args, self.speculation = model, args, Speculation.of(args)
         self.graph = random_graph(model, "meta", Precision(kv_cache_dtype=args.kv_cache_dtype))
+        self.adapters = Adapters.of(model, args)
         self._copied_bytes = _four_bit_copies(self.graph)
         self._weight_bytes = self.graph.weight_bytes_with(
             sum(x.experts for x in self.graph.mixtures)
@@ -77,6 +79,8 @@ class Comparison:
         weights = self._weight_bytes + self._copied_bytes / len(ARMS)
         embedding = graph.logits.size * graph.hidden.size * graph.dtype.itemsize
         overhead = LEAN_OVERHEAD_BYTES if self.args.lean else OVERHEAD_BYTES
+        if self.adapters:
+            overhead += self.adapters.count * self.adapters.bytes_each
         return weights + embedding + self._drafter_bytes + self._kv_bytes + overhead
 
     def options(self, arm: str) -> dict[str, Any]:
@@ -91,6 +95,8 @@ class Comparison:
             options |= fp8_attention_options()
         if self.speculation:
             options |= self.speculation.options(self.model)
+        if self.adapters:
+            options |= self.adapters.options()
         if self._has_tower:
             options["language_model_only"] = True
         rows = max(LEAN["max_num_seqs"], *(case.rows for case in self.args.cases))
@@ -103,7 +109,7 @@ class Comparison:
             options["model_loader_extra_config"] = {"seeded": True}
         if arm == STOCK:
             return options
-        return options | vllm_mpk.engine_args(force=self.args.force, pack_weights=packs)
+        return options | vllm_mpk.engine_args(force=self.args.force, pack_weights=packs, lora=True)
 
     def time(self, arms: dict[str, Remote], bandwidth: float) -> None:
         """Time one arm, or both alternately. Once both have been timed, the run is recorded."""
@@ -150,6 +156,8 @@ class Comparison:
             experts = (after["experts"] - before["experts"]) / (tokens / case.rows)
             row["experts_per_layer"] = experts / len(graph.mixtures)
             weight_bytes = graph.weight_bytes_with(experts)
+        if self.adapters:
+            weight_bytes += min(case.rows, self.adapters.count) * self.adapters.bytes_each
         context_bytes = mean_kv_bytes(graph, case) + case.rows * graph.state_bytes
         return row | {"floor_ms": (weight_bytes + context_bytes) / bandwidth}
 
@@ -170,6 +178,9 @@ class Comparison:
         counters = counters_of(status)
         if dynamic_tasks := status["tasks"]["dynamic"]:
             counters["dynamic tasks"] = dynamic_tasks
+        if self.adapters:
+            variant = ", ".join(filter(None, [variant, str(self.adapters)]))
+            counters["launches with an adapter"] = status.get("lora_launches", 0)
         benchmark = "experts" if self.graph.mixtures else "engine"
         if self.speculation:
             benchmark = "speculation"

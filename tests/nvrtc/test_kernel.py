@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton
+from adapters import adapted, seeded_slots
 from cubins import cached
 from cuda.bindings import nvrtc
 from harness.sharding import trace_shard
@@ -234,6 +235,16 @@ def test_4_bit_experts_that_verify_drafts_can_be_compiled_to_fit(format, row_lim
     """These two have the most scales."""
     graph = trace_causal_lm(in_format(real_shapes("qwen3-30b-a3b"), format))
     compiled = compile_program(replace(graph, max_queries=4), 132, True, Tuning())
+    assert_converged(build.kernel_source(compiled, row_limit), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("format", "row_limit"), [(None, 8), (FP8_BLOCKS, MOST_ROWS)])
+def test_adapters_do_not_spill_and_stay_converged(format, row_limit, tmp_path):
+    slots = seeded_slots(model := real_shapes("qwen3-8b"))
+    graph = adapted(trace_causal_lm(in_format(model, format)), slots)
+    compiled = compile_program(graph, 132, True, Tuning())
+    assert_no_spills(compiled, row_limit)
     assert_converged(build.kernel_source(compiled, row_limit), tmp_path)
 
 

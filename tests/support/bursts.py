@@ -22,6 +22,7 @@ def bursting(
     pack_weights=False,
     penalties=not ON_GPU,
     prefill=False,
+    lora=False,
     **options,
 ):
     with pytest.MonkeyPatch.context() as patch:
@@ -31,9 +32,8 @@ def bursting(
             keep_async_scheduling(patch)
         options = {"block_size": 16, "max_model_len": 64, "async_scheduling": overlapped, **options}
         mpk = {"max_burst": cap, "force": force, "pack_weights": pack_weights}
-        with running(
-            checkpoint, mpk | {"penalties": penalties, "prefill": prefill}, **options
-        ) as engine:
+        mpk |= {"penalties": penalties, "prefill": prefill, "lora": lora}
+        with running(checkpoint, mpk, **options) as engine:
             assert engine.llm.llm_engine.vllm_config.scheduler_config.async_scheduling == overlapped
             if ON_GPU:  # There, bursts start once one has been timed.
                 generate(engine, prompts(3), max_tokens=60)

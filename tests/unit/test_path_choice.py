@@ -43,6 +43,15 @@ def test_what_runs_on_stock(changes, reason):
     assert stock_reason(batch(**changes), CROSSING) == reason
 
 
+def test_steps_with_adapters_have_their_own_timings():
+    timings = PathTimings([Timing(2, 50, 2.0, 1.0)], adapted=CROSSING)
+    assert stock_reason(batch(), timings) == "slower"
+    assert stock_reason(batch(has_lora=True), timings) is None
+    assert stock_reason(batch(has_lora=True, total_length=202), timings) == "slower"
+    assert burst_on_one_path(batch(has_lora=True, total_length=190), timings, 16) == 6
+    assert stock_reason(batch(has_lora=True, requests=33, decoding=33, tokens=33), timings)
+
+
 @pytest.mark.parametrize("wanted", [1, 2, 7, 16])
 def test_a_tokens_path_does_not_depend_on_the_bursts_length(wanted):
     length = 150

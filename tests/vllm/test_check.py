@@ -141,7 +141,8 @@ class TestDryRun:
     def test_a_deployments_usual_flags_are_taken(self, tmp_path):
         (yaml := tmp_path / "serve.yaml").write_text("executor: mpk\nmax-num-seqs: 32\n")
         flags = (
-            f"--config {yaml} --port 9 --api-key k --enable-lora --mpk-force --enable-sleep-mode "
+            f"--config {yaml} --port 9 --api-key k --enable-lora --no-mpk-lora --mpk-force "
+            "--enable-sleep-mode "
             "--attention-backend FLASH_ATTN --gpu-memory-utilization 0.9 --async-scheduling -dp 2"
         )
         result = self.of(config_only(tmp_path), flags)

@@ -122,12 +122,12 @@ def test_cautions_and_gains_follow_the_deployment(answer, path):
     needed = plain["memory"]["weight_bytes"] + 100 * TOKEN_BYTES
     gpu = GPU._replace(name="H100 NVL", peak_bytes_per_second=1e9, memory_bytes=needed)
     flags = "--max-model-len", "100", "--gpu-memory-utilization", "1"  # Its default has varied.
-    slow = answer(path, "--enable-lora", *flags, gpu=gpu)
+    slow = answer(path, "--enable-lora", "--no-mpk-lora", *flags, gpu=gpu)
     fp8 = answer(path, "--quantization", "fp8", *flags, gpu=gpu)
     saved = slow["floor_ms"] - fp8["floor_ms"]
     assert saved < slow["fp8_floor_ms_saved"] < saved * 1.03  # It leaves out a scale for each row.
     assert fp8["fp8_floor_ms_saved"] is None and "FP8 --quantization fp8 would" in slow["text"]
-    card, lora, memory = slow["cautions"]
+    card, memory, lora = slow["cautions"]
     assert "H100 NVL has never run" in card and "LoRA" in lora and "may not start" in memory
 
 

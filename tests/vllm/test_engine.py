@@ -267,27 +267,6 @@ def test_a_step_left_to_stock_gives_the_device_no_more_work(checkpoint, monkeypa
     assert len(with_megakernel) > 100 and with_megakernel == operators()
 
 
-def test_lora_steps_run_on_stock(checkpoint, tmp_path):
-    from safetensors.torch import save_file
-    from vllm.lora.request import LoRARequest
-
-    name = "base_model.model.model.layers.0.mlp.down_proj.lora_{}.weight"
-    shapes = {"A": (8, 512), "B": (256, 8)}
-    weights = {name.format(half): torch.full(shape, 0.1) for half, shape in shapes.items()}
-    save_file(weights, tmp_path / "adapter_model.safetensors")
-    config = '{"r": 8, "lora_alpha": 8, "target_modules": ["down_proj"]}'
-    (tmp_path / "adapter_config.json").write_text(config)
-    adapter = LoRARequest("adapter", 1, str(tmp_path))
-    with running(checkpoint, enable_lora=True, max_lora_rank=8) as engine:
-        with engine.counting() as counts:
-            base, adapted = engine.generate(prompts(9, 9), 4, lora_request=[None, adapter])
-        assert counts == {"lora": 6}
-        with engine.counting() as counts:
-            alone = engine.generate(prompts(9), 4)
-        assert counts == {"tokens": 3}
-        assert engine.error([base, *alone]) <= 1 < engine.error([adapted])
-
-
 @pytest.mark.parametrize("layerwise", [True, False])
 def test_only_a_layerwise_kv_connector_keeps_steps_on_stock(checkpoint, layerwise):
     connector = {

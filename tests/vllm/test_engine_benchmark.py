@@ -20,6 +20,7 @@ from models import make_model, make_other
 from servers import path_with
 
 import vllm_mpk
+from vllm_mpk.engines.vllm import releases
 from vllm_mpk.ir.formats import FP8
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.precision import Precision
@@ -193,6 +194,19 @@ def test_speculation_records_its_acceptance_and_who_made_the_tokens(
     assert "4.00 (synthetic)" in capfd.readouterr().out
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(releases.series() < releases.FIRST_LORA, reason="adapters run on stock")
+def test_both_arms_get_the_same_adapters(on_the_cpu, folder, tmp_path, monkeypatch):
+    flags = "--adapters 2 --lean --force --repeats 1 --samplings greedy --cases 3x5"
+    monkeypatch.setattr(sys, "argv", ["engine.py", f"{folder}/plain", *flags.split()])
+    engine.main()
+
+    (run,) = results.load(tmp_path / "results.json")
+    assert run.variant == "2 LoRA adapters of rank 16"
+    assert run.counters["tokens"] > run.details["tokens_on_stock"]
+    assert run.counters["launches with an adapter"] == run.counters["launches"]
+
+
 def shrunken(name, folder):
     """Writes a benchmark's configuration of Qwen3.5, with few and narrow layers."""
     config = json.loads((MODELS / name / "config.json").read_text())
@@ -216,7 +230,7 @@ def test_a_seeded_qwen3_5_keeps_a_finite_state_and_has_a_random_models_tuning(
     path = shrunken(name, tmp_path)
     args = SimpleNamespace(method=method, drafter=None, drafts=3, synthetic_length=method and 2.8)
     args.kv_cache_dtype, args.mpk_pack_weights, args.lean = "auto", False, True
-    args.cases, args.max_model_len = [Case.parse("1x39")], None
+    args.cases, args.max_model_len, args.adapters = [Case.parse("1x39")], None, None
     options = comparison.Comparison(path, args).options(comparison.STOCK)
     with running(path, skip_tokenizer_init=True, **options | seeded_options) as served:
         graph = served.llm.collective_rpc(lambda worker: worker._decoder.graph)[0]

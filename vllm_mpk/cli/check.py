@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from vllm_mpk.cli.common import describe_speculation, print_rows
+from vllm_mpk.cli.common import describe_lora, describe_speculation, print_rows
 from vllm_mpk.engines.vllm.environment import use_cpu, use_quiet_loopback
 from vllm_mpk.errors import UnsupportedError, describe_bytes
 from vllm_mpk.runtime.cache import cache_folder
@@ -140,6 +140,7 @@ def _report(result: "DryRun", is_gpu_assumed: bool, architecture: dict[str, Any]
         "fallbacks": result.fallbacks,
         "vllm_samples": result.without_bursts,
         "speculation": result.speculation,
+        "lora": result.lora,
     }
 
 
@@ -176,6 +177,8 @@ def _rows(report: dict[str, Any]) -> dict[str, list[str]]:
         rows["Caution"] = report["cautions"]
         if speculation := report["speculation"]:
             rows["Speculation"] = [describe_speculation(speculation)]
+        if (lora := report["lora"]) and not lora["declined"]:
+            rows["LoRA"] = [describe_lora(lora)]
         unit = "round" if speculation else "token"
         floor = "{floor_ms:.2f} ms per {unit}, and {floor_ms_per_1000_positions:.3f} more"
         floor = floor.format(unit=unit, **report)

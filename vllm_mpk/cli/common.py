@@ -23,6 +23,11 @@ def print_rows(rows: Mapping[str, Sequence[str]]) -> None:
     plain_console().print(table, soft_wrap=False)
 
 
+def describe_lora(lora: Mapping[str, Any]) -> str:
+    where = f"stock: {cause}" if (cause := lora["declined"]) else "the megakernel"
+    return f"steps with adapters run on {where}"
+
+
 def describe_speculation(speculation: Mapping[str, Any]) -> str:
     cause = speculation["verification_only"]
     gets = f"verification only, as {cause}" if cause else "whole rounds"

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 from vllm_mpk.ab.errors import CannotRunError
 from vllm_mpk.ab.server import Address, Server, Status, open_session
-from vllm_mpk.cli.common import describe_speculation, print_rows
+from vllm_mpk.cli.common import describe_lora, describe_speculation, print_rows
 from vllm_mpk.engines.vllm.settings import Settings
 from vllm_mpk.serving.path_choice import REASONS, SAMPLER_REASONS
 
@@ -57,6 +57,7 @@ def _rows(status: Status) -> dict[str, list[str]]:
         "Device": [device],
         "Settings": [_settings(status["settings"])] if status.get("settings") else [],
         "Speculation": [*_speculation(status)],
+        "LoRA": [describe_lora(lora)] if (lora := status["program"].get("lora")) else [],
         "Decode tokens": [_share(status["tokens"], on_stock)],
         "Time by path": [*_times(status.get("steps", {}), status.get("step_seconds", {}))],
         "Tokens on stock": [*_top(status["fallbacks"], REASONS)],

@@ -16,7 +16,7 @@ REASONS = {  # These say why a step runs on stock. The supervisor gives the last
     "prompt_logprobs": "its prompt tokens would fit, but a prompt asks for logprobs",
     "media": "its prompt tokens would fit, but a prompt has media or a token past the vocabulary",
     "batch_size": f"it has more than {_C.MAX_ROWS} tokens",
-    "lora": "it has a request with a LoRA adapter",
+    "lora": f"it has a LoRA adapter, and over {_C.MAX_ADAPTED_ROWS} tokens or no kernel for one",
     "kv_connector": "the KV connector works layer by layer, so this is every step",
     "slower": "stock was timed as faster for its batch and context",
     "disabled": "the switch is off",
@@ -62,11 +62,16 @@ def stock_reason(batch: Batch, timings: PathTimings) -> str | None:
         return "mixed"
     if batch.tokens > _C.MAX_ROWS:
         return "batch_size"
-    if batch.has_lora:
+    if batch.has_lora and not (timings.adapted and batch.tokens <= _C.MAX_ADAPTED_ROWS):
         return "lora"
     if batch.has_layerwise_connector:
         return "kv_connector"
-    return "slower" if timings.stock_wins(batch.requests, batch.total_length) else None
+    return "slower" if _stock_wins(batch, timings) else None
+
+
+def _stock_wins(batch: Batch, timings: PathTimings, steps_later: int = 0) -> bool:
+    own = timings.adapted if batch.has_lora and timings.adapted else timings
+    return own.stock_wins(batch.requests, batch.total_length + steps_later * batch.tokens)
 
 
 def wanted_burst(host_seconds: float, token_seconds: float | None, overlapped: bool) -> int:
@@ -83,6 +88,6 @@ def burst_on_one_path(batch: Batch, timings: PathTimings, wanted: int) -> int:
     Burst lengths follow the clock, so otherwise a token's path would too.
     """
     for burst in range(1, wanted):
-        if timings.stock_wins(batch.requests, batch.total_length + burst * batch.tokens):
+        if _stock_wins(batch, timings, burst):
             return burst
     return wanted

@@ -39,8 +39,11 @@ class Timing(NamedTuple):
 class PathTimings:
     """Says which path is faster for any decode step. Without timings, the megakernel is."""
 
-    def __init__(self, timings: Iterable[Timing] = ()) -> None:
-        self.timings = tuple(sorted(timings))
+    def __init__(
+        self, timings: Iterable[Timing] = (), adapted: "PathTimings | None" = None
+    ) -> None:
+        """`adapted` is for the steps with a LoRA adapter. Without it, only stock can run those."""
+        self.timings, self.adapted = tuple(sorted(timings)), adapted
         self._batch_sizes = sorted({timing.rows for timing in self.timings})
         self._by_batch_size = {
             rows: [timing for timing in self.timings if timing.rows == rows]

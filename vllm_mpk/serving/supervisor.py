@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from logging import INFO, WARNING, Logger
+from logging import INFO, WARNING, Logger, LoggerAdapter
 from typing import Any
 
 import torch
@@ -38,10 +38,15 @@ def _name_of(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
+class _AboutAdapters(LoggerAdapter[Any]):
+    def process(self, msg: Any, kwargs: Any) -> Any:
+        return f"Steps with LoRA adapters: {msg}", kwargs
+
+
 @dataclass
 class Supervisor:
     engine: str
-    logger: Logger
+    logger: Logger | LoggerAdapter[Any]
     refusal: Callable[[UnsupportedError], Exception] | None  # With None, stock serves instead.
     # This takes a process's own cause to decline, and returns the one that all of its peers give.
     agree: Callable[[str | None], str | None] = lambda cause: cause
@@ -51,6 +56,8 @@ class Supervisor:
     rounds: Decoder | None = None  # It runs whole speculative rounds, where `decoder` verifies.
     prefill: Decoder | None = None  # It runs the steps that have prompt tokens.
     prefill_routing: PrefillRouting | None = None  # It is set once that has passed its check.
+    # It has the decoder of the steps with LoRA adapters. If it declines, only those go to stock.
+    adapted: "Supervisor | None" = None
     timings: PathTimings = field(default_factory=PathTimings)
     declined: str | None = None
     enabled: bool = True
@@ -93,7 +100,7 @@ class Supervisor:
             raise self.refusal(UnsupportedError(cause))
         self.logger.warning("Serving on stock %s, without the megakernel: %s.", self.engine, cause)
         self.declined, self.enabled, self._program = cause, False, {}
-        self.decoder = self.rounds = self.prefill = None
+        self.decoder = self.rounds = self.prefill = self.adapted = None
 
     @contextmanager
     def declining_rounds(self) -> Iterator[None]:
@@ -136,7 +143,8 @@ class Supervisor:
 
     @property
     def decoders(self) -> list[Decoder]:
-        return [x for x in (self.decoder, self.rounds, self.prefill) if x]
+        own = [x for x in (self.decoder, self.rounds, self.prefill) if x]
+        return own + (self.adapted.decoders if self.adapted else [])
 
     def compile(self, trace: Callable[[], Graph], spare_sms: int = 0) -> None:
         """Call it before the engine sizes its KV cache from the memory that is left."""
@@ -159,6 +167,21 @@ class Supervisor:
         with self.declining_prefill():
             self.prefill, figures = self._compiled("a step with prompt tokens", graph)
             self._program["prefill"] = {"declined": None, **figures}
+
+    def compile_adapted(self, with_slots: Callable[[Graph], Graph]) -> None:
+        """Call it after `compile`, if the engine takes LoRA adapters."""
+        assert self.decoder is not None
+        self.adapted = Supervisor(self.engine, _AboutAdapters(self.logger), refusal=None)
+        self.adapted.compile(functools.partial(with_slots, self.decoder.graph))
+
+    def start_adapted(self, check_and_time: Callable[["Supervisor"], None]) -> None:
+        """Call it after `time_paths`. Only from here on may a step with an adapter be ours."""
+        assert self.adapted is not None
+        if self.adapted.decoder:
+            check_and_time(self.adapted)
+        self._program["lora"] = {"declined": self.adapted.declined, **self.adapted._program}
+        adapted = self.adapted.timings if self.adapted.decoder else None
+        self.timings = PathTimings(self.timings.timings, adapted)
 
     def _compiled(
         self, name: str, trace: Callable[[], Graph], spare_sms: int = 0

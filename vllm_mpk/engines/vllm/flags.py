@@ -50,6 +50,12 @@ def add_flags(parser: argparse.ArgumentParser, has_executor: bool) -> None:
         f"step's tokens fit. It is {'on' if Settings.prefill else 'off'} by default.",
     )
     group.add_argument(
+        "--mpk-lora",
+        action=argparse.BooleanOptionalAction,
+        help="With --enable-lora, decode the steps that have adapters too, which doubles the "
+        f"kernels and their workspace. It is {'on' if Settings.lora else 'off'} by default.",
+    )
+    group.add_argument(
         "--mpk-start-disabled",
         action=argparse.BooleanOptionalAction,
         help="Compile and check the megakernel, but serve on stock until `vllm-mpk switch on`.",

@@ -16,6 +16,7 @@ OLDEST = (0, 26)
 FIRST_MULTIMODAL = (0, 36)  # Multimodal models are tested from this series on.
 FIRST_HYBRID = (0, 36)  # So are models with recurrent state.
 FIRST_ADJUSTING = (0, 36)  # From here on the kernel reads the tables of vLLM's penalties.
+FIRST_LORA = (0, 36)  # From here on it reads the slots of vLLM's adapters.
 FIRST_PACING = (0, 36)  # A latency target rests on the methods of this series' scheduler.
 FIRST_PREFILLING = (0, 36)  # From here on the kernel takes steps with prompt tokens.
 TESTED = (OLDEST, (0, 33), (0, 34), (0, 35), (0, 36))

@@ -1,7 +1,7 @@
 """The plugin's settings, and how they travel in vLLM's configuration. vLLM is not imported."""
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from vllm_mpk import _C
@@ -22,11 +22,12 @@ class Settings:
     pack_weights: bool = False
     penalties: bool = True
     prefill: bool = False
+    lora: bool = False
     start_disabled: bool = False
     itl_target: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("fallback", "force", "pack_weights", "penalties", "prefill", "start_disabled"):
+        for name in (x.name for x in fields(self) if x.type is bool):
             if not isinstance(value := getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
         cap = self.max_burst
@@ -77,6 +78,7 @@ def engine_args(
     pack_weights: bool = False,
     penalties: bool = True,
     prefill: bool = Settings.prefill,
+    lora: bool = Settings.lora,
     start_disabled: bool = False,
     itl_target: float | None = None,
     scheduler_cls: str | type | None = None,
@@ -93,6 +95,8 @@ def engine_args(
         penalties: Sample penalties, logit_bias and min_tokens in the kernel. Without this, vLLM
             samples those, and half as many kernels are compiled.
         prefill: Run the steps with prompt tokens in the kernel too, if their tokens fit.
+        lora: With `enable_lora`, decode the steps that have adapters too. That doubles the kernels
+            and their workspace.
         start_disabled: Compile and check the megakernel, but start with its switch off.
         itl_target: While requests decode, feed prompts in chunks that keep a step within so many
             milliseconds.
@@ -106,6 +110,7 @@ def engine_args(
         pack_weights=pack_weights,
         penalties=penalties,
         prefill=prefill,
+        lora=lora,
         start_disabled=start_disabled,
         itl_target=itl_target,
     )

@@ -154,6 +154,21 @@ def prefill_graph(step: Graph, config: Any) -> Graph:
     return step.for_prefill(min(config.scheduler_config.max_num_batched_tokens, _C.MAX_ROWS))
 
 
+def adapter_causes(config: Any) -> Iterator[str]:
+    """Says why steps with a LoRA adapter stay on stock. The slots themselves are judged later."""
+    if not Settings.of(config).lora:
+        yield "--mpk-lora is off"
+    if not releases.is_tested() or releases.series() < releases.FIRST_LORA:
+        yield f"adapters are not supported on vLLM {releases.installed()}"
+    parallel = config.parallel_config
+    features = {
+        "speculative decoding": config.speculative_config,
+        "tensor parallelism": parallel.tensor_parallel_size > 1,
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+    }
+    yield from (f"adapters are not supported with {x}" for x, used in features.items() if used)
+
+
 def has_unsplittable_media(config: Any) -> bool:
     """An image whose tokens see each other needs one step, but vLLM sees to that only on a GPU."""
     model = config.model_config

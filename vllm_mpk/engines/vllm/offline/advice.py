@@ -37,6 +37,7 @@ def _untried(config: Any, gpu: Gpu) -> Iterator[str]:
         "data parallelism with the plugin": parallel.data_parallel_size > 1,
         "the plugin with a hybrid model": model.is_hybrid,
         "the plugin with Gemma 4": model.hf_text_config.model_type.startswith("gemma4"),
+        "--mpk-lora": config.lora_config and Settings.of(config).lora,
         "--mpk-itl-target": Settings.of(config).itl_target is not None,
         f"the megakernel on the {gpu.name}": gpu.name not in _TESTED_GPUS,
     }
@@ -46,8 +47,6 @@ def _untried(config: Any, gpu: Gpu) -> Iterator[str]:
 def _traffic_on_stock(config: Any) -> Iterator[str]:
     if support.has_layerwise_connector(config):
         yield "every step would run on stock, because the KV connector works layer by layer"
-    if config.lora_config:
-        yield "one request with a LoRA adapter sends its whole step to stock"
     drafts = support.num_drafts(config)
     most = _C.MAX_ROWS // (1 + drafts)
     if drafts and most < config.scheduler_config.max_num_seqs:

@@ -52,6 +52,7 @@ class DryRun:
     without_bursts: list[str] = field(default_factory=list)  # vLLM samples these requests.
     speculation: dict[str, Any] | None = None  # It has the keys that the status has.
     prefill_declined: str | None = None  # For this, every step with a prompt runs on stock.
+    lora: dict[str, str | None] | None = None  # Its "declined" is as in the status.
     memory: MemoryFit | None = None  # It is that of the worker with the least to spare.
     cautions: list[str] = field(default_factory=list)
     saved_by_fp8: int | None = None
@@ -89,6 +90,8 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
             "verification_only": why,
         }
     result.prefill_declined = _add_prefill(result, stages, config)
+    if config.lora_config:
+        result.lora = {"declined": _add_adapted_steps(result, stages[0][0], config)}
     graphs = _leading_graphs(stages, has_rounds)
     result.weight_bytes = _weight_bytes(graphs)
     result.copied_bytes = max(x.copied_bytes for x in itertools.chain(*stages))
@@ -98,13 +101,15 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
     if support.has_wider_head(config):  # vLLM reads the head, in the same step.
         result.weight_bytes += advice.head_bytes(config)
     result.position_bytes = sum(graph.kv_bytes(1) for graph in graphs)
-    result.fallbacks = {reason: REASONS[reason] for reason in _reasons(config)}
+    result.fallbacks = {reason: REASONS[reason] for reason in _reasons(config, result.lora)}
     if result.prefill_declined:
         for reason in ("prefill", "mixed"):
             result.fallbacks[reason] += f", however few ({result.prefill_declined})"
     result.without_bursts = list(_without_bursts(config, result.speculation))
     result.memory = _tightest_fit(config, gpu, stages, packed_bytes if stages is packed else 0)
     result.cautions = list(advice.cautions(config, gpu, result.memory))
+    if result.lora and (why := result.lora["declined"]):
+        result.cautions.append(f"one request with a LoRA adapter sends its step to stock: {why}")
     if stages is plain:
         read = sum(graph.weight_bytes for graph in _leading_graphs(plain, has_rounds=False))
         read += advice.head_bytes(config) if support.has_wider_head(config) else 0
@@ -200,14 +205,26 @@ def _add_prefill(result: DryRun, stages: list[list[Traced]], config: Any) -> str
     return None
 
 
-def _reasons(config: Any) -> Iterator[str]:
+def _add_adapted_steps(result: DryRun, traced: Traced, config: Any) -> str | None:
+    """Adds the programs of steps with LoRA adapters, or returns why those stay on stock."""
+    from vllm_mpk.engines.vllm.worker.lora_slots import adapted_graph
+
+    try:
+        graph = adapted_graph(traced.step, traced.model, config)
+        result.programs += _compiled(graph, config, result.gpu)
+    except UnsupportedError as cause:
+        return str(cause)
+    return None
+
+
+def _reasons(config: Any, lora: dict[str, str | None] | None) -> Iterator[str]:
     is_routed = not Settings.of(config).force
     rows = config.scheduler_config.max_num_seqs * (1 + support.num_drafts(config))
     possible = {
         "prefill": True,
         "mixed": True,
         "batch_size": rows > _C.MAX_ROWS,
-        "lora": config.lora_config,
+        "lora": lora and lora["declined"],
         "kv_connector": support.has_layerwise_connector(config),
         "slower": is_routed,
     }

@@ -15,7 +15,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_mpk.engines.vllm.flags import add_serve_flags
-from vllm_mpk.engines.vllm.support import verification_only_causes
+from vllm_mpk.engines.vllm.support import adapter_causes, verification_only_causes
 from vllm_mpk.engines.vllm.worker import four_bit
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.trace_patches import TracePatches
@@ -37,6 +37,7 @@ class Traced(NamedTuple):
     verification_only: str | None = None  # This says why a server with a drafter has no `round`.
     copied_bytes: int = 0  # The 4-bit weights that cannot be read in place take these.
     held_bytes: int = 0  # The model's own tensors take these, with its drafter's.
+    model: torch.nn.Module = torch.nn.Module()  # It has any LoRA slots that the kernel may read.
 
 
 def serve_config(arguments: Sequence[str]) -> Any:
@@ -153,6 +154,12 @@ def _build(vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Mo
     return model
 
 
+def _add_lora_slots(model: torch.nn.Module, config: Any) -> None:
+    from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
+
+    LoRAModelRunnerMixin().load_lora_model(model, config, torch.device("meta"))
+
+
 def _build_and_trace(config: Any) -> Traced:
     models: list[torch.nn.Module] = []
 
@@ -166,7 +173,7 @@ def _build_and_trace(config: Any) -> Traced:
         layers.release_all_but(models[0])
     together = torch.nn.ModuleList(models)  # A tensor that they share counts once.
     held = sum(x.nbytes for x in chain(together.parameters(), together.buffers()))
-    return traced._replace(copied_bytes=layers.copied_bytes, held_bytes=held)
+    return traced._replace(copied_bytes=layers.copied_bytes, held_bytes=held, model=models[0])
 
 
 def _trace_target_and_drafter(config: Any, build: Callable[..., torch.nn.Module]) -> Traced:
@@ -176,6 +183,8 @@ def _trace_target_and_drafter(config: Any, build: Callable[..., torch.nn.Module]
 
     try:
         model = build(config, config.model_config)
+        if config.lora_config and not any(adapter_causes(config)):
+            _add_lora_slots(model, config)
         if not config.speculative_config:
             return Traced(trace_model(model, config))
         from vllm_mpk.engines.vllm.offline import meta_drafter

@@ -110,7 +110,7 @@ class PathSelector:
             can_burst=self._supervisor.enabled and launcher.can_sample,
             can_adjust=launcher.adjustments is not None,
             is_reference=not decoder.is_timed,
-            token_seconds=launcher.decoders[-1].token_seconds,
+            token_seconds=launcher.token_seconds,
             host_seconds=time.perf_counter() - started - launcher.launch_seconds if started else 0,
             timings=self._supervisor.timings,
             step_costs=self.step_costs,

@@ -87,6 +87,12 @@ class MpkModelRunner(ModelRunner):
         is_possible = decoder.graph.adjusts_logits and self.has_ordinary_sampler()
         return SamplerAdjustments(self.sampler) if is_possible else None
 
+    def adapter_slots(self) -> list[int | None]:
+        """Returns each request's LoRA slot or None. vLLM has just loaded the step's adapters."""
+        ids = self.lora_state.lora_ids[self.model_state.input_batch.idx_mapping_np].tolist()
+        loaded = self.model.lora_manager.lora_index_to_id
+        return [loaded.index(x) if x else None for x in ids]
+
     def has_ordinary_sampler(self) -> bool:
         """Returns whether the kernel's sampler can stand in for this runner's."""
         from vllm.v1.worker.gpu.sample.sampler import Sampler
@@ -112,6 +118,7 @@ class Launcher:
         """The decoder must be bound to the runner's memory."""
         self._runner, self._decoder = runner, decoder
         self.decoders = [decoder]  # The last one runs the bursts.
+        self.adapted: Decoder | None = None  # It runs the steps that have a LoRA adapter.
         self._graphs = runner.cudagraph_manager
         self.max_queries = decoder.graph.max_queries
         self.has_head = bool(decoder.graph.logits.size)
@@ -126,7 +133,7 @@ class Launcher:
             patches.sample_from_model_state(runner.model, runner.model_state)
 
     def reset_counts(self) -> None:
-        self.launches = self._forward_tokens = 0
+        self.launches = self._lora_launches = self._forward_tokens = 0
         self.bursts: Counter[int] = Counter()
         # A row may stop early, so only the device knows how many tokens a burst made.
         self._burst_tokens = torch.zeros(_C.MAX_ROWS, dtype=torch.int64, device=self._runner.device)
@@ -137,6 +144,7 @@ class Launcher:
             "tokens": self._forward_tokens + int(self._burst_tokens.sum()),
             "launches": self.launches,
             "bursts": dict(sorted(self.bursts.items())),
+            **({"lora_launches": self._lora_launches} if self.adapted else {}),
         }
 
     @contextmanager
@@ -150,7 +158,11 @@ class Launcher:
             yield
 
     def wrap_output(self, output: Any, stats: WorkerStats | None) -> PendingOutput:
-        return PendingOutput(output, self.decoders, stats)
+        return PendingOutput(output, [*self.decoders, *filter(None, [self.adapted])], stats)
+
+    @property
+    def token_seconds(self) -> float | None:
+        return (self._decoder if self.adapted else self.decoders[-1]).token_seconds
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._graphs, name)
@@ -162,7 +174,17 @@ class Launcher:
 
     def run_fullgraph(self, descriptor: Any) -> Any:
         self.launches += 1
+        if self.adapted:
+            self._choose_by_adapters(self.adapted)
         return self._burst() if self._budgets else self._forward(descriptor.num_reqs)
+
+    def _choose_by_adapters(self, adapted: Decoder) -> None:
+        """A step without adapters takes the very kernels of a server without LoRA."""
+        slots, self._decoder = self._runner.adapter_slots(), self.decoders[0]
+        if any(slot is not None for slot in slots):
+            adapted.use_adapters(slots)
+            self._decoder = adapted
+            self._lora_launches += 1
 
     def _forward(self, rows: int) -> Any:
         outputs = self._decoder.step(rows, self._longest)

@@ -82,6 +82,8 @@ class MpkWorker(Worker):
             self._supervisor.compile_rounds(speculation.method, drafts, self._trace_round)
         if self._decoder and self._settings.prefill:
             self._supervisor.compile_prefill(self._prefill_graph)
+        if self._decoder and self.vllm_config.lora_config:
+            self._supervisor.compile_adapted(self._adapted_graph)
         if self._decoder and self._has_peers:
             from vllm_mpk.engines.vllm.worker.ranks import connect
 
@@ -148,7 +150,7 @@ class MpkWorker(Worker):
             if fault := decoder.fault():
                 logger.error(fault)
         self._supervisor.decoder = self._supervisor.rounds = self._supervisor.prefill = None
-        self._selector = self._prefill = None
+        self._supervisor.adapted = self._selector = self._prefill = None
         self._copies.release()
         super().shutdown()
 
@@ -231,6 +233,11 @@ class MpkWorker(Worker):
     def _prefill_graph(self) -> Graph:
         assert self._decoder is not None
         return support.prefill_graph(self._decoder.graph, self.vllm_config)
+
+    def _adapted_graph(self, graph: Graph) -> Graph:
+        from vllm_mpk.engines.vllm.worker.lora_slots import adapted_graph
+
+        return adapted_graph(graph, self.model_runner.get_model(), self.vllm_config)
 
     def _packed(self, graph: Graph) -> Graph:
         return self._copies.pack(graph, self) if self._settings.pack_weights else graph
@@ -319,6 +326,10 @@ class MpkWorker(Worker):
             self._prefill = self._checked_prefill(launcher, caches)
         if self._decoder and not self._settings.force:
             supervisor.time_paths(timed.key, timed.shapes(), timed.time_shape, from_leader)
+        if self._decoder and supervisor.adapted:
+            from vllm_mpk.engines.vllm.worker.lora_steps import start_adapted_steps
+
+            supervisor.start_adapted(partial(start_adapted_steps, self, launcher))
         if self._decoder and (target_ms := self._settings.itl_target):
             prompts = TimedPrompts(self, launcher, self._prefill)
             self._step_costs = prompts.costs(target_ms, supervisor.prefill_routing, logger)
