@@ -1,5 +1,5 @@
-// This kernel reads global memory into shared memory by TMA, and does nothing with it. Its rate is
-// the bandwidth that no decoder can exceed.
+// This kernel reads global memory and does nothing with it. Its rate is the bandwidth that no
+// decoder can exceed.
 #include "ptx/copy.cuh"
 
 struct Range {
@@ -7,10 +7,13 @@ struct Range {
   mpk::u64 bytes;
 };
 
+#if MPK_HAS_TMA
+
+// One thread of each SM copies into shared memory.
 extern "C" __global__ void stream(const Range range) {
   using namespace mpk;
   constexpr u32 kStageBytes = 16384;
-  constexpr u32 kStages = 8;
+  constexpr u32 kStages = MPK_SHARED_BYTES > 8 * kStageBytes ? 8 : 6;
   struct Ring {
     char stages[kStages][kStageBytes];
     ptx::Barrier full_barriers[kStages];
@@ -31,3 +34,17 @@ extern "C" __global__ void stream(const Range range) {
     ptx::tma_load_evict_first(ring->stages[i % kStages], from, kStageBytes, full);
   }
 }
+
+#else
+
+// Each SM has 1,024 threads. The compiler keeps their loads, which are volatile.
+extern "C" __global__ void __launch_bounds__(1024) stream(const Range range) {
+  using namespace mpk;
+  const uint4* vectors = reinterpret_cast<const uint4*>(range.start);
+  const u64 threads = gridDim.x * blockDim.x;
+#pragma unroll 4
+  for (u64 i = blockIdx.x * blockDim.x + threadIdx.x; i < range.bytes / 16; i += threads)
+    ptx::load_evict_first(vectors + i);
+}
+
+#endif

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "attention/head.cuh"
+#include "ptx/fp8.cuh"
 #include "runtime/worker.cuh"
 
 namespace mpk {

@@ -51,7 +51,7 @@ struct BatchGemm {
         if (kDoubleBuffered) fetch_after(n_block, k_block, m_block);
 
         // Multiply by the weights. Each m-block starts from the same stage.
-        worker.ring = first_stage;
+        if (kRereadsStages<Op>) worker.ring = first_stage;
         multiply_k_blocks(tiles, k_block, operands, m_block + 1 == kMBlocks, acc);
         if (kMBlocks > 1) swap(acc, other_acc);
       }

@@ -15,6 +15,7 @@
 #pragma once
 
 #include "gemm/shapes.cuh"
+#include "ptx/fp8.cuh"
 
 namespace mpk {
 

@@ -66,7 +66,7 @@ struct Fragments {
     for (int v = 0; v < kVectors; ++v) {
 #pragma unroll
       for (int i = 0; i < kLaneRows; ++i) parts[v].see(values[i][v]);
-      result.see(parts[v].highest);
+      result.see(parts[v]);
     }
     return result;
   }

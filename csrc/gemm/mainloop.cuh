@@ -15,6 +15,16 @@ struct Accumulators {
   float squares[2] = {};  // A fused norm needs these, for the lane's two MMA rows.
 };
 
+// A second m-block reads a k-block's stages again, if the ring holds them all. Otherwise the loader
+// streams them for each m-block, and finds them in L2 the second time.
+template <class Op>
+constexpr bool kRereadsStages = kMmaTiles / Op::Format::Stage::kTiles <= kStages;
+
+template <class Op>
+__device__ constexpr u32 streams_for(u32 m_blocks) {
+  return kRereadsStages<Op> ? 1 : m_blocks;
+}
+
 // This adds the next stage's products to `acc`, which has an element for each of its MMA tiles. Bit
 // t of `tiles` is set if it has tile t, and only the lane's first `vectors` lie within K. The last
 // m-block that uses the stage releases it.
@@ -29,7 +39,7 @@ __device__ void multiply_stage(Worker& worker, u32 tiles, u32 vectors,
   if constexpr (Format::kReadsLate) b.multiply(operands, tiles, vectors, acc);
 
   // Arrive at the empty barrier, so that the next TMA copy overlaps the MMAs.
-  worker.release_stage_after(b.read_bits, is_last_m_block);
+  worker.release_stage_after(b.read_bits, is_last_m_block || !kRereadsStages<Op>);
   worker.ring.advance();
   if constexpr (!Format::kReadsLate) b.multiply(operands, tiles, vectors, acc);
 }

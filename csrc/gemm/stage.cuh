@@ -18,10 +18,10 @@
 
 namespace mpk {
 
-// These two fill a stage of kTiles MMA tiles, in any format. Loader::tma_load_stage has the rest.
+// These two fill a stage of kTiles MMA tiles, in any format. Loader::load_stage has the rest.
 template <int kTiles, int kMost, int kPitch, class CopyExtras>
 __device__ void stream_stage(Loader& loader, const Ranges& ranges, CopyExtras copy_extras) {
-  loader.tma_load_stage<kMost, kPitch, /*kIsNarrow=*/(kTiles > 1)>(ranges, copy_extras);
+  loader.load_stage<kMost, kPitch, /*kIsNarrow=*/(kTiles > 1)>(ranges, copy_extras);
 }
 
 // With narrow weights and more than two rows, the workers cannot catch up with a stream that ran
@@ -54,7 +54,6 @@ struct RowStage {
   static constexpr int kPitch = (BLOCK_K / 8 + 4) * sizeof(Vector);
   static constexpr int kScalesOffset = kRows * kPitch;
   static_assert(kScalesOffset + Format::kScales * sizeof(float) <= kStageBytes);
-  static_assert(kMmaTiles / kTiles <= kStages, "a second m-block reads a k-block's stages again");
 
   // The count must be a multiple of 8.
   template <class T>
@@ -109,7 +108,7 @@ struct RowStage {
         const u32 i = producer.lane % Format::kScales;
         const auto [row, column] = Format::place_of(i, first, last);
         const u32 offset = row * rows.scale_strides[0] + column * rows.scale_strides[1];
-        ptx::cp_async_4(scales_in(stage) + i, rows.scales + offset);
+        ptx::cp_async<4>(scales_in(stage) + i, rows.scales + offset);
         full.track_cp_async();
       }
     });

@@ -91,8 +91,8 @@ struct ExpertPrefetch {
     const bool issues = index < end && dispatcher.lane * bytes < kBytesPerPoll;
     if (issues) {
       const u32 weight_row = index / 2 % Op::kInner;
-      ptx::tma_prefetch_l2(ExpertWeights<Op>::address(dispatcher, index % 2, expert, weight_row),
-                           bytes);
+      ptx::prefetch_l2(ExpertWeights<Op>::address(dispatcher, index % 2, expert, weight_row),
+                       bytes);
     }
     next += __popc(__ballot_sync(kAllLanes, issues));
   }

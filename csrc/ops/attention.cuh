@@ -49,7 +49,7 @@ struct Attention : Body {
     for (u32 other = block_start; other < rows; ++other) {
       const u32 length = __shfl_sync(kAllLanes, splits.length, other);
       const u32 count = __shfl_sync(kAllLanes, splits.count, other);
-      num_items += count;
+      num_items += ptx::uniform(count);
       if (length > splits.length || (length == splits.length && other < row)) first_item += count;
     }
 

@@ -69,7 +69,7 @@ struct DeltaNet : StateBody<DeltaNet<Op>, Op, Op::kGroupSize> {
     const Stored* state = state_in(dispatcher, request, request.start_block);
     if (ptx::elect_one()) {
 #pragma unroll
-      for (u32 i = 0; i < 8; ++i) ptx::tma_prefetch_l2(state + i * kPart, kPart * sizeof(Stored));
+      for (u32 i = 0; i < 8; ++i) ptx::prefetch_l2(state + i * kPart, kPart * sizeof(Stored));
     }
     __syncwarp();
 #pragma unroll 1

@@ -32,6 +32,11 @@ struct Experts {
 
   static __device__ bool is_gate_up(const Role& role) { return role.has(Op::up_weight); }
 
+  // A list needs a second m-block only if it has a single expert.
+  static __device__ u32 padded_m_of(const Item& item) {
+    return kRowLimit > BLOCK_M && item.num_choices > BLOCK_M ? kMaxRows : BLOCK_M;
+  }
+
   // The dispatcher routes by the predicted logits, if there are any, and then by the true ones. The
   // loop lets both share one copy of the routing's code. With 32 rows the dispatcher has no
   // registers to spare for the expert prefetch.
@@ -63,17 +68,19 @@ struct Experts {
     const u32 k = producer.arguments().size;
     const u32 matrices = 1 + is_gate_up(producer);
     producer.for_each_item([&](const Item& item) {
+      const u32 streams = streams_for<Op>(padded_m_of(item) / BLOCK_M);
 #pragma unroll 1
       for (u32 first_k = 0; first_k < k; first_k += BLOCK_K) {
 #pragma unroll 1
         for (u32 starts = item.expert_starts; starts; starts &= starts - 1) {
           const u32 expert = producer.choices()[__ffs(starts) - 1].expert;
 #pragma unroll 1
-          for (u32 matrix = 0; matrix < matrices; ++matrix) {
+          for (u32 matrix = 0; matrix < streams * matrices; ++matrix) {
 #pragma unroll 1
             for (u32 output = item.begin, end; output < item.end; output = end) {
               end = min(item.end, Weights::run_end(producer, output));
-              const auto rows = Weights::run_from(producer, matrix, expert, output);
+              const auto rows = Weights::run_from(
+                  producer, kRereadsStages<Op> ? matrix : matrix % matrices, expert, output);
               Stage::load(producer, rows, {output, first_k}, {end, k});
             }
           }
@@ -202,8 +209,7 @@ struct Experts {
 
   static __device__ void run_item(Worker& worker, const Item& item, DownOutputs& outputs) {
     const NBlock n_block{item.begin, item.end, is_gate_up(worker)};
-    // A list needs a second m-block only if it has a single expert.
-    const u32 padded_m = kRowLimit > BLOCK_M && item.num_choices > BLOCK_M ? kMaxRows : BLOCK_M;
+    const u32 padded_m = padded_m_of(item);
     // Two m-blocks trade places after each use, so that they share one copy of the code.
     Accumulators acc;
     Accumulators other_acc;
@@ -228,7 +234,7 @@ struct Experts {
         if (kFetchesAhead && k_block + 1 < input.num_k_blocks) input.fetch(k_block + 1, 0);
 
         // Multiply by the weights.
-        worker.ring = first_stage;
+        if (kRereadsStages<Op>) worker.ring = first_stage;
         const bool is_last_m_block = first_m + BLOCK_M == padded_m;
         multiply_k_block(worker, item, n_block, operands, input.vectors_in(k_block),
                          is_last_m_block, acc);

@@ -23,6 +23,7 @@ struct NoUpdate {
 template <class Op, class Update = NoUpdate>
 struct Linear : Body {
   using Stage = typename Op::Format::Stage;
+  static constexpr u32 kStreams = streams_for<Op>(kMBlocks);
 
   static __device__ NBlock first_n_block(const Role& role) {
     return {role.tile().begin, role.tile().end, role.has(Op::up_weight)};
@@ -34,7 +35,7 @@ struct Linear : Body {
   static __device__ void load(Producer& producer) {
     const u32 k = producer.arguments().size;
     if (producer.has(Op::norm) && producer.lane == 0)
-      ptx::tma_prefetch_l2(producer.operand(Op::norm), k * sizeof(Half));
+      ptx::prefetch_l2(producer.operand(Op::norm), k * sizeof(Half));
     NBlock n_block = first_n_block(producer);
     // A gated GEMM's two matrices trade places after each use.
     auto rows = Stage::template find<Op>(producer, false);
@@ -44,9 +45,12 @@ struct Linear : Body {
 #pragma unroll 1
       for (u32 first_k = 0; first_k < k; first_k += BLOCK_K) {
 #pragma unroll 1
-        for (u32 matrix = 0; matrix <= n_block.is_gated; ++matrix) {
-          Stage::load(producer, rows, {n_block.begin, first_k}, end);
-          swap(rows, other_rows);
+        for (u32 stream = 0; stream < kStreams; ++stream) {
+#pragma unroll 1
+          for (u32 matrix = 0; matrix <= n_block.is_gated; ++matrix) {
+            Stage::load(producer, rows, {n_block.begin, first_k}, end);
+            swap(rows, other_rows);
+          }
         }
       }
     } while (n_block.advance());

@@ -24,6 +24,7 @@ namespace mpk {
 template <class Op>
 struct Shrink : Body {
   using Stage = typename Op::Format::Stage;
+  static constexpr u32 kStreams = streams_for<Op>(kMBlocks);
   static_assert(Stage::kTiles == 1 && Op::kRank % MMA_N == 0, "a stage has rows of a single A");
   static_assert(kRowLimit <= kMaxAdaptedRows);
 
@@ -55,12 +56,15 @@ struct Shrink : Body {
 #pragma unroll 1
       for (u32 first_k = 0; first_k < k; first_k += BLOCK_K) {
 #pragma unroll 1
-        for (u32 n = 0; n < BLOCK_N && n_block.has(n); n += MMA_N) {
-          const Place place = place_of(producer, n_block.output(n));
-          const int a = Op::a_0 + place.slice;
-          const WeightRows rows{reinterpret_cast<const char*>(producer.operand(a, place.slot)), 0,
-                                Stage::bytes_of(u32(producer.stride(a, 1)))};
-          Stage::load(producer, rows, {place.row, first_k}, {place.row + MMA_N, k});
+        for (u32 stream = 0; stream < kStreams; ++stream) {
+#pragma unroll 1
+          for (u32 n = 0; n < BLOCK_N && n_block.has(n); n += MMA_N) {
+            const Place place = place_of(producer, n_block.output(n));
+            const int a = Op::a_0 + place.slice;
+            const WeightRows rows{reinterpret_cast<const char*>(producer.operand(a, place.slot)), 0,
+                                  Stage::bytes_of(u32(producer.stride(a, 1)))};
+            Stage::load(producer, rows, {place.row, first_k}, {place.row + MMA_N, k});
+          }
         }
       }
     }
@@ -199,8 +203,7 @@ struct AdaptedLinear : Linear<Op, Expand<Op>> {
     const u32 bytes = (tile.end - tile.begin) * Op::kRank * sizeof(Half);
     const auto prefetch = [&](int id, u32 slot) {
       if (producer.has(id) && producer.lane == 0)
-        ptx::tma_prefetch_l2(producer.operand(id, tile.begin) + slot * producer.stride(id, 1),
-                             bytes);
+        ptx::prefetch_l2(producer.operand(id, tile.begin) + slot * producer.stride(id, 1), bytes);
     };
 #pragma unroll 1
     for (u32 i = 0; i < adapters.count; ++i) {

@@ -5,6 +5,8 @@
 
 namespace mpk::ptx {
 
+constexpr bool kHasTma = MPK_HAS_TMA;
+
 // An mbarrier lives in shared memory. A phase completes when all of its arrivals and all of its
 // expected bytes have come. An arrival releases, and a successful wait acquires, at CTA scope.
 struct Barrier {
@@ -45,7 +47,12 @@ struct Barrier {
   __device__ bool try_wait(u32 phase) {
     u32 completed;
     asm volatile(
+#if MPK_SM >= 90
         "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+#else  // No instruction suspends the thread, so it sleeps. A spin would slow the other warps.
+        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+        "@!p nanosleep.u32 20;"
+#endif
         "selp.u32 %0, 1, 0, p;}"
         : "=r"(completed)
         : "r"(address()), "r"(phase)
@@ -70,7 +77,7 @@ struct Barrier {
 
 // This fence orders earlier ordinary accesses to shared memory before later TMA copies.
 __device__ inline void fence_async_proxy() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  if constexpr (kHasTma) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // Exactly kThreads threads must make this call. They meet at barrier 1, since __syncthreads has 0.

@@ -2,10 +2,18 @@
 // unless a name says otherwise.
 //
 // The TMA copies are one-dimensional (cp.async.bulk). They need no tensor map, so any tensor can
-// be read in place.
+// be read in place. Only code under kHasTma may call them.
 #pragma once
 
 #include "ptx/barrier.cuh"
+#include "ptx/registers.cuh"
+
+// On sm_120 a copy to the cluster's space is a call. Compilers before CUDA 12.8 have only that one.
+#if MPK_SM >= 120
+#define MPK_TMA_SPACE "shared::cta"
+#else
+#define MPK_TMA_SPACE "shared::cluster"
+#endif
 
 namespace mpk::ptx {
 
@@ -18,27 +26,39 @@ __device__ inline u64 evict_first() {
 }
 
 __device__ inline void tma_load(void* to, const void* from, u32 bytes, Barrier& full) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(full.address())
-      : "memory");
+  asm volatile("cp.async.bulk." MPK_TMA_SPACE
+               ".global.mbarrier::complete_tx::bytes"
+               " [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
+               "l"(from), "r"(bytes), "r"(full.address())
+               : "memory");
 }
 
 __device__ inline void tma_load_evict_first(void* to, const void* from, u32 bytes, Barrier& full) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(full.address()), "l"(evict_first())
-      : "memory");
+  asm volatile("cp.async.bulk." MPK_TMA_SPACE
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+               "l"(from), "r"(bytes), "r"(full.address()), "l"(evict_first())
+               : "memory");
+}
+
+__device__ inline void prefetch_l2(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
 __device__ inline void tma_prefetch_l2(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-__device__ inline void prefetch_l2(const void* from) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+constexpr u32 kLineBytes = 128;
+
+// One thread prefetches the whole range.
+__device__ inline void prefetch_l2(const void* from, u32 bytes) {
+  if constexpr (kHasTma) {
+    tma_prefetch_l2(from, bytes);
+  } else {
+#pragma unroll 1
+    for (u32 i = 0; i < bytes; i += kLineBytes) prefetch_l2(static_cast<const char*>(from) + i);
+  }
 }
 
 // These are the relaxed accesses of memory.cuh, with the policy `evict_first`. They are not
@@ -84,17 +104,38 @@ __device__ inline void cp_async_16(u32 to, const void* from) {
                : "memory");
 }
 
-__device__ inline void cp_async_4(const void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+// This copy of 4 or 16 bytes has no L2 policy.
+template <int kBytes>
+__device__ void cp_async(const void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from),
+               "n"(kBytes)
                : "memory");
+}
+
+// One thread copies a small array, and arrives at `full`, which also waits for the copy.
+template <u32 kBytes>
+__device__ void load_and_arrive(void* to, const void* from, Barrier& full) {
+  if constexpr (kHasTma) {
+    full.arrive_expect_tx(kBytes);
+    tma_load(to, from, kBytes, full);
+  } else {
+#pragma unroll
+    for (u32 i = 0; i < kBytes; i += 16)
+      cp_async<16>(static_cast<char*>(to) + i, static_cast<const char*>(from) + i);
+    full.track_cp_async();
+    full.arrive();
+  }
 }
 
 // The result is true in one lane. The compiler knows that, so the TMA copies that this lane issues
 // need no loop over the lanes, and follow each other fast enough for rows of 1 KB.
 __device__ inline bool elect_one() {
   u32 is_elected;
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}"
-               : "=r"(is_elected));
+  if constexpr (kHasTma)
+    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(is_elected));
+  else
+    is_elected = lane() == 0;
   return is_elected;
 }
 

@@ -75,15 +75,15 @@ __device__ inline u32 narrow_remainder_pair(float first, float second) {
   return narrow_pair(first - rounded.x, second - rounded.y);
 }
 
-__device__ inline u32 multiply_pairs(u32 a, u32 b) {
-  u32 pair;
-  asm("mul.rn." MPK_HALF "x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
-  return pair;
-}
-
 __device__ inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   asm("fma.rn." MPK_HALF "x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
   return c;
+}
+
+// This is __byte_perm, but a selector's top bit fills the byte with the sign of the selected one.
+__device__ inline u32 permute_with_signs(u32 bytes, u32 selectors) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(bytes) : "r"(selectors));
+  return bytes;
 }
 
 // The result is (a & mask) | b. With two constants, the compiler would take two instructions.
@@ -100,29 +100,6 @@ __device__ inline u32 flip_if(bool flips, u32 a, u32 bits) {
   return a;
 }
 
-// Four e4m3 values become two pairs.
-__device__ inline uint2 fp8_to_float16_pairs(u32 bytes) {
-  uint2 pairs;
-  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2;"
-      "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
-      : "=r"(pairs.x), "=r"(pairs.y)
-      : "r"(bytes));
-  return pairs;
-}
-
-// The conversion saturates at the largest finite value.
-__device__ inline unsigned char narrow_to_fp8(float value) {
-  u16 bytes;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(bytes) : "f"(value));
-  return bytes;
-}
-
-__device__ inline float widen_fp8(unsigned char value) {
-  float result;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(static_cast<u16>(fp8_to_float16_pairs(value).x)));
-  return result;
-}
-
 __device__ inline u32 narrow_pair_to_float16(float first, float second) {
   u32 pair;
   asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
@@ -134,7 +111,16 @@ __device__ inline u32 absolute_pair(u32 pair) {
   return pair;
 }
 
+#if MPK_SM >= 90
+
+__device__ inline u32 multiply_pairs(u32 a, u32 b) {
+  u32 pair;
+  asm("mul.rn." MPK_HALF "x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
 // Each 16-bit value of a pair is added on its own, as a signed integer, and a negative sum gives 0.
+// None of `a` may be negative, and none of `b` positive.
 __device__ inline u32 add_halves_from_zero(u32 a, u32 b) {
   asm("{add.s16x2 %0, %0, %1; max.s16x2 %0, %0, %2;}" : "+r"(a) : "r"(b), "r"(0));
   return a;
@@ -150,6 +136,26 @@ __device__ inline u32 min_halves(u32 a, u32 b) {
   asm("min.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
+
+#else  // These do the same with older instructions.
+
+__device__ inline u32 multiply_pairs(u32 a, u32 b) { return multiply_add_pairs(a, b, 0x80008000); }
+
+// With a bias of 2^15, no sum carries into the next, and its top bit says whether it counts.
+__device__ inline u32 add_halves_from_zero(u32 a, u32 b) {
+  const u32 biased = a + (b ^ 0x80008000);
+  return biased & permute_with_signs(biased, 0xbb99) & 0x7fff7fff;
+}
+
+__device__ inline u32 max_halves(u32 a, u32 b) {
+  return __byte_perm(max(a << 16, b << 16), max(a, b), 0x7632);
+}
+
+__device__ inline u32 min_halves(u32 a, u32 b) {
+  return __byte_perm(min(a << 16, b << 16), min(a, b), 0x7632);
+}
+
+#endif
 
 __device__ inline float exp2(float value) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));

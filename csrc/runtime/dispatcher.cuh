@@ -96,7 +96,7 @@ struct Dispatcher : Role {
       index += atomicInc(launch.pools + current().task.pool * kCounterStride + counter, count - 1);
       if (index < count) atomicAdd(launch.claims, 1);
     }
-    return __shfl_sync(kAllLanes, index, 0);
+    return ptx::uniform(__shfl_sync(kAllLanes, index, 0));
   }
 };
 

@@ -38,6 +38,8 @@ struct Loader : Role {
   // Workers that have yet to read this many stages are behind the loader.
   static constexpr int kBacklog = 4;
 
+  static_assert(kStagesInFlight <= kStages && kLookaheadStages <= kStages);
+
   // This state trails `ring` by kStagesInFlight. The stages before the first count as landed.
   PipelineState<kStages> oldest_in_flight{kStages - kStagesInFlight, 1};
   u32 issued_stages = 0;
@@ -47,24 +49,20 @@ struct Loader : Role {
     Role::for_each_item(visit, /*is_loader=*/true);
   }
 
-  // The warp fills the next stage by TMA, with up to kMost ranges that land kPitch apart. It first
+  // The warp fills the next stage with up to kMost ranges that land kPitch apart. It first
   // calls `copy_extras(stage, full)`, whose cp.async copies the full barrier must track.
   template <int kMost, int kPitch, bool kIsNarrow, class CopyExtras>
-  __device__ void tma_load_stage(const Ranges& ranges, CopyExtras copy_extras) {
+  __device__ void load_stage(const Ranges& ranges, CopyExtras copy_extras) {
     char* stage = acquire_stage();
-    if constexpr (kIsNarrow) yield_to_workers();
+    if constexpr (kIsNarrow && kBacklog < kStages) yield_to_workers();
     ptx::Barrier& full = shared.full_barriers[ring.index];
     // The workers' reads of this stage, and any cp.async into it, used the generic proxy.
     ptx::fence_async_proxy();
     copy_extras(stage, full);
-    __syncwarp();
-    if (ptx::elect_one()) {
-      full.arrive_expect_tx(ranges.count * ranges.bytes);
-      ranges.for_each<kMost>([&](int i, const char* from) {
-        ptx::tma_load_evict_first(stage + i * kPitch, from, ranges.bytes, full);
-      });
-    }
-    __syncwarp();
+    if constexpr (ptx::kHasTma)
+      copy_by_tma<kMost, kPitch>(ranges, stage, full);
+    else
+      copy_by_cp_async<kMost, kPitch>(ranges, stage, full);
     ring.advance();
   }
 
@@ -104,6 +102,49 @@ struct Loader : Role {
     return shared.stages[ring.index];
   }
 
+  // These two start the copies, and arrive at the full barrier.
+
+  template <int kMost, int kPitch>
+  __device__ void copy_by_tma(const Ranges& ranges, char* stage, ptx::Barrier& full) {
+    __syncwarp();
+    if (ptx::elect_one()) {
+      full.arrive_expect_tx(ranges.count * ranges.bytes);
+      ranges.for_each<kMost>([&](int i, const char* from) {
+        ptx::tma_load_evict_first(stage + i * kPitch, from, ranges.bytes, full);
+      });
+    }
+    __syncwarp();
+  }
+
+  // One instruction copies a chunk, of which each lane has 16 bytes. In a full stage, only the last
+  // chunk of each range needs a test.
+  template <int kMost, int kPitch>
+  __device__ void copy_by_cp_async(const Ranges& ranges, char* stage, ptx::Barrier& full) {
+    constexpr u32 kChunk = 32 * 16;
+    constexpr u32 kWholeChunks = kPitch / kChunk * kChunk;
+    const u32 own = 16 * lane;
+    const auto copy_range = [&](u32 to, const char* from, u32 certain_bytes) {
+#pragma unroll
+      for (u32 at = 0; at < kPitch; at += kChunk) {
+        if (at < certain_bytes || at + own < ranges.bytes) ptx::cp_async_16(to + at, from + at);
+      }
+    };
+
+    const char* from = ranges.first + own;
+    if (ranges.count == kMost && ranges.bytes >= kWholeChunks) {
+      const u32 to = ptx::cp_async_destination(stage + own, lane);
+#pragma unroll
+      for (int i = 0; i < kMost; ++i, from += ranges.stride)
+        copy_range(to + i * kPitch, from, kWholeChunks);
+    } else {
+#pragma unroll 1
+      for (u32 i = 0; i < ranges.count; ++i, from += ranges.stride)
+        copy_range(ptx::cp_async_destination(stage + i * kPitch + own, lane), from, 0);
+    }
+    full.track_cp_async();
+    arrive_as_warp(full);
+  }
+
   // Workers are slow to catch up on narrow weights. While they are behind, one stage fewer is in
   // flight, so that their activations come sooner.
   __device__ void yield_to_workers() {
@@ -129,11 +170,7 @@ struct Prefetcher : Role {
 
   template <int kMost>
   __device__ void prefetch_stage(const Ranges& ranges) {
-    prefetch_stage_by([&] {
-      if (ptx::elect_one())
-        ranges.for_each<kMost>(
-            [&](int, const char* from) { ptx::tma_prefetch_l2(from, ranges.bytes); });
-    });
+    prefetch_stage_by([&] { prefetch<kMost>(ranges); });
   }
 
   template <class Prefetch>
@@ -161,6 +198,24 @@ struct Prefetcher : Role {
   }
 
  private:
+  template <int kMost>
+  __device__ void prefetch(const Ranges& ranges) const {
+    if constexpr (ptx::kHasTma) {
+      if (ptx::elect_one())
+        ranges.for_each<kMost>(
+            [&](int, const char* from) { ptx::tma_prefetch_l2(from, ranges.bytes); });
+    } else {
+      // Each range has as many lanes, which take its lines in turn.
+      constexpr u32 kLanes = 32 / kMost;
+      const char* from = ranges.first + u64{lane / kLanes} * ranges.stride;
+#pragma unroll 1
+      for (u32 first = 0; first < ranges.bytes; first += kLanes * ptx::kLineBytes) {
+        const u32 at = first + lane % kLanes * ptx::kLineBytes;
+        if (lane / kLanes < ranges.count && at < ranges.bytes) ptx::prefetch_l2(from + at);
+      }
+    }
+  }
+
   __device__ bool is_issued() const { return static_cast<int>(shared.issued_stages - stage) > 0; }
 };
 

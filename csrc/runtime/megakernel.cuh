@@ -24,8 +24,7 @@ constexpr int kDispatcherWarp = kWorkerWarps + 2;
 
 constexpr int kWorkerRegisters = MPK_WORKER_REGISTERS;
 constexpr int kHelperRegisters = MPK_HELPER_REGISTERS;
-
-static_assert(MPK_HAS_TMA, "the loader and the scheduler copy by TMA");
+constexpr bool kMovesRegisters = kWorkerRegisters > kHelperRegisters;
 
 // One copy of a body's code serves every task whose `body` is one of kBodies.
 template <class Code, u32... kBodies>
@@ -78,17 +77,17 @@ __device__ __forceinline__ void run_megakernel(const Launch& launch) {
     ((Bodies::serves(feeder.body()) && (run_body(Bodies{}), true)) || ...);
   };
 
-  // The shuffle tells the compiler that the branches are uniform within a warp.
-  const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  // This tells the compiler that the branches are uniform within a warp.
+  const u32 warp = ptx::kept(threadIdx.x / 32);
   if (warp < kWorkerWarps) {
-    ptx::grow_registers<kWorkerRegisters>();
+    if constexpr (kMovesRegisters) ptx::grow_registers<kWorkerRegisters>();
     run_tasks(Worker{{launch, shared}, warp}, [](auto body, Worker& worker) {
       worker.trace.begin(worker.span());
       body.run(worker);
       worker.trace.end(worker.span());
     });
   } else {
-    ptx::shrink_registers<kHelperRegisters>();
+    if constexpr (kMovesRegisters) ptx::shrink_registers<kHelperRegisters>();
     if (warp == kLoaderWarp)
       run_tasks(Loader{{launch, shared}}, [](auto body, Loader& loader) { body.load(loader); });
     else if (warp == kSchedulerWarp)

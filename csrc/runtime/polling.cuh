@@ -8,8 +8,8 @@
 // mixed-size data race, and its memory model says nothing of a program that has one (PTX ISA,
 // "Limitations on Mixed-size Data-races"). On sm_90 these relaxed accesses bypass L1 and meet in
 // L2, where each aligned 16-bit element reads as either its old or its new bits. Readers check
-// every element on its own, and assume no order between them. A new target must be shown to do the
-// same, by benchmarks/stress.py.
+// every element on its own, and assume no order between them. `vllm-mpk selftest` tries the same on
+// any other GPU, and benchmarks/stress.py does so for longer.
 //
 // Accesses of one size are not free. The widest load of 16-bit elements is .v4.b16, which doubles
 // the loads of a GEMM's input. Stores of 32 bits would put a shuffle into every epilogue.
@@ -45,14 +45,11 @@ __device__ inline float avoid_sentinel(float value) {
   return __uint_as_float(ptx::min_halves(__float_as_uint(value), kSentinelPair - 0x10000));
 }
 
-// A poll shows this each value that it loads, and then asks whether all had been written. As an
-// integer the sentinel is above every other value, so their maximum is enough.
-struct Written {
-  u32 highest = 0;
-
-  __device__ void see(Half value) { highest = ptx::max_halves(highest, value); }
+// A poll shows this each value that it loads, and then asks whether all had been written.
+class Written {
+ public:
+  __device__ void see(Half value) { see(u32{value}); }
   __device__ void see(float value) { see(static_cast<Half>(__float_as_uint(value) >> 16)); }
-  __device__ void see(u32 pair) { highest = ptx::max_halves(highest, pair); }
   __device__ void see(uint4 pairs) {
     see(pairs.x);
     see(pairs.y);
@@ -60,9 +57,22 @@ struct Written {
     see(pairs.w);
   }
 
+#if MPK_SM >= 90
+  // As an integer the sentinel is above every other value, so their maximum is enough.
+  __device__ void see(u32 pair) { seen = ptx::max_halves(seen, pair); }
+  __device__ void see(Written other) { see(other.seen); }
   __device__ bool all() const {
-    return highest >> 16 != kSentinel && static_cast<u16>(highest) != kSentinel;
+    return seen >> 16 != kSentinel && static_cast<u16>(seen) != kSentinel;
   }
+#else
+  // That maximum would take five instructions. Only the sentinel loses its top bit to adding 1.
+  __device__ void see(u32 pair) { seen |= pair & ~(pair + 0x10001); }
+  __device__ void see(Written other) { seen |= other.seen; }
+  __device__ bool all() const { return !(seen & 0x80008000); }
+#endif
+
+ private:
+  u32 seen = 0;
 };
 
 // The result is a sentinel exactly if the value is one. A bfloat16 keeps its bits, but converting

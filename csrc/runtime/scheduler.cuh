@@ -61,9 +61,8 @@ struct Scheduler {
     const Task task = launch.tasks[index];
     entry.task = task;
     entry.iteration = serial / num_tasks;
-    entry.full.arrive_expect_tx(sizeof(entry.operands));
-    ptx::tma_load(entry.operands, launch.bindings + task.op * kOperandSlots, sizeof(entry.operands),
-                  entry.full);
+    const Binding* operands = launch.bindings + task.op * kOperandSlots;
+    ptx::load_and_arrive<sizeof(entry.operands)>(entry.operands, operands, entry.full);
   }
 
   // Every task of an iteration precedes its end event. After that event the iteration's tokens and

@@ -4,6 +4,7 @@
 #include "ptx/barrier.cuh"
 #include "ptx/clock.cuh"
 #include "ptx/memory.cuh"
+#include "ptx/registers.cuh"
 
 namespace mpk {
 
@@ -59,7 +60,7 @@ __device__ inline void jitter() {
 // The trap fails the stream, so nothing that this step computed can be read.
 __device__ inline void give_up(Fault* fault, Wait wait, u32 task = kNone, u32 event = kNone) {
   ptx::store_to_host(fault, {wait, blockIdx.x, task, event});
-  __trap();
+  ptx::trap();
 }
 
 // The warp waits until another warp of this SM has made the condition hold.

@@ -103,7 +103,9 @@ struct StateBody {
       start = min(max(start, 0), static_cast<int>(kMaxQueries) - 1);
     }
 
-    const auto slot_block = [&](int slot) { return __shfl_sync(kAllLanes, block, slot); };
+    const auto slot_block = [&](int slot) {
+      return static_cast<int>(ptx::uniform(__shfl_sync(kAllLanes, block, slot)));
+    };
     if (min(slot_block(0), slot_block(start)) <= kNullBlock) block = kNullBlock;
     return {row, rows, static_cast<u32>(start), share, slot_block(0), slot_block(start)};
   }

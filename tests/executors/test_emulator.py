@@ -31,7 +31,7 @@ extern "C" void run_case(const Launch& launch) {{
 }}
 }}
 """
-GATHER = "ptx::cp_async_4(stage + thread, data + 63 - thread); full.track_cp_async();"
+GATHER = "ptx::cp_async<4>(stage + thread, data + 63 - thread); full.track_cp_async();"
 GATHER += "__syncthreads(); if (thread == 0) full.arrive();"
 # Each reverses `data`, unless the middle part is left out.
 RACES = {
@@ -48,7 +48,7 @@ FAULTS = {
     "load(data + 1, 16);": "misaligned",
     "load(data, 24);": "not a multiple of 16",
     "load(data, 16);": "exited during a copy",
-    "ptx::cp_async_4(data, data);": "outside shared memory",
+    "ptx::cp_async<4>(data, data);": "outside shared memory",
     "shared_memory[0].full_barriers[0].arrive();": "not initialised",
     "if (thread != 5) __syncwarp();": "diverged",
     "if (thread % 2) __syncwarp();\nelse __syncwarp();": "diverged",

@@ -38,6 +38,7 @@ from vllm_mpk.ir.fp4 import NVFP4
 from vllm_mpk.ir.graph import Rank
 from vllm_mpk.ir.int4 import Int4, Machete
 from vllm_mpk.measure.quantizing import quantize
+from vllm_mpk.measure.timing import stream_source
 from vllm_mpk.measure.workload import random_model
 from vllm_mpk.ops.biased_routing import BiasedRouting
 from vllm_mpk.ops.experts import MAX_EXPERTS, MAX_TOP_K
@@ -46,6 +47,7 @@ from vllm_mpk.ops.rotary import Rotary
 from vllm_mpk.runtime import build
 from vllm_mpk.runtime.build import compile_kernel
 from vllm_mpk.runtime.packing import PackedWeights
+from vllm_mpk.targets import TARGETS
 
 MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
 ODD = {"hidden_size": 1096, "intermediate_size": 2056, "num_key_value_heads": 1, "head_dim": 128}
@@ -401,8 +403,9 @@ def test_the_kernel_with_injected_delays_compiles():
     assert build.compile_kernel(delayed)[0] != build.compile_kernel(source)[0]
 
 
-def test_the_stream_kernel_compiles():
-    cubin, _ = build.compile_kernel((build.SOURCES / "stream.cu").read_text())
+@pytest.mark.parametrize("target", TARGETS, ids=lambda x: x.name)
+def test_the_stream_kernel_compiles(target):
+    cubin, _ = build.compile_kernel(stream_source(target), target)
     assert b".text.stream" in cubin
 
 

@@ -37,12 +37,12 @@ def toolchain():
 def cached(compile_kernel):
     """Unlike the product's cache, this one keeps the compiler's reports, and failed builds."""
 
-    def compile_once(source, target=SM90):
-        key = hashlib.sha256(repr((toolchain(), source, target)).encode()).hexdigest()
+    def compile_once(source, target=SM90, spill_bytes=0):
+        key = hashlib.sha256(repr((toolchain(), source, target, spill_bytes)).encode()).hexdigest()
         path = cache_folder() / "reports" / key[:32]
         if not (stored := read_sealed(path)):
             try:
-                outcome = compile_kernel(source, target)
+                outcome = compile_kernel(source, target, spill_bytes)
             except build.LocalMemoryError as error:
                 outcome = error
             write_sealed(path, stored := pickle.dumps(outcome))

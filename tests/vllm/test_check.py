@@ -123,8 +123,10 @@ class TestDryRun:
         assert kinds == [(0, False), (1, False), (0, True), (1, True)]
 
     def test_another_gpu_or_vllm_is_named(self, tmp_path, monkeypatch):
-        (cause,) = self.of(config_only(tmp_path), gpu=KNOWN["a100"]).causes
-        assert "A100" in cause and "sm_80" in cause
+        (cause,) = self.of(
+            config_only(tmp_path), gpu=H100._replace(name="T4", capability=(7, 5))
+        ).causes
+        assert "T4" in cause and "sm_75" in cause
         nightly = Version("{}.{}.9.dev1".format(*releases.series()))
         monkeypatch.setattr(releases, "installed", lambda: nightly)
         result = self.of(str(tmp_path))

@@ -144,7 +144,7 @@ def test_a_configuration_is_refused_by_name(checkpoint, options, cause):
         EngineArgs(checkpoint, **{**engine_args(), **options}).create_engine_config()
 
 
-@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0)])
+@pytest.mark.parametrize("capability", [(7, 5), (8, 7), (12, 1)])
 def test_other_gpus_are_refused_by_name(capability):
     with pytest.raises(UnsupportedError, match="Some GPU, is sm_{}{}".format(*capability)):
         target_for("Some GPU", capability)

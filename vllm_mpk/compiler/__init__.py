@@ -96,7 +96,7 @@ def compile_programs(
             wide = _compile_forms(graph, sms, tuning, target, is_wide=True)
             graph = replace(graph, max_rows=WIDE_FROM - 1)
         except UnsupportedError as cause:
-            logger.info("Steps have at most %d tokens: %s.", target.max_rows, cause)
+            logger.info("Steps have at most %d tokens: %s.", _C.MAX_ROWS, cause)
     return _compile_forms(graph, sms, tuning, target, is_wide=False) + wide
 
 

@@ -87,7 +87,7 @@ def kernel_source(
         "MPK_DRAFTS": program.drafts,
         "MPK_OPERAND_SLOTS": max(len(variant.body.operands) for variant in variants),
         "MPK_RING_STAGES": ring_stages,
-        "MPK_LOOKAHEAD_STAGES": tuning.lookahead_stages,
+        "MPK_LOOKAHEAD_STAGES": min(tuning.lookahead_stages, ring_stages),
         "MPK_POLL_PAUSE_NS": tuning.poll_pause_ns,
         **(program.target.wide_defines() if program.is_wide else {}),
     }
@@ -135,8 +135,9 @@ def _literal(value: float) -> str:
     return f"{value}f" if isinstance(value, float) else str(int(value))
 
 
-def compile_kernel(source: str, target: Target = SM90) -> tuple[bytes, str]:
+def compile_kernel(source: str, target: Target = SM90, spill_bytes: int = 0) -> tuple[bytes, str]:
     """Returns the cubin and the compiler's resource report. No GPU is needed."""
+    _require_compiler(target)
     # Without -P, this folder's cuda.py would hide NVIDIA's package.
     command = [sys.executable, "-P", str(NVRTC_PROCESS), target.architecture, str(SOURCES)]
     process = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
@@ -144,19 +145,31 @@ def compile_kernel(source: str, target: Target = SM90) -> tuple[bytes, str]:
         raise RuntimeError(f"NVRTC failed:\n{process.stderr.decode(errors='replace')}")
     log, _, cubin = process.stdout.partition(b"\0")
     report = log.decode()
-    if set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) != {"0"}:
+    if local_bytes(report) > spill_bytes:
         raise LocalMemoryError(f"the megakernel uses local memory:\n{report}")
     if "wgmma.mma_async instructions are serialized" in report:
         logger.warning("The kernel for wide steps will be slow:\n%s", report)
     return cubin, report
 
 
+def local_bytes(report: str) -> int:
+    """Returns how much local memory a thread uses. Spills go to its stack frame."""
+    return max(map(int, re.findall(r"(\d+) bytes stack frame", report)))
+
+
+def _require_compiler(target: Target) -> None:
+    number = int(target.architecture.removeprefix("sm_").removesuffix("a"))
+    if number not in nvrtc.nvrtcGetSupportedArchs()[1]:
+        version = "{}.{}".format(*nvrtc.nvrtcVersion()[1:])
+        raise UnsupportedError(f"NVRTC {version} cannot compile for {target.architecture}")
+
+
 def compile_to_fit(source: str, target: Target = SM90) -> tuple[bytes, str]:
-    """Some shapes spill at 32 rows. Those get projections that give the same bits more slowly."""
+    """A kernel that spills gets projections that give the same bits more slowly."""
     try:
         return compile_kernel(source, target)
     except LocalMemoryError:
-        return compile_kernel(f"#define MPK_LEAN\n{source}", target)
+        return compile_kernel(f"#define MPK_LEAN\n{source}", target, target.spill_bytes)
 
 
 def build(

@@ -13,11 +13,21 @@ SM90 = Target(
     shared_bytes=227 * 1024,
     worker_registers=216,
     helper_registers=72,
-    max_rows=32,
     wide_rows=128,
+    spill_bytes=0,
 )
 
-TARGETS = (SM90,)
+# Blackwell runs Hopper's mma.sync code. Its cards for workstations have the smallest ring.
+SM100 = Target((10, 0), "sm_100a", 227 * 1024, worker_registers=216, helper_registers=72)
+SM103 = replace(SM100, capability=(10, 3), architecture="sm_103a")
+SM120 = replace(SM100, capability=(12, 0), architecture="sm_120a", shared_bytes=99 * 1024)
+
+# Before Hopper, each of the twelve warps keeps an even share of the registers.
+SM80 = Target((8, 0), "sm_80", 163 * 1024, worker_registers=168, helper_registers=168)
+SM86 = replace(SM80, capability=(8, 6), architecture="sm_86", shared_bytes=99 * 1024)
+SM89 = replace(SM86, capability=(8, 9), architecture="sm_89")
+
+TARGETS = (SM80, SM86, SM89, SM90, SM100, SM103, SM120)
 
 
 def target_for(name: str, capability: tuple[int, int]) -> Target:

@@ -44,8 +44,9 @@ class Target:
     shared_bytes: int  # One CTA may use this much shared memory.
     worker_registers: int  # Each thread of a worker warp has this many.
     helper_registers: int  # Each thread of the other warps has this many.
-    max_rows: int  # No kernel takes more rows, but those for wide steps.
-    wide_rows: int = 0  # Those take this many. They need wgmma.
+    wide_rows: int = 0  # A wide step has up to this many rows. Those need wgmma.
+    # A kernel that cannot avoid local memory may use this much a thread. Hopper's can avoid it.
+    spill_bytes: int = 512
     mma: MmaShape = MMA_SYNC  # GEMMs and attention use this shape.
     block_n: int = 64  # A GEMM keeps accumulators for this many weight rows at once.
 

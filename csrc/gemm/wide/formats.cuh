@@ -140,8 +140,8 @@ struct Wide<Fp8Blocks> : WideFp8 {
     const u32 output = tile.first_output + 8 * i - is_next_box * WGMMA_M;
     const u32 row = min(output, Op::outputs(role.body()) - 1) / Fp8Blocks::kBlock;
     const u32 column = min(k + is_next_box * kBoxRowBytes, tile.end_k - 1) / Fp8Blocks::kBlock;
-    ptx::cp_async_4(scales_in(stage) + i,
-                    role.operand<float>(id, row) + column * role.stride(id, 1));
+    ptx::cp_async<4>(scales_in(stage) + i,
+                     role.operand<float>(id, row) + column * role.stride(id, 1));
     full.track_cp_async();
   }
 

@@ -4,6 +4,7 @@
 
 #include "ptx/clock.cuh"
 #include "ptx/copy.cuh"
+#include "ptx/fp8.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/wgmma.cuh"
 #include "runtime/shared.cuh"
@@ -45,6 +46,8 @@ u32 nanoseconds_low() {
 
 // copy.cuh
 
+// Older targets have no TMA, so a kernel for one does not link if it uses these.
+#if MPK_HAS_TMA
 void tma_load(void* to, const void* from, u32 bytes, Barrier& full) {
   emulator::bulk_copy(to, from, bytes, &full.state);
 }
@@ -57,6 +60,7 @@ void tma_prefetch_l2(const void* from, u32 bytes) {
   emulator::require(bytes % 16 == 0, "a TMA prefetch's size is not a multiple of 16");
   emulator::require_aligned(from, 16);
 }
+#endif
 
 void prefetch_l2(const void* from) { *static_cast<const volatile char*>(from); }
 uint4 load_evict_first(const uint4* from) { return load(from); }
@@ -68,8 +72,9 @@ void cp_async_16(u32 to, const void* from) {
   emulator::async_copy(emulator::here.shared + to, from, 16);
 }
 
-void cp_async_4(const void* to, const void* from) {
-  emulator::async_copy(const_cast<void*>(to), from, 4);
+template <int kBytes>
+void cp_async(const void* to, const void* from) {
+  emulator::async_copy(const_cast<void*>(to), from, kBytes);
 }
 
 bool elect_one() { return __syncwarp(), lane() == 0; }
@@ -106,22 +111,48 @@ u32 narrow_pair_to_float16(float first, float second) {
   return pair_of(to_float16(saturate(first, 65504)), to_float16(saturate(second, 65504)));
 }
 
-u32 multiply_pairs(u32 a, u32 b) {
-  return each_half([](Half a, Half b) { return narrow(widen(a) * widen(b)); }, a, b);
-}
-
 u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   return each_half([](auto... x) { return narrow(fmaf(widen(x)...)); }, a, b, c);
 }
 
+u32 and_or(u32 a, u32 mask, u32 b) { return a & mask | b; }
+u32 flip_if(bool flips, u32 a, u32 bits) { return flips ? a ^ bits : a; }
+u32 absolute_pair(u32 pair) { return pair & 0x7fff7fff; }
+float exp2(float value) { return value < -126 ? 0 : exp2f(value); }
+
+u32 permute_with_signs(u32 bytes, u32 selectors) {
+  u32 result = __byte_perm(bytes, 0, selectors);
+  for (int i = 0; i < 4; ++i) {
+    const u32 byte = 0xffu << 8 * i;
+    if (selectors >> 4 * i & 8) result = result >> 8 * i & 0x80 ? result | byte : result & ~byte;
+  }
+  return result;
+}
+
+#if MPK_SM >= 90
+u32 multiply_pairs(u32 a, u32 b) {
+  return each_half([](Half a, Half b) { return narrow(widen(a) * widen(b)); }, a, b);
+}
+
+u32 add_halves_from_zero(u32 a, u32 b) {
+  return each_half([](Half a, Half b) { return max(short(a + b), 0); }, a, b);
+}
+
+u32 max_halves(u32 a, u32 b) { return pair_of(max(Half(a), Half(b)), max(a, b) >> 16); }
+u32 min_halves(u32 a, u32 b) { return pair_of(min(Half(a), Half(b)), min(a, b) >> 16); }
+#endif
+
+// fp8.cuh
+
+#if MPK_SM >= 89
 // In a float16's fields, an e4m3 value is 2^8 times too small.
-float widen_fp8(unsigned char value) {
+float from_fp8(unsigned char value) {
   if ((value & 0x7f) == 0x7f) return emulator::widen(kNaN, true);
   return emulator::widen((value & 0x80) << 8 | (value & 0x7f) << 7, true) * 256;
 }
 
 uint2 fp8_to_float16_pairs(u32 bytes) {
-  const auto nth = [&](int i) { return to_float16(widen_fp8(bytes >> 8 * i)); };
+  const auto nth = [&](int i) { return to_float16(from_fp8(bytes >> 8 * i)); };
   return {pair_of(nth(0), nth(1)), pair_of(nth(2), nth(3))};
 }
 
@@ -132,17 +163,11 @@ unsigned char narrow_to_fp8(float value) {
   const int eighths = rintf(ldexpf(magnitude, 3 - exponent));
   return (__float_as_uint(value) >> 24 & 0x80) | (8 * (exponent + 6) + eighths);
 }
-
-u32 add_halves_from_zero(u32 a, u32 b) {
-  return each_half([](Half a, Half b) { return max(short(a + b), 0); }, a, b);
+#else
+u32 multiply_float16_pairs(u32 a, u32 b) {
+  return each_half([](auto... x) { return to_float16((widen_float16(x) * ...)); }, a, b);
 }
-
-u32 and_or(u32 a, u32 mask, u32 b) { return a & mask | b; }
-u32 flip_if(bool flips, u32 a, u32 bits) { return flips ? a ^ bits : a; }
-u32 absolute_pair(u32 pair) { return pair & 0x7fff7fff; }
-u32 max_halves(u32 a, u32 b) { return pair_of(max(Half(a), Half(b)), max(a, b) >> 16); }
-u32 min_halves(u32 a, u32 b) { return pair_of(min(Half(a), Half(b)), min(a, b) >> 16); }
-float exp2(float value) { return value < -126 ? 0 : exp2f(value); }
+#endif
 
 // memory.cuh
 
@@ -225,6 +250,7 @@ u32 sign_extend_bytes(u32 two) { return pair_of((signed char)two, (signed char)(
 // registers.cuh
 
 u32 lane() { return threadIdx.x % 32; }
+void trap() { __trap(); }
 
 template <int kCount>
 void grow_registers() {}

@@ -90,7 +90,7 @@ def encode(
         hidden=hidden,
         residual=residual,
         named=dict(zip(graph.named, named, strict=True)),
-        max_rows=min(graph.max_rows, workspace.rows if is_wide else target.max_rows),
+        max_rows=min(graph.max_rows, workspace.rows if is_wide else _C.MAX_ROWS),
         is_wide=is_wide,
         max_queries=graph.max_queries,
         drafts=graph.drafts,

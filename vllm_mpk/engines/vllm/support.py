@@ -70,7 +70,7 @@ def causes(config: Any, gpu: tuple[str, tuple[int, int]] | None) -> Iterator[str
         "use --dtype bfloat16": partial(require_dtype, dtype, device)
     }
     if gpu:
-        checks["use an H100 or H200"] = partial(target_for, *gpu)
+        checks["use another card"] = partial(target_for, *gpu)
     for remedy, check in checks.items():
         try:
             check()
