@@ -18,7 +18,7 @@ DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TUNED_CASES = "1x256 1x1024 8x512 4x4096"
 _NEEDS = {  # Each command needs a module, which an extra brings.
     **dict.fromkeys(("demo", "serve", "check", "build"), ("vllm", "vllm")),
-    **dict.fromkeys(("profile", "tune"), ("transformers", "profile")),
+    **dict.fromkeys(("profile", "tune", "selftest"), ("transformers", "profile")),
 }
 
 
@@ -47,6 +47,10 @@ def main() -> None:
         from vllm_mpk.cli import status
 
         sys.exit(status.run(args))
+    elif args.command == "selftest":
+        from vllm_mpk.cli.selftest import selftest
+
+        sys.exit(selftest())
     elif args.command == "profile":
         from vllm_mpk.cli.profile import profile
 
@@ -95,6 +99,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--url", required=True, help="such as http://localhost:8000")
         ab.add_key_flags(command, flips=command is switch)
     status.add_argument("--json", action="store_true", help="print the whole status")
+    commands.add_parser("selftest", help="try the kernel on this GPU; needs no checkpoint")
     profile = commands.add_parser("profile", help="show where the time of a decode step goes")
     tune = commands.add_parser("tune", help="find and store the fastest program for this GPU")
     for command in (profile, tune):
