@@ -34,11 +34,9 @@ struct Ranges {
 struct Loader : Role {
   // Three stages in flight keep memory busy. A fourth only queues up ahead of the workers' reads,
   // which costs an H200 up to 8%. A wide GEMM's stages are often a quarter empty.
-  static constexpr int kStagesInFlight = kWideSteps ? 4 : 3;
+  static constexpr int kStagesInFlight = kWideSteps ? 4 : kStages < 3 ? kStages : 3;
   // Workers that have yet to read this many stages are behind the loader.
   static constexpr int kBacklog = 4;
-
-  static_assert(kStagesInFlight <= kStages && kLookaheadStages <= kStages);
 
   // This state trails `ring` by kStagesInFlight. The stages before the first count as landed.
   PipelineState<kStages> oldest_in_flight{kStages - kStagesInFlight, 1};
@@ -161,6 +159,8 @@ struct Loader : Role {
 // then carries the stream of weights on into L2. It prefetches a stage only if the one
 // kLookaheadStages before it has landed, and the loader has still not come to it.
 struct Prefetcher : Role {
+  static_assert(kLookaheadStages <= kStages);
+
   u32 stage = 0;  // It counts stages through the whole launch, as Shared::issued_stages does.
 
   // `ring` trails `stage` by kLookaheadStages. The stages before the first count as landed.

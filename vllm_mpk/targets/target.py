@@ -13,7 +13,8 @@ STAGE_DATA_BYTES = 16384  # A stage holds this much of a weight or of the KV cac
 STAGE_BYTES = STAGE_DATA_BYTES + 576  # The rest is padding against bank conflicts, and scales.
 STAGE_ALIGNMENT = 64  # A format with more scales makes every stage longer, by a multiple of this.
 SCRATCH_BYTES = 37 * 1024  # The running task's workers share this.
-QUEUE_BYTES = 7936  # The queues and barriers take at most this, with 16 operands a task.
+QUEUE_BYTES = 7760  # The queues take at most this, with 16 operands a task.
+BARRIER_BYTES = 16  # Each stage has a full and an empty barrier.
 
 # A kernel for wide steps has more rows to keep, and streams their activations through the scratch
 # space. Its stages start on a multiple of TMA's swizzle.
@@ -64,7 +65,7 @@ class Target:
         return self.capability == (9, 0)
 
     def max_ring_stages(self, stage_bytes: int = STAGE_BYTES) -> int:
-        return (self.shared_bytes - SCRATCH_BYTES - QUEUE_BYTES) // stage_bytes
+        return (self.shared_bytes - SCRATCH_BYTES - QUEUE_BYTES) // (stage_bytes + BARRIER_BYTES)
 
     def wide_defines(self) -> dict[str, int]:
         """Returns the macros that differ in a kernel for wide steps."""
