@@ -141,7 +141,9 @@ def merge(source: Path, path: Path, commit: str | None = None) -> None:
 def _card() -> str:
     import torch  # It is slow to import, and only a benchmark needs it.
 
-    return torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    from vllm_mpk.targets.gpus import Gpu
+
+    return Gpu.of(torch.cuda.get_device_properties()).name if torch.cuda.is_available() else "CPU"
 
 
 def _commit() -> str | None:

@@ -55,7 +55,8 @@ def delayed(executor: Executor, jitter: int, device: torch.device) -> CudaExecut
     program, define = executor.program, f"#define MPK_JITTER {jitter}\n"
     sources = (define + kernel_source(program, rows) for rows in ROW_LIMITS)
     with ThreadPoolExecutor() as threads:
-        compiled = zip(map(KernelKind, ROW_LIMITS), threads.map(compile_once, sources), strict=True)
+        codes = threads.map(partial(compile_once, target=program.target), sources)
+        compiled = zip(map(KernelKind, ROW_LIMITS), codes, strict=True)
     cubins = {rows: Cubin(code, False) for rows, (code, _) in compiled}
     result, iterations = CudaExecutor(program, cubins, device), 2**32 - ITERATIONS_TO_WRAP
     counts = np.bincount(program.sections.signals)[: program.count("counted_events")]

@@ -20,6 +20,7 @@ from vllm_mpk.runtime.decoder import Decoder, LayerCache
 from vllm_mpk.runtime.executor import StepInputs
 from vllm_mpk.runtime.peers import Peers
 from vllm_mpk.runtime.state import LayerState
+from vllm_mpk.targets.gpus import Gpu
 
 T = TypeVar("T")
 
@@ -112,7 +113,7 @@ class SideBySide:
         self._streams = []
         if model.device.type == "cuda":
             gc.collect()  # Unloading an old kernel later would wait for a rank that waits for us.
-            sms = sms or torch.cuda.get_device_properties().multi_processor_count // ranks
+            sms = sms or Gpu.of(torch.cuda.get_device_properties()).sms // ranks
             self._streams = [torch.cuda.Stream() for _ in range(ranks)]
         if ranks > 1:
             graphs = [trace_shard(model, Rank(index, ranks)) for index in range(ranks)]

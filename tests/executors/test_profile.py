@@ -21,6 +21,7 @@ from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.timeline import Timeline, write_picture, write_trace
 from vllm_mpk.measure.workload import random_context, random_model
 from vllm_mpk.runtime.decoder import Decoder
+from vllm_mpk.targets.gpus import Gpu
 
 PROFILE = [sys.executable, "-m", "vllm_mpk", "profile"]
 OPERATORS = "embedding rotary q_proj k_proj v_proj attention o_proj down_proj norm lm_head sample"
@@ -137,7 +138,7 @@ def test_the_command_traces_a_step(folder, decoder, tmp_path):
     assert all(name in output for name in OPERATORS.split())
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     tasks = [event for event in events if event["ph"] == "X"]
-    sms = torch.cuda.get_device_properties().multi_processor_count
+    sms = Gpu.of(torch.cuda.get_device_properties()).sms
     assert [event["tid"] for event in events if event["ph"] == "M"] == list(range(sms))
     # So small a model leaves a few SMs without a task.
     queues = np.diff(compile_program(decoder.graph, sms, False, Tuning()).sections.queue_starts)

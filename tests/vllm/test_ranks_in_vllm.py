@@ -17,6 +17,7 @@ from models import make_model, make_other
 from servers import VLLM_MPK, path_with, serving, status
 
 from vllm_mpk.runtime.decoder import REFERENCE_SMS
+from vllm_mpk.targets.gpus import Gpu
 
 pytestmark = pytest.mark.slow
 every_release = pytest.mark.every_release
@@ -110,7 +111,7 @@ def test_two_stages_match_without_bursts(family, tmp_path):
         checks = [set(each["program"]["self_check"]) for each in statuses(engine)]
         assert checks == [{"hidden", "kv"}, {"logits", "kv"}]
         assert not engine.status()["bursts"]
-        sms = torch.cuda.get_device_properties(0).multi_processor_count if ON_GPU else REFERENCE_SMS
+        sms = Gpu.of(torch.cuda.get_device_properties(0)).sms if ON_GPU else REFERENCE_SMS
         assert [each["program"]["sms"] for each in statuses(engine)] == [sms - 2] * 2
 
 

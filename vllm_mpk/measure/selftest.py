@@ -1,4 +1,4 @@
-"""Runs a specimen on the megakernel, and compares it with the reference executor and with itself."""
+"""Compares the megakernel with the reference executor, and with itself, on a specimen."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch.utils._pytree import tree_map_only
 
+from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.measure.specimens import TIMED, Specimen
 from vllm_mpk.measure.timing import bandwidth_bytes_per_ms, median_ms
 from vllm_mpk.measure.workload import Context, random_context
@@ -46,11 +47,12 @@ class Trial:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             self._context = random_context(self._graph, specimen.case)
-        self._expected = self._step(Decoder(self._graph), specimen.rows, 1)
+        self._expected = self._step(Decoder(self._graph, tuning=Tuning()), specimen.rows, 1)
 
     def compile(self, device: torch.device, sms: int | None = None) -> Decoder:
+        """The plain tuning has a prefetcher, which a model this small would not get."""
         weights = _copied(self._graph.weights, device)
-        return Decoder(replace(self._graph, weights=weights, device=device), sms)
+        return Decoder(replace(self._graph, weights=weights, device=device), sms, Tuning())
 
     def run(self, decoder: Decoder, repeats: int) -> Outcome:
         """Each kernel is compared once, and then repeats itself so many times."""

@@ -57,7 +57,9 @@ class Specimen:
         with torch.random.fork_rng(devices=[]), torch.device(device):
             torch.default_generator.manual_seed(0)
             model = AutoModelForCausalLM.from_config(config, dtype=self.dtype).eval()
-        quantize(model, lambda path: next((x for at, x in self.formats.items() if at in path), None))
+        quantize(
+            model, lambda path: next((x for at, x in self.formats.items() if at in path), None)
+        )
         graph = traced(model, self.kv_cache_dtype)
         if self.is_packed:
             graph = PackedWeights().pack(graph)

@@ -60,7 +60,10 @@ class Kernel:
             self._function, *shape, self._shared_bytes, stream, self._pointers.ctypes.data
         )
         if result[0] == driver.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE:
-            raise UnsupportedError(f"{blocks} blocks cannot all be resident on this process's SMs")
+            raise UnsupportedError(
+                f"{blocks} blocks cannot all be resident on this process's SMs, as when MPS or a "
+                "green context holds some back"
+            )
         checked(result)
 
 

@@ -28,6 +28,7 @@ from vllm_mpk.serving.path_choice import Batch
 from vllm_mpk.serving.path_timing import PathTimings, Timing, load_timings, measure, store_timings
 from vllm_mpk.serving.prefill_routing import BUDGET_SECONDS, PrefillRouting
 from vllm_mpk.serving.step_clock import StepClock
+from vllm_mpk.targets.gpus import Gpu, warn_once_if_untested
 
 # These are shapes of step, and what times one of them on both paths.
 TimedShapes = tuple[list[tuple[int, int]], Callable[[int, int], Timing]]
@@ -35,7 +36,7 @@ TimedShapes = tuple[list[tuple[int, int]], Callable[[int, int], Timing]]
 
 @functools.cache
 def _name_of(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return gpu.name if (gpu := Gpu.at(device)) else device.type
 
 
 class _AboutAdapters(LoggerAdapter[Any]):
@@ -154,6 +155,8 @@ class Supervisor:
             self.decoder, self._program = self._compiled("the decode step", trace, spare_sms)
             if self.decoder.backend == "reference":
                 self.logger.warning("No GPU: the reference executor shows correctness, not speed.")
+            if self.decoder.graph.rank.index == 0:
+                warn_once_if_untested(Gpu.at(self.decoder.graph.device), self.logger)
 
     def compile_rounds(self, method: str, drafts: int, trace: Callable[[], Graph]) -> None:
         """Call it right after `compile`, if the engine has a drafter."""

@@ -1,8 +1,10 @@
 """What the compiler needs to know of a card, whether or not one is here."""
 
+import functools
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from logging import Logger
 from typing import Any, NamedTuple
 
 from vllm_mpk.errors import UnsupportedError
@@ -42,6 +44,11 @@ class Gpu(NamedTuple):
         name, sms = f"{self.name} as {card.name}", min(self.sms, card.sms)
         return self._replace(name=name, capability=card.capability, sms=sms, is_pretended=True)
 
+    @property
+    def is_tested(self) -> bool:
+        """The megakernel has run on such a card. docs/gpus.md lists the same ones."""
+        return self.name in (KNOWN["h100"].name, KNOWN["h200"].name)
+
     def floor_ms(self, bytes_read: int) -> float:
         return 1e3 * bytes_read / (STREAMED_SHARE * self.peak_bytes_per_second)
 
@@ -64,6 +71,16 @@ KNOWN = {  # The figures are from NVIDIA's data sheets. A driver offers a little
         "NVIDIA RTX PRO 6000 Blackwell Workstation Edition", (12, 0), 188, 1.792e12, 96 << 30
     ),
 }
+
+
+@functools.cache
+def warn_once_if_untested(gpu: Gpu | None, logger: Logger) -> None:
+    if gpu and not gpu.is_tested:
+        logger.warning(
+            "The megakernel is untested on the %s. `vllm-mpk selftest` tries it in two minutes, "
+            "and prints a report that its maintainers would like to see.",
+            gpu.name,
+        )
 
 
 def pretended_gpu() -> Gpu | None:

@@ -1,5 +1,6 @@
 """One compiled program with its KV cache, and the batches that take turns on it."""
 
+import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from vllm_mpk.frontend.model_objects import structural_copy
 from vllm_mpk.ops.sampling import Sampling
 from vllm_mpk.runtime.decoder import Decoder, naming_faults
 from vllm_mpk.runtime.startup_check import full_coverage, run_check
+from vllm_mpk.targets.gpus import Gpu, warn_once_if_untested
 
 # The cache grows by at least this many blocks a row, since each growth binds the program anew.
 _SPARE_BLOCKS = 8
@@ -28,6 +30,7 @@ class Runner:
     @torch.inference_mode(False)  # Calls in any mode write its tensors.
     def __init__(self, model: Model, snapshot: Snapshot) -> None:
         self.decoder = Decoder(snapshot.graph)
+        warn_once_if_untested(Gpu.at(snapshot.graph.device), logging.getLogger(__name__))
         with torch.no_grad(), naming_faults(self.decoder), self._on_its_device():
             self.check_errors = _start_up_check(model, snapshot, self.decoder)
         self.decoder.unbind()

@@ -10,9 +10,8 @@ from vllm_mpk.engines.vllm import releases, support
 from vllm_mpk.engines.vllm.offline.memory_fit import MemoryFit
 from vllm_mpk.engines.vllm.settings import Settings
 from vllm_mpk.errors import describe_bytes
-from vllm_mpk.targets.gpus import KNOWN, Gpu
+from vllm_mpk.targets.gpus import Gpu
 
-_TESTED_GPUS = (KNOWN["h100"].name, KNOWN["h200"].name)
 _TIGHT_SHARE = 0.1  # vLLM's usual margin and its activations can take this much of a card.
 
 
@@ -39,7 +38,7 @@ def _untried(config: Any, gpu: Gpu) -> Iterator[str]:
         "the plugin with Gemma 4": model.hf_text_config.model_type.startswith("gemma4"),
         "--mpk-lora": config.lora_config and Settings.of(config).lora,
         "--mpk-itl-target": Settings.of(config).itl_target is not None,
-        f"the megakernel on the {gpu.name}": gpu.name not in _TESTED_GPUS,
+        f"the megakernel on the {gpu.name}": not gpu.is_tested,
     }
     return (name for name, used in set_ups.items() if used)
 
