@@ -57,14 +57,15 @@ class Specimen:
         with torch.random.fork_rng(devices=[]), torch.device(device):
             torch.default_generator.manual_seed(0)
             model = AutoModelForCausalLM.from_config(config, dtype=self.dtype).eval()
-        quantize(
-            model, lambda path: next((x for at, x in self.formats.items() if at in path), None)
-        )
+        quantize(model, self._format_of)
         graph = traced(model, self.kv_cache_dtype)
         if self.is_packed:
             graph = PackedWeights().pack(graph)
         context = self.blocks * BLOCK_SIZE
         return replace(graph, max_rows=self.rows, max_queries=self.queries, max_context=context)
+
+    def _format_of(self, path: str) -> WeightFormat | None:
+        return next((format for part, format in self.formats.items() if part in path), None)
 
 
 SPECIMENS = (
