@@ -14,7 +14,7 @@ py::dtype launch_dtype() {
   using Step = StepOf<kRows>;
   using Speculation = SpeculationOf<kRows>;
   using Launch = LaunchOf<kRows>;
-  PYBIND11_NUMPY_DTYPE(Adjustments, rows, by_row);
+  PYBIND11_NUMPY_DTYPE(Adjustments, rows, by_row, kept_logits);
   PYBIND11_NUMPY_DTYPE(Step, token_ids, positions, lengths, slots, block_table, block_table_stride,
                        sampled, counts, block_size, rows, burst, sampling);
   PYBIND11_NUMPY_DTYPE(Speculation, query_starts, requests, is_synthetic, acceptance, history_rows,

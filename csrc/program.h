@@ -118,6 +118,7 @@ template <int kRows>
 struct AdjustmentsOf {
   u32 rows[kRows / 32];  // Bit i is set if row i has one.
   Adjustment by_row[kRows];
+  DevicePointer<u16> kept_logits;  // Unless it is null, it gets [rows][burst][padded vocabulary].
 };
 
 // An adapter is known by its slot in the engine's memory (see ops/lora.cuh).

@@ -7,6 +7,7 @@
 
 #include "runtime/body.cuh"
 #include "sampling/adjust.cuh"
+#include "sampling/keep.cuh"
 #include "sampling/logits.cuh"
 
 namespace mpk {
@@ -29,6 +30,7 @@ struct PartialArgmax : Body {
 
   static __device__ SortKey lanes_best(const Worker& worker, u32 row, u32 slice) {
     if constexpr (Op::scores != kAbsent) {
+      keep_logits<Op>(worker, row, slice);
       if (is_adjusted(worker.launch, row)) {
         SliceScores<Op>::write(worker, row, slice);
         return lanes_best<float>(worker, Op::scores, row, slice);

@@ -118,6 +118,21 @@ def test_a_burst_draws_what_single_steps_would(device, rows):
     assert torch.equal(burst.tokens[:, 0], burst.last.logits.argmax(-1))
 
 
+@pytest.mark.emulated
+def test_a_burst_keeps_each_iterations_raw_logits(device):
+    rig, tables = shared_rig(device)
+    samplings = [Request(1, tables).sampling, Sampling(BUDGET), Sampling(2)]
+    rig.start([PAST] * 3, BUDGET)
+    burst = rig.decoder.burst(samplings, PAST + 1, keeps_logits=True)
+    assert burst.logits.shape == (3, BUDGET, VOCABULARY)
+    for nth in range(BUDGET):
+        live = burst.counts > nth
+        if nth:
+            rig.advance()
+            rig.inputs.token_ids[live] = burst.tokens[live, nth - 1].int()
+        assert torch.equal(burst.logits[live, nth], rig.step().logits[live])
+
+
 @pytest.mark.parametrize("outside", [{"table_row": 40}, {"biases": 71}, {"stops": 71}])
 def test_an_adjustment_outside_the_tables_is_refused(outside):
     rig = shared_rig("cpu")[0].start([3])

@@ -217,7 +217,7 @@ def test_the_guess_is_the_router_on_the_layers_input(monkeypatch):
 @pytest.mark.emulated
 def test_a_burst_routes_each_iteration_afresh(device):
     rig = Rig(make_other("qwen3_moe", device)).start([9, 30, 17], steps=4)
-    tokens, counts, _ = rig.decoder.burst([Sampling(4), Sampling(1), Sampling(4)], 31)
+    tokens, counts, *_ = rig.decoder.burst([Sampling(4), Sampling(1), Sampling(4)], 31)
     assert counts.tolist() == [4, 1, 4]
     for iteration in range(4):
         best = rig.step().logits.argmax(-1)

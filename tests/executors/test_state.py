@@ -95,7 +95,7 @@ def test_a_burst_advances_the_state_once_for_each_token_and_not_past_a_stop(devi
 
     def burst(samplings):
         rig.start(PASTS, 6).stage(rig.rows_of(rig.tokens))
-        tokens, counts, _ = rig.decoder.burst(samplings, rig.longest)
+        tokens, counts, *_ = rig.decoder.burst(samplings, rig.longest)
         return [x[:count].tolist() for x, count in zip(tokens, counts, strict=True)]
 
     free = burst([Sampling(5)] * 3)

@@ -11,6 +11,7 @@ from vllm import SamplingParams
 from vllm_mpk.serving import path_choice
 
 K = 7
+ON_VLLMS_SAMPLER = {"extra_args": {"unknown": 1}}
 
 
 @contextlib.contextmanager
@@ -86,10 +87,10 @@ def seen(requests):
     ]
 
 
-def single_stepped(engine, token_lists, each=None, logprobs=0, **settings):
-    """With logprobs, vLLM's own sampler draws one token a step from the same logits."""
+def single_stepped(engine, token_lists, each=None, **settings):
+    """vLLM's own sampler draws one token a step, from the same logits."""
     before = engine.status()["bursts"]
-    requests = generate(engine, token_lists, each, logprobs=logprobs, **settings)
+    requests = generate(engine, token_lists, each, **ON_VLLMS_SAMPLER, **settings)
     assert engine.status()["bursts"] == before
     return requests
 

@@ -2,7 +2,14 @@
 
 import pytest
 import torch
-from bursts import assert_greedy_for, bursting, expecting_bursts, generate, scheduler_of
+from bursts import (
+    ON_VLLMS_SAMPLER,
+    assert_greedy_for,
+    bursting,
+    expecting_bursts,
+    generate,
+    scheduler_of,
+)
 from engines import prompts, save
 from models import make_model
 
@@ -46,7 +53,7 @@ def test_every_metric_counts_what_single_steps_give(engine):
     with expecting_bursts(engine):
         ours = added_by(engine, temperature=0)
     assert ours["inter_token_latency_seconds"] == 30 and all(ours[name] for name in COUNTERS)
-    assert ours == added_by(engine, temperature=0, logprobs=0)  # Those rule bursts out.
+    assert ours == added_by(engine, temperature=0, **ON_VLLMS_SAMPLER)
 
 
 def test_tokens_past_a_stop_string_are_not_counted(engine):

@@ -220,7 +220,8 @@ class TestOneEngine:
     @pytest.mark.parametrize(
         ("setting", "reason"),
         [
-            ({"logprobs": 1}, "logprobs"),
+            ({"logprobs": -1}, "logprobs"),
+            ({"prompt_logprobs": 1}, "logprobs"),
             ({"allowed_token_ids": [1, 2]}, "token_lists"),
             ({"bad_words": ["w3"]}, "token_lists"),
             ({"extra_args": {"unknown": 1}}, "other_setting"),

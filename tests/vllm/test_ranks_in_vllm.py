@@ -8,6 +8,7 @@ import four_bit_engines
 import pytest
 import torch
 import zmq
+from bursts import ON_VLLMS_SAMPLER
 from drafters import save_pair
 from engines import ON_GPU, prompts, running, save
 from fp8_engines import assert_matches, dense_and_experts, unrounded_activations, write
@@ -83,7 +84,7 @@ def test_two_ranks_match_burst_and_flip_together(tmp_path, capfd, monkeypatch):
         monkeypatch.setattr(f"vllm_mpk.serving.path_choice.{margin}", 1000)
     with parallel(save(make_model("qwen3"), tmp_path), ranks=2) as engine:
         assert "never across real GPUs" in "".join(capfd.readouterr())
-        stepped = decode(engine, temperature=0, logprobs=1)
+        stepped = decode(engine, temperature=0, **ON_VLLMS_SAMPLER)
         assert decode(engine, temperature=0) == stepped
         assert len(decode(engine, temperature=1, top_k=50)) == 10  # every rank draws a seed
         assert max(engine.status()["bursts"]) > 1
@@ -107,7 +108,7 @@ def test_two_ranks_share_out_the_sinks_and_add_the_experts_bias_once(tmp_path):
 def test_two_stages_match_without_bursts(family, tmp_path):
     with parallel(save(make_model(family), tmp_path), stages=2) as engine:
         assert_matches_and_all_agree(engine)
-        assert decode(engine, temperature=0) == decode(engine, temperature=0, logprobs=1)
+        assert decode(engine, temperature=0) == decode(engine, temperature=0, **ON_VLLMS_SAMPLER)
         checks = [set(each["program"]["self_check"]) for each in statuses(engine)]
         assert checks == [{"hidden", "kv"}, {"logits", "kv"}]
         assert not engine.status()["bursts"]
@@ -246,6 +247,6 @@ def test_two_ranks_share_out_the_recurrent_state_and_draft_by_mtp(tmp_path):
     pair = with_mtp(save(make_counting(hidden_size=256), tmp_path), hidden_size=256)
     with parallel(pair.target, 2, speculative_config=pair.config(2), **HYBRID_OPTIONS) as engine:
         assert engine.error(engine.generate(prompts(30, 7), 6)) <= 1
-        assert decode(engine, temperature=0) == decode(engine, temperature=0, logprobs=1)
+        assert decode(engine, temperature=0) == decode(engine, temperature=0, **ON_VLLMS_SAMPLER)
         first, second = statuses(engine)
     assert first["bursts"] == second["bursts"] != {} and first["fallbacks"].keys() <= {"mixed"}

@@ -152,7 +152,8 @@ class CudaExecutor(Executor):
         if self._peers:
             self._pass_timeout(self._peers)
         adjustments = {row: x.adjustment for row, x in enumerate(samplings) if x.adjustment}
-        kernel = self._kernels[KernelKind(self._row_limit(rows), adjusts=bool(adjustments))]
+        kept = burst.logits.data_ptr() if burst and burst.logits is not None else 0
+        kernel = self._kernels[KernelKind(self._row_limit(rows), adjusts=bool(adjustments or kept))]
         if burst is None:
             return kernel.launch(self._sms, _C.BLOCK_THREADS)
         step["sampled"], step["counts"] = burst.tokens.data_ptr(), burst.counts.data_ptr()
@@ -161,11 +162,13 @@ class CudaExecutor(Executor):
             sampling._replace(stops=(*sampling.stops, *unused)[: _C.MAX_STOPS])[: len(_SETTINGS)]
             for sampling in samplings
         ]
-        if adjustments:  # The other kernels never read these fields.
+        if adjustments or kept:  # The other kernels never read these fields.
             fields = self._launch["adjustments"]
             mask = sum(1 << row for row in adjustments).to_bytes(fields["rows"].nbytes, "little")
             fields["rows"][0] = np.frombuffer(mask, "<u4")
-            fields["by_row"][0, list(adjustments)] = list(adjustments.values())
+            for row, adjustment in adjustments.items():
+                fields["by_row"][0, row] = adjustment
+            fields["kept_logits"] = kept
         self._launch_timed(kernel, burst.tokens.shape[1])
 
     def _run_rounds(self, settings: RoundSettings, results: Rounds) -> None:

@@ -218,19 +218,26 @@ class Decoder:
             raise ValueError("a round cannot end at the logits")
         return self.executor(rows, longest, requests).step(rows, requests)
 
-    def burst(self, samplings: Sequence[Sampling], longest: int) -> Burst:
+    def burst(
+        self, samplings: Sequence[Sampling], longest: int, keeps_logits: bool = False
+    ) -> Burst:
         """Decodes as `step` does, but samples, and goes on from each token until the row stops.
 
-        `longest` bounds the lengths in the first iteration.
+        `longest` bounds the lengths in the first iteration. Only the kernels for adjustments
+        can keep each iteration's logits.
         """
         if self.graph.max_queries > 1:
             raise ValueError("a burst would leave the drafter out")
+        if keeps_logits and not self.tables:
+            raise ValueError("logits are kept only where adjustments are possible")
         budgets = [sampling.budget for sampling in samplings]
         if not 1 <= min(budgets) <= max(budgets) <= _C.MAX_BURST:
             raise ValueError(f"the budgets {budgets} are not all within 1 to {_C.MAX_BURST}")
         self._check_adjustments(samplings)
         executor = self.executor(len(samplings), longest + max(budgets) - 1)
-        burst = executor.burst([x.normalized(self.graph.logits.size) for x in samplings])
+        burst = executor.burst(
+            [x.normalized(self.graph.logits.size) for x in samplings], keeps_logits
+        )
         self.token_seconds = executor.token_seconds or self.token_seconds
         return burst
 

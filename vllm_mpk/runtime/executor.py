@@ -56,6 +56,7 @@ class Burst(NamedTuple):
     tokens: torch.Tensor  # int64, [rows, the largest budget]
     counts: torch.Tensor  # int32
     last: Outputs  # These are the final iteration's, for the rows that reached it.
+    logits: torch.Tensor | None = None  # If asked for, [rows, the largest budget, vocabulary]
 
 
 class RoundSettings(NamedTuple):
@@ -175,11 +176,15 @@ class Executor(ABC):
         self.iterations += 1
         return self._outputs[rows]
 
-    def burst(self, samplings: Sequence[Sampling]) -> Burst:
+    def burst(self, samplings: Sequence[Sampling], keeps_logits: bool = False) -> Burst:
         rows, iterations = len(samplings), max(sampling.budget for sampling in samplings)
         # The tensors are new, since an engine may still be copying the last burst's to the host.
         tokens = self.workspace.new_empty((rows, iterations), dtype=torch.int64)
         burst = Burst(tokens, tokens.new_empty(rows, dtype=torch.int32), self._outputs[rows])
+        if keeps_logits:  # The kernel writes whole vectors of 16 bytes.
+            size = self.program.logits.size
+            padded = burst.last.logits.new_empty(rows, iterations, size + -size % 8)
+            burst = burst._replace(logits=padded[..., :size])
         self._run(rows, rows, samplings, burst)
         self.iterations += iterations
         return burst

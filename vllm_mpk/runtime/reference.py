@@ -89,8 +89,10 @@ class ReferenceExecutor(Executor):
         if burst is None:
             return self._run_iteration(batch)
         started, iterations = time.perf_counter(), burst.tokens.shape[1]
-        for _ in range(iterations):
+        for iteration in range(iterations):
             self._run_iteration(batch)
+            if burst.logits is not None:
+                burst.logits[:, iteration] = burst.last.logits
             batch = [self._next_iteration(row) for row in batch]
         self.token_seconds = (time.perf_counter() - started) / iterations
         for index, row in enumerate(batch):

@@ -186,13 +186,13 @@ def _decode(
     tables, samplings = decoder.tables if adjusts else None, [Sampling()] * rows
     if tables:
         samplings[-1] = Sampling(adjustment=(adjustment := _made_up_adjustment(tables)))
-    tokens, _, last = executor.burst(samplings)
+    tokens, _, last, kept = executor.burst(samplings, keeps_logits=bool(tables))
     best = last.logits.argmax(-1)
     if tables:
         scores = adjustment.scores(last.logits[-1], tables, [], length=1)
         is_near = scores[tokens[-1, 0]].isclose(scores.max())  # The kernel rounds differently.
         best[-1] = tokens[-1, 0] if is_near else scores.argmax()
-    return {"logits": last.logits}, torch.equal(tokens[:, 0], best)
+    return {"logits": last.logits if kept is None else kept[:, 0]}, torch.equal(tokens[:, 0], best)
 
 
 def _made_up_adjustment(tables: AdjustmentTables) -> Adjustment:

@@ -23,7 +23,7 @@ REASONS = {  # These say why a step runs on stock. The supervisor gives the last
     "unsupported": "--mpk-fallback put the server on stock",
 }
 SAMPLER_REASONS = {  # These say why the engine samples a step that the megakernel ran.
-    "logprobs": "a request asks for logprobs",
+    "logprobs": "a request asks for logprobs that this kernel cannot give",
     "structured_output": "a request has structured output",
     "token_lists": "a request has bad_words or allowed_token_ids",
     "penalties": "a request has penalties, logit_bias or min_tokens, which this kernel lacks",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -18,6 +19,19 @@ def split_by_token(outputs: list[Any]) -> Iterator[Any]:
             yield output
         else:
             yield from _split(output, [[token] for token in tokens])
+
+
+def split_logprobs(outputs: Any) -> None:
+    """Call it before `split_by_token`. vLLM packs all logprobs, with each output's first row."""
+    if (packed := getattr(outputs, "packed_logprobs", None)) is None:
+        return
+    spans = pairwise([*packed.cu_num_generated_tokens, len(packed.logprobs)])
+    starts = [
+        min(start + nth, end)  # An output without logprobs has no rows.
+        for output, (start, end) in zip(outputs.outputs, spans, strict=True)
+        for nth in range(max(1, len(output.new_token_ids)))
+    ]
+    outputs.packed_logprobs = packed._replace(cu_num_generated_tokens=starts)
 
 
 def split_by_round(outputs: list[Any], rounds: dict[str, list[list[int]]]) -> Iterator[Any]:

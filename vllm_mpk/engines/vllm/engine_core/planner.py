@@ -19,7 +19,7 @@ from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 from vllm_mpk import _C
 from vllm_mpk.engines.vllm import releases
-from vllm_mpk.engines.vllm.engine_core.samplable import sampler_reason
+from vllm_mpk.engines.vllm.engine_core.samplable import Abilities, sampler_reason
 from vllm_mpk.engines.vllm.messages import BatchReader, BurstPlan, TokenBudget, WorkerStats
 from vllm_mpk.engines.vllm.settings import Settings
 from vllm_mpk.engines.vllm.support import has_layerwise_connector
@@ -46,6 +46,7 @@ class Planner(Scheduler):
         # Without prefix caching, a state's one block of tokens is the whole context.
         self._state_block_sizes = {x.block_size for x in groups if isinstance(x, MambaManager)}
         self._uses_mrope = self.vllm_config.model_config.uses_mrope
+        self._logprobs_mode = self.vllm_config.model_config.logprobs_mode
         self._worker = WorkerStats()
         self._steps_in_flight = 0
         self._output_arrived: float | None = None
@@ -79,8 +80,11 @@ class Planner(Scheduler):
         """Says why a step got no budgets. A seed counts only if no other setting explains it."""
         requests = [self.requests[name] for name in step.scheduled_cached_reqs.req_ids]
         choices = product((True, False), requests)
-        reasons = (sampler_reason(x, seeds, self._worker.can_adjust) for seeds, x in choices)
+        reasons = (sampler_reason(x, self._abilities(seeds)) for seeds, x in choices)
         return next(filter(None, reasons), "speculation")
+
+    def _abilities(self, seeds: bool) -> Abilities:
+        return Abilities(seeds, self._worker.can_adjust, self._logprobs_mode)
 
     def _receive(self, step: Any, output: Any) -> BurstPlan | None:
         """Call it first when a step's output arrives. Returns the step's plan."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from vllm_mpk.engines.vllm.engine_core.burst_outputs import add_later_iterations, split_by_round
 from vllm_mpk.engines.vllm.engine_core.planner import COUNTS_STEPS, Planner, budget_of
-from vllm_mpk.engines.vllm.engine_core.samplable import is_samplable
+from vllm_mpk.engines.vllm.engine_core.samplable import Abilities, sampler_reason
 from vllm_mpk.engines.vllm.messages import TokenBudget
 from vllm_mpk.engines.vllm.support import NGRAM_METHODS
 from vllm_mpk.ops.body import ceil_div
@@ -67,7 +67,7 @@ class RoundPlanner(Planner):
         vLLM gives its drafter unshifted positions, and the kernel would give it the target's.
         """
         is_shifted = self._drafts_by_position and self._has_shifted_positions(request)
-        return is_samplable(request, takes_seeds=False) and not is_shifted
+        return not (sampler_reason(request, Abilities()) or is_shifted)
 
     def _useful_rounds(self, step: Any, batch: Batch, requests: list[Any]) -> int:
         """Earlier releases would take a burst's slots for tokens that are sure to come."""

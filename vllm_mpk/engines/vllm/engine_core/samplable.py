@@ -1,7 +1,7 @@
 """Says which requests the kernel may sample. A setting that is not listed here rules it out."""
 
 from types import NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm import SamplingParams
 
@@ -23,9 +23,10 @@ _ADJUSTMENTS = (
     "logit_bias",
     "min_tokens",
 )
+_LOGPROBS = ("logprobs", "logprob_token_ids")
 _REASONS = {  # These are in `SAMPLER_REASONS`.
     **dict.fromkeys(_ADJUSTMENTS, "penalties"),
-    **dict.fromkeys(("logprobs", "prompt_logprobs", "logprob_token_ids"), "logprobs"),
+    **dict.fromkeys((*_LOGPROBS, "prompt_logprobs"), "logprobs"),
     **dict.fromkeys(("bad_words", "_bad_words_token_ids", "allowed_token_ids"), "token_lists"),
     "structured_outputs": "structured_output",
 }
@@ -39,17 +40,43 @@ _OTHER_SETTINGS = {  # Each has the values that count as its default.
 }
 
 
-def is_samplable(request: Any, takes_seeds: bool, takes_adjustments: bool = False) -> bool:
-    return not sampler_reason(request, takes_seeds, takes_adjustments)
+class Abilities(NamedTuple):
+    """What the kernel's sampler can do on this server, beyond the safe settings."""
+
+    seeds: bool = False
+    adjustments: bool = False  # The kernels for those can also keep a burst's logits, for logprobs.
+    logprobs_mode: str = "raw_logprobs"
 
 
-def sampler_reason(request: Any, takes_seeds: bool, takes_adjustments: bool) -> str | None:
+def sampler_reason(request: Any, can: Abilities) -> str | None:
     """Says why vLLM must sample it. A setting that is not known to be safe must be its default."""
     settings = request.sampling_params
-    for name, defaults in _OTHER_SETTINGS.items():
-        is_default = isinstance(value := getattr(settings, name), _COMPARABLE) and value in defaults
-        if not (is_default or (takes_adjustments and name in _ADJUSTMENTS)):
+    used = [
+        name
+        for name, defaults in _OTHER_SETTINGS.items()
+        if not (isinstance(value := getattr(settings, name), _COMPARABLE) and value in defaults)
+    ]
+    for name in used:
+        is_known = name in _ADJUSTMENTS or (name in _LOGPROBS and _can_score(settings, used, can))
+        if not (can.adjustments and is_known):
             return _REASONS.get(name, "other_setting")
-    if settings.seed is not None and settings.temperature > 0 and not takes_seeds:
+    if settings.seed is not None and settings.temperature > 0 and not can.seeds:
         return "seed"
     return "other_setting" if request.resumable else None
+
+
+def wants_logprobs(request: Any) -> bool:
+    return any(getattr(request.sampling_params, name, None) is not None for name in _LOGPROBS)
+
+
+def _can_score(settings: Any, used: list[str], can: Abilities) -> bool:
+    """The kernel keeps raw logits, to which only the temperature is applied afterwards.
+
+    vLLM's filters break ties otherwise than the kernel's, so they could mask the sampled token. The
+    whole vocabulary's logprobs take the host far longer than a burst could save.
+    """
+    if settings.logprobs == -1:
+        return False
+    is_filtered = settings.top_k > 0 or settings.top_p < 1 or settings.min_p > 0
+    is_processed = is_filtered or any(name in _ADJUSTMENTS for name in used)
+    return can.logprobs_mode.startswith("raw") or not is_processed

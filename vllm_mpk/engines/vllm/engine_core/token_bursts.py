@@ -3,11 +3,18 @@
 from typing import Any
 
 from vllm_mpk.engines.vllm import patches, releases
-from vllm_mpk.engines.vllm.engine_core.burst_outputs import add_later_iterations, split_by_token
+from vllm_mpk.engines.vllm.engine_core.burst_outputs import (
+    add_later_iterations,
+    split_by_token,
+    split_logprobs,
+)
 from vllm_mpk.engines.vllm.engine_core.planner import COUNTS_STEPS, Planner, budget_of
-from vllm_mpk.engines.vllm.engine_core.samplable import is_samplable
+from vllm_mpk.engines.vllm.engine_core.samplable import sampler_reason, wants_logprobs
 from vllm_mpk.engines.vllm.messages import TokenBudget
 from vllm_mpk.serving.path_choice import Batch, burst_on_one_path
+
+# For logprobs, a burst keeps at most so many rows of logits. They take memory that vLLM left free.
+MAX_KEPT_ROWS = 64
 
 
 class TokenPlanner(Planner):
@@ -33,6 +40,7 @@ class TokenPlanner(Planner):
         by_client = super().update_from_output(step, output)
         if max(decoded.values(), default=0) > 1:
             for outputs in by_client.values():
+                split_logprobs(outputs)
                 outputs.outputs = list(split_by_token(outputs.outputs))
                 if mfu := outputs.scheduler_stats and outputs.scheduler_stats.perf_stats:
                     made = {name: [1] * count for name, count in decoded.items()}
@@ -49,10 +57,11 @@ class TokenPlanner(Planner):
 
     def _plan(self, step: Any, batch: Batch) -> tuple[dict[str, TokenBudget], int]:
         requests = [self.requests[name] for name in step.scheduled_cached_reqs.req_ids]
-        adjusts = self._worker.can_adjust
-        if not all(is_samplable(x, self._takes_seed_of(x), adjusts) for x in requests):
+        if any(sampler_reason(x, self._abilities(self._takes_seed_of(x))) for x in requests):
             return {}, 0
         burst = burst_on_one_path(batch, self._worker.timings, self._wanted_burst())
+        if any(map(wants_logprobs, requests)):
+            burst = min(burst, max(1, MAX_KEPT_ROWS // len(requests)))
         burst = self._burst_that_fits(requests, burst)
         extras = [min(self._extra_slots(x, burst), self._slots_in_state_block(x)) for x in requests]
         self._extend(step, requests, extras)

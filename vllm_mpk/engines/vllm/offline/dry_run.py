@@ -243,8 +243,10 @@ def _without_bursts(config: Any, speculation: dict[str, Any] | None) -> Iterator
         for name, neutral in _NEUTRAL_PENALTIES.items():
             if (penalty := defaults.get(name, neutral)) != neutral:
                 yield f"those that keep the model's default {name} of {penalty}"
-        yield "those with penalties, logit_bias or min_tokens"
-    yield "those with logprobs, bad_words, allowed_token_ids or structured output"
+        yield "those with penalties, logit_bias, min_tokens or logprobs"
+    elif not model.logprobs_mode.startswith("raw"):
+        yield "those with logprobs and either a filter, a penalty, logit_bias or min_tokens"
+    yield "those with prompt_logprobs, bad_words, allowed_token_ids or structured output"
     if speculation or not releases.shares_our_noise():
         yield "those with a seed"
     elif model.uses_mrope and model.supports_multimodal_inputs:

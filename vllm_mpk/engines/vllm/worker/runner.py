@@ -68,7 +68,12 @@ class MpkModelRunner(ModelRunner):
         self.model_state.last_burst = burst
         # The runner advances a request by its scheduled tokens, less those rejected.
         rejected = 1 + self.num_speculative_steps - burst.counts
-        output = SamplerOutput(burst.tokens, None, None, burst.counts, rejected)
+        logprobs = None
+        if isinstance(burst, Burst) and burst.logits is not None:  # Older releases never get here.
+            from vllm_mpk.engines.vllm.worker.logprobs import burst_logprobs
+
+            logprobs = burst_logprobs(self.sampler, self.model_state.input_batch, burst)
+        output = SamplerOutput(burst.tokens, logprobs, None, burst.counts, rejected)
         return output, burst.counts, rejected
 
     def drafts_or(self, propose: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -197,11 +202,16 @@ class Launcher:
 
     def _burst(self) -> torch.Tensor:
         samplings, started = self._samplings(), time.perf_counter()
-        burst = self._runner.pending_burst = self._decoder.burst(samplings, self._longest)
+        burst = self._decoder.burst(samplings, self._longest, self._wants_logprobs())
+        self._runner.pending_burst = burst
         self.launch_seconds = time.perf_counter() - started
         self._burst_tokens[: len(samplings)].add_(burst.counts)
         self.bursts[burst.tokens.shape[1]] += 1
         return burst.last.hidden
+
+    def _wants_logprobs(self) -> bool:
+        indices = self._runner.model_state.input_batch.idx_mapping_np
+        return bool(self.adjustments and self._runner.sampler.get_logprobs_dims(indices))
 
     def _samplings(self) -> list[Sampling]:
         batch = self._runner.model_state.input_batch
