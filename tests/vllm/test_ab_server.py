@@ -93,17 +93,17 @@ def test_own_prompts_go_to_both_apis_and_one_too_long_is_named(server, tmp_path)
 
 
 def test_a_requests_own_settings_choose_its_path(server, tmp_path):
-    table = "prompt,ignore_eos,n,max_tokens,prompt_logprobs\nw5 w6,true,2,4,1\n"
+    table = "prompt,ignore_eos,n,max_tokens,allowed_token_ids\nw5 w6,true,2,4,[7]\n"
     (prompts := tmp_path / "prompts.csv").write_text(table)
     before = status(server)
     done = run(command(server, tmp_path, *LOAD, "--concurrency", "1", "--prompts", prompts))
     assert done.returncode == 0, done.stderr
     (level,) = report_in(tmp_path)["levels"]
     assert [arm["output_tokens"] for arm in level["arms"]] == [6 * 2 * 4] * 2
-    # Prompt logprobs need vLLM's sampler, so the megakernel ran but never sampled.
+    # Allowed tokens need vLLM's sampler, so the megakernel ran but never sampled.
     after = status(server)
     assert after["launches"] > before["launches"] and after["bursts"] == before["bursts"]
-    assert after["engine_sampled"]["logprobs"] > 0
+    assert after["engine_sampled"]["token_lists"] > 0
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,24 @@ def test_an_engine_without_the_kernels_for_penalties_leaves_those_to_vllm(checkp
         assert engine.status()["engine_sampled"] == {"penalties": 3}
 
 
+@pytest.mark.cpu
+@pytest.mark.skipif(releases.series() < releases.FIRST_ADJUSTING, reason="it is not guarded")
+def test_a_list_too_long_for_vllms_sampler_is_refused_and_the_engine_lives(tmp_path):
+    too_long = {
+        "logit_bias": dict.fromkeys(range(1025), 1.0),
+        "allowed_token_ids": [*range(1025)],
+        "stop_token_ids": [*range(128)],  # The model's EOS is one more.
+    }
+    path = save(make_model("qwen3", vocab_size=1100, eos_token_id=EOS), tmp_path)
+    with bursting(path, overlapped=False) as engine:
+        for name, entries in too_long.items():
+            with pytest.raises(Exception, match=rf"{name} has \d+ entries, and vLLM's sampler"):
+                generate(engine, prompts(5), max_tokens=2, min_tokens=1, **{name: entries})
+        longest = dict.fromkeys(range(1023), 0.0) | {1050: 100.0}
+        (request,) = generate(engine, prompts(5), max_tokens=9, temperature=0, logit_bias=longest)
+    assert list(request.outputs[0].token_ids) == [1050] * 9
+
+
 class TestOneEngine:
     @pytest.fixture(scope="class")
     @classmethod

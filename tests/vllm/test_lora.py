@@ -121,7 +121,9 @@ class TestAnEngineWithAdapters:
     @pytest.fixture(scope="class")
     @classmethod
     def engine(cls, served):
-        with bursting(served.base.merged, overlapped=True, lora=True, prefill=not ON_GPU, **LORA) as engine:
+        with bursting(
+            served.base.merged, overlapped=True, lora=True, prefill=not ON_GPU, **LORA
+        ) as engine:
             assert not engine.llm.llm_engine.list_loras()  # The made-up ones are gone.
             yield engine
 

@@ -46,6 +46,21 @@ def stream_bursts_by_token() -> None:
 
 
 @functools.cache
+def refuse_overlong_lists() -> None:
+    """A plugin can check a request's settings only as a logits processor, which ends bursts."""
+    from vllm import SamplingParams
+
+    from vllm_mpk.engines.vllm.api_server.list_limits import require_fitting_lists
+
+    def update(stock: Callable[..., Any], settings: Any, *args: Any, **kwargs: Any) -> None:
+        stock(settings, *args, **kwargs)  # This adds the model's own stop tokens.
+        require_fitting_lists(settings)
+
+    stock = SamplingParams.update_from_generation_config
+    SamplingParams.update_from_generation_config = _around(stock, update)
+
+
+@functools.cache
 def count_bursts_in_iteration_details() -> None:
     """Before 0.35 the engine core counts an iteration's tokens, where the scheduler cannot."""
     from vllm.v1.engine import core

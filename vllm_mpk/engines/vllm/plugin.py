@@ -51,6 +51,8 @@ def _create_engine_config(stock: Callable[..., Any], engine: Any, *args: Any, **
     support.use_cpu_defaults(engine)
     if releases.is_tested():
         patches.stream_bursts_by_token()
+        if releases.series() >= releases.FIRST_ADJUSTING:
+            patches.refuse_overlong_lists()
     elif engine.scheduler_cls == SCHEDULER:  # Our scheduler rests on internals that no probe sees.
         engine.scheduler_cls = settings.base_scheduler
     config = stock(engine, *args, **kwargs)
