@@ -13,6 +13,7 @@ from harness.tables import show
 from results import Row, record
 
 from vllm_mpk import _C
+from vllm_mpk.compiler import WIDE_FROM
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.precision import Precision
 from vllm_mpk.measure.timing import bandwidth_bytes_per_ms, median_ms
@@ -36,6 +37,8 @@ def measure(
     name: str, precision: Precision, drafts: int, cases: list[Case], bandwidth: float
 ) -> None:
     graph = replace(random_graph(name, "cuda", precision), max_queries=drafts + 1)
+    rows_a_step = max(case.rows for case in cases) * (drafts + 1)
+    graph = replace(graph, takes_wide_steps=rows_a_step >= WIDE_FROM)
     allocated, started = torch.cuda.memory_allocated(), time.monotonic()
     with tempfile.TemporaryDirectory() as os.environ["MPK_CACHE_DIR"]:
         decoder = Decoder(graph)
@@ -65,8 +68,8 @@ def main() -> None:
     Precision.add_flags(options)
     options.add_argument("--drafts", type=int, default=0, help="verify so many for each request")
     args = options.parse_args()
-    if max(case.rows for case in args.cases) * (args.drafts + 1) > _C.MAX_ROWS:
-        options.error(f"a step holds {_C.MAX_ROWS} tokens; choose --cases with fewer requests")
+    if max(case.rows for case in args.cases) * (args.drafts + 1) > _C.MAX_WIDE_ROWS:
+        options.error(f"a step holds {_C.MAX_WIDE_ROWS} tokens; choose --cases with fewer requests")
     bandwidth = bandwidth_bytes_per_ms()
     for name in args.models:
         gc.collect()  # The last model's weights and this one's may not fit together.

@@ -6,6 +6,7 @@ import random
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.quantizing import quantize
 from vllm_mpk.measure.workload import random_context, traced
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.runtime.build import ROW_LIMITS, Cubin, KernelKind, compile_to_fit, kernel_source
+from vllm_mpk.runtime.build import Cubin, KernelKind, compile_to_fit, kernel_source, row_limits
 from vllm_mpk.runtime.cuda import CudaExecutor
 from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.runtime.executor import Executor
@@ -34,7 +35,7 @@ from vllm_mpk.runtime.packing import PackedWeights
 SHAPES = Path(__file__).parent / "models/qwen3-0.6b"
 STATE_SHAPES = SHAPES.with_name("qwen3.5-9b")
 # It is ragged, so attention is dispatched dynamically. Each last block has room for a burst.
-CASE = Case(tuple((1, 64 * (row * 7 % 11) + 1 + row) for row in range(1, _C.MAX_ROWS + 1)))
+CONTEXTS = [64 * (row * 7 % (11 if row < 32 else 19)) + 2 + row % 32 for row in range(128)]
 BURSTS = (1, 4, 16)
 ITERATIONS_TO_WRAP = 1000
 LATE_CYCLES = 400_000  # This is a few steps' time.
@@ -53,10 +54,11 @@ compile_once = cache(compile_to_fit)  # The ranks share their kernels.
 
 def delayed(executor: Executor, jitter: int, device: torch.device) -> CudaExecutor:
     program, define = executor.program, f"#define MPK_JITTER {jitter}\n"
-    sources = (define + kernel_source(program, rows) for rows in ROW_LIMITS)
+    limits = row_limits(program)
+    sources = (define + kernel_source(program, rows) for rows in limits)
     with ThreadPoolExecutor() as threads:
         codes = threads.map(partial(compile_once, target=program.target), sources)
-        compiled = zip(map(KernelKind, ROW_LIMITS), codes, strict=True)
+        compiled = zip(map(KernelKind, limits), codes, strict=True)
     cubins = {rows: Cubin(code, False) for rows, (code, _) in compiled}
     result, iterations = CudaExecutor(program, cubins, device), 2**32 - ITERATIONS_TO_WRAP
     counts = np.bincount(program.sections.signals)[: program.count("counted_events")]
@@ -87,6 +89,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10**6)
     parser.add_argument("--no-delays", action="store_true", help="for compute-sanitizer")
     parser.add_argument("--ranks", type=int, default=1, help="side by side, each late at times")
+    parser.add_argument("--wide", action="store_true", help="the programs for up to 128 rows")
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--fp8", action="store_true", help="FP8 weights and KV, on one rank")
     formats.add_argument("--narrow", action="store_true", help="4-bit and packed, on one rank")
@@ -94,6 +97,8 @@ def main() -> None:
     args, draw = parser.parse_args(), random.Random(0)
     if (args.fp8 or args.narrow or args.state) and args.ranks > 1:
         parser.error("--fp8, --narrow and --state take one rank")
+    if args.wide and (args.narrow or args.state or args.ranks > 1):
+        parser.error("--wide takes one rank, with plain or FP8 weights")
     if args.ranks > 1:
         share_the_gpu()
     ids = {"bos_token_id": 1, "eos_token_id": 2}
@@ -111,8 +116,11 @@ def main() -> None:
     graph = traced(model, "fp8" if args.fp8 else "auto")
     if args.narrow:
         graph = PackedWeights().pack(graph)
-    ranks = SideBySide(model, args.ranks, whole=graph)
-    context = random_context(graph, CASE)
+    ranks = SideBySide(model, args.ranks, whole=replace(graph, takes_wide_steps=args.wide))
+    most_rows = ranks.decoders[0].max_rows
+    if args.wide:
+        del ranks.decoders[0].executors[:2]
+    context = random_context(graph, Case(tuple((1, x) for x in CONTEXTS[:most_rows])))
     bind = partial(ranks.bind, context.caches, context.inputs, states=context.states)
     bind()
     torch.cuda._sleep(1)  # Loading this kernel later would wait for ranks that wait for it.
@@ -122,7 +130,7 @@ def main() -> None:
         return torch.stack(ranks.together(partial(run, **options)))
 
     expected = {
-        (which, iterations): run_all(index=which, rows=_C.MAX_ROWS, iterations=iterations)[0]
+        (which, iterations): run_all(index=which, rows=most_rows, iterations=iterations)[0]
         for which in (0, 1)
         for iterations in BURSTS
     }
@@ -136,7 +144,7 @@ def main() -> None:
     steps, started = 0, time.monotonic()
     wrong = torch.zeros((), dtype=torch.int64, device=model.device)
     while steps < args.steps:
-        (which, iterations), rows = draw.choice([*expected]), draw.randint(1, _C.MAX_ROWS)
+        (which, iterations), rows = draw.choice([*expected]), draw.randint(1, most_rows)
         (form,) = (0,) if args.no_delays else draw.choices((0, 2), [*JITTERS.values()])
         late = draw.randrange(2 * args.ranks) if args.ranks > 1 else -1
         logits = run_all(index=form + which, rows=rows, iterations=iterations, late=late)
@@ -153,6 +161,7 @@ def main() -> None:
         counters = {f"{kind} tasks": count for kind, count in tasks.items() if count}
         variant = "FP8" if args.fp8 else "4-bit and packed" if args.narrow else f"tp={args.ranks}"
         variant = "recurrent state" if args.state else variant
+        variant += ", wide" * args.wide
         show(record("stress", str(shapes), [row], counters, variant=variant))
 
 

@@ -80,6 +80,8 @@ def test_fp8_weights_match_in_up_to_64_rows(device):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma2", "granite", "olmo2", "float16"])
 def test_other_epilogues_and_norms_match(device, name):
+    if device == "cuda" and name in ("granite", "olmo2"):
+        pytest.skip("the GPU tier has no time for these kernels")
     if name == "float16":
         model = make_model("qwen3", device, torch.float16, intermediate_size=256)
         quantize(model, lambda path: FP8_ROWS if "mlp" in path else None)

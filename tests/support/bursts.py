@@ -24,6 +24,7 @@ def bursting(
     penalties=not ON_GPU,
     prefill=False,
     lora=False,
+    wide=False,
     **options,
 ):
     with pytest.MonkeyPatch.context() as patch:
@@ -33,7 +34,7 @@ def bursting(
             keep_async_scheduling(patch)
         options = {"block_size": 16, "max_model_len": 64, "async_scheduling": overlapped, **options}
         mpk = {"max_burst": cap, "force": force, "pack_weights": pack_weights}
-        mpk |= {"penalties": penalties, "prefill": prefill, "lora": lora}
+        mpk |= {"penalties": penalties, "prefill": prefill, "lora": lora, "wide": wide}
         with running(checkpoint, mpk, **options) as engine:
             assert engine.llm.llm_engine.vllm_config.scheduler_config.async_scheduling == overlapped
             if ON_GPU:  # There, bursts start once one has been timed.

@@ -55,7 +55,7 @@ def running(path, mpk=None, **options):
     settings = {**SMALL_ENGINE, "dtype": "bfloat16" if ON_GPU else "float32", **options}
     settings = {name: value for name, value in settings.items() if value is not None}
     # Penalties double a GPU's builds. Without prefill, a prompt's step is stock's own reference.
-    mpk = {"force": True, "penalties": not ON_GPU, "prefill": False, **(mpk or {})}
+    mpk = {"force": True, "penalties": not ON_GPU, "prefill": False, "wide": False, **(mpk or {})}
     start = vllm.LLM  # This imports it before the heap is frozen.
     with heap.collected():
         try:

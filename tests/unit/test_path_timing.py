@@ -45,6 +45,28 @@ def test_every_shape_is_within_two_percent_of_the_faster_path():
     assert 200 < on_stock < 1800
 
 
+@pytest.mark.parametrize("queries", [1, 4])
+def test_wide_steps_are_within_two_percent_of_the_faster_path(queries):
+    """Our GEMM's time rises at each multiple of 32 tokens, and stock's at each of 8."""
+
+    def timing(rows, context):
+        ours, stock = (-(-rows * queries // granule) * granule for granule in (32, 8))
+        kv = rows * context
+        return Timing(rows, context, 5 + 0.02 * ours + 5e-5 * kv, 6.4 + 0.008 * stock + 4.6e-5 * kv)
+
+    shapes = shapes_to_time(256, 40_000, 400_000, max_tokens=128, queries=queries)
+    assert max(rows for rows, _ in shapes) * queries == 128
+    timings, seeded, on_stock = measure(shapes, timing, lambda value: value), random.Random(0), 0
+    for _ in range(2000):
+        rows = seeded.randint(32 // queries + 1, 128 // queries)
+        exact = timing(rows, int(min(2 ** seeded.uniform(3, 15), 400_000 / rows)))
+        stock_wins = timings.stock_wins(rows, rows * exact.context)
+        chosen = exact.stock_ms if stock_wins else exact.megakernel_ms
+        assert chosen <= 1.02 * min(exact.stock_ms, exact.megakernel_ms)
+        on_stock += stock_wins
+    assert 200 < on_stock < 1800
+
+
 def test_only_shapes_that_can_occur_are_timed():
     shapes = shapes_to_time(max_rows=6, max_context=3000, capacity=9000)
     assert len(shapes) == len(set(shapes)) and {rows for rows, _ in shapes} == {1, 2, 4, 6}

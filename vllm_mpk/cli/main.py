@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 from vllm_mpk import _C
@@ -106,7 +107,11 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("model", help="a folder or a hub name; only its configuration is read")
         Precision.add_flags(command)
     profile.add_argument(
-        "--case", type=_case, default="1x256", metavar="ROWSxTOKENS", help="default: %(default)s"
+        "--case",
+        type=partial(_case, most=_C.MAX_WIDE_ROWS),
+        default="1x256",
+        metavar="ROWSxTOKENS",
+        help="default: %(default)s",
     )
     profile.add_argument("--output", type=Path, default="mpk-profile", help="default: %(default)s")
     tune.add_argument(
@@ -129,9 +134,9 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _case(text: str) -> Case:
-    if (case := Case.parse(text)).rows > _C.MAX_ROWS:
-        raise argparse.ArgumentTypeError(f"{text} has more than the kernel's {_C.MAX_ROWS} rows")
+def _case(text: str, most: int = _C.MAX_ROWS) -> Case:
+    if (case := Case.parse(text)).rows > most:
+        raise argparse.ArgumentTypeError(f"{text} has more than the kernel's {most} rows")
     return case
 
 

@@ -1,6 +1,7 @@
 """`vllm-mpk profile` shows where the time of one decode step goes."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -8,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from vllm_mpk.cli.common import plain_console, require_gpu
+from vllm_mpk.compiler import WIDE_FROM
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.precision import Precision
 from vllm_mpk.measure.timeline import Share, Timeline, write_picture, write_trace
@@ -23,13 +25,14 @@ def profile(model: str, precision: Precision, case: Case, folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with console.status(Text(f"Compiling {model}")):
-            decoder = Decoder(random_graph(model, "cuda", precision))
+            graph = random_graph(model, "cuda", precision)
+            decoder = Decoder(replace(graph, takes_wide_steps=case.rows >= WIDE_FROM))
         bandwidth = bandwidth_bytes_per_ms()
         context = random_context(decoder.graph, case)
         context.bind(decoder)
+        executor = decoder.executor(case.rows, case.longest)
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
         sys.exit(f"vllm-mpk: {error}")
-    executor = decoder.executor(case.rows, case.longest)
     assert isinstance(executor, CudaExecutor)
     step_ms = median_ms(lambda: executor.step(case.rows))
     experts = executor.experts_read // executor.iterations

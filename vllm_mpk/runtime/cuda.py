@@ -9,10 +9,12 @@ import torch
 from numpy.typing import NDArray
 
 from vllm_mpk import _C
+from vllm_mpk.compiler import WIDE_FROM
 from vllm_mpk.compiler.inspection import operator_bodies
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.sampling import Sampling
+from vllm_mpk.ops.wide_linear import INPUT_BOX_ROWS
 from vllm_mpk.runtime.build import ENTRY, Cubin, KernelKind, build, row_limits
 from vllm_mpk.runtime.driver import Kernel
 from vllm_mpk.runtime.executor import (
@@ -51,7 +53,11 @@ class CudaExecutor(Executor):
             program, device, self.shared_memory(size, device) if size else None, workspace
         )
         self._device, self._sms = device, program.count("sms")
-        self.row_limits, sections = row_limits(program), program.sections
+        self._kernel_limits, sections = row_limits(program), program.sections
+        self.row_limits = self._kernel_limits
+        if program.is_wide:  # Its one kernel has a main loop for each multiple of these rows.
+            sizes = range(0, program.count("rows") + 1, INPUT_BOX_ROWS)
+            self.row_limits = tuple(rows for rows in sizes if rows >= WIDE_FROM)
         self._bindings = np.zeros(sections.operators["operands"].shape, _C.BINDING)
         counted_events = program.count("counted_events")
         maps = sum(len(x.boxes()) for x in operator_bodies(program)) if program.is_wide else 0
@@ -218,7 +224,7 @@ class CudaExecutor(Executor):
         self._bursts = self._timed_iterations = 0
 
     def _row_limit(self, rows: int) -> int:
-        return next(limit for limit in self.row_limits if rows <= limit)
+        return next(limit for limit in self._kernel_limits if rows <= limit)
 
     def _load(self, cubin: Cubin, entry: str) -> Kernel:
         size = self.program.target.shared_bytes

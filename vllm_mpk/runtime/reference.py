@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from vllm_mpk import _C
+from vllm_mpk.compiler import WIDE_FROM
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.ops.body import OUTPUTS, Row, Tile
 from vllm_mpk.ops.rounds import RequestRounds
@@ -44,7 +45,9 @@ class ReferenceExecutor(Executor):
         super().__init__(
             program, torch.device("cpu"), HostMemory(size) if size else None, workspace
         )
-        if program.prefills:
+        if program.is_wide:
+            self.row_limits = (program.max_rows if program.prefills else WIDE_FROM,)
+        elif program.prefills:
             self.row_limits = (16,)
         self._link: Link | None = None
         self._random = random.Random(seed)

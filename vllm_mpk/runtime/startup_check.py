@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from vllm_mpk.compiler.passes.splitting import spans_of
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.formats import FP8, to_fp8
 from vllm_mpk.ops.body import ceil_div
@@ -77,8 +78,8 @@ class CheckBatch(NamedTuple):
 
 def full_coverage(decoder: Decoder) -> tuple[int, int]:
     """Returns a number of rows and a past length that together reach all of the kernels' code."""
-    tuning = decoder.tuning
-    return max(decoder.executors[0].row_limits), max(tuning.split_from, 2 * tuning.min_span)
+    spans = spans_of(decoder.tuning, decoder.executors[-1].program.is_wide)
+    return max(decoder.row_limits), max(spans.split_from, 2 * spans.min_span)
 
 
 @torch.inference_mode()

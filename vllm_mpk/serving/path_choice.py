@@ -15,7 +15,7 @@ REASONS = {  # These say why a step runs on stock. The supervisor gives the last
     "mixed": "it has prompt tokens beside decoding requests",
     "prompt_logprobs": "its prompt tokens would fit, but a prompt asks for logprobs",
     "media": "its prompt tokens would fit, but a prompt has media or a token past the vocabulary",
-    "batch_size": f"it has more than {_C.MAX_ROWS} tokens",
+    "batch_size": "it has more tokens than the megakernel takes",
     "lora": f"it has a LoRA adapter, and over {_C.MAX_ADAPTED_ROWS} tokens or no kernel for one",
     "kv_connector": "the KV connector works layer by layer, so this is every step",
     "slower": "stock was timed as faster for its batch and context",
@@ -51,7 +51,7 @@ class Batch:
     unfit_prompt: str | None = None  # A prompt needs stock for this reason (see `REASONS`).
 
 
-def stock_reason(batch: Batch, timings: PathTimings) -> str | None:
+def stock_reason(batch: Batch, timings: PathTimings, max_tokens: int = _C.MAX_ROWS) -> str | None:
     """Returns why the step runs on stock, or None if the megakernel takes it.
 
     The answer depends on nothing but the arguments, so a request that runs alone repeats.
@@ -60,7 +60,7 @@ def stock_reason(batch: Batch, timings: PathTimings) -> str | None:
         return "prefill"
     if batch.decoding + batch.drafts < batch.tokens:
         return "mixed"
-    if batch.tokens > _C.MAX_ROWS:
+    if batch.tokens > max_tokens:
         return "batch_size"
     if batch.has_lora and not (timings.adapted and batch.tokens <= _C.MAX_ADAPTED_ROWS):
         return "lora"

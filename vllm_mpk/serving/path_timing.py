@@ -14,8 +14,11 @@ from vllm_mpk.runtime.cache import cache_folder, write_atomically, write_unless_
 
 FORMAT = 1
 BUDGET_SECONDS = 15
+WIDE_BUDGET_SECONDS = 25
 # Both paths pad a batch to these sizes. The most telling come first, in case time runs out.
-BATCH_SIZES = (1, _C.MAX_ROWS, 8, 16, 4, 24, 2)
+BATCH_SIZES = (8, 16, 4, 24, 2, _C.MAX_ROWS)
+# These count tokens. A wide GEMM's time rises at each multiple of 32, and stock's at each of 8.
+WIDE_SIZES = (128, 64, 40, 96, 72, 104, 48, 80, 112)
 CONTEXTS = (256, 4096, 1024, 16384, 65536)
 _LARGEST_GROWTH = 5  # A shape is assumed to take at most this many times as long as any before it.
 _FEWEST_TO_KEEP = 3  # Fewer shapes in the whole budget mean that something else held the GPU.
@@ -64,12 +67,20 @@ class PathTimings:
         return (1 - share) * low.excess_ms + share * high.excess_ms > 0
 
 
-def shapes_to_time(max_rows: int, max_context: int, capacity: int) -> list[tuple[int, int]]:
-    """Lists batch sizes with contexts, up to a KV cache of `capacity` tokens."""
+def shapes_to_time(
+    max_rows: int, max_context: int, capacity: int, max_tokens: int = _C.MAX_ROWS, queries: int = 1
+) -> list[tuple[int, int]]:
+    """Lists batch sizes with contexts, up to a KV cache of `capacity` tokens.
+
+    Each request brings so many `queries`, and a step has at most `max_tokens` of those.
+    """
+    most = min(max_rows, max_tokens // queries)
+    wide = [size // queries for size in WIDE_SIZES if max_tokens > _C.MAX_ROWS]
+    sizes = [1, most, min(max_tokens, _C.MAX_ROWS) // queries, *BATCH_SIZES, *wide]
     shapes = (
         (rows, min(context, max_context, capacity // rows))
         for context in CONTEXTS
-        for rows in (min(size, max_rows) for size in BATCH_SIZES)
+        for rows in (min(size, most) for size in sizes)
     )
     return [shape for shape in dict.fromkeys(shapes) if shape[1] > 0]
 

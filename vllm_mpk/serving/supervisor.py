@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from vllm_mpk import _C
 from vllm_mpk.compiler.tuning import untuned
 from vllm_mpk.errors import KernelTimeoutError, UnsupportedError
 from vllm_mpk.ir.graph import Graph
@@ -25,7 +26,14 @@ from vllm_mpk.runtime.startup_check import (
     run_check,
 )
 from vllm_mpk.serving.path_choice import Batch
-from vllm_mpk.serving.path_timing import PathTimings, Timing, load_timings, measure, store_timings
+from vllm_mpk.serving.path_timing import (
+    WIDE_BUDGET_SECONDS,
+    PathTimings,
+    Timing,
+    load_timings,
+    measure,
+    store_timings,
+)
 from vllm_mpk.serving.prefill_routing import BUDGET_SECONDS, PrefillRouting
 from vllm_mpk.serving.step_clock import StepClock
 from vllm_mpk.targets.gpus import Gpu, warn_once_if_untested
@@ -147,6 +155,11 @@ class Supervisor:
         own = [x for x in (self.decoder, self.rounds, self.prefill) if x]
         return own + (self.adapted.decoders if self.adapted else [])
 
+    @property
+    def max_tokens(self) -> int:
+        """A decode step with more tokens runs on stock."""
+        return min((x.max_rows for x in (self.decoder, self.rounds) if x), default=_C.MAX_ROWS)
+
     def compile(self, trace: Callable[[], Graph], spare_sms: int = 0) -> None:
         """Call it before the engine sizes its KV cache from the memory that is left."""
         if self.declined:
@@ -195,6 +208,7 @@ class Supervisor:
         program = decoder.executors[0].program
         figures = {
             **program.size,
+            "max_tokens": decoder.max_rows,
             "kernels": decoder.kernels,
             "compile_seconds": round(time.monotonic() - started, 1),
             "tuning": program.tuning.changes_from(untuned(decoder.graph)),
@@ -346,8 +360,9 @@ class Supervisor:
             started = time.monotonic()
             key = from_leader(self._timing_key(engine_key()))
             cached = from_leader(load_timings(key))
+            budget = WIDE_BUDGET_SECONDS if self.max_tokens > _C.MAX_ROWS else None
             self.timings = cached or from_leader(
-                store_timings(key, measure(shapes, time_shape, from_leader), len(shapes))
+                store_timings(key, measure(shapes, time_shape, from_leader, budget), len(shapes))
             )
             for each in self.decoders:
                 each.forget()

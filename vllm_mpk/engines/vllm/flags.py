@@ -50,6 +50,12 @@ def add_flags(parser: argparse.ArgumentParser, has_executor: bool) -> None:
         f"step's tokens fit. It is {'on' if Settings.prefill else 'off'} by default.",
     )
     group.add_argument(
+        "--mpk-wide",
+        action=argparse.BooleanOptionalAction,
+        help="Take steps of up to 128 tokens, and not only of 32, with further kernels. "
+        f"It is {'on' if Settings.wide else 'off'} by default.",
+    )
+    group.add_argument(
         "--mpk-lora",
         action=argparse.BooleanOptionalAction,
         help="With --enable-lora, decode the steps that have adapters too, which doubles the "

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from vllm_mpk import _C
 from vllm_mpk.serving.path_choice import Batch
 from vllm_mpk.serving.path_timing import PathTimings
 from vllm_mpk.serving.step_costs import StepCosts
@@ -47,6 +48,7 @@ class WorkerStats:
     is_reference: bool = False  # The reference executor's times mean nothing.
     token_seconds: float | None = None  # With speculation, this is a round's time.
     host_seconds: float = 0.0
+    max_tokens: int = _C.MAX_ROWS  # The megakernel takes no step with more.
     timings: PathTimings = field(default_factory=PathTimings)
     step_costs: StepCosts | None = None  # These are measured only for a latency target.
 

@@ -23,6 +23,7 @@ class Settings:
     penalties: bool = True
     prefill: bool = False
     lora: bool = False
+    wide: bool = False
     start_disabled: bool = False
     itl_target: float | None = None
 
@@ -79,6 +80,7 @@ def engine_args(
     penalties: bool = True,
     prefill: bool = Settings.prefill,
     lora: bool = Settings.lora,
+    wide: bool = Settings.wide,
     start_disabled: bool = False,
     itl_target: float | None = None,
     scheduler_cls: str | type | None = None,
@@ -97,6 +99,7 @@ def engine_args(
         prefill: Run the steps with prompt tokens in the kernel too, if their tokens fit.
         lora: With `enable_lora`, decode the steps that have adapters too. That doubles the kernels
             and their workspace.
+        wide: Take steps of up to 128 tokens, and not only of 32, with further kernels.
         start_disabled: Compile and check the megakernel, but start with its switch off.
         itl_target: While requests decode, feed prompts in chunks that keep a step within so many
             milliseconds.
@@ -111,6 +114,7 @@ def engine_args(
         penalties=penalties,
         prefill=prefill,
         lora=lora,
+        wide=wide,
         start_disabled=start_disabled,
         itl_target=itl_target,
     )

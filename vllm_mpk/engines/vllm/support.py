@@ -130,6 +130,11 @@ def adjusts_logits(config: Any) -> bool:
     return is_wanted and not (config.speculative_config or any(own_sampler_causes(config)))
 
 
+def takes_wide_steps(config: Any) -> bool:
+    """All of a server's workers must take the same steps, and no exchange has a wide form."""
+    return Settings.of(config).wide and config.parallel_config.world_size == 1
+
+
 def verification_only_causes(config: Any) -> Iterator[str]:
     """Says why the kernel cannot accept drafts as vLLM would. The trace judges the drafter."""
     yield from (f"vLLM samples, because of {x}" for x in own_sampler_causes(config))
@@ -151,7 +156,8 @@ def prefill_graph(step: Graph, config: Any) -> Graph:
     }
     for cause in (cause for cause, holds in causes.items() if holds):
         raise UnsupportedError(cause)
-    return step.for_prefill(min(config.scheduler_config.max_num_batched_tokens, _C.MAX_ROWS))
+    most = _C.MAX_WIDE_ROWS if step.takes_wide_steps else _C.MAX_ROWS
+    return step.for_prefill(min(config.scheduler_config.max_num_batched_tokens, most))
 
 
 def adapter_causes(config: Any) -> Iterator[str]:
@@ -255,7 +261,7 @@ def _speculation_causes(config: Any) -> Iterator[str]:
     drafts = num_drafts(config)
     if drafts >= _C.MAX_ROWS:
         yield (
-            f"a token and its {drafts} drafts are more than the {_C.MAX_ROWS} tokens of a step "
+            f"a token and its {drafts} drafts are more than the {_C.MAX_ROWS} tokens of a request "
             "(lower num_speculative_tokens)"
         )
     limits = {

@@ -59,7 +59,7 @@ class Planner(Scheduler):
         if not batch.requests:
             return step
         # The worker chooses the path. This only foresees its choice, from the same timings.
-        on_stock = stock_reason(batch, self._worker.timings)
+        on_stock = stock_reason(batch, self._worker.timings, self._worker.max_tokens)
         budgets, rounds = ({}, 0) if on_stock else self._plan(step, batch)
         reason = "server" if budgets or on_stock else self._sampler_reason(step)
         step.mpk_plan = BurstPlan(budgets, self._steps_in_flight, rounds, reason)

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from vllm_mpk import _C
 from vllm_mpk.engines.vllm import releases, support
 from vllm_mpk.engines.vllm.offline.memory_fit import MemoryFit
 from vllm_mpk.engines.vllm.settings import Settings
@@ -15,11 +14,11 @@ from vllm_mpk.targets.gpus import Gpu
 _TIGHT_SHARE = 0.1  # vLLM's usual margin and its activations can take this much of a card.
 
 
-def cautions(config: Any, gpu: Gpu, memory: MemoryFit) -> Iterator[str]:
+def cautions(config: Any, gpu: Gpu, memory: MemoryFit, max_tokens: int) -> Iterator[str]:
     yield from (f"{x} has never run on real hardware" for x in _untried(config, gpu))
     if untested := releases.forward_only_cause():
         yield f"{untested}, so it gets only the megakernel's forward pass"
-    yield from _traffic_on_stock(config)
+    yield from _traffic_on_stock(config, max_tokens)
     if not memory.given_cache_bytes and memory.spare_bytes < _TIGHT_SHARE * gpu.memory_bytes:
         yield (
             f"only {describe_bytes(memory.spare_bytes)} is left for activations and for any "
@@ -43,11 +42,11 @@ def _untried(config: Any, gpu: Gpu) -> Iterator[str]:
     return (name for name, used in set_ups.items() if used)
 
 
-def _traffic_on_stock(config: Any) -> Iterator[str]:
+def _traffic_on_stock(config: Any, max_tokens: int) -> Iterator[str]:
     if support.has_layerwise_connector(config):
         yield "every step would run on stock, because the KV connector works layer by layer"
     drafts = support.num_drafts(config)
-    most = _C.MAX_ROWS // (1 + drafts)
+    most = max_tokens // (1 + drafts)
     if drafts and most < config.scheduler_config.max_num_seqs:
         yield f"with {drafts} drafts, a step of more than {most} requests runs on stock"
 

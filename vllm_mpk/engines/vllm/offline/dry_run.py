@@ -45,6 +45,7 @@ class DryRun:
     programs: list[Program] = field(default_factory=list)
     weight_bytes: int = 0  # One row reads these and any state, on one rank of each pipeline stage.
     position_bytes: int = 0
+    max_tokens: int = _C.MAX_ROWS  # A decode step with more runs on stock.
     # These are of the worker that has the most. Packing's figures are there even while it is off.
     copied_bytes: int = 0
     packing: Packing | None = None
@@ -78,11 +79,12 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
     except UnsupportedError as cause:
         result.causes.append(str(cause))
         return result
-    has_rounds = False
+    has_rounds, result.max_tokens = False, result.programs[-1].max_rows
     if speculation := config.speculative_config:
         (ranks,) = stages
         why = _add_rounds(result, ranks, config)
         has_rounds = not why
+        result.max_tokens = min(result.max_tokens, result.programs[-1].max_rows)
         drafts = speculation.num_speculative_tokens
         result.speculation = {
             "method": speculation.method,
@@ -101,13 +103,15 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
     if support.has_wider_head(config):  # vLLM reads the head, in the same step.
         result.weight_bytes += advice.head_bytes(config)
     result.position_bytes = sum(graph.kv_bytes(1) for graph in graphs)
-    result.fallbacks = {reason: REASONS[reason] for reason in _reasons(config, result.lora)}
+    result.fallbacks = {reason: REASONS[reason] for reason in _reasons(config, result)}
+    if "batch_size" in result.fallbacks:
+        result.fallbacks["batch_size"] = f"it has more than {result.max_tokens} tokens"
     if result.prefill_declined:
         for reason in ("prefill", "mixed"):
             result.fallbacks[reason] += f", however few ({result.prefill_declined})"
     result.without_bursts = list(_without_bursts(config, result.speculation))
     result.memory = _tightest_fit(config, gpu, stages, packed_bytes if stages is packed else 0)
-    result.cautions = list(advice.cautions(config, gpu, result.memory))
+    result.cautions = list(advice.cautions(config, gpu, result.memory, result.max_tokens))
     if result.lora and (why := result.lora["declined"]):
         result.cautions.append(f"one request with a LoRA adapter sends its step to stock: {why}")
     if stages is plain:
@@ -217,14 +221,14 @@ def _add_adapted_steps(result: DryRun, traced: Traced, config: Any) -> str | Non
     return None
 
 
-def _reasons(config: Any, lora: dict[str, str | None] | None) -> Iterator[str]:
+def _reasons(config: Any, result: DryRun) -> Iterator[str]:
     is_routed = not Settings.of(config).force
     rows = config.scheduler_config.max_num_seqs * (1 + support.num_drafts(config))
     possible = {
         "prefill": True,
         "mixed": True,
-        "batch_size": rows > _C.MAX_ROWS,
-        "lora": lora and lora["declined"],
+        "batch_size": rows > result.max_tokens,
+        "lora": result.lora and result.lora["declined"],
         "kv_connector": support.has_layerwise_connector(config),
         "slower": is_routed,
     }

@@ -4,6 +4,7 @@ Rounding may give two runs different tokens, and all that follows a token would 
 kernel goes first, and stock is made to take the tokens and the drafts that it chose.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -31,12 +32,12 @@ class CheckedRounds(CheckedSteps):
     @torch.inference_mode()
     def check(self, decoder: Decoder, noise: Noise | None) -> dict[str, float]:
         """Returns the worst errors, or raises UnsupportedError with them."""
-        limits = decoder.executors[0].row_limits
+        limits = decoder.row_limits
         counts = {min(max(1, rows // self._queries), self._max_requests) for rows in limits}
         requests = self._prefilled(decoder, max(counts))
         runs = [  # All runs come first, since peers wait for each.
             self._sample_errors(decoder, requests[:count], longest, min(limits))
-            for longest in (0, decoder.tuning.split_from + 1)  # These pick each of the programs.
+            for longest in (0, sys.maxsize)  # These pick each of the programs.
             for count in sorted(counts)
         ]
         if noise:  # It was not measured in the drafter, which reads what the target's layers give.

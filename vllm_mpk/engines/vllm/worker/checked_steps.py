@@ -53,7 +53,7 @@ class CheckedSteps(SyntheticSteps):
 
     def _ragged_queries(self, decoder: Decoder) -> list[int]:
         """Returns each request's rows, in vLLM's order. The smallest kernel takes the first."""
-        limits, most = decoder.executors[0].row_limits, self._queries
+        limits, most = decoder.row_limits, self._queries
         # vLLM puts requests with all their drafts first, then the shortest, then those with none.
         usual = most if most <= min(limits) else most - 1
         queries = [min(most, max(2, min(most, *limits) - 1))]

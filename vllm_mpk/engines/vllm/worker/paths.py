@@ -67,7 +67,7 @@ class PathSelector:
         batch = self._batches.read(step)
         if not batch.requests:
             return nullcontext()
-        reason = stock_reason(batch, supervisor.timings)
+        reason = stock_reason(batch, supervisor.timings, supervisor.max_tokens)
         launcher = self.launcher if supervisor.enabled and not reason else None
         budgets, rounds = (plan.budgets, plan.rounds) if plan else ({}, 0)
         if plan:  # With speculation, vLLM knows that the lengths are only upper bounds.
@@ -112,6 +112,7 @@ class PathSelector:
             is_reference=not decoder.is_timed,
             token_seconds=launcher.token_seconds,
             host_seconds=time.perf_counter() - started - launcher.launch_seconds if started else 0,
+            max_tokens=self._supervisor.max_tokens,
             timings=self._supervisor.timings,
             step_costs=self.step_costs,
         )

@@ -141,7 +141,8 @@ class Launcher:
         self.launches = self._lora_launches = self._forward_tokens = 0
         self.bursts: Counter[int] = Counter()
         # A row may stop early, so only the device knows how many tokens a burst made.
-        self._burst_tokens = torch.zeros(_C.MAX_ROWS, dtype=torch.int64, device=self._runner.device)
+        device = self._runner.device
+        self._burst_tokens = torch.zeros(_C.MAX_WIDE_ROWS, dtype=torch.int64, device=device)
 
     def counts(self) -> dict[str, Any]:
         """This waits for the device."""

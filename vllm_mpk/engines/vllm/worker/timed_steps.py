@@ -53,15 +53,15 @@ class TimedSteps(SyntheticSteps):
             "lora": config.lora_config is not None,
             "async_scheduling": bool(config.scheduler_config.async_scheduling),
             "block_size": self._block_size,
-            "max_rows": min(self._max_requests, _C.MAX_ROWS),
+            "max_rows": min(self._max_requests, _C.MAX_WIDE_ROWS),
             # vLLM may fit this to the memory that it finds, so only its magnitude counts.
             "context_bits": self._runner.max_model_len.bit_length(),
         }
 
-    def shapes(self) -> list[tuple[int, int]]:
-        max_requests = min(self._max_requests, _C.MAX_ROWS // self._queries)
+    def shapes(self, max_tokens: int = _C.MAX_ROWS) -> list[tuple[int, int]]:
         max_context = self._runner.max_model_len - STEPS * self._queries
-        return shapes_to_time(max_requests, max_context, self._blocks * self._block_size)
+        capacity = self._blocks * self._block_size
+        return shapes_to_time(self._max_requests, max_context, capacity, max_tokens, self._queries)
 
     def time_shape(self, count: int, context: int) -> Timing:
         """Decodes real steps, so the times hold the worker's host work and the sampler too."""

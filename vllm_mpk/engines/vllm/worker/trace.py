@@ -15,7 +15,7 @@ from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 
-from vllm_mpk.engines.vllm.support import adjusts_logits, has_wider_head
+from vllm_mpk.engines.vllm.support import adjusts_logits, has_wider_head, takes_wide_steps
 from vllm_mpk.engines.vllm.worker import experts, four_bit, quantized, ranks
 from vllm_mpk.engines.vllm.worker.id_masks import with_id_masks
 from vllm_mpk.engines.vllm.worker.kv_scales import fp8_kv_scales
@@ -117,6 +117,7 @@ def trace_in_vllm(
     ):
         graph = trace(model, forward, rules, ranks.own_rank()).with_fp8_kv(kv_scales)
     rows = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)
+    graph = replace(graph, takes_wide_steps=takes_wide_steps(config))
     return replace(graph, max_rows=rows, max_context=config.model_config.max_model_len)
 
 

@@ -325,7 +325,8 @@ class MpkWorker(Worker):
         if supervisor.prefill:
             self._prefill = self._checked_prefill(launcher, caches)
         if self._decoder and not self._settings.force:
-            supervisor.time_paths(timed.key, timed.shapes(), timed.time_shape, from_leader)
+            shapes = timed.shapes(supervisor.max_tokens)
+            supervisor.time_paths(timed.key, shapes, timed.time_shape, from_leader)
         if self._decoder and supervisor.adapted:
             from vllm_mpk.engines.vllm.worker.lora_steps import start_adapted_steps
 
