@@ -4,17 +4,9 @@
 // stream once, and a row's bits do not depend on the size of the batch.
 #pragma once
 
-#include "gemm/mainloop.cuh"
+#include "gemm/m_blocks.cuh"
 
 namespace mpk {
-
-// The main loop fetches the next activations while it multiplies the current ones. A kernel that
-// would spill is built again with MPK_LEAN, which saves those registers.
-#ifdef MPK_LEAN
-constexpr bool kDoubleBuffered = false;
-#else
-constexpr bool kDoubleBuffered = true;
-#endif
 
 constexpr u32 kMBlocks = ceil_div(kRowLimit, BLOCK_M);
 static_assert(kMBlocks <= 2, "the main loop has accumulators for two m-blocks");
@@ -31,10 +23,10 @@ struct BatchGemm {
     if (kDoubleBuffered) input.fetch();
   }
 
-  // The two m-blocks trade places after each use, so that they share one copy of the code.
   __device__ void multiply(const NBlock& n_block, bool needs_squares, Accumulators& acc,
                            Accumulators& other_acc) {
     const u32 tiles = n_block.tile_mask();
+    if (kMBlocks > 1) begin_turns(worker);
 #pragma unroll 1
     for (u32 k_block = 0; k_block < input.num_k_blocks; k_block += input.k_blocks_at_once()) {
       const auto first_stage = worker.ring;
@@ -53,9 +45,10 @@ struct BatchGemm {
         // Multiply by the weights. Each m-block starts from the same stage.
         if (kRereadsStages<Op>) worker.ring = first_stage;
         multiply_k_blocks(tiles, k_block, operands, m_block + 1 == kMBlocks, acc);
-        if (kMBlocks > 1) swap(acc, other_acc);
+        if (kMBlocks > 1) take_turns(worker, acc, other_acc);
       }
     }
+    if (kMBlocks > 1) end_turns(worker, other_acc);
   }
 
  private:

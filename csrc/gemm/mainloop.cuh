@@ -9,6 +9,14 @@
 
 namespace mpk {
 
+// The main loop fetches the next activations while it multiplies the current ones. A kernel that
+// would spill is built again with MPK_LEAN, which saves those registers.
+#ifdef MPK_LEAN
+constexpr bool kDoubleBuffered = false;
+#else
+constexpr bool kDoubleBuffered = true;
+#endif
+
 // These are one warp's partial sums over its part of K, for one m-block and one n-block.
 struct Accumulators {
   MmaTile c[kMmaTiles] = {};

@@ -1,7 +1,7 @@
 // This is the GEMM's main loop for the choices of an item, which Experts runs.
 #pragma once
 
-#include "gemm/mainloop.cuh"
+#include "gemm/m_blocks.cuh"
 #include "moe/fragments.cuh"
 
 namespace mpk {
@@ -11,7 +11,8 @@ struct ItemGemm {
   using Stage = typename Op::Format::Stage;
 
   // With one m-block, there are registers to fetch ahead.
-  static constexpr bool kFetchesAhead = kRowLimit <= BLOCK_M;
+  static constexpr bool kFetchesAhead =
+      kRowLimit <= BLOCK_M && (kMovesRegisters || kDoubleBuffered);
 
   Worker& worker;
   ChoiceFragments<Op> input{{worker}};
@@ -31,9 +32,9 @@ struct ItemGemm {
     }
   }
 
-  // The two m-blocks trade places after each use, so that they share one copy of the code.
   __device__ void multiply(const Item& item, const NBlock& n_block, Accumulators& acc,
                            Accumulators& other_acc) {
+    if (padded_m(item) > BLOCK_M) begin_turns(worker);
 #pragma unroll 1
     for (u32 k_block = 0; k_block < input.num_k_blocks; ++k_block) {
       const auto first_stage = worker.ring;
@@ -52,9 +53,10 @@ struct ItemGemm {
         const bool is_last_m_block = first_m + BLOCK_M == padded_m(item);
         multiply_k_block(item, n_block, input.vectors_in(k_block), is_last_m_block, acc);
         if (input.is_lone) broadcast(k_block, acc);
-        if (padded_m(item) > BLOCK_M) swap(acc, other_acc);
+        if (padded_m(item) > BLOCK_M) take_turns(worker, acc, other_acc);
       }
     }
+    if (padded_m(item) > BLOCK_M) end_turns(worker, other_acc);
   }
 
  private:

@@ -22,10 +22,6 @@ constexpr int kLoaderWarp = kWorkerWarps;
 constexpr int kSchedulerWarp = kWorkerWarps + 1;
 constexpr int kDispatcherWarp = kWorkerWarps + 2;
 
-constexpr int kWorkerRegisters = MPK_WORKER_REGISTERS;
-constexpr int kHelperRegisters = MPK_HELPER_REGISTERS;
-constexpr bool kMovesRegisters = kWorkerRegisters > kHelperRegisters;
-
 // One copy of a body's code serves every task whose `body` is one of kBodies.
 template <class Code, u32... kBodies>
 struct Serving : Code {

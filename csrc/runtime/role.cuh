@@ -12,6 +12,11 @@ namespace mpk {
 // An optional operand has this id if the operator lacks it.
 constexpr int kAbsent = -1;
 
+// With setmaxnreg, the other warps give the workers some of their registers.
+constexpr int kWorkerRegisters = MPK_WORKER_REGISTERS;
+constexpr int kHelperRegisters = MPK_HELPER_REGISTERS;
+constexpr bool kMovesRegisters = kWorkerRegisters > kHelperRegisters;
+
 // Polls compete with the writes that they wait for, so a pause between them can be faster.
 constexpr u32 kPollPauseNs = MPK_POLL_PAUSE_NS;
 
