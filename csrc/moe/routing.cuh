@@ -32,6 +32,12 @@ __device__ inline u32 count_bits_below(u32 mask, u32 bit) {
   return __popc(mask & ((1u << bit) - 1));
 }
 
+// A softmax's score has yet to be divided by the sum of all.
+template <class Op>
+__device__ float routing_score(float logit, float max_logit) {
+  return Op::kSigmoid ? __fdividef(1, 1 + __expf(-logit)) : __expf(logit - max_logit);
+}
+
 // These are the rows that chose one expert.
 struct RoutedRows {
   u32 mask;       // Bit i stands for row i.
@@ -115,7 +121,7 @@ struct Routing {
         key = top_k[i];
       }
     }
-    choice.weight = __fdividef(score(key.logit(), top_k[0].logit()), denominator);
+    choice.weight = __fdividef(routing_score<Op>(key.logit(), top_k[0].logit()), denominator);
     return {__ballot_sync(kAllLanes, key.bits), choice};
   }
 
@@ -123,15 +129,12 @@ struct Routing {
   __device__ void renormalize() {
     denominator = 0;
 #pragma unroll
-    for (const ExpertKey key : top_k) denominator += score(key.logit(), top_k[0].logit());
+    for (const ExpertKey key : top_k)
+      denominator += routing_score<Op>(key.logit(), top_k[0].logit());
   }
 
  private:
   __device__ bool has_expert(int j) const { return 32 * j + lane < Op::kExperts; }
-
-  static __device__ float score(float logit, float max_logit) {
-    return Op::kSigmoid ? __fdividef(1, 1 + __expf(-logit)) : __expf(logit - max_logit);
-  }
 
   template <class WhileWaiting>
   __device__ void await_logits(const Dispatcher& dispatcher, int id, u32 first_row,
@@ -187,7 +190,7 @@ struct Routing {
     float sum = 0;
 #pragma unroll
     for (int j = 0; j < kPerLane; ++j) {
-      if (has_expert(j)) sum += score(ptx::widen(logits[j]), best.logit());
+      if (has_expert(j)) sum += routing_score<Op>(ptx::widen(logits[j]), best.logit());
     }
     sum = ptx::warp_sum(sum);
     if (owns_row) denominator = sum;

@@ -4,6 +4,9 @@
 //     output = residual + the sum of a projection's splits, in their order
 //     normed = rms_norm(output)
 //
+// After experts, a split is one of the row's choices, and sigmoid(shared_gate) * shared is added
+// too.
+//
 // The tile's parts take the rows round-robin. The workers hold a whole row in their registers, so
 // it costs one trip to L2.
 #pragma once
@@ -47,6 +50,11 @@ struct AddNorm : Body {
   static __device__ void add(const Worker& worker, u32 row, u64 (&stream)[kRuns]) {
     uint4 partials[kRuns][kAdds ? Op::kSplits : 1];
     u64 remainders[kRuns];
+    u64 shared[kRuns];
+    const bool has_partials = !Op::kIsRouted || worker.shared.rows[row].slot >= 0;
+    float share = 1;
+    if constexpr (Op::shared_gate != kAbsent)
+      share = sigmoid(ptx::widen(ptx::load(worker.operand(Op::shared_gate, row))));
 #pragma unroll
     for (u32 run = 0; run < kRuns; ++run) {
 #pragma unroll
@@ -54,6 +62,7 @@ struct AddNorm : Body {
         partials[run][split] =
             load_four<uint4, float>(worker, Op::partials, row, run, split * Op::kWidth);
       stream[run] = load_four<u64, Half>(worker, Op::residual, row, run);
+      shared[run] = load_four<u64, Half>(worker, Op::shared, row, run);
       remainders[run] = load_four<u64, Half>(worker, Op::residual_remainder, row, run);
     }
     if constexpr (kAdds) {
@@ -63,11 +72,13 @@ struct AddNorm : Body {
         for (const uint4& partial : partials[run]) {
           const u32 bits[] = {partial.x, partial.y, partial.z, partial.w};
 #pragma unroll
-          for (u32 j = 0; j < 4; ++j) sums[j] += __uint_as_float(bits[j]);
+          for (u32 j = 0; j < 4; ++j) sums[j] += has_partials ? __uint_as_float(bits[j]) : 0;
         }
 #pragma unroll
-        for (u32 j = 0; j < 4; ++j)
+        for (u32 j = 0; j < 4; ++j) {
+          if constexpr (Op::shared != kAbsent) sums[j] += share * widen_nth(shared[run], j);
           sums[j] += widen_nth(stream[run], j) + widen_nth(remainders[run], j);
+        }
         stream[run] = narrow_four(sums);
 #pragma unroll
         for (u32 j = 0; j < 4; ++j) sums[j] -= widen_nth(stream[run], j);

@@ -41,6 +41,24 @@ __device__ inline void tma_load_box_evict_first(void* to, const TensorMap* map, 
       : "memory");
 }
 
+// The map of experts' weights has the axes [expert][run][row in the run][byte], and a box has whole
+// runs.
+__device__ inline void tma_load_expert_box(void* to, const TensorMap* map, u32 x, u32 run,
+                                           u32 expert, Barrier& full) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+      "l"(map), "r"(x), "r"(0), "r"(run), "r"(expert), "r"(full.address()), "l"(evict_first())
+      : "memory");
+}
+
+// One thread copies one piece of a box, past L1, or fills it with zeros.
+__device__ inline void cp_async_16_or_zeros(void* to, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(exists ? 16 : 0)
+               : "memory");
+}
+
 __device__ inline void tma_prefetch_box(const TensorMap* map, u32 x, u32 y) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map), "r"(x),
                "r"(y));

@@ -64,6 +64,12 @@ struct Loader : Role {
     ring.advance();
   }
 
+  // This waits until the workers have released the stage that was filled so many before the next.
+  __device__ void await_release(u32 age) const {
+    const auto earlier = ring.before(age);
+    await_barrier<kRingWait>(launch, shared.empty_barriers[earlier.index], earlier.phase);
+  }
+
   // The warp fills the next stage by `copy(stage, full)`, which must arrive at the barrier once.
   template <class Copy>
   __device__ void fill_stage(Copy copy) {

@@ -6,7 +6,17 @@ from dataclasses import replace
 import pytest
 import torch
 from cubins import decoder_on_demand
-from models import ODD, make_model, make_other, with_uneven_blocks
+from models import (
+    GEMMA4_EXPERTS,
+    ODD,
+    is_clear,
+    make_gemma4,
+    make_model,
+    make_other,
+    recording_routers,
+    top_k_of,
+    with_uneven_blocks,
+)
 from rig import Rig
 from speculator import Speculator, spoiled
 from verifier import Verifier
@@ -88,6 +98,50 @@ def test_other_epilogues_and_norms_match(device, name):
     else:
         model = make_other(name, device)
     assert wide_rig(model).worst_error(pasts_of(34), steps=1) <= 1
+
+
+def assert_mixture_matches(model, rows):
+    """Rows near a tie are left out. A row's bits depend on no other row's choices."""
+    rig = wide_rig(model)
+    with recording_routers(model) as recorded:
+        rig.start(pasts_of(rows))
+    layers, top_k = len(recorded) // rows, top_k_of(model.config)
+    is_each_clear = [is_clear(x[-1], top_k, model.dtype) for x in recorded]
+    clear = [all(is_each_clear[row * layers : (row + 1) * layers]) for row in range(rows)]
+    outputs = rig.step()
+    assert sum(clear) >= rows / 4 and rig.error(outputs, clear) <= 1
+
+    rig.inputs.slots[1:-1] = -1
+    before, logits = rig.decoder.experts_read(), rig.step().logits
+    assert layers * top_k <= rig.decoder.experts_read() - before <= 2 * layers * top_k
+    assert logits.isfinite().all()
+    ends = [0, -1]
+    torch.testing.assert_close(logits[ends], outputs.logits[ends], rtol=0, atol=2e-4 * rig.is_exact)
+
+
+@pytest.mark.emulated
+def test_experts_of_odd_sizes_match_with_more_than_32_rows_each(device):
+    sizes = {"hidden_size": 264, "moe_intermediate_size": 168, "num_hidden_layers": 1}
+    assert_mixture_matches(make_other("qwen2_moe", device, num_experts=3, **sizes), 70)
+
+
+@pytest.mark.emulated
+def test_fp8_experts_match(device):
+    sizes = {"hidden_size": 400, "moe_intermediate_size": 256, "num_hidden_layers": 1}
+    model = with_uneven_blocks(make_other("qwen3_moe", device, num_experts=40, **sizes))
+    formats = {"gate_up_proj": FP8_ROWS, "down_proj": FP8_BLOCKS}
+    assert_mixture_matches(quantize(model, lambda path: formats.get(path.split(".")[-1])), 36)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt_oss", "olmoe", "gemma4"])
+def test_other_mixtures_match(device, name):
+    if device == "cuda":
+        pytest.skip("the GPU tier has no time for these kernels")
+    heads = {"head_dim": 64, "global_head_dim": 64, "attention_k_eq_v": False}
+    is_gemma = name == "gemma4"
+    model = make_gemma4(device, **GEMMA4_EXPERTS, **heads) if is_gemma else make_other(name, device)
+    assert_mixture_matches(model, 34)
 
 
 @pytest.mark.emulated

@@ -23,15 +23,25 @@ MAX_WIDTH = 16384  # The workers' registers hold a row.
 class AddNorm(Body):
     """Adds a projection's splits to the residual, and also writes any norm of that sum.
 
-    Without splits there is no sum, and the norm is that of the residual.
+    Without splits there is no sum, and the norm is that of the residual. After experts, a split is
+    one of the row's choices. An idle row has none, and there may be a shared expert to add.
     """
 
     width: int
     splits: int = 0
     offset: float = 0.0
     epsilon: float = 0.0
+    is_routed: bool = False
 
-    operands = ("partials", *RESIDUAL_OPERANDS, "output", "weight", "normed")
+    operands = (
+        "partials",
+        *RESIDUAL_OPERANDS,
+        "output",
+        "weight",
+        "normed",
+        "shared",
+        "shared_gate",
+    )
     has_parts = takes_all_sms = takes_wide_steps = True
 
     def __post_init__(self) -> None:
@@ -43,12 +53,18 @@ class AddNorm(Body):
         return [Tile(0, self.width, part, parts) for part in range(parts)]
 
     def reads(self, tile: Tile) -> Regions:
-        return {"partials": range(self.splits * self.width), **residual_regions(tile)}
+        shared = {"shared": range(self.width), "shared_gate": range(1)}
+        return {"partials": range(self.splits * self.width), **shared, **residual_regions(tile)}
 
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
         own = {name: x[tile.part :: tile.parts] for name, x in tensors.items() if name != "weight"}
         if self.splits:
             sums = own["partials"].unflatten(1, (self.splits, -1)).sum(1)
+            if self.is_routed:
+                sums[[row.slot < 0 for row in rows[tile.part :: tile.parts]]] = 0
+            if "shared" in own:
+                share = own["shared_gate"].float().sigmoid() if "shared_gate" in own else 1
+                sums += share * own["shared"]
             store_with_residual(own, slice(None), sums)
         if "normed" in own:
             stream = own["output" if self.splits else "residual"]

@@ -75,7 +75,7 @@ class BiasedRouting(Body):
     top_groups: int
 
     operands = ("logits", "bias", "output")
-    polls = True
+    polls = takes_wide_steps = True
     strided = ("bias",)
     weight_dtypes = MappingProxyType({"bias": torch.float32})
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch.nn.functional import linear
@@ -307,6 +307,22 @@ class Choice(NamedTuple):
     weight: float
 
 
+def choices_by_expert(
+    router: Router, rows: list[Row], logits: torch.Tensor
+) -> dict[int, list[Choice]]:
+    """Lists the choices by ascending expert. Of equal logits, the lower expert wins."""
+    logits = logits.float()
+    picks = logits.argsort(dim=-1, descending=True, stable=True)[:, : router.top_k]
+    weights = (logits.sigmoid() if router.sigmoid else logits.softmax(-1)).gather(-1, picks)
+    if router.renormalized:
+        weights /= weights.sum(-1, keepdim=True)
+    chosen: dict[int, list[Choice]] = {}
+    for index, row in enumerate(rows):
+        for place, expert in enumerate(picks[index].tolist() if row.slot >= 0 else []):
+            chosen.setdefault(expert, []).append(Choice(index, place, weights[index, place].item()))
+    return dict(sorted(chosen.items()))
+
+
 @dataclass(frozen=True)
 class Experts(Gemm):
     """Runs half of a mixture, over the experts that the rows choose by the router's logits.
@@ -330,7 +346,8 @@ class Experts(Gemm):
 
     strided = (*Gemm.strided, *_BIASES)
     has_parts = takes_all_sms = True
-    awaits_all_rows, reads_early = ("logits",), ("logits", "guess")
+    awaits_all_rows = ("logits",)
+    reads_early: ClassVar[tuple[str, ...]] = ("logits", "guess")
     # An idle row's input is never read, and neither is the guess in a large batch.
     reads_late = ("input", "guess")
 
@@ -409,26 +426,15 @@ class Experts(Gemm):
         return dict.fromkeys(by_expert, range(self.router.experts))
 
     def experts_counted(self, tile: Tile, rows: list[Row], tensors: Tensors) -> int:
-        return len(self._route(rows, tensors["logits"])) if self.gated and not tile.part else 0
+        return (
+            len(choices_by_expert(self.router, rows, tensors["logits"]))
+            if self.gated and not tile.part
+            else 0
+        )
 
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
-        chosen = self._route(rows, tensors["logits"])
+        chosen = choices_by_expert(self.router, rows, tensors["logits"])
         (self._gate if self.gated else self._mix)(tile, chosen, tensors)
-
-    def _route(self, rows: list[Row], logits: torch.Tensor) -> dict[int, list[Choice]]:
-        """Lists the choices by ascending expert. Of equal logits, the lower expert wins."""
-        logits, router = logits.float(), self.router
-        picks = logits.argsort(dim=-1, descending=True, stable=True)[:, : router.top_k]
-        weights = (logits.sigmoid() if router.sigmoid else logits.softmax(-1)).gather(-1, picks)
-        if router.renormalized:
-            weights /= weights.sum(-1, keepdim=True)
-        chosen: dict[int, list[Choice]] = {}
-        for index, row in enumerate(rows):
-            for place, expert in enumerate(picks[index].tolist() if row.slot >= 0 else []):
-                chosen.setdefault(expert, []).append(
-                    Choice(index, place, weights[index, place].item())
-                )
-        return dict(sorted(chosen.items()))
 
     def _share(self, tile: Tile, experts: list[int]) -> Iterator[tuple[int, slice]]:
         """Yields this part's even share of the experts' outputs."""

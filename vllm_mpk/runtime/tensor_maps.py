@@ -1,6 +1,7 @@
 """Encodes the tensor maps by which TMA reads boxes of a matrix. See csrc/ptx/wgmma.cuh."""
 
 import ctypes
+from typing import NamedTuple
 
 import torch
 from cuda.bindings import driver
@@ -12,19 +13,35 @@ BOX_ROW_BYTES = 128
 L2_PROMOTION = driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B
 
 
+class Layout(NamedTuple):
+    """The axes are listed from the innermost, which counts bytes and has no stride."""
+
+    sizes: list[int]
+    strides: list[int]
+    box: list[int]
+
+    @staticmethod
+    def of(matrix: torch.Tensor, box_rows: int) -> "Layout":
+        """The matrix is [rows, columns], or [experts, runs, rows in a run, columns]."""
+        columns, *outer = reversed(matrix.shape)
+        strides = [stride * matrix.itemsize for stride in matrix.stride()[-2::-1]]
+        rows = [box_rows] if len(outer) == 1 else [outer[0], box_rows // outer[0], 1]
+        return Layout([columns * matrix.itemsize, *outer], strides, [BOX_ROW_BYTES, *rows])
+
+
 def encode_tensor_map(matrix: torch.Tensor, box_rows: int) -> bytes:
-    """The map counts columns in bytes. The matrix has contiguous rows that start on 16 bytes."""
-    rows, columns = matrix.shape
+    """The matrix has contiguous rows that start on 16 bytes."""
+    sizes, strides, box = Layout.of(matrix, box_rows)
     with torch.cuda.device(matrix.device):
         encoded = checked(
             driver.cuTensorMapEncodeTiled(
                 driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
-                2,
+                len(sizes),
                 matrix.data_ptr(),
-                [driver.cuuint64_t(columns * matrix.itemsize), driver.cuuint64_t(rows)],
-                [driver.cuuint64_t(matrix.stride(0) * matrix.itemsize)],
-                [driver.cuuint32_t(BOX_ROW_BYTES), driver.cuuint32_t(box_rows)],
-                [driver.cuuint32_t(1), driver.cuuint32_t(1)],
+                list(map(driver.cuuint64_t, sizes)),
+                list(map(driver.cuuint64_t, strides)),
+                list(map(driver.cuuint32_t, box)),
+                [driver.cuuint32_t(1)] * len(sizes),
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
                 L2_PROMOTION,

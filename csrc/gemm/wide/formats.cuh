@@ -2,7 +2,7 @@
 //
 //     kWeightBytes        the size of a stored weight
 //     kScalesOutputs      whether the epilogue must multiply each output by a scale
-//     copy_scales(...)    which has the loader put any other scales behind a stage's boxes
+//     kScalesStages       whether the loader must put scales behind each stage, by copy_scales()
 //     multiply<kN>(...)   which adds a warpgroup's half of the next stage to its sums, and releases
 //                         the stage. `input` is the first of that half's boxes of activations.
 #pragma once
@@ -28,10 +28,15 @@ __device__ u64 columns_of(u64 first_box, u32 j) {
 
 struct WideFormat {
   static constexpr bool kScalesOutputs = false;
+  static constexpr bool kScalesStages = false;
+};
 
-  template <class Op>
-  static __device__ void copy_scales(const Role&, const WideTile<Op>&, bool /*is_up*/, u32 /*k*/,
-                                     char* /*stage*/, ptx::Barrier& /*full*/) {}
+// These are the scales of a matrix that ends at `end`. Strides count elements.
+struct BlockScales {
+  const float* first;
+  i64 row_stride;
+  i64 column_stride;
+  Corner end;
 };
 
 template <class Format>
@@ -124,24 +129,23 @@ struct Wide<Fp8Rows> : WideFp8 {
 template <>
 struct Wide<Fp8Blocks> : WideFp8 {
   static_assert(Fp8Blocks::kBlock == kBoxRowBytes);
+  static constexpr bool kScalesStages = true;
   static constexpr u32 kScales = kBlockRows / 8;
 
   static __device__ const float* scales_in(const char* stage) {
     return reinterpret_cast<const float*>(stage + 2 * kHalfStageBytes);
   }
 
-  // Rows and columns past the matrix get its last scale.
-  template <class Op>
-  static __device__ void copy_scales(const Role& role, const WideTile<Op>& tile, bool is_up, u32 k,
-                                     char* stage, ptx::Barrier& full) {
-    const int id = is_up ? Op::up_scales : Op::scales;
-    const u32 i = role.lane % kScales;
-    const bool is_next_box = tile.is_deep() && 8 * i >= WGMMA_M;
-    const u32 output = tile.first_output + 8 * i - is_next_box * WGMMA_M;
-    const u32 row = min(output, Op::outputs(role.body()) - 1) / Fp8Blocks::kBlock;
-    const u32 column = min(k + is_next_box * kBoxRowBytes, tile.end_k - 1) / Fp8Blocks::kBlock;
-    ptx::cp_async<4>(scales_in(stage) + i,
-                     role.operand<float>(id, row) + column * role.stride(id, 1));
+  // The stage starts at `first`. Rows and columns past the matrix get its last scale.
+  static __device__ void copy_scales(const BlockScales& scales, Corner first, bool is_deep,
+                                     u32 lane, char* stage, ptx::Barrier& full) {
+    const u32 i = lane % kScales;
+    const bool is_next_box = is_deep && 8 * i >= WGMMA_M;
+    const u32 output = min(first.output + 8 * i - is_next_box * WGMMA_M, scales.end.output - 1);
+    const u32 k = min(first.k + is_next_box * kBoxRowBytes, scales.end.k - 1);
+    const i64 offset = output / Fp8Blocks::kBlock * scales.row_stride +
+                       k / Fp8Blocks::kBlock * scales.column_stride;
+    ptx::cp_async<4>(scales_in(stage) + i, scales.first + offset);
     full.track_cp_async();
   }
 

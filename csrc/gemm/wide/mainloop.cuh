@@ -101,7 +101,15 @@ struct WideGemm {
     const TensorMap* map = weights_of(loader, is_up);
     const u32 x = k * Format::kWeightBytes;
     loader.fill_stage([&](char* stage, ptx::Barrier& full) {
-      Format::copy_scales(loader, tile, is_up, k, stage, full);
+      if constexpr (Format::kScalesStages) {
+        const int id = is_up ? Op::up_scales : Op::scales;
+        const BlockScales scales{loader.operand<float>(id),
+                                 loader.stride(id, 0),
+                                 loader.stride(id, 1),
+                                 {u32(Op::outputs(loader.body())), tile.end_k}};
+        Format::copy_scales(scales, {tile.first_output, k}, tile.is_deep(), loader.lane, stage,
+                            full);
+      }
       __syncwarp();
       if (ptx::elect_one()) {
         full.arrive_expect_tx(tile.block_rows * kBoxRowBytes << tile.is_deep());

@@ -22,6 +22,7 @@ from vllm_mpk.runtime import decoder
 from vllm_mpk.runtime.build import Cubin, kernel_kinds, kernel_source
 from vllm_mpk.runtime.cuda import CudaExecutor
 from vllm_mpk.runtime.shared_memory import DeviceMemory
+from vllm_mpk.runtime.tensor_maps import Layout
 
 ROUNDS_AT_ONCE = 200  # Between them, other ranks run and Python sees Ctrl-C.
 DEADLOCK_ROUNDS = 10_000  # A lone rank is deadlocked after this many without progress.
@@ -69,11 +70,12 @@ class EmulatedExecutor(CudaExecutor):
     @staticmethod
     def encode_tensor_map(matrix, box_rows):
         """The result is machine.h's Matrix, within the limits of cuTensorMapEncodeTiled."""
-        row_bytes, pitch = (x * matrix.itemsize for x in (matrix.shape[1], matrix.stride(0)))
-        assert matrix.data_ptr() % 16 == pitch % 16 == 0 and row_bytes <= pitch
-        assert 1 <= box_rows <= 256
-        fields = matrix.data_ptr(), row_bytes, len(matrix), pitch, box_rows
-        return struct.pack("5Q", *fields).ljust(_C.TENSOR_MAP_BYTES)
+        layout = Layout.of(matrix, box_rows)
+        assert not any(x % 16 for x in (matrix.data_ptr(), *layout.strides))
+        assert all(1 <= x <= 256 for x in layout.box)
+        sizes, strides, box = ([*x, 1, 1, 1][:4] for x in layout)
+        fields = matrix.data_ptr(), matrix.dim(), *sizes, *strides, *box
+        return struct.pack("14Q", *fields).ljust(_C.TENSOR_MAP_BYTES)
 
     def _load(self, cubin, entry):
         return EmulatedKernel(cubin.code.decode(), entry, self)

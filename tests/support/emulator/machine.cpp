@@ -314,18 +314,24 @@ void bulk_copy(void* to, const void* from, u32 bytes, u64* barrier) {
 }
 
 // What lies outside the matrix lands as zeros.
-void box_copy(char* to, const Matrix& matrix, u32 x, u32 y, u64* barrier) {
+void box_copy(char* to, const Matrix& matrix, u32 axes, const u32 (&corner)[4], u64* barrier) {
   static constexpr char kZeros[16] = {};
   const u32 start = to - here.shared;
   require(start % 1024 == 0, "a swizzled box does not start on 1,024 bytes");
-  require(x % 16 == 0, "a box does not start on 16 bytes of its matrix");
+  require(axes == matrix.axes, "a copy and its tensor map differ in their axes");
+  require(corner[0] % 16 == 0, "a box does not start on 16 bytes of its matrix");
   std::vector<Copy>& due = due_in(landing_round());
-  for (u32 at = 0; at < 128 * matrix.box_rows; at += 16) {
-    const u64 row = y + at / 128, byte = x + at % 128;
-    const bool is_inside = row < matrix.rows && byte < matrix.row_bytes;
-    const u32 bytes = is_inside ? std::min<u64>(16, matrix.row_bytes - byte) : 0;
+  for (u32 at = 0; at < 128 * matrix.box[1] * matrix.box[2] * matrix.box[3]; at += 16) {
+    const u64 byte = corner[0] + at % 128;
+    const char* from = matrix.first + byte;
+    bool is_inside = byte < matrix.sizes[0];
+    for (u64 axis = 1, rest = at / 128; axis < 4; rest /= matrix.box[axis++]) {
+      const u64 index = corner[axis] + rest % matrix.box[axis];
+      is_inside &= index < matrix.sizes[axis];
+      from += index * matrix.strides[axis - 1];
+    }
+    const u32 bytes = is_inside ? std::min<u64>(16, matrix.sizes[0] - byte) : 0;
     char* piece = here.shared + swizzled(start + at);
-    const char* from = matrix.first + row * matrix.pitch + byte;
     if (bytes) due.push_back(issued({piece, from, bytes, &Barrier::at(barrier)}));
     if (bytes < 16)
       due.push_back(issued({piece + bytes, kZeros, 16 - bytes, &Barrier::at(barrier)}));

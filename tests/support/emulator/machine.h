@@ -48,9 +48,9 @@ void bulk_copy(void* to, const void* from, u32 bytes, u64* barrier);
 // An emulated tensor map describes this. Its boxes have rows of 128 bytes, which are swizzled.
 struct Matrix {
   const char* first;
-  u64 row_bytes, rows, pitch, box_rows;
+  u64 axes, sizes[4], strides[4], box[4];  // The innermost axis counts bytes, and has no stride.
 };
-void box_copy(char* to, const Matrix& matrix, u32 x, u32 y, u64* barrier);
+void box_copy(char* to, const Matrix& matrix, u32 axes, const u32 (&corner)[4], u64* barrier);
 
 // The swizzle of 128 bytes flips bits 4 to 6 of an address in shared memory by its bits 7 to 9.
 inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }

@@ -216,10 +216,23 @@ uint4 ldmatrix_transposed(const void* from) {
 
 // wgmma.cuh
 
-void tma_load_box(void* to, const TensorMap* map, u32 x, u32 y, Barrier& full) {
+const emulator::Matrix& matrix_of(const TensorMap* map) {
   emulator::require_aligned(map, 64);
-  const auto& matrix = *reinterpret_cast<const emulator::Matrix*>(map);
-  emulator::box_copy(static_cast<char*>(to), matrix, x, y, &full.state);
+  return *reinterpret_cast<const emulator::Matrix*>(map);
+}
+
+void tma_load_box(void* to, const TensorMap* map, u32 x, u32 y, Barrier& full) {
+  emulator::box_copy(static_cast<char*>(to), matrix_of(map), 2, {x, y}, &full.state);
+}
+
+void tma_load_expert_box(void* to, const TensorMap* map, u32 x, u32 run, u32 expert,
+                         Barrier& full) {
+  emulator::box_copy(static_cast<char*>(to), matrix_of(map), 4, {x, 0, run, expert}, &full.state);
+}
+
+void cp_async_16_or_zeros(void* to, const void* from, bool exists) {
+  static constexpr uint4 kZeros{};
+  emulator::async_copy(to, exists ? from : &kZeros, 16);
 }
 
 void tma_load_box_evict_first(void* to, const TensorMap* map, u32 x, u32 y, Barrier& full) {

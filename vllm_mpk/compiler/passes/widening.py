@@ -5,6 +5,7 @@ projection with few outputs is split over K, so it cannot add the residual eithe
 two projections does both:
 
     Linear + residual ─→ Norm      becomes      WideLinear ─partials→ AddNorm
+    Experts ─→ Experts ─→ Norm     becomes      Route ─→ WideExperts ─→ WideExperts ─→ AddNorm
 """
 
 from dataclasses import fields, replace
@@ -12,10 +13,15 @@ from dataclasses import fields, replace
 from vllm_mpk.compiler.passes.placement import shares_of
 from vllm_mpk.compiler.tasks import Partials
 from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.ir.graph import Columns
 from vllm_mpk.ops.add_norm import AddNorm
 from vllm_mpk.ops.body import RESIDUAL_OPERANDS, Operand, Operator, ceil_div
+from vllm_mpk.ops.experts import Experts
+from vllm_mpk.ops.gemm import Gemm
 from vllm_mpk.ops.linear import Linear, Projection
 from vllm_mpk.ops.norm import Norm
+from vllm_mpk.ops.route import ENTRY_WIDTH, Route
+from vllm_mpk.ops.wide_experts import WideExperts
 from vllm_mpk.ops.wide_linear import INPUT_BOX_ROWS, WideLinear, block_rows_for, splits_for
 
 
@@ -30,29 +36,32 @@ def widen(operators: list[Operator], sms: int) -> list[Operator]:
     shares = shares_of(operators, sms)
     widened: list[Operator] = []
     unnormed: dict[Operand, int] = {}  # Each sum's AddNorm is at this index, and has no norm yet.
+    routes: dict[Operand, Columns] = {}  # They are keyed by the router's logits.
     for operator in operators:
         body, operands = operator.body, operator.operands
+        if body.pushes:
+            raise UnsupportedError("wide steps do not run on several ranks")
+        if isinstance(body, Gemm) and not body.format.wide_rows:
+            raise UnsupportedError(f"wide steps do not read the weight format {body.format.name}")
         if type(body) is Linear:
             widened += _projection(operator, body, shares[operator])
-            if "residual" in operands:
-                unnormed[operands["output"]] = len(widened) - 1
+        elif isinstance(body, Experts):
+            widened += _experts(operator, body, routes)
         elif isinstance(body, Norm) and body.groups == 1 and "residual" not in operands:
             if (index := unnormed.pop(operands["input"], None)) is None:
                 index = len(widened)
                 widened.append(AddNorm(body.width).on(residual=operands["input"]))
             widened[index] = _with_norm(widened[index], operator, body)
-        elif body.takes_wide_steps and not body.pushes:
+        elif body.takes_wide_steps:
             widened.append(operator)
         else:
             raise UnsupportedError(f"{type(body).__name__} has no form for wide steps")
+        if isinstance(body, Gemm) and isinstance(widened[-1].body, AddNorm):
+            unnormed[operands["output"]] = len(widened) - 1
     return widened
 
 
 def _projection(operator: Operator, body: Linear, sms: int) -> list[Operator]:
-    if not body.format.wide_rows:
-        raise UnsupportedError(f"wide steps do not read weights in the format {body.format.name}")
-    if body.pushes:
-        raise UnsupportedError("wide steps do not run on several ranks")
     shared = {field.name: getattr(body, field.name) for field in fields(Projection)}
     operands = dict(operator.operands)
     if "residual" not in operands:
@@ -65,6 +74,23 @@ def _projection(operator: Operator, body: Linear, sms: int) -> list[Operator]:
     return [
         WideLinear(**shared, block_rows=block_rows, splits=splits).on(**operands, output=partials),
         AddNorm(body.outputs, splits).on(partials=partials, **stream),
+    ]
+
+
+def _experts(operator: Operator, body: Experts, routes: dict[Operand, Columns]) -> list[Operator]:
+    wide = WideExperts(**{field.name: getattr(body, field.name) for field in fields(body)})
+    operands = dict(operator.operands)
+    logits = operands.pop("logits")
+    if body.gated:
+        routes[logits] = own = Partials(ENTRY_WIDTH * body.router.experts).whole
+        return [Route(body.router).on(logits=logits, output=own), wide.on(**operands, routes=own)]
+
+    added = *RESIDUAL_OPERANDS, "shared", "shared_gate", "output"
+    stream = {name: operands.pop(name, None) for name in added}
+    partials = Partials(body.router.top_k * body.width).whole
+    return [
+        wide.on(**operands, routes=routes[logits], output=partials),
+        AddNorm(body.width, body.router.top_k, is_routed=True).on(partials=partials, **stream),
     ]
 
 
