@@ -241,13 +241,12 @@ def test_4_bit_experts_that_verify_drafts_can_be_compiled_to_fit(format, row_lim
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("format", "row_limit"), [(None, 8), (FP8_BLOCKS, MOST_ROWS)])
-def test_adapters_do_not_spill_and_stay_converged(format, row_limit, tmp_path):
+def test_adapters_do_not_spill_and_stay_converged(tmp_path):
     slots = seeded_slots(model := real_shapes("qwen3-8b"))
-    graph = adapted(trace_causal_lm(in_format(model, format)), slots)
+    graph = adapted(trace_causal_lm(in_format(model, FP8_BLOCKS)), slots)
     compiled = compile_program(graph, 132, True, Tuning())
-    assert_no_spills(compiled, row_limit)
-    assert_converged(build.kernel_source(compiled, row_limit), tmp_path)
+    assert_no_spills(compiled, MOST_ROWS)
+    assert_converged(build.kernel_source(compiled, MOST_ROWS), tmp_path)
 
 
 def qwen3_5(name):

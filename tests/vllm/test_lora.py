@@ -1,15 +1,14 @@
 """Requests with LoRA adapters in real engines, against transformers with merged weights."""
 
-import copy
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import hybrids
 import pytest
 import torch
 from bursts import assert_greedy_for, bursting, drain, expecting_bursts
+from emulator import emulating
 from engines import (
-    FEW,
     ON_GPU,
     as_inputs,
     inspect_models_in_this_process,
@@ -18,41 +17,31 @@ from engines import (
     running,
     save,
 )
+from four_bit_engines import worker_of
 from fp8_engines import unrounded_activations, write
-from harness.adapters import PROJECTIONS, SCALE, write_adapter
-from models import error_ratio, make_model, make_other, rms
+from harness.adapters import PROJECTIONS
+from lora_engines import (
+    LORA,
+    ON,
+    Adapter,
+    adapter_for,
+    assert_matches,
+    decode,
+    error,
+    exact_logits,
+    takes_adapters,
+)
+from models import make_model, make_other, rms
 from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
 from vllm_mpk.compiler import compile_programs
-from vllm_mpk.engines.vllm import releases
 from vllm_mpk.runtime.build import kernel_source
 from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.runtime.tunings import load_tuning
 from vllm_mpk.serving import path_timing
 from vllm_mpk.targets.gpus import KNOWN
-
-LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 16, "max_model_len": 64, **FEW}
-ON = {"lora": True}
-takes_adapters = pytest.mark.skipif(releases.series() < releases.FIRST_LORA, reason="on stock")
-
-
-class Adapter(NamedTuple):
-    request: LoRARequest | None
-    merged: str  # This checkpoint has the adapter's products added to its weights.
-
-
-def adapter_for(model, folder, number, rank=16, targets=PROJECTIONS):
-    folder /= f"adapter-{number}"
-    factors = write_adapter(model, folder, rank, seed=number, gain=0.5, targets=targets)
-    merged = copy.deepcopy(model).float().requires_grad_(False)
-    for name, a in factors.items():
-        if name.endswith("lora_A.weight"):
-            layer = name.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
-            b = factors[name.replace("lora_A", "lora_B")]
-            merged.get_submodule(layer).weight.add_(SCALE * b.float() @ a.float())
-    return Adapter(LoRARequest(folder.name, number, str(folder)), save(merged, folder / "merged"))
 
 
 class Served(NamedTuple):
@@ -71,45 +60,6 @@ def served(tmp_path_factory):
         adapter_for(model, folder, 2),
         adapter_for(model, folder, 3, rank=8, targets=("v_proj", "up_proj", "o_proj")),
     )
-
-
-def decode(engine, adapters, tokens=4, lengths=None):
-    engine.llm.reset_prefix_cache()
-    token_lists = prompts(*lengths or range(5, 5 + len(adapters)))
-    with engine.counting() as counts:
-        requests = engine.generate(token_lists, tokens, lora_request=[x.request for x in adapters])
-        drain(engine)
-    return requests, counts
-
-
-def exact_logits(engine, request, adapter):
-    engine.path = adapter.merged
-    return next(engine.exact_logits([request]))
-
-
-def error(engine, request, adapter, truth=None):
-    """The result is at most 1 if the request's logits are those of `truth`, or of its adapter."""
-    stock = None
-    if ON_GPU:  # One token from a prompt is a prefill, so stock makes it.
-        made = request.outputs[0].token_ids
-        prefixes = [[*request.prompt_token_ids, *made[:end]] for end in range(len(made))]
-        engine.llm.reset_prefix_cache()
-        engine.enable(False)
-        again = engine.generate(prefixes, 1, lora_request=(truth or adapter).request)
-        engine.enable(True)
-        stock = torch.cat([logits_of(x) for x in again])
-    return error_ratio(logits_of(request), exact_logits(engine, request, truth or adapter), stock)
-
-
-def assert_matches(engine, adapters, counts=None):
-    requests, counted = decode(engine, adapters)
-    assert counted == (counts or {"tokens": 3 * len(adapters)})
-    assert max(error(engine, *pair) for pair in zip(requests, adapters, strict=True)) <= 1
-    return requests
-
-
-def worker_of(engine) -> Any:
-    return engine.llm.collective_rpc(lambda worker: worker)[0]
 
 
 def declined(engine):
@@ -269,6 +219,14 @@ def test_other_families_match(family, targets, tmp_path):
 
 
 @takes_adapters
+@pytest.mark.slow
+@pytest.mark.skipif(ON_GPU, reason="the emulator stands in for a GPU")
+def test_the_kernels_own_source_reads_vllms_slots(served):
+    with emulating(), running(served.base.merged, ON, dtype="bfloat16", **LORA) as engine:
+        assert_matches(engine, [served.first, served.base, served.partial])
+
+
+@takes_adapters
 @hybrids.needs_hybrids
 @pytest.mark.slow
 @pytest.mark.cpu
@@ -314,10 +272,12 @@ def test_check_and_build_foresee_an_engines_kernels(served):
 
     inspect_models_in_this_process()
     h100 = KNOWN["h100"]
-    result, ranks = answer(""), answer("-tp 2")
+    result, narrow = answer(""), answer("--max-lora-rank 1")
     assert result.lora == {"declined": None} and "lora" not in result.fallbacks
-    assert "tensor parallelism" in ranks.lora["declined"] and "lora" in ranks.fallbacks
-    assert any("LoRA" in x and "tensor parallelism" in x for x in ranks.cautions)
+    assert "rank is 1" in narrow.lora["declined"] and "lora" in narrow.fallbacks
+    assert any("LoRA" in x and "rank is 1" in x for x in narrow.cautions)
+    ranks = answer("-tp 2 -pp 2")
+    assert ranks.lora == {"declined": None} and len(ranks.programs) == 4 * len(result.programs)
     with running(served.base.merged, ON, dtype="bfloat16", **LORA) as engine:
         graph = worker_of(engine)._supervisor.adapted.decoder.graph
     (program,) = compile_programs(graph, h100.sms, load_tuning(graph, h100))

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 
 import forking
 import four_bit_engines
+import lora_engines
 import pytest
 import torch
 import zmq
@@ -250,3 +251,18 @@ def test_two_ranks_share_out_the_recurrent_state_and_draft_by_mtp(tmp_path):
         assert decode(engine, temperature=0) == decode(engine, temperature=0, **ON_VLLMS_SAMPLER)
         first, second = statuses(engine)
     assert first["bursts"] == second["bursts"] != {} and first["fallbacks"].keys() <= {"mixed"}
+
+
+@lora_engines.takes_adapters
+@pytest.mark.cpu
+def test_ranks_and_stages_read_their_own_parts_of_adapters(tmp_path):
+    model = make_model("qwen3")
+    base = lora_engines.Adapter(None, save(model, tmp_path))
+    first, second = (lora_engines.adapter_for(model, tmp_path, number) for number in (1, 2))
+    with parallel(base.merged, 2, 2, lora_engines.ON, **lora_engines.LORA) as engine:
+        batch = [first, base, second]
+        requests, counts = lora_engines.decode(engine, batch)
+        assert counts["tokens"] + counts.get("mixed", 0) == 9 and counts["tokens"] >= 6
+        assert all(status["lora_launches"] for status in statuses(engine))
+        for request, adapter in zip(requests, batch, strict=True):
+            assert lora_engines.error(engine, request, adapter) <= 1

@@ -36,8 +36,8 @@ def with_adapters(graph: Graph, slots: Mapping[str, Sequence[Slots]]) -> Graph:
 
     A weight's slices follow each other along its outputs. The result takes only decode steps.
     """
-    if graph.max_queries > 1 or graph.rank.count > 1:
-        raise UnsupportedError("adapters are not supported with speculation or several ranks")
+    if graph.max_queries > 1:
+        raise UnsupportedError("adapters are not supported with speculation")
     projections = {x.weight.name: x for x in graph.nodes if isinstance(x, Project)}
     sizes = {x.a.shape[:2] for slices in slots.values() for x in slices}
     if len(sizes) != 1:
@@ -57,7 +57,8 @@ def with_adapters(graph: Graph, slots: Mapping[str, Sequence[Slots]]) -> Graph:
             start += size
         adapters[name] = tuple(found)
     max_rows = min(graph.max_rows, _C.MAX_ADAPTED_ROWS)
-    return replace(graph, weights=weights, adapters=adapters, max_rows=max_rows)
+    narrow = replace(graph, max_rows=max_rows, takes_wide_steps=False)
+    return replace(narrow, weights=weights, adapters=adapters)
 
 
 def _require_fitting(name: str, node: Project, slices: Sequence[Slots], dtype: torch.dtype) -> None:

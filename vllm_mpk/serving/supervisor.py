@@ -184,11 +184,11 @@ class Supervisor:
             self.prefill, figures = self._compiled("a step with prompt tokens", graph)
             self._program["prefill"] = {"declined": None, **figures}
 
-    def compile_adapted(self, with_slots: Callable[[Graph], Graph]) -> None:
+    def compile_adapted(self, with_slots: Callable[[Graph], Graph], spare_sms: int) -> None:
         """Call it after `compile`, if the engine takes LoRA adapters."""
         assert self.decoder is not None
-        self.adapted = Supervisor(self.engine, _AboutAdapters(self.logger), refusal=None)
-        self.adapted.compile(functools.partial(with_slots, self.decoder.graph))
+        self.adapted = Supervisor(self.engine, _AboutAdapters(self.logger), None, self.agree)
+        self.adapted.compile(functools.partial(with_slots, self.decoder.graph), spare_sms)
 
     def start_adapted(self, check_and_time: Callable[["Supervisor"], None]) -> None:
         """Call it after `time_paths`. Only from here on may a step with an adapter be ours."""

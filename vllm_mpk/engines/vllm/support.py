@@ -166,13 +166,10 @@ def adapter_causes(config: Any) -> Iterator[str]:
         yield "--mpk-lora is off"
     if not releases.is_tested() or releases.series() < releases.FIRST_LORA:
         yield f"adapters are not supported on vLLM {releases.installed()}"
-    parallel = config.parallel_config
-    features = {
-        "speculative decoding": config.speculative_config,
-        "tensor parallelism": parallel.tensor_parallel_size > 1,
-        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-    }
-    yield from (f"adapters are not supported with {x}" for x, used in features.items() if used)
+    if config.speculative_config:
+        yield "adapters are not supported with speculative decoding"
+    if config.lora_config.fully_sharded_loras:
+        yield "--fully-sharded-loras is not supported (drop it)"
 
 
 def has_unsplittable_media(config: Any) -> bool:

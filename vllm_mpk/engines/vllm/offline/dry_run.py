@@ -93,7 +93,7 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
         }
     result.prefill_declined = _add_prefill(result, stages, config)
     if config.lora_config:
-        result.lora = {"declined": _add_adapted_steps(result, stages[0][0], config)}
+        result.lora = {"declined": _add_adapted_steps(result, stages, config)}
     graphs = _leading_graphs(stages, has_rounds)
     result.weight_bytes = _weight_bytes(graphs)
     result.copied_bytes = max(x.copied_bytes for x in itertools.chain(*stages))
@@ -209,13 +209,13 @@ def _add_prefill(result: DryRun, stages: list[list[Traced]], config: Any) -> str
     return None
 
 
-def _add_adapted_steps(result: DryRun, traced: Traced, config: Any) -> str | None:
+def _add_adapted_steps(result: DryRun, stages: list[list[Traced]], config: Any) -> str | None:
     """Adds the programs of steps with LoRA adapters, or returns why those stay on stock."""
     from vllm_mpk.engines.vllm.worker.lora_slots import adapted_graph
 
     try:
-        graph = adapted_graph(traced.step, traced.model, config)
-        result.programs += _compiled(graph, config, result.gpu)
+        graphs = [adapted_graph(x.step, x.model, config) for x in itertools.chain(*stages)]
+        result.programs += [x for graph in graphs for x in _compiled(graph, config, result.gpu)]
     except UnsupportedError as cause:
         return str(cause)
     return None

@@ -67,7 +67,8 @@ def start_adapted_steps(worker: Any, launcher: Launcher, supervisor: Supervisor)
         caches = memory.layer_caches(runner, decoder.graph)
         inputs = memory.step_inputs(runner, decoder.graph)
         tables = launcher.adjustments.tables if launcher.adjustments else None
-        decoder.bind(caches, inputs, {}, memory.layer_states(runner, decoder.graph), tables)
+        states = memory.layer_states(runner, decoder.graph)
+        decoder.bind(caches, inputs, memory.received(runner), states, tables)
         if tables and not decoder.tables:
             raise UnsupportedError("a kernel with penalties would spill (use --no-mpk-penalties)")
     if not supervisor.decoder:

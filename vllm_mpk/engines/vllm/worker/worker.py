@@ -76,14 +76,15 @@ class MpkWorker(Worker):
             self._require_our_runner()
         with self._loading():
             super().load_model(*args, **kwargs)
-        self._supervisor.compile(self._trace, support.spare_sms(self.vllm_config))
+        spare_sms = support.spare_sms(self.vllm_config)
+        self._supervisor.compile(self._trace, spare_sms)
         if self._decoder and (speculation := self.vllm_config.speculative_config):
             drafts = speculation.num_speculative_tokens
             self._supervisor.compile_rounds(speculation.method, drafts, self._trace_round)
         if self._decoder and self._settings.prefill:
             self._supervisor.compile_prefill(self._prefill_graph)
         if self._decoder and self.vllm_config.lora_config:
-            self._supervisor.compile_adapted(self._adapted_graph)
+            self._supervisor.compile_adapted(self._adapted_graph, spare_sms)
         if self._decoder and self._has_peers:
             from vllm_mpk.engines.vllm.worker.ranks import connect
 
