@@ -134,10 +134,9 @@ class Expand {
   __device__ float added_to(float y, int i, int j) const { return y + sums[i][j]; }
 
  private:
-  // One trip to L2 covers this much of the rank.
-  static constexpr u32 kAtOnce = Op::kRank % (32 / kLaneRows) == 0 ? 32 / kLaneRows
-                                 : Op::kRank % 16 == 0             ? 16
-                                                                   : 8;
+  // One trip to L2 covers this much of the rank. A lean kernel has registers for only one vector.
+  static constexpr u32 kMost = kDoubleBuffered ? 32 / kLaneRows : 8;
+  static constexpr u32 kAtOnce = Op::kRank % kMost == 0 ? kMost : Op::kRank % 16 == 0 ? 16 : 8;
 
   float sums[kLaneRows][2] = {};
 

@@ -107,7 +107,7 @@ def test_any_format_of_base_weights_matches(device, format):
     else:
         rig = AdaptedRig(model, slots, PackedWeights().pack)
     for pasts in BATCHES[1::3] if device != "cpu" else BATCHES[1:2]:
-        assert worst_error(rig, pasts) <= 1
+        assert worst_error(rig, pasts[: rig.decoder.max_rows]) <= 1
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Each target's kernels, compiled for its own architecture. That needs no GPU."""
 
-
 import pytest
 from cubins import cached
 

@@ -44,12 +44,14 @@ def test_what_runs_on_stock(changes, reason):
 
 
 def test_steps_with_adapters_have_their_own_timings():
-    timings = PathTimings([Timing(2, 50, 2.0, 1.0)], adapted=CROSSING)
+    timings = PathTimings([Timing(2, 50, 2.0, 1.0)], CROSSING, adapted_rows=16)
     assert stock_reason(batch(), timings) == "slower"
     assert stock_reason(batch(has_lora=True), timings) is None
     assert stock_reason(batch(has_lora=True, total_length=202), timings) == "slower"
     assert burst_on_one_path(batch(has_lora=True, total_length=190), timings, 16) == 6
-    assert stock_reason(batch(has_lora=True, requests=33, decoding=33, tokens=33), timings)
+    assert (
+        stock_reason(batch(has_lora=True, requests=17, decoding=17, tokens=17), timings) == "lora"
+    )
 
 
 @pytest.mark.parametrize("wanted", [1, 2, 7, 16])

@@ -273,11 +273,11 @@ def test_check_and_build_foresee_an_engines_kernels(served):
     inspect_models_in_this_process()
     h100 = KNOWN["h100"]
     result, narrow = answer(""), answer("--max-lora-rank 1")
-    assert result.lora == {"declined": None} and "lora" not in result.fallbacks
+    assert result.lora == {"declined": None, "max_tokens": 8} and "lora" not in result.fallbacks
     assert "rank is 1" in narrow.lora["declined"] and "lora" in narrow.fallbacks
     assert any("LoRA" in x and "rank is 1" in x for x in narrow.cautions)
     ranks = answer("-tp 2 -pp 2")
-    assert ranks.lora == {"declined": None} and len(ranks.programs) == 4 * len(result.programs)
+    assert ranks.lora == result.lora and len(ranks.programs) == 4 * len(result.programs)
     with running(served.base.merged, ON, dtype="bfloat16", **LORA) as engine:
         graph = worker_of(engine)._supervisor.adapted.decoder.graph
     (program,) = compile_programs(graph, h100.sms, load_tuning(graph, h100))

@@ -24,8 +24,9 @@ def print_rows(rows: Mapping[str, Sequence[str]]) -> None:
 
 
 def describe_lora(lora: Mapping[str, Any]) -> str:
-    where = f"stock: {cause}" if (cause := lora["declined"]) else "the megakernel"
-    return f"steps with adapters run on {where}"
+    if cause := lora["declined"]:
+        return f"steps with adapters run on stock: {cause}"
+    return f"steps with adapters run on the megakernel, up to {lora['max_tokens']} requests"
 
 
 def describe_speculation(speculation: Mapping[str, Any]) -> str:

@@ -13,6 +13,7 @@ import torch
 from vllm_mpk import _C
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.graph import AdaptedSlice, Graph, Node, Weight
+from vllm_mpk.ir.int4 import Machete
 from vllm_mpk.ops.body import Regions, Row, Tensors, Tile
 from vllm_mpk.ops.gemm import Gemm
 from vllm_mpk.ops.linear import Linear, Project
@@ -20,6 +21,7 @@ from vllm_mpk.ops.norm import rms_norm
 from vllm_mpk.targets.target import BLOCK_K
 
 RANK_GRANULE = 8  # A ring stage holds this many rows of one A.
+MACHETE_ROWS = 16  # With more, a kernel with that format and adapters would spill.
 MAX_SLICES = 8
 A_OPERANDS = tuple(f"a_{index}" for index in range(MAX_SLICES))
 
@@ -56,7 +58,8 @@ def with_adapters(graph: Graph, slots: Mapping[str, Sequence[Slots]]) -> Graph:
             found.append(AdaptedSlice(start, Weight(a_name, 0, count), Weight(b_name, 0, size)))
             start += size
         adapters[name] = tuple(found)
-    max_rows = min(graph.max_rows, _C.MAX_ADAPTED_ROWS)
+    has_machete = any(isinstance(projections[name].weight.format, Machete) for name in slots)
+    max_rows = min(graph.max_rows, MACHETE_ROWS if has_machete else _C.MAX_ADAPTED_ROWS)
     narrow = replace(graph, max_rows=max_rows, takes_wide_steps=False)
     return replace(narrow, weights=weights, adapters=adapters)
 

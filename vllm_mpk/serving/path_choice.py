@@ -16,7 +16,7 @@ REASONS = {  # These say why a step runs on stock. The supervisor gives the last
     "prompt_logprobs": "its prompt tokens would fit, but a prompt asks for logprobs",
     "media": "its prompt tokens would fit, but a prompt has media or a token past the vocabulary",
     "batch_size": "it has more tokens than the megakernel takes",
-    "lora": f"it has a LoRA adapter, and over {_C.MAX_ADAPTED_ROWS} tokens or no kernel for one",
+    "lora": "it has a LoRA adapter, and no kernel for adapters takes so many tokens",
     "kv_connector": "the KV connector works layer by layer, so this is every step",
     "slower": "stock was timed as faster for its batch and context",
     "disabled": "the switch is off",
@@ -62,7 +62,7 @@ def stock_reason(batch: Batch, timings: PathTimings, max_tokens: int = _C.MAX_RO
         return "mixed"
     if batch.tokens > max_tokens:
         return "batch_size"
-    if batch.has_lora and not (timings.adapted and batch.tokens <= _C.MAX_ADAPTED_ROWS):
+    if batch.has_lora and batch.tokens > timings.adapted_rows:
         return "lora"
     if batch.has_layerwise_connector:
         return "kv_connector"

@@ -43,10 +43,14 @@ class PathTimings:
     """Says which path is faster for any decode step. Without timings, the megakernel is."""
 
     def __init__(
-        self, timings: Iterable[Timing] = (), adapted: "PathTimings | None" = None
+        self,
+        timings: Iterable[Timing] = (),
+        adapted: "PathTimings | None" = None,
+        adapted_rows: int = 0,
     ) -> None:
-        """`adapted` is for the steps with a LoRA adapter. Without it, only stock can run those."""
-        self.timings, self.adapted = tuple(sorted(timings)), adapted
+        """`adapted` is for the steps with a LoRA adapter, of at most `adapted_rows` rows."""
+        self.timings = tuple(sorted(timings))
+        self.adapted, self.adapted_rows = adapted, adapted_rows
         self._batch_sizes = sorted({timing.rows for timing in self.timings})
         self._by_batch_size = {
             rows: [timing for timing in self.timings if timing.rows == rows]

@@ -195,9 +195,10 @@ class Supervisor:
         assert self.adapted is not None
         if self.adapted.decoder:
             check_and_time(self.adapted)
-        self._program["lora"] = {"declined": self.adapted.declined, **self.adapted._program}
-        adapted = self.adapted.timings if self.adapted.decoder else None
-        self.timings = PathTimings(self.timings.timings, adapted)
+        rows = self.adapted.decoder.max_rows if self.adapted.decoder else 0
+        self.timings = PathTimings(self.timings.timings, self.adapted.timings, rows)
+        verdict = {"declined": self.adapted.declined, "max_tokens": rows}
+        self._program["lora"] = verdict | self.adapted._program
 
     def _compiled(
         self, name: str, trace: Callable[[], Graph], spare_sms: int = 0

@@ -53,7 +53,7 @@ class DryRun:
     without_bursts: list[str] = field(default_factory=list)  # vLLM samples these requests.
     speculation: dict[str, Any] | None = None  # It has the keys that the status has.
     prefill_declined: str | None = None  # For this, every step with a prompt runs on stock.
-    lora: dict[str, str | None] | None = None  # Its "declined" is as in the status.
+    lora: dict[str, Any] | None = None  # It has the first keys that the status has.
     memory: MemoryFit | None = None  # It is that of the worker with the least to spare.
     cautions: list[str] = field(default_factory=list)
     saved_by_fp8: int | None = None
@@ -93,7 +93,7 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
         }
     result.prefill_declined = _add_prefill(result, stages, config)
     if config.lora_config:
-        result.lora = {"declined": _add_adapted_steps(result, stages, config)}
+        result.lora = _add_adapted_steps(result, stages, config)
     graphs = _leading_graphs(stages, has_rounds)
     result.weight_bytes = _weight_bytes(graphs)
     result.copied_bytes = max(x.copied_bytes for x in itertools.chain(*stages))
@@ -209,16 +209,16 @@ def _add_prefill(result: DryRun, stages: list[list[Traced]], config: Any) -> str
     return None
 
 
-def _add_adapted_steps(result: DryRun, stages: list[list[Traced]], config: Any) -> str | None:
-    """Adds the programs of steps with LoRA adapters, or returns why those stay on stock."""
+def _add_adapted_steps(result: DryRun, stages: list[list[Traced]], config: Any) -> dict[str, Any]:
+    """Adds the programs of steps with LoRA adapters, or says why those stay on stock."""
     from vllm_mpk.engines.vllm.worker.lora_slots import adapted_graph
 
     try:
         graphs = [adapted_graph(x.step, x.model, config) for x in itertools.chain(*stages)]
         result.programs += [x for graph in graphs for x in _compiled(graph, config, result.gpu)]
     except UnsupportedError as cause:
-        return str(cause)
-    return None
+        return {"declined": str(cause), "max_tokens": 0}
+    return {"declined": None, "max_tokens": result.programs[-1].max_rows}
 
 
 def _reasons(config: Any, result: DryRun) -> Iterator[str]:
@@ -228,7 +228,7 @@ def _reasons(config: Any, result: DryRun) -> Iterator[str]:
         "prefill": True,
         "mixed": True,
         "batch_size": rows > result.max_tokens,
-        "lora": result.lora and result.lora["declined"],
+        "lora": result.lora and result.lora["max_tokens"] < min(rows, result.max_tokens),
         "kv_connector": support.has_layerwise_connector(config),
         "slower": is_routed,
     }

@@ -36,8 +36,9 @@ class _WithAdapters(SyntheticSteps):
 
     def __init__(self, worker: Any, launcher: Launcher, adapters: list[LoRARequest | None]) -> None:
         super().__init__(worker, launcher)
+        assert launcher.adapted is not None
         self._adapters = adapters
-        self._max_requests = min(self._max_requests, _C.MAX_ADAPTED_ROWS)
+        self._max_requests = min(self._max_requests, launcher.adapted.max_rows)
 
     def _request(self, index: int, *args: Any, **kwargs: Any) -> Any:
         request = super()._request(index, *args, **kwargs)
