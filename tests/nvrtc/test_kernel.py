@@ -76,7 +76,7 @@ def assert_no_spills(program, row_limit, traced=False):
     cubin, report = build.compile_kernel(build.kernel_source(program, row_limit, traced))
     assert cubin.startswith(b"\x7fELF")
     assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
-    assert "warning" not in report and "setmaxnreg" not in report
+    assert "warning" not in report and "setmaxnreg" not in report and "wgmma" not in report
 
 
 # A build takes four seconds. The fast tier has the row limit that is shortest of registers.
@@ -123,6 +123,16 @@ def test_every_familys_operators_compile_without_spills(name, row_limit):
     else:
         model = make_other(name, dtype=torch.bfloat16)
     assert_no_spills(program(model), row_limit)
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("qwen3-8b", None), slow("qwen3-8b", FP8_ROWS), slow("qwen3-30b-a3b", FP8_BLOCKS)],
+)
+def test_wide_kernels_neither_spill_nor_serialise_their_wgmmas(name, format):
+    model = quantize(real_shapes(name), lambda path: None if "lm_head" in path else format)
+    wide = compile_program(trace_causal_lm(model), 132, True, Tuning(), is_wide=True)
+    assert_no_spills(wide, wide.max_rows)
 
 
 @each_row_limit
