@@ -14,6 +14,7 @@ from vllm_mpk.cli import check
 from vllm_mpk.compiler import compile_programs
 from vllm_mpk.runtime.build import ROW_LIMITS, kernel_source
 from vllm_mpk.runtime.tunings import load_tuning
+from vllm_mpk.targets.gpus import KNOWN
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="it needs vLLM on its CPU platform")
 MODELS = Path(__file__).parents[2] / "benchmarks/models"
@@ -78,6 +79,9 @@ def test_check_shows_a_copy_only_where_machete_is_not_used(capsys):
     result = dry_run(MODELS / "qwen3-8b-w4a16", *ONE_LAYER, "--linear-backend", "marlin")
     report, text = printed(result, capsys)
     assert report["copied_bytes"] == in_4_bits and "Copy 99.5 MB on a GPU" in text
+
+    result = dry_run(MODELS / "qwen3-8b-w4a16", *ONE_LAYER, gpu=KNOWN["rtx-5090"]._replace(sms=6))
+    assert result.copied_bytes == in_4_bits
 
 
 def test_check_says_what_packing_would_gain_and_cost(capsys):

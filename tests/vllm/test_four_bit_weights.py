@@ -308,7 +308,7 @@ def test_copies_leave_room_for_vllms_own_repack(tmp_path, monkeypatch):
     monkeypatch.setattr(Quantized, "int4", counted)
     monkeypatch.setattr(MarlinLinearKernel, "process_weights_after_loading", repack)
     monkeypatch.setattr(
-        "vllm_mpk.engines.vllm.worker.four_bit.free_bytes", lambda _: (2 - len(copies)) << 30
+        "vllm_mpk.engines.vllm.worker.repacking.free_bytes", lambda _: (2 - len(copies)) << 30
     )
     path, _, truth = write(make_model(num_hidden_layers=1), tmp_path, "w4a16-32")
     with running(path, {"fallback": True}, **SHORT) as engine:

@@ -13,6 +13,7 @@ from harness.checkpoints import FORMS
 from vllm_mpk.compiler import compile_programs
 from vllm_mpk.runtime.build import ROW_LIMITS, kernel_source
 from vllm_mpk.runtime.tunings import load_tuning
+from vllm_mpk.targets.gpus import KNOWN
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="it needs vLLM on its CPU platform")
 FP8 = {"num_bits": 8, "type": "float", "strategy": "channel"}
@@ -67,6 +68,19 @@ def test_a_dry_run_has_the_kernels_and_the_floor_of_an_engine(form, tmp_path):
     assert ours == engines
 
 
+def test_each_card_has_copies_of_what_vllm_would_repack_there(tmp_path):
+    def on(card, quantization, *flags):
+        path, gpu = config_only(tmp_path, quantization), KNOWN[card]._replace(sms=6)
+        return dry_runs.dry_run(path, "--dtype", "bfloat16", *flags, gpu=gpu)
+
+    projections, experts = 256 * (2 * (512 + 256) + 3 * 512), 256 * 4 * 3 * 256
+    for card, weights in {"b200": 0, "l4": projections, "a100": projections + experts}.items():
+        result = on(card, {**BLOCKS, "modules_to_not_convert": ["model.layers.0.mlp.gate"]})
+        assert result.causes == [] and result.copied_bytes == weights + 4 * weights // 128**2
+    causes = on("a10", None, "--quantization", "fp8_per_tensor").causes
+    assert len(causes) == 2 and all("use an FP8 checkpoint" in x for x in causes), causes
+
+
 @pytest.mark.smoke
 def test_a_floor_counts_a_byte_for_each_weight_and_four_for_each_scale(tmp_path):
     result = dry_run(
@@ -96,8 +110,8 @@ def test_the_remedy_for_ranks_that_split_a_block_of_experts_works(tmp_path):
     [
         (None, "--quantization experts_int8", "a method that is not fp8"),
         ({**BLOCKS, "weight_block_size": [64, 64]}, "", "blocks of 64 x 64"),
-        (BLOCKS, "--linear-backend marlin", "use --linear-backend cutlass"),
-        (BLOCKS, "--moe-backend marlin", "use --moe-backend triton"),
+        (None, "--quantization fp8 --linear-backend marlin", "--linear-backend cutlass"),
+        (None, "--quantization fp8 --moe-backend marlin", "--moe-backend triton"),
         (compressed({**FP8, "type": "int"}, {**PER_TOKEN, "type": "int"}), "", "8-bit int"),
         (compressed({**FP8, "strategy": "group", "group_size": 32}, None), "", "groups of 32"),
         (compressed(FP8, None), "", "weight-only FP8"),

@@ -1,5 +1,7 @@
 """FP8 weights in real engines."""
 
+from functools import partial
+
 import pytest
 import torch
 from bursts import bursting, expecting_bursts, generate, seen, single_stepped
@@ -68,6 +70,33 @@ def test_each_form_matches_bursts_and_reloads(form, tmp_path):
             reload(engine, path)
             assert_matches(engine, truth)
         assert_read_in_place(engine)
+
+
+@on_cpu
+@pytest.mark.cpu
+@pytest.mark.parametrize("form", ["fp8-block", pytest.param("compressed-channel", marks=LESSER)])
+def test_weights_that_marlin_repacks_are_copied_and_reloaded(form, tmp_path):
+    """The dense model has biases."""
+    make = dense_and_experts if form != "compressed-channel" else partial(make_model, "qwen2")
+    first, second = (write(make(), tmp_path / str(x), form, x) for x in (0, 1))
+    marlin = {"linear_backend": "marlin", "moe_backend": "marlin"}
+    with running(first[0], max_model_len=64, **marlin, **FEW) as engine:
+        repacked = [x for x in model_of(engine).parameters() if x.dtype == torch.int32]
+        copied = engine.status()["program"]["copied_bytes"]["fp8"]
+        assert 1 < copied / sum(x.nbytes for x in repacked) < 1.02
+        assert_matches(engine, first[2])
+        reload(engine, second[0])
+        assert_matches(engine, second[2])
+
+
+@on_cpu
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_a_copy_keeps_the_scale_of_each_joined_layer_where_stock_does(tmp_path):
+    path, _, _ = write(make_model(), tmp_path, "fp8-static")
+    with running(path, max_model_len=64, linear_backend="marlin", **FEW) as engine:
+        program = engine.status()["program"]
+    assert program["copied_bytes"]["fp8"] and program["fp8_check"]["probes"] < 1e-3
 
 
 @pytest.mark.cpu

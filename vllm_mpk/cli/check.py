@@ -185,7 +185,7 @@ def _rows(report: dict[str, Any]) -> dict[str, list[str]]:
         rows["Floor"] = [f"{floor} for each 1,000 tokens of context in the batch"]
         rows["Memory"] = [_describe_memory(**report["memory"])]
         if size := report["copied_bytes"]:
-            copy = f"{describe_bytes(size)} on a GPU, of 4-bit weights that cannot be read in place"
+            copy = f"{describe_bytes(size)} on a GPU, of weights that cannot be read in place"
             rows["Copy"] = [copy]
         if packing := report["packing"]:
             rows["Packing"] = [_describe_packing(**packing)]

@@ -1,7 +1,7 @@
 """Declines the quantisation that a configuration already shows to be unreadable.
 
 This saves loading the weights, and `check` has no kernels to load them for. Whatever passes here is
-judged again by its tensors, in worker/quantized.py and worker/four_bit.py.
+judged again by its tensors, in worker/quantized.py and worker/repacking.py.
 """
 
 from collections.abc import Iterator
@@ -23,6 +23,7 @@ _INTEGER_METHODS = (
 )
 _INTEGER_GROUPS = (-1, None, 32, 64)  # Any multiple of 128 will do too.
 _REPACKING = ("marlin", "humming")
+_REPACKED = "the {} back end repacks online FP8 {} (use an FP8 checkpoint, or from sm_89 on {})"
 _WEIGHT_ONLY = "weight-only FP8, which vLLM repacks for Marlin or Humming"
 
 
@@ -33,8 +34,9 @@ def causes(config: Any) -> Iterator[str]:
     if forms := sorted(set(_unreadable_forms(method, settings))):
         remedy = "use weights in 16 bits, FP8, W4A16, NVFP4 or MXFP4"
         yield f"the model uses quantization ({method}) with {' and '.join(forms)} ({remedy})"
-    elif _has_fp8(method, settings):
-        yield from _backend_causes(config)
+    elif method in _ONLINE or not getattr(settings, "is_checkpoint_fp8_serialized", True):
+        # Weights that vLLM quantises online have no checkpoint that we could copy.
+        yield from (_REPACKED.format(*x) for x in _repacking_backends(config))
 
 
 def is_w4a16(config: Any) -> bool:
@@ -47,10 +49,8 @@ def is_w4a16(config: Any) -> bool:
     return method in _INTEGER_METHODS
 
 
-def _has_fp8(method: str, settings: Any) -> bool:
-    if method == "compressed-tensors":
-        return any(x["weights"].num_bits == 8 for x in settings.target_scheme_map.values())
-    return method in ("fp8", "modelopt", "modelopt_mixed", *_ONLINE)
+def asks_for_repack(config: Any) -> bool:
+    return any(_repacking_backends(config))
 
 
 def _unreadable_forms(method: str, settings: Any) -> Iterator[str]:
@@ -134,12 +134,13 @@ def _online_forms(spec: Any) -> Iterator[str]:
         yield _WEIGHT_ONLY
 
 
-def _backend_causes(config: Any) -> Iterator[str]:
+def _repacking_backends(config: Any) -> Iterator[tuple[str, str, str]]:
+    """Yields each that the flags choose, with what it repacks and the flag that would not."""
     kernels = config.kernel_config
     overrides = getattr(kernels, "linear_backend_per_quant", None) or {}
     linear = {x for kind, x in overrides.items() if kind.startswith("fp8")}
     for backend in sorted(linear or {kernels.linear_backend}):
         if backend in _REPACKING:
-            yield f"the {backend} back end repacks FP8 weights (use --linear-backend cutlass)"
+            yield backend, "weights", "--linear-backend cutlass"
     if config.model_config.is_moe and kernels.moe_backend in _REPACKING:
-        yield f"the {kernels.moe_backend} back end repacks FP8 experts (use --moe-backend triton)"
+        yield kernels.moe_backend, "experts", "--moe-backend triton"

@@ -68,6 +68,7 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
             return result
         config = serve_config(arguments)
         result.model = config.model_config.model
+        _choose_stocks_kernels(config, gpu)
         result.causes = list(support.causes(config, (gpu.name, gpu.capability)))
         if result.causes:
             return result
@@ -114,12 +115,29 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
     result.cautions = list(advice.cautions(config, gpu, result.memory, result.max_tokens))
     if result.lora and (why := result.lora["declined"]):
         result.cautions.append(f"one request with a LoRA adapter sends its step to stock: {why}")
-    if stages is plain:
+    if stages is plain and gpu.capability >= (8, 9):  # Before that, vLLM would repack them.
         read = sum(graph.weight_bytes for graph in _leading_graphs(plain, has_rounds=False))
         read += advice.head_bytes(config) if support.has_wider_head(config) else 0
         result.saved_by_fp8 = advice.saved_by_fp8(config, read)
     result.drafter_to_try = advice.drafter_to_try(config)
     return result
+
+
+def _choose_stocks_kernels(config: Any, gpu: Gpu) -> None:
+    """The stand-ins follow Hopper. On other cards vLLM leaves more formats to Marlin."""
+    kernels = config.kernel_config
+    if gpu.capability == (9, 0) or gpu.is_pretended or not config.quant_config:
+        return
+    formats = ["mixed_precision"]  # Only Hopper has Machete.
+    if gpu.capability < (9, 0):
+        formats.append("fp8_block_w8a8")
+    if gpu.capability < (8, 9):
+        formats.append("fp8_w8a8")
+        if kernels.moe_backend == "auto":
+            kernels.moe_backend = "marlin"
+    if kernels.linear_backend == "auto":
+        given = getattr(kernels, "linear_backend_per_quant", None) or {}
+        kernels.linear_backend_per_quant = dict.fromkeys(formats, "marlin") | given
 
 
 def architecture_cause(arguments: Sequence[str]) -> str | None:

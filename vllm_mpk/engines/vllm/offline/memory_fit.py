@@ -17,7 +17,7 @@ class MemoryFit:
 
     usable_bytes: int
     weight_bytes: int
-    four_bit_copy_bytes: int
+    repacked_copy_bytes: int
     packed_copy_bytes: int
     request_bytes: int  # The KV cache must hold this: one request of the greatest length.
     given_cache_bytes: int  # This is --kv-cache-memory-bytes, or 0.
@@ -25,7 +25,7 @@ class MemoryFit:
 
     @classmethod
     def of(
-        cls, config: Any, gpu: Gpu, graph: Graph, weights: int, four_bit: int, packed: int
+        cls, config: Any, gpu: Gpu, graph: Graph, weights: int, repacked: int, packed: int
     ) -> "MemoryFit":
         cache, model = config.cache_config, config.model_config
         given = cache.kv_cache_memory_bytes or 0
@@ -33,11 +33,11 @@ class MemoryFit:
         is_fitted = model.original_max_model_len == -1  # vLLM then shortens the context to fit.
         request = _cache_bytes(graph, 1 if is_fitted else model.max_model_len)
         usable = int(share * gpu.memory_bytes)
-        return cls(usable, weights, four_bit, packed, request, given, _cache_bytes(graph, 1))
+        return cls(usable, weights, repacked, packed, request, given, _cache_bytes(graph, 1))
 
     @property
     def copied_bytes(self) -> int:
-        return self.four_bit_copy_bytes + self.packed_copy_bytes
+        return self.repacked_copy_bytes + self.packed_copy_bytes
 
     @property
     def left_bytes(self) -> int:

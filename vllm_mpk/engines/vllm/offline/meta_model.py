@@ -16,7 +16,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_mpk.engines.vllm.flags import add_serve_flags
 from vllm_mpk.engines.vllm.support import adapter_causes, verification_only_causes
-from vllm_mpk.engines.vllm.worker import four_bit
+from vllm_mpk.engines.vllm.worker import repacked, repacking
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.trace_patches import TracePatches
 from vllm_mpk.ir.graph import Graph
@@ -35,7 +35,7 @@ class Traced(NamedTuple):
     step: Graph
     round: Graph | None = None  # It is a whole speculative round.
     verification_only: str | None = None  # This says why a server with a drafter has no `round`.
-    copied_bytes: int = 0  # The 4-bit weights that cannot be read in place take these.
+    copied_bytes: int = 0  # The quantised weights that cannot be read in place take these.
     held_bytes: int = 0  # The model's own tensors take these, with its drafter's.
     model: torch.nn.Module = torch.nn.Module()  # It has any LoRA slots that the kernel may read.
 
@@ -137,7 +137,7 @@ def _finish_loading(model: torch.nn.Module) -> None:
     with _WithoutValues():
         for module in model.modules():
             method = getattr(module, "quant_method", None)
-            has_weights = four_bit.of(module) or any(hasattr(module, x) for x in _WEIGHTS)
+            has_weights = repacked.of(module) or any(hasattr(module, x) for x in _WEIGHTS)
             if method and has_weights and not type(method).__name__.startswith("Unquantized"):
                 method.process_weights_after_loading(module)
 
@@ -167,7 +167,7 @@ def _build_and_trace(config: Any) -> Traced:
         models.append(_build(*args, **kwargs))
         return models[-1]
 
-    with (layers := four_bit.FourBitLayers()).loading():
+    with (layers := repacking.RepackedLayers()).loading():
         traced = _trace_target_and_drafter(config, build)
     if not traced.round:
         layers.release_all_but(models[0])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import vllm.ir
 
-from vllm_mpk.engines.vllm.worker import four_bit, quantized
+from vllm_mpk.engines.vllm.worker import quantized, repacked
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.specs import GateOrder, MoESpec, SwiGlu
 from vllm_mpk.ops.experts import choose_experts, run_experts
@@ -64,7 +64,7 @@ def plain_forward(layer: Any) -> Any:
         else:
             gate_up, down = experts.w13_weight, experts.w2_weight
         biases = own_biases(layer)
-        if biases and (followed := four_bit.of(experts)):
+        if biases and (followed := repacked.of(experts)):
             biases = list(followed.biases.values())
         return run_experts(x, ids, weights, gate_up, down, spec, biases)
 
@@ -118,9 +118,9 @@ def describe(layer: Any) -> MoESpec:
     for (role, known), part in zip(_PLAIN.items(), (layer, experts), strict=True):
         if type(part).__name__ not in known:
             raise UnsupportedError(f"{name} has {type(part).__name__} as its {role}")
-    is_clamped = four_bit.has_alternating_rows(experts)
-    gate_order = GateOrder()  # A copy of 4-bit experts has this one.
-    if not four_bit.of(experts):
+    is_clamped = repacked.has_alternating_rows(experts)
+    gate_order = GateOrder()  # A copy of the experts has this one.
+    if not repacked.of(experts):
         gate_order = _gate_order(name, experts.quant_method, is_clamped)
     swiglu = experts.swiglu_limit, experts.swiglu_alpha, experts.swiglu_beta
     # Only the known routers are sure to have these settings. The experts keep a copy of them.

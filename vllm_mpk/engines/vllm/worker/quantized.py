@@ -1,6 +1,6 @@
 """Finds each quantised layer's weights, and spells the layer as a plain projection.
 
-4-bit weights were followed as they loaded, in four_bit.py. FP8 ones are among vLLM's live tensors.
+Repacked weights were followed as they loaded, in repacking.py. FP8 rows are vLLM's live tensors.
 Every FP8 kernel that vLLM runs on Hopper with FP8 activations leaves one of these layouts:
 
 | Scales              | Values                                     | Scales' shape              |
@@ -26,7 +26,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from vllm_mpk.engines.vllm.worker import four_bit
+from vllm_mpk.engines.vllm.worker import four_bit, repacked
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.dequantize import Quantized
 
@@ -49,10 +49,10 @@ def projections(model: nn.Module) -> Iterator[tuple[Any, Quantized]]:
     """Yields each quantised projection or LM head with its weight, or declines one by name."""
     for name, layer in model.named_modules():
         if not isinstance(layer, LinearBase | ParallelLMHead):
-            if isinstance(layer, VocabParallelEmbedding) and four_bit.of(layer):
+            if isinstance(layer, VocabParallelEmbedding) and repacked.of(layer):
                 raise UnsupportedError(f"{name} is a quantized embedding")
             continue
-        if followed := four_bit.of(layer):
+        if followed := repacked.of(layer):
             _require_no_transform(name, layer)
             yield layer, followed.weight(name)
         elif not _is_plain(layer, "weight"):
@@ -62,7 +62,7 @@ def projections(model: nn.Module) -> Iterator[tuple[Any, Quantized]]:
 def expert_weights(layer: Any) -> tuple[Quantized, Quantized] | None:
     """Returns the gate-up and down weights of a layer of experts, if those are quantised."""
     experts = layer.routed_experts
-    if followed := four_bit.of(experts):
+    if followed := repacked.of(experts):
         if (padded := experts.hidden_size) != (layer.moe_config.hidden_dim_unpadded or padded):
             raise UnsupportedError(
                 f"{layer.layer_name} has its hidden size padded to {padded} (use another "

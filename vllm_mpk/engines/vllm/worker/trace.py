@@ -16,7 +16,7 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 
 from vllm_mpk.engines.vllm.support import adjusts_logits, has_wider_head, takes_wide_steps
-from vllm_mpk.engines.vllm.worker import experts, four_bit, quantized, ranks
+from vllm_mpk.engines.vllm.worker import experts, quantized, ranks, repacked
 from vllm_mpk.engines.vllm.worker.id_masks import with_id_masks
 from vllm_mpk.engines.vllm.worker.kv_scales import fp8_kv_scales
 from vllm_mpk.errors import UnsupportedError
@@ -136,7 +136,7 @@ def _plain_forms(model: nn.Module, settings: Any) -> Iterator[None]:
             patches.replace_attribute(layer, "quant_method", quantized.PlainProjection(weight))
             # By this, the model would fuse the rounding of the layer's input into its producer.
             patches.replace_attribute(layer, "_input_quant_key", None)
-            if (followed := four_bit.of(layer)) and followed.biases:
+            if (followed := repacked.of(layer)) and followed.biases:
                 patches.replace(layer._parameters, "bias", followed.biases[""])
         for module in list(model.modules()):
             for name, child in module._modules.items():

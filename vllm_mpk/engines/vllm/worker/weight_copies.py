@@ -1,6 +1,6 @@
 """The copies of weights that a worker holds for the megakernel, and how they follow updates.
 
-Copies of 4-bit weights are made as vLLM loads, so they sleep and wake with its own weights. Packed
+Copies of repacked weights are made as vLLM loads, so they sleep and wake with its own. Packed
 copies are made later, in a pool of their own. Sleep discards that, and they are packed again.
 """
 
@@ -11,7 +11,7 @@ from typing import Any
 from vllm_mpk.engines.copies import free_bytes, require_room_to_pack
 from vllm_mpk.engines.vllm import patches
 from vllm_mpk.engines.vllm.settings import PACK_FLAG
-from vllm_mpk.engines.vllm.worker.four_bit import FourBitLayers
+from vllm_mpk.engines.vllm.worker.repacking import RepackedLayers
 from vllm_mpk.errors import UnsupportedError, describe_bytes
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.packing import PackedWeights
@@ -20,7 +20,7 @@ from vllm_mpk.runtime.packing import PackedWeights
 class WeightCopies:
     def __init__(self, logger: Logger) -> None:
         self._logger = logger
-        self.four_bit, self._packed = FourBitLayers(), PackedWeights()
+        self.repacked, self._packed = RepackedLayers(), PackedWeights()
         self.pool_tags: list[str] = []
         self._packing_seconds = 0.0
         self._is_packing_stale = False
@@ -28,14 +28,14 @@ class WeightCopies:
     @property
     def sizes(self) -> dict[str, int]:
         """Returns the bytes of each kind of copy that there is."""
-        sizes = {"four_bit": self.four_bit.copied_bytes, "packed": self._packed.bytes}
+        sizes = {**self.repacked.sizes, "packed": self._packed.bytes}
         return {kind: size for kind, size in sizes.items() if size}
 
     def require_room(self, graph: Graph, worker: Any) -> None:
-        """Copies of 4-bit weights may have fitted, and yet have taken the KV cache's place."""
-        if (size := self.four_bit.copied_bytes) and _spare_bytes(worker, graph) < 0:
+        """Copies of repacked weights may have fitted, and yet have taken the KV cache's place."""
+        if (size := self.repacked.copied_bytes) and _spare_bytes(worker, graph) < 0:
             raise UnsupportedError(
-                f"a copy of {describe_bytes(size)}, of the 4-bit weights that cannot be read in "
+                f"a copy of {describe_bytes(size)}, of the weights that cannot be read in "
                 "place, leaves no room for the KV cache"
             )
 
@@ -56,7 +56,7 @@ class WeightCopies:
         return graph
 
     def release(self) -> None:
-        self.four_bit.release_all_but(None)
+        self.repacked.release_all_but(None)
         self._packed = PackedWeights()
 
     def mark_stale(self) -> None:
@@ -65,9 +65,9 @@ class WeightCopies:
     def follow_update(self) -> str | None:
         """Returns why the copies no longer hold the model's weights, if they do not."""
         self.refresh_packed()
-        if self.four_bit.are_current():
+        if self.repacked.are_current():
             return None
-        return "4-bit weights were updated in their kernel's layout, which our copy cannot follow"
+        return "weights were updated in their kernel's layout, which our copy cannot follow"
 
     def refresh_packed(self) -> None:
         """The weights must be awake."""
@@ -76,12 +76,13 @@ class WeightCopies:
             self._is_packing_stale = False
 
     def log(self) -> None:
-        layers, copied = self.four_bit.counts
-        if layers:
-            self._logger.info(
-                "Of %d layers in 4 bits, %d are read in place, and %d from a copy of %s.",
-                *(layers, layers - copied, copied, describe_bytes(self.four_bit.copied_bytes)),
-            )
+        for kind, words in {"four_bit": "4 bits", "fp8": "repacked FP8"}.items():
+            if layers := self.repacked.of_kind(kind):
+                copied, size = sum(x.is_copied for x in layers), self.repacked.sizes[kind]
+                self._logger.info(
+                    "Of %d layers in %s, %d are read in place, and %d from a copy of %s.",
+                    *(len(layers), words, len(layers) - copied, copied, describe_bytes(size)),
+                )
         if self.pool_tags:
             self._logger.info(
                 "Packed the weights into a copy of %s, in %.1f s. %d matrices pack badly, and are "

@@ -126,12 +126,12 @@ class MpkWorker(Worker):
         return self._selector.wrap_output(output) if self._selector else output
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        self._copies.four_bit.watch()
+        self._copies.repacked.watch()
         with self._updating_weights():
             super().reload_weights(*args, **kwargs)
 
     def start_weight_update(self, *args: Any, **kwargs: Any) -> None:
-        self._copies.four_bit.watch()
+        self._copies.repacked.watch()
         super().start_weight_update(*args, **kwargs)
 
     def finish_weight_update(self, *args: Any, **kwargs: Any) -> None:
@@ -206,7 +206,7 @@ class MpkWorker(Worker):
     def _loading(self) -> Iterator[None]:
         with ExitStack() as stack:
             if not self._supervisor.declined:
-                stack.enter_context(self._copies.four_bit.loading())
+                stack.enter_context(self._copies.repacked.loading())
                 if self.load_config.load_format == "dummy" and self.vllm_config.quant_config:
                     from vllm_mpk.engines.vllm.worker.dummy_weights import usable_dummy_weights
 
@@ -248,7 +248,7 @@ class MpkWorker(Worker):
         if not self._decoder:
             self._copies.release()
         elif not self._supervisor.rounds:
-            self._copies.four_bit.release_all_but(self.model_runner.get_model())
+            self._copies.repacked.release_all_but(self.model_runner.get_model())
         if freed := before - sum(self._copies.sizes.values()):
             self.model_runner.model_memory_usage -= freed
 

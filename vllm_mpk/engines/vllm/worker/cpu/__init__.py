@@ -56,7 +56,7 @@ def _run_routed(routed: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.
 
 def _mix(layer: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, spec: Any) -> Any:
     routed, biases = layer.routed_experts, experts.own_biases(layer)
-    if hasattr(routed, "dequantized"):  # They were in 4 bits.
+    if hasattr(routed, "dequantized"):  # They were repacked.
         gate_up, down = routed.dequantized
         if routed.activation.value == "swigluoai":  # Only the plugin's copy is reordered.
             spec = replace(spec, gate_order=experts.CLAMPED_ORDERS["CPU"])

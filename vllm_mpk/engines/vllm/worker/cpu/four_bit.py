@@ -111,7 +111,7 @@ def _keep(layer: Any, weight: torch.Tensor, values: torch.Tensor) -> None:
         layer.bias.data.neg_()
 
 
-def _apply(kernel: Any, layer: Any, x: torch.Tensor, bias: Any = None) -> torch.Tensor:
+def apply_dequantized(kernel: Any, layer: Any, x: torch.Tensor, bias: Any = None) -> torch.Tensor:
     return linear(x, layer.dequantized[0], None if bias is None else -bias)
 
 
@@ -136,7 +136,7 @@ def _use_hoppers(choices: dict[Any, list[Any]], repack: Any) -> None:
     for kernel in choices[PlatformEnum.CUDA]:
         if kernel.__name__.startswith(repacking):
             kernel.is_supported = kernel.can_implement = classmethod(lambda *_: (True, None))
-            kernel.process_weights_after_loading, kernel.apply_weights = repack, _apply
+            kernel.process_weights_after_loading, kernel.apply_weights = repack, apply_dequantized
         if kernel.__name__.startswith(("Machete", *repacking)):
             choices[PlatformEnum.CPU].append(kernel)
 

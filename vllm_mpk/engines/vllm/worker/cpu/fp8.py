@@ -2,7 +2,8 @@
 
 Projections go through vLLM's own CUTLASS classes and experts through its Triton one, so weights are
 left as on a GPU. Only the compiled operators are replaced. Activations are rounded to FP8 where
-stock rounds them on a GPU.
+stock rounds them on a GPU. Marlin, if it is asked for, multiplies by dequantised weights, and
+leaves integers in the layer.
 """
 
 from typing import Any
@@ -19,8 +20,10 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 )
 from vllm.model_executor.layers.quantization.online import fp8 as online
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8DynamicTokenSym
+from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import PlatformEnum
 
+from vllm_mpk.engines.vllm.worker.cpu.four_bit import apply_dequantized
 from vllm_mpk.ir.formats import FP8_MAX, to_fp8
 from vllm_mpk.ir.specs import MoESpec
 from vllm_mpk.ops.dequantize import Quantized
@@ -101,10 +104,49 @@ def _widen(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return values.float() * scales
 
 
-def _use_cutlass(choices: dict[Any, list[Any]]) -> None:
-    kernel: Any = next(x for x in choices[PlatformEnum.CUDA] if x.__name__.startswith("Cutlass"))
-    kernel.is_supported = classmethod(lambda *_: (True, None))
-    choices[PlatformEnum.CPU] = [kernel]
+def _repack(kernel: Any, layer: Any) -> None:
+    """The layer has [N, K] with block scales, and otherwise [K, N]."""
+    name = "weight_scale_inv" if hasattr(layer, "weight_scale_inv") else "weight_scale"
+    rows, scales = layer.weight.data, getattr(layer, name).data
+    if not kernel.block_quant:
+        rows, scales, widths = rows.T, scales.view(-1, 1), layer.logical_widths
+        if len(scales) == len(widths):
+            scales = torch.cat([x.expand(n, 1) for x, n in zip(scales, widths, strict=True)])
+    layer.dequantized = (_widen(rows, scales).to(layer.params_dtype),)
+    replace_parameter(layer, "weight", _as_integers(rows))
+    if getattr(layer, "bias", None) is not None:
+        layer.bias.data.neg_()
+
+
+def _as_integers(rows: torch.Tensor) -> torch.Tensor:
+    return ~rows.contiguous().view(torch.int32)
+
+
+class _RepackedExperts(TritonExperts):
+    @staticmethod
+    def prepare_fp8_weights(layer: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        matrices, scales = tensors[:2], tensors[2:4]
+        layer.dequantized = tuple(
+            _widen(x, y[:, None, None] if y.dim() == 1 else y).to(layer.params_dtype)
+            for x, y in zip(matrices, scales, strict=True)
+        )
+        return *map(_as_integers, matrices), *scales
+
+
+def _select_experts(config: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
+    if getattr(config, "moe_backend", None) == "marlin":
+        return Fp8MoeBackend.MARLIN, _RepackedExperts
+    return Fp8MoeBackend.TRITON, TritonExperts
+
+
+def _use_cutlass_or_marlin(choices: dict[Any, list[Any]]) -> None:
+    cutlass = next(x for x in choices[PlatformEnum.CUDA] if x.__name__.startswith("Cutlass"))
+    marlins = [x for x in choices[PlatformEnum.CUDA] if x.__name__.startswith("Marlin")]
+    for kernel in marlins:
+        kernel.process_weights_after_loading, kernel.apply_weights = _repack, apply_dequantized
+    choices[PlatformEnum.CPU] = [cutlass, *marlins]
+    for kernel in choices[PlatformEnum.CPU]:
+        kernel.is_supported = classmethod(lambda *_: (True, None))
 
 
 _custom_ops.scaled_fp8_quant = _scaled_fp8_quant
@@ -113,10 +155,10 @@ _operators = torch.library.Library("_C", "FRAGMENT")
 if not hasattr(torch.ops._C, "silu_and_mul_quant"):
     _operators.define("silu_and_mul_quant(Tensor(a!) result, Tensor input, Tensor scale) -> ()")
 _operators.impl("silu_and_mul_quant", _silu_and_mul_quant, "CPU")
-_use_cutlass(kernels._POSSIBLE_FP8_KERNELS)
-_use_cutlass(kernels._POSSIBLE_FP8_BLOCK_KERNELS)
+_use_cutlass_or_marlin(kernels._POSSIBLE_FP8_KERNELS)
+_use_cutlass_or_marlin(kernels._POSSIBLE_FP8_BLOCK_KERNELS)
 for _module in (fp8, modelopt, compressed_experts, online):
-    _module.select_fp8_moe_backend = lambda *_, **__: (Fp8MoeBackend.TRITON, TritonExperts)
+    _module.select_fp8_moe_backend = _select_experts
 
 # With CUTLASS, each token gets its own scale.
 fp8.cutlass_fp8_supported = online.cutlass_fp8_supported = lambda: True
