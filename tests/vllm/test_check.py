@@ -57,7 +57,7 @@ class TestDryRun:
     @pytest.mark.smoke
     @pytest.mark.parametrize("family", [*FAMILIES, "mistral"])
     def test_the_operators_decide_and_not_the_name(self, family, tmp_path):
-        result = self.of(config_only(tmp_path, family, sliding_window=None))
+        result = self.of(config_only(tmp_path, family, sliding_window=None), "--max-num-seqs 256")
         assert result.causes == [] and list(result.fallbacks) == USUAL
         assert result.weight_bytes == 2 * 256 * (2 * (512 + 256 + 3 * 512) + 1024)
 
@@ -214,7 +214,7 @@ def test_a_built_cache_holds_the_kernels_that_an_engine_needs(family, tmp_path, 
     path = save(model, tmp_path / "model")
     hidden = {**PLAIN, "MPK_CACHE_DIR": cache, "CUDA_VISIBLE_DEVICES": ""}
     (name,) = (name for name, gpu in KNOWN.items() if gpu.name == THIS_GPU.name)
-    done = run([*VLLM_MPK, "build", path, "--gpu", name], env=hidden)
+    done = run([*VLLM_MPK, "build", path, "--gpu", name, "--no-mpk-wide"], env=hidden)
     kernels = 12 if releases.series() >= releases.FIRST_ADJUSTING else 6
     assert f"{kernels} compiled, 0 already there" in done.stdout, done.stderr
     with running(path, {"penalties": True}, dtype="bfloat16") as engine:

@@ -60,7 +60,7 @@ def test_a_dry_run_has_the_kernels_and_the_floor_of_an_engine(form, tmp_path):
 
     (Path(path) / "model.safetensors").unlink()
     flags = [f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in options.items()]
-    result = dry_run(path, *flags)
+    result = dry_run(path, "--no-mpk-wide", *flags)
     assert result.causes == [] and result.weight_bytes == graph.weight_bytes
     ours, engines = (
         [kernel_source(x, ROW_LIMITS[0]) for x in y] for y in (result.programs, needed)

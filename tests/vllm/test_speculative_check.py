@@ -20,7 +20,10 @@ def dry_run(path, config):
     from vllm_mpk.engines.vllm.offline.dry_run import dry_run
 
     inspect_models_in_this_process()
-    return dry_run([path, "--dtype", "bfloat16", "--speculative-config", json.dumps(config)], GPU)
+    return dry_run(
+        [path, "--dtype", "bfloat16", "--no-mpk-wide", "--speculative-config", json.dumps(config)],
+        GPU,
+    )
 
 
 @pytest.mark.parametrize(
