@@ -301,6 +301,10 @@ class Decoder:
             "dynamic": sum(x.claims for x in self.executors),
         }
 
+    def wide_steps(self) -> int:
+        """Counts the iterations that the wide programs have run."""
+        return sum(x.iterations for x in self.executors if x.program.is_wide)
+
     def experts_read(self) -> int:
         """This waits for the device."""
         return sum(x.experts_read for x in self.executors)

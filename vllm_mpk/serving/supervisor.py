@@ -437,6 +437,7 @@ class Supervisor:
             "forward_only": decoder and self.untested,
             **{"bursts": {}, **counts},
             "tasks": {kind: sum(x[kind] for x in tasks) for kind in ("static", "dynamic")},
+            "wide_steps": sum(x.wide_steps() for x in self.decoders),
             "experts": sum(x.experts_read() for x in self.decoders),
             "fallbacks": dict(self._fallbacks + Counter(accepted)),
             "stock_steps": dict(self._stock_steps),
