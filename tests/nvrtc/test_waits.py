@@ -69,7 +69,9 @@ def test_a_competing_stream_only_delays_a_step():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("flags", [[], ["--fp8"], ["--narrow"]], ids=["bf16", "FP8", "narrow"])
+@pytest.mark.parametrize(
+    "flags", [[], ["--fp8"], ["--narrow"], ["--mixed"]], ids=["bf16", "FP8", "narrow", "mixed"]
+)
 def test_delayed_blocks_and_counters_that_wrap_change_no_bit(flags):
     stress = [sys.executable, Path(__file__).parents[2] / "benchmarks/stress.py", "--steps", "3000"]
     assert "3,000 steps, all bit-identical" in subprocess.check_output(stress + flags, text=True)

@@ -18,6 +18,7 @@ from hybrids import make_counting, needs_hybrids, with_mtp
 from models import make_model, make_other
 from servers import VLLM_MPK, path_with, serving, status
 
+from vllm_mpk.engines.vllm import releases
 from vllm_mpk.runtime.decoder import REFERENCE_SMS
 from vllm_mpk.targets.gpus import Gpu
 
@@ -95,6 +96,15 @@ def test_two_ranks_match_burst_and_flip_together(tmp_path, capfd, monkeypatch):
         assert counts == {"disabled": 9} and (ON_GPU or on_stock == stepped)
         engine.enable(True)
         assert_matches_and_all_agree(engine)
+
+
+@pytest.mark.cpu
+@pytest.mark.skipif(ON_GPU or releases.series() < releases.FIRST_PREFILLING, reason="it is untried")
+def test_two_ranks_take_steps_with_prompt_tokens(tmp_path):
+    with parallel(save(make_model("qwen3"), tmp_path), ranks=2, mpk={"prefill": True}) as engine:
+        requests = engine.generate(prompts(20, 7), 3)
+        assert [each["prompt_tokens"] for each in statuses(engine)] == [27, 27]
+        assert engine.error(requests) <= 1
 
 
 @pytest.mark.cpu

@@ -40,7 +40,8 @@ def add_flags(parser: argparse.ArgumentParser, has_executor: bool) -> None:
     group.add_argument(
         "--mpk-penalties",
         action=argparse.BooleanOptionalAction,
-        help="Sample penalties, logit_bias and min_tokens in the kernel, which is the default. "
+        help="Sample penalties, logit_bias and min_tokens in the kernel, and give logprobs in "
+        "bursts, which is the default. "
         "Without this, vLLM samples those, and half as many kernels are compiled.",
     )
     group.add_argument(

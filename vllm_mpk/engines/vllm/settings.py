@@ -94,8 +94,8 @@ def engine_args(
         max_burst: The most tokens that one launch decodes for a request; 1 turns bursts off.
         pack_weights: Decode from a lossless 12-bit copy of the bfloat16 weights, which takes three
             quarters as much memory again.
-        penalties: Sample penalties, logit_bias and min_tokens in the kernel. Without this, vLLM
-            samples those, and half as many kernels are compiled.
+        penalties: Sample penalties, logit_bias and min_tokens in the kernel, and give logprobs in
+            bursts. Without this, vLLM samples those, and half as many kernels are compiled.
         prefill: Run the steps with prompt tokens in the kernel too, if their tokens fit.
         lora: With `enable_lora`, decode the steps that have adapters too. That doubles the kernels
             and their workspace.
