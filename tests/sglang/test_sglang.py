@@ -1,120 +1,25 @@
 """Real SGLang servers with the plugin, against transformers."""
 
+import re
 import sys
-from contextlib import contextmanager
-from importlib.util import find_spec
 
 import forking
 import pytest
 import torch
 from engines import ON_GPU, counting, prompts, save
-from models import error_ratio, make_model, make_other, rms
-from servers import PLAIN, VLLM_MPK, path_with, run, serving, status, switch
+from models import make_model, make_other, rms
+from prometheus_client.parser import text_string_to_metric_families
+from servers import VLLM_MPK, run, status
+from sglang_servers import ADMIN, MARKS, MPK, assert_greedy, generate, matching, refusal, serve
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang")]
+from vllm_mpk._C import MAX_ROWS
 
-SGLANG = [sys.executable, "-m", "sglang.launch_server"]
-SMALL = "--max-total-tokens 4096 --max-running-requests 40 --context-length 1024 --sleep-on-idle"
-if ON_GPU:
-    SMALL += " --dtype bfloat16 --mem-fraction-static 0.95 --disable-prefill-cuda-graph"
-else:
-    SMALL += " --dtype float32 --device cpu --attention-backend torch_native"
-MPK = "--executor mpk"
-ADMIN = {"Authorization": "Bearer admin"}
-PAGING_PLUGIN = """
-import torch
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-
-def require_whole_pages(runner, batch, *args, **kwargs):
-    for request, length in zip(batch.req_pool_indices, batch.seq_lens):
-        slots = runner.req_to_token_pool.req_to_token[request, :length].cpu()
-        offsets = torch.arange(len(slots)) % runner.page_size
-        pages = slots[torch.arange(len(slots)) - offsets] // runner.page_size
-        assert (slots == pages * runner.page_size + offsets).all(), "a page is scattered"
-
-def register():
-    target = "sglang.srt.model_executor.model_runner.ModelRunner.forward"
-    HookRegistry.register(target, require_whole_pages, HookType.BEFORE)
-"""
-WRONG_PLUGIN = """
-def register():
-    from dataclasses import replace
-    from vllm_mpk.ops import attention
-
-    attend = attention.attend
-    attention.attend = lambda *x: attend(*x[:4], replace(x[4], scale=-x[4].scale))
-"""
+pytestmark = MARKS
+KEY = {"X-MPK-Admin-Key": "ours"}
 
 
-def install_plugin(folder, source):
-    (folder / "other.py").write_text(source)
-    (info := folder / "other-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: other\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[sglang.srt.plugins]\nother = other:register\n")
-
-
-def prepare(model, folder, flags):
-    """Returns the command and its variables."""
-    command = [*SGLANG, "--model-path", save(model, folder / "model"), *f"{SMALL} {flags}".split()]
-    if not ON_GPU:
-        # Without a GPU, SGLang imports this kernel from vLLM, and then never calls it.
-        (package := folder / "vllm").mkdir(exist_ok=True)
-        (package / "_custom_ops.py").write_text("rotary_embedding = None\n")
-    # Otherwise /health decodes a token, which would be counted.
-    quiet = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
-    return command, {"PYTHONPATH": path_with(folder), **quiet}
-
-
-@contextmanager
-def serve(model, folder, flags=MPK, **more):
-    command, variables = prepare(model, folder, flags)
-    with serving(command, **variables, **more) as client:
-        client.headers["Authorization"] = "Bearer secret"
-        yield client
-
-
-def refusal(model, folder, flags):
-    command, variables = prepare(model, folder, flags)
-    env = {**PLAIN, **variables}
-    done = run([*command, "--host", "127.0.0.1"], env=env, start_new_session=True)
-    assert done.returncode
-    return done.stderr
-
-
-def generate(server, token_lists, tokens, **options):
-    sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
-    request = {"input_ids": token_lists, "sampling_params": sampling, **options}
-    return server.post("/generate", json=request).raise_for_status().json()
-
-
-def matching(server, model, token_lists, tokens=4):
-    """Requires every step's log-probabilities to match. Returns what the steps counted as."""
-
-    def decode(token_lists, tokens):
-        vocabulary = list(range(model.config.vocab_size))
-        options = {"return_logprob": True, "token_ids_logprob": vocabulary}
-        replies = generate(server, token_lists, tokens, **options)
-        steps = [x for reply in replies for x in reply["meta_info"]["output_token_ids_logprobs"]]
-        return replies, torch.tensor([[entry[0] for entry in step] for step in steps])
-
-    with counting(status, server) as counts:
-        replies, ours = decode(token_lists, tokens)
-    prefixes = [
-        prompt + reply["output_ids"][:end]
-        for prompt, reply in zip(token_lists, replies, strict=True)
-        for end in range(tokens)
-    ]
-    exact = torch.stack([model(torch.tensor([x])).logits[0, -1] for x in prefixes])
-    stock = None
-    if ON_GPU:  # one token from a prompt is a prefill, so stock makes it, from its own KV
-        server.post("/flush_cache?timeout=30", headers=ADMIN).raise_for_status()
-        stock = centred(decode(prefixes, 1)[1])
-    assert error_ratio(centred(ours), centred(exact), stock) <= 1
-    return counts
-
-
-def centred(logits):
-    return logits - logits.mean(-1, keepdim=True)
+def switch(server, enabled, headers=KEY, **more):
+    return server.post("/v1/mpk/enable", json={"enabled": enabled, **more}, headers=headers)
 
 
 @pytest.fixture(scope="class")
@@ -124,8 +29,11 @@ def model():
 
 @pytest.fixture(scope="class")
 def server(model, tmp_path_factory):
-    flags = f"{MPK} --api-key secret --admin-api-key admin --enable-return-hidden-states"
+    flags = f"{MPK} --mpk-wide --api-key secret --admin-api-key admin --enable-return-hidden-states"
+    flags += " --mpk-admin-key ours --mpk-start-disabled --mpk-max-burst 4 --enable-metrics"
     with serve(model, tmp_path_factory.mktemp("sglang"), flags, **{forking.VARIABLE: ""}) as client:
+        assert not status(client)["enabled"]
+        switch(client, True).raise_for_status()
         yield client
 
 
@@ -134,6 +42,31 @@ class TestOneServer:
         found = status(server)
         assert found["backend"] == ("cuda" if ON_GPU else "reference")
         assert 0 <= found["program"]["self_check"]["logits"] < 0.05
+
+    def test_the_command_shows_the_status(self, server):
+        generate(server, prompts(5), 6)
+        url = str(server.base_url)
+        text = run([*VLLM_MPK, "status", "--url", url, "--api-key", "secret"]).stdout
+        for row in (
+            r"Versions .* sglang 1\.",
+            "Settings +--mpk-max-burst 4 --mpk-force .*--mpk-start-disabled",
+            "Time by path +megakernel: ",
+        ):
+            assert re.search(row, text), text
+
+    def test_metrics_join_sglangs_own_and_agree_with_the_status(self, server):
+        generate(server, prompts(5), 6)
+        page = server.get("/metrics", headers={"Accept-Encoding": "gzip"}).raise_for_status().text
+        samples = [x for family in text_string_to_metric_families(page) for x in family.samples]
+        values = {(x.name, x.labels.get("path") or x.labels.get("reason")): x for x in samples}
+        found, tokens = status(server), values["vllm:mpk_tokens_total", None]
+        theirs = values["sglang:max_total_num_tokens", None]
+        assert tokens.value == found["tokens"] > 0
+        assert tokens.labels["model_name"] == theirs.labels["model_name"]
+        assert values["vllm:mpk_burst_length_sum", None].value >= 4
+        assert values["vllm:mpk_stock_steps_total", "prefill"].value > 0
+        steps = values["vllm:mpk_step_seconds_count", "megakernel"]
+        assert steps.value == found["launches"]
 
     @pytest.mark.parametrize("lengths", [[5], [1, 70, 500], [9] * 20], ids=len)
     def test_decode_steps_match_and_are_counted(self, server, model, lengths):
@@ -157,13 +90,15 @@ class TestOneServer:
             generate(server, prompts(7), 4)
         assert counts.keys() == {"tokens"}
 
-    def test_the_routes_need_the_key_and_a_plain_body(self, server):
+    def test_the_routes_need_the_keys_and_a_plain_body(self, server):
         assert server.get("/v1/mpk/status", headers={"Authorization": ""}).status_code == 401
+        assert switch(server, False, headers={}).status_code == 403
+        assert "ours" not in re.findall(r"\w+", server.get("/server_info").text)
         assert switch(server, "no").status_code == 400
 
     def test_a_conditional_flip_yields_to_a_roll_back(self, server):
         def flip_if(enabled, count):
-            return server.post("/v1/mpk/enable", json={"enabled": enabled, "if_flips": [count]})
+            return switch(server, enabled, if_flips=[count])
 
         seen = status(server)["flips"]
         borrowed = flip_if(False, seen).raise_for_status().json()
@@ -173,9 +108,8 @@ class TestOneServer:
         switch(server, True).raise_for_status()
 
     def test_a_foreign_page_cannot_flip_the_switch_by_any_route(self, server):
-        page = {"Origin": "https://foreign.example"}
         assert (
-            server.post("/v1/mpk/enable", json={"enabled": False}, headers=page).status_code == 403
+            switch(server, False, {"Origin": "https://foreign.example", **KEY}).status_code == 403
         )
         change = {"server_args": {"mpk_enabled": 0}}
         assert server.post("/set_internal_state", json=change, headers=ADMIN).json() == [False]
@@ -185,10 +119,13 @@ class TestOneServer:
         change = {"server_args": {"max_running_requests_cap": 40}}
         assert server.post("/set_internal_state", json=change, headers=ADMIN).json() == [True]
 
-    def test_a_large_batch_runs_on_stock(self, server):
+    def test_wide_steps_match_and_burst(self, server, model):
+        token_lists = prompts(*[3] * (MAX_ROWS + 5), seed=2)
+        assert matching(server, model, token_lists, 2).keys() == {"tokens"}
         with counting(status, server) as counts:
-            generate(server, prompts(*[3] * 33), 8)
-        assert counts["batch_size"] >= 33
+            replies = generate(server, token_lists, 5)
+        assert_greedy(model, token_lists, replies)
+        assert counts.keys() == {"tokens"}
 
     def test_hidden_states_come_from_the_megakernel(self, server, model):
         (prompt,) = prompts(5)
@@ -200,7 +137,8 @@ class TestOneServer:
         assert (rms(ours - exact[0, -2:]) < (0.05 if ON_GPU else 1e-4) * rms(ours)).all()
 
     def test_ab_runs_unchanged(self, server, tmp_path):
-        flags = "--api-key secret --concurrency 2 --rounds 4 --input-len 8 --output-len 6 --out ab"
+        flags = "--concurrency 2 --rounds 4 --input-len 8 --output-len 6 --out ab"
+        flags += " --api-key secret --admin-key ours"
         with counting(status, server) as counts:
             url = str(server.base_url)
             done = run([*VLLM_MPK, "ab", "--url", url, *flags.split()], cwd=tmp_path)
@@ -229,21 +167,26 @@ FAMILIES = {  # with the settings that SGLang's classes need to compute what tra
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_matches_beside_prompts_in_larger_pages(name, tmp_path):
-    install_plugin(tmp_path, PAGING_PLUGIN)  # FlashAttention reads only a page's first slot
-    flags = "--disable-hybrid-swa-memory --page-size 16 --enable-mixed-chunk"
+    flags = "--disable-hybrid-swa-memory --page-size 16 --enable-mixed-chunk --mpk-max-burst 6"
+    flags += " --disable-overlap-schedule" * (name == "llama")
     model, flags = FAMILIES[name](), f"{MPK} {flags} --chunked-prefill-size 32"
-    with serve(model, tmp_path, flags) as server:
+    with serve(model, tmp_path, flags, ["whole_pages"]) as server:
         assert matching(server, model, prompts(3, 90), 8).keys() == {"tokens"}
         with counting(status, server) as counts:  # SGLang mixes no step with log-probabilities
-            generate(server, prompts(3, 90, seed=1), 8)
+            replies = generate(server, prompts(11, 90, seed=1), 14)  # Bursts cross pages.
+        assert_greedy(model, prompts(11, 90, seed=1), replies)
+        assert max(map(int, status(server)["bursts"])) > 1
     assert counts.keys() == {"tokens", "mixed"}
 
 
-def test_it_starts_with_a_float32_rope_table_as_on_a_gpu(tmp_path):
-    flags = f"{MPK} --dtype bfloat16 --tokenizer-worker-num 2 --skip-server-warmup"
+def test_it_starts_with_a_float32_rope_table_and_leaves_a_large_batch_to_stock(tmp_path):
+    flags = f"{MPK} --no-mpk-wide --dtype bfloat16 --tokenizer-worker-num 2 --skip-server-warmup"
     with serve(make_model("qwen2"), tmp_path, flags, SGLANG_ROPE_CACHE_FP32="1") as server:
         generate(server, prompts(5), 3)
         assert all(status(server)["tokens"] for _ in range(8))
+        rows = status(server)["program"]["max_tokens"] + 1
+        generate(server, prompts(*[3] * rows), 8)
+        assert status(server)["fallbacks"]["batch_size"] >= rows
 
 
 def test_an_unsupported_flag_stops_start_up_by_name(tmp_path):
@@ -253,8 +196,8 @@ def test_an_unsupported_flag_stops_start_up_by_name(tmp_path):
 
 
 def test_with_the_fallback_a_wrong_kernel_is_declined_and_stock_serves(tmp_path):
-    install_plugin(tmp_path, WRONG_PLUGIN)
-    with serve(model := make_model(), tmp_path, f"{MPK} --mpk-fallback") as server:
+    flags = f"{MPK} --mpk-fallback"
+    with serve(model := make_model(), tmp_path, flags, ["wrong_attention"]) as server:
         assert "the start-up check failed" in status(server)["declined"]
         assert switch(server, True).status_code == 409
         assert switch(server, False).json()["enabled"] is False
@@ -277,7 +220,22 @@ def test_only_the_flag_makes_the_plugin_act():
     assert "--mpk-fallback needs --executor mpk" in parsed("--mpk-fallback").stderr
 
 
+def posing_as(release):
+    return f"from vllm_mpk.engines.sglang import releases; releases.version = lambda _: {release!r}"
+
+
 def test_an_untested_release_is_refused_by_name():
-    prelude = "from vllm_mpk.engines.sglang import plugin; plugin.TESTED = ('0.9',)"
-    assert "is untested (tested: 0.9)" in parsed(MPK, prelude).stderr
-    assert parsed(f"{MPK} --mpk-fallback", prelude).stdout == "False False\n"
+    assert "SGLang 1.1.0 is untested (use 1.0.1, or" in parsed(MPK, posing_as("1.1.0")).stderr
+    assert parsed(f"{MPK} --mpk-fallback", posing_as("1.0.2.dev1")).stdout == "False False\n"
+
+
+def test_a_patch_release_is_taken_only_with_all_its_hooks(monkeypatch):
+    from sglang.srt.managers.scheduler import Scheduler
+
+    from vllm_mpk.engines.sglang import releases
+
+    monkeypatch.setattr(releases, "version", lambda _: "1.0.7.post1")
+    assert not [*releases.refusal_causes()]
+    monkeypatch.setattr(Scheduler, "process_batch_result", lambda self, step: None)
+    (cause,) = releases.refusal_causes()
+    assert cause.endswith("differs from 1.0.1: its Scheduler.process_batch_result takes (step)")

@@ -4,6 +4,8 @@ import argparse
 from typing import Any
 
 from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.serving import admin_key
+from vllm_mpk.serving.settings import ServingSettings
 
 
 def add_group(
@@ -23,6 +25,37 @@ def add_group(
         action=argparse.BooleanOptionalAction,
         help="If the megakernel cannot run this model or configuration, say why and serve on "
         f"stock {engine} rather than stop.",
+    )
+    group.add_argument(
+        "--mpk-force",
+        action=argparse.BooleanOptionalAction,
+        help="Take the megakernel for every step that it can run. By default a step goes to "
+        "whichever path was timed as faster for its batch and context.",
+    )
+    group.add_argument(
+        "--mpk-max-burst",
+        type=int,
+        metavar="K",
+        help="The most tokens that one launch decodes for a request; 1 turns bursts off. With "
+        "speculation it counts rounds. By default a burst is just long enough to hide "
+        f"{engine}'s host loop.",
+    )
+    group.add_argument(
+        "--mpk-wide",
+        action=argparse.BooleanOptionalAction,
+        help="Take steps of up to 128 tokens, and not only of 32, with further kernels. "
+        f"It is {'on' if ServingSettings.wide else 'off'} by default.",
+    )
+    group.add_argument(
+        "--mpk-start-disabled",
+        action=argparse.BooleanOptionalAction,
+        help="Compile and check the megakernel, but serve on stock until `vllm-mpk switch on`.",
+    )
+    group.add_argument(
+        "--mpk-admin-key",
+        metavar="KEY",
+        help="Let only clients that also have this key flip the switch. The default is "
+        f"${admin_key.VARIABLE}, which keeps it out of the list of processes.",
     )
     return group
 

@@ -15,6 +15,7 @@ from vllm_mpk.runtime.cache import cache_folder, write_atomically, write_unless_
 FORMAT = 1
 BUDGET_SECONDS = 15
 WIDE_BUDGET_SECONDS = 25
+WARM_UP_STEPS, TIMED_STEPS = 2, 5  # Each path takes these at each shape.
 # Both paths pad a batch to these sizes. The most telling come first, in case time runs out.
 BATCH_SIZES = (8, 16, 4, 24, 2, _C.MAX_ROWS)
 # These count tokens. A wide GEMM's time rises at each multiple of 32, and stock's at each of 8.

@@ -150,6 +150,11 @@ class Supervisor:
         if sizes:
             self._program["copied_bytes"] = dict(sizes)
 
+    def note_speculation(self, method: str, drafts: int, verification_only: str) -> None:
+        """Takes the place of `compile_rounds`, in an engine that never gets whole rounds."""
+        speculation = {"method": method, "drafts": drafts, "verification_only": verification_only}
+        self._program["speculation"] = {**speculation, "round": None}
+
     @property
     def decoders(self) -> list[Decoder]:
         own = [x for x in (self.decoder, self.rounds, self.prefill) if x]

@@ -6,6 +6,8 @@ import torch
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import TopK
 
+from vllm_mpk.engines.fp8_layers import is_plain
+from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.specs import MoESpec
 from vllm_mpk.ops.experts import choose_experts, run_experts
 
@@ -31,6 +33,8 @@ def _choose(name: str, router: Any, x: torch.Tensor, logits: torch.Tensor) -> Ch
 
 
 def _mix(name: str, layer: Any, x: torch.Tensor, choices: Choices) -> torch.Tensor:
+    if not is_plain(layer, "w13_weight"):
+        raise UnsupportedError(f"{name} has quantized experts, which are not supported in SGLang")
     config, backend = layer.moe_runner_config, layer.runner_backend.value
     swiglu = config.gemm1_alpha, config.gemm1_beta, config.gemm1_clamp_limit, config.swiglu_limit
     spec = MoESpec(

@@ -1,59 +1,100 @@
-"""Where the plugin joins SGLang's scheduler and its HTTP server."""
+"""Where the plugin joins SGLang's scheduler. Each hook takes the method that it wraps first."""
 
 import logging
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from sglang.srt.managers.io_struct import SetInternalStateReq, SetInternalStateReqOutput
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.managers.io_struct import SetInternalStateReqOutput
 
 from vllm_mpk.engines.sglang import support
 from vllm_mpk.engines.sglang.paths import PathSelector
+from vllm_mpk.engines.sglang.start_up import checked_launcher
+from vllm_mpk.engines.sglang.trace import trace_model
+from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.decoder import naming_faults
 from vllm_mpk.serving import flags
-from vllm_mpk.serving.http import Flip, Status, make_router
+from vllm_mpk.serving.settings import ServingSettings
 from vllm_mpk.serving.supervisor import Supervisor
 
-_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
-_FRONT_END = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
-_SWITCH, _IF_FLIPS = "mpk_enabled", "mpk_if_flips"
+# The status and the switch travel as SGLang's internal state, and so arrive between steps.
+SWITCH, IF_FLIPS = "mpk_enabled", "mpk_if_flips"
 
 logger = logging.getLogger("sglang.mpk")
 
 
-def register_hooks(fallback: bool) -> None:
-    """The status and the switch travel as SGLang's internal state, and so arrive between steps."""
-    for target, hook in {
-        f"{_SCHEDULER}.init_tp_model_worker": partial(_load_and_compile, fallback),
-        f"{_SCHEDULER}.init_model_worker": _start_and_take_over,
-        f"{_SCHEDULER}.run_event_loop": _run_naming_faults,
-        f"{_SCHEDULER}.get_internal_state": _add_status,
-        f"{_SCHEDULER}.set_internal_state": _set_switch,
-        f"{_FRONT_END}.__init__": _add_routes,
-        f"{_FRONT_END}.set_internal_state": _set_state_but_not_switch,
-    }.items():
-        HookRegistry.register(target, hook, HookType.AROUND)
+def of_scheduler(settings: ServingSettings) -> dict[str, Callable[..., Any]]:
+    hooks: dict[str, Callable[..., Any]] = {
+        "init_tp_model_worker": partial(_judge_and_load, settings),
+        "init_memory_pools": partial(_compile_and_size_pools, settings),
+        "__init__": partial(_start_and_take_over, settings),
+        "run_event_loop": _run_naming_faults,
+        "run_batch": _run_on_its_path,
+        "process_batch_result": _process_and_count,
+        "process_input_requests": _follow_weights,
+        "get_internal_state": _add_status,
+        "set_internal_state": _set_switch,
+    }
+    return {f"sglang.srt.managers.scheduler.Scheduler.{name}": x for name, x in hooks.items()}
 
 
-def _load_and_compile(fallback: bool, load: Callable[[Any], None], scheduler: Any) -> None:
-    refusal = None if fallback else partial(flags.refusal, engine="SGLang")
-    supervisor = Supervisor("SGLang", logger, refusal)
+# Start-up, in the order in which SGLang calls it.
+
+
+def _judge_and_load(settings: ServingSettings, load: Callable[[Any], None], scheduler: Any) -> None:
+    refusal = None if settings.fallback else partial(flags.refusal, engine="SGLang")
+    supervisor = Supervisor("SGLang", logger, refusal, enabled=not settings.start_disabled)
     with supervisor.declining():
-        support.require_supported_arguments()
+        if cause := next(support.argument_causes(), None):
+            raise UnsupportedError(cause)
+    scheduler.mpk_supervisor = supervisor
     load(scheduler)
-    scheduler.mpk = PathSelector(scheduler.tp_worker.model_runner, supervisor)
 
 
-def _start_and_take_over(start: Callable[[Any], None], scheduler: Any) -> None:
-    start(scheduler)
-    scheduler.mpk.begin()
+def _compile_and_size_pools(
+    settings: ServingSettings, size_pools: Callable[[Any], None], scheduler: Any
+) -> None:
+    supervisor = scheduler.mpk_supervisor
+    supervisor.compile(partial(trace_model, scheduler.tp_worker.model_runner, settings))
+    if supervisor.decoder and (speculation := support.speculation()):
+        supervisor.note_speculation(**speculation)
+    size_pools(scheduler)
+
+
+def _start_and_take_over(
+    settings: ServingSettings, start: Callable[..., None], scheduler: Any, *args: Any, **kwargs: Any
+) -> None:
+    start(scheduler, *args, **kwargs)
+    supervisor = scheduler.mpk_supervisor
+    launcher = checked_launcher(scheduler.tp_worker.model_runner, supervisor, settings)
+    scheduler.mpk = PathSelector(scheduler, supervisor, launcher, settings)
+
+
+# Serving.
 
 
 def _run_naming_faults(run: Callable[[Any], None], scheduler: Any) -> None:
-    with naming_faults(scheduler.mpk.supervisor.decoder):
+    with naming_faults(scheduler.mpk_supervisor.decoder):
         run(scheduler)
+
+
+def _run_on_its_path(
+    run: Callable[..., Any], scheduler: Any, batch: Any, *args: Any, **kwargs: Any
+) -> Any:
+    return scheduler.mpk.run(batch, partial(run, scheduler, batch, *args, **kwargs))
+
+
+def _process_and_count(
+    process: Callable[..., None], scheduler: Any, batch: Any, result: Any
+) -> None:
+    scheduler.mpk.process(batch, result, partial(process, scheduler, batch, result))
+
+
+def _follow_weights(process: Callable[..., None], scheduler: Any, messages: list[Any]) -> None:
+    """SGLang has many ways to update weights, and each arrives as a message."""
+    process(scheduler, messages)
+    if messages:
+        scheduler.mpk.withdraw_if_weights_moved()
 
 
 def _add_status(get_state: Callable[..., Any], scheduler: Any, request: Any) -> Any:
@@ -63,35 +104,10 @@ def _add_status(get_state: Callable[..., Any], scheduler: Any, request: Any) -> 
 
 
 def _set_switch(set_state: Callable[..., Any], scheduler: Any, request: Any) -> Any:
-    supervisor, change = scheduler.mpk.supervisor, request.server_args
-    if _SWITCH not in change:
+    supervisor, change = scheduler.mpk_supervisor, request.server_args
+    if SWITCH not in change:
         return set_state(scheduler, request)
-    enabled = bool(change[_SWITCH])
+    enabled = bool(change[SWITCH])
     if enabled and supervisor.declined:  # An exception would stop the scheduler.
         return SetInternalStateReqOutput(updated=False)
-    return SetInternalStateReqOutput(updated=supervisor.enable(enabled, change.get(_IF_FLIPS)))
-
-
-async def _set_state_but_not_switch(
-    set_state: Callable[..., Any], front_end: Any, request: Any
-) -> list[bool]:
-    """SGLang's own route would bypass the check of the origin, and the log."""
-    return [False] if _SWITCH in request.server_args else await set_state(front_end, request)
-
-
-def _add_routes(init: Callable[..., None], front_end: Any, *args: Any, **kwargs: Any) -> None:
-    init(front_end, *args, **kwargs)
-    if server := sys.modules.get("sglang.srt.entrypoints.http_server"):
-        server.app.include_router(make_router(partial(_statuses, front_end), logger))
-
-
-async def _statuses(front_end: Any, flip: Flip | None) -> list[Status]:
-    if flip is None:
-        states = await front_end.get_internal_state()
-        return [{"engine": index, **state["mpk"]} for index, state in enumerate(states)]
-    enabled, if_flips = flip.arguments(0)  # Data parallelism is declined, so one engine decides.
-    request = SetInternalStateReq(server_args={_SWITCH: int(enabled), _IF_FLIPS: if_flips})
-    front_end.auto_create_handle_loop()
-    replies = await front_end.set_internal_state_communicator(request)
-    statuses = zip(await _statuses(front_end, None), replies, strict=True)
-    return [{**status, "accepted": reply.updated} for status, reply in statuses]
+    return SetInternalStateReqOutput(updated=supervisor.enable(enabled, change.get(IF_FLIPS)))

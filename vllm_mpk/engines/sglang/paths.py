@@ -1,79 +1,157 @@
-"""Puts the megakernel in the place of the model runner's forward pass, for decode steps."""
+"""Sends each step of SGLang's scheduler down its path, and counts what it makes."""
 
-from functools import partial
-from typing import Any
+import importlib.metadata
+import random
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 import torch
-from sglang.srt.layers.logits_processor import LogitsProcessorOutput
-from sglang.srt.model_executor.model_runner import ModelRunnerOutput
+from sglang.srt.runtime_context import get_schedule
 
-from vllm_mpk.engines.sglang import support
-from vllm_mpk.engines.sglang.memory import layer_caches, stage
-from vllm_mpk.engines.sglang.synthetic_steps import decode_on_stock
-from vllm_mpk.engines.sglang.trace import trace_model
-from vllm_mpk.runtime.executor import StepInputs
-from vllm_mpk.serving.path_choice import Batch, stock_reason
+from vllm_mpk.engines.sglang import bursts, samplable
+from vllm_mpk.engines.sglang.launcher import Launch, Launcher
+from vllm_mpk.engines.sglang.quantized import WeightAddresses
+from vllm_mpk.serving.path_choice import Batch, burst_on_one_path, stock_reason
+from vllm_mpk.serving.settings import ServingSettings
 from vllm_mpk.serving.supervisor import Supervisor
 
 
+class Step(NamedTuple):
+    """It travels with the step's result."""
+
+    on_arrival: Callable[[], None]
+    stock_reason: str | None = None
+    sampler_reason: str | None = None  # It says why SGLang samples the megakernel's logits.
+    burst: torch.Tensor | None = None
+
+
 class PathSelector:
-    """SGLang still prepares the batch, and samples. Its graphs stay captured for other steps."""
-
-    def __init__(self, runner: Any, supervisor: Supervisor) -> None:
-        """The runner has loaded its model, and has yet to size its KV pool."""
-        self._runner, self.supervisor = runner, supervisor
+    def __init__(
+        self,
+        scheduler: Any,
+        supervisor: Supervisor,
+        launcher: Launcher | None,
+        settings: ServingSettings,
+    ) -> None:
+        """Without a launcher, every step runs on stock and is counted."""
+        runner = scheduler.tp_worker.model_runner
+        self._scheduler, self._supervisor, self._launcher = scheduler, supervisor, launcher
         self._device = torch.device(runner.device, runner.gpu_id)
-        self._stock_forward = runner._forward_raw
+        versions = {x: importlib.metadata.version(x) for x in ("vllm-mpk", "torch", "sglang")}
+        self._set_up = {"versions": versions, "settings": asdict(settings)}
         self._tokens = self._launches = 0
-        supervisor.compile(partial(trace_model, runner))
-
-    def begin(self) -> None:
-        """Call this once the KV pool has its final size. Steps are counted even if it declines."""
-        runner, supervisor = self._runner, self.supervisor
-        if decoder := supervisor.decoder:
-            self._request_slots = runner.req_to_token_pool.req_to_token
-            self._inputs = StepInputs.empty(self._request_slots.shape[1], decoder.graph.device)
-            with supervisor.declining():
-                support.require_plain_pool(runner)
-                caches = layer_caches(runner, decoder.graph)
-                decoder.bind(caches, self._inputs)
-        if supervisor.decoder:
-            supervisor.check(caches, self._inputs, partial(decode_on_stock, runner, self._inputs))
-        torch.get_device_module(self._device).synchronize()  # Steps will use another stream.
-        runner._forward_raw = self._forward
+        self._bursts: Counter[int] = Counter()
+        if launcher:
+            overlapped = get_schedule().launches_before_result
+            self._length = bursts.BurstLength(launcher.decoder, settings.max_burst, overlapped)
+            self._server_samples = samplable.server_samples(runner)
+            self._seeds = random.Random(scheduler.random_seed)
+            self._weights = WeightAddresses(runner.model)
 
     def status(self) -> dict[str, Any]:
-        return self.supervisor.status(self._device, tokens=self._tokens, launches=self._launches)
+        counts = {"tokens": self._tokens, "launches": self._launches, "bursts": dict(self._bursts)}
+        return self._supervisor.status(self._device, **counts) | self._set_up
 
-    def _forward(self, batch: Any, received: Any) -> Any:
-        decoder, decode_rows = self.supervisor.decoder, _decode_rows(batch)
-        shape = Batch(batch.batch_size, decode_rows, tokens=len(batch.input_ids))
-        reason = stock_reason(shape, self.supervisor.timings) or _other_fallback(batch)
-        if reason or not (decoder and self.supervisor.enabled):
-            self.supervisor.count_stock_step(reason, decode_rows)
-            return self._stock_forward(batch, received)
-        longest = stage(self._inputs, batch, self._request_slots)
-        # From here on the scheduler may overwrite the batch, and so overlap with the kernel.
-        self._runner.shared_read_done_event = torch.get_device_module(self._device).Event()
-        self._runner.shared_read_done_event.record()
-        logits, hidden, *_ = decoder.step(decode_rows, longest)
-        self._tokens += decode_rows
+    def withdraw_if_weights_moved(self) -> None:
+        if not self._supervisor.declined and (name := self._weights.first_moved()):
+            self._supervisor.withdraw(f"an update of the weights has moved {name}")
+
+    def run(self, batch: Any, run_batch: Callable[[], Any]) -> Any:
+        """`run_batch` launches the step that SGLang has scheduled, and returns its result."""
+        supervisor, launcher, started = self._supervisor, self._launcher, time.perf_counter()
+        is_decode = batch.forward_mode.is_decode()
+        decoding = len(batch.reqs if is_decode else batch.decoding_reqs or ())
+        if not launcher:
+            supervisor.count_stock_step(None, decoding)
+            return run_batch()
+        if is_decode:
+            shape = _shape_of(batch, launcher.queries)
+            reason = self._stock_reason(batch, shape, launcher)
+        else:
+            reason = "mixed" if decoding else "prefill"
+        if reason or not supervisor.enabled:
+            reason, result = supervisor.count_stock_step(reason, decoding), run_batch()
+            on_arrival = supervisor.clock.launched("stock" if is_decode else "prefill", started)
+            result.mpk = Step(on_arrival, stock_reason=reason)
+        else:
+            sampler_reason = self._sampler_reason(batch, launcher)
+            burst = 0 if sampler_reason else self._burst_length(batch, shape)
+            result, tokens = self._launch(batch, shape, burst, launcher, run_batch)
+            on_arrival = supervisor.clock.launched("megakernel", started)
+            result.mpk = Step(on_arrival, sampler_reason=sampler_reason, burst=tokens)
+        self._length.note_launch(is_burst=result.mpk.burst is not None)
+        return result
+
+    def process(self, batch: Any, result: Any, process_result: Callable[[], None]) -> None:
+        """`process_result` hands the result's own tokens to the requests."""
+        if not self._launcher:
+            return process_result()
+        step: Step = result.mpk
+        # Without overlap there is no event, and no other step to wait for.
+        (result.copy_done or torch.get_device_module(self._device)).synchronize()
+        step.on_arrival()
+        earlier = _tokens_made(batch)
+        if step.burst is not None:
+            self._length.note_arrival()
+            bursts.process_all_but_last(self._scheduler, batch, result, step.burst)
+        process_result()
+        if step.stock_reason:
+            self._supervisor.count_accepted(step.stock_reason, None, result.num_correct_drafts)
+            return
+        self._tokens += (made := _tokens_made(batch) - earlier)
+        if step.sampler_reason:
+            self._supervisor.count_engine_sampled(step.sampler_reason, made)
+
+    def _stock_reason(self, batch: Any, shape: Batch, launcher: Launcher) -> str | None:
+        if any(request.beam_group is not None for request in batch.reqs):
+            return "beam_search"
+        return stock_reason(shape, self._supervisor.timings, launcher.max_rows)
+
+    def _sampler_reason(self, batch: Any, launcher: Launcher) -> str | None:
+        if launcher.queries > 1:
+            return "speculation"
+        if self._server_samples:
+            return "server"
+        return next(filter(None, map(samplable.sampler_reason, batch.reqs)), None)
+
+    def _burst_length(self, batch: Any, shape: Batch) -> int:
+        wanted = burst_on_one_path(shape, self._supervisor.timings, self._length.wanted())
+        return bursts.burst_that_fits(batch, wanted)
+
+    def _launch(
+        self, batch: Any, shape: Batch, burst: int, launcher: Launcher, run_batch: Callable[[], Any]
+    ) -> tuple[Any, torch.Tensor | None]:
+        """With a `burst` of 0 the kernel ends at the logits. Returns the result, and any tokens."""
+        if burst > 1:
+            bursts.allocate(batch, burst - 1)
+        launch = Launch(shape.longest, max(x.kv.kv_allocated_len for x in batch.reqs))
+        if burst:
+            launch.samplings = [samplable.sampling_of(x, burst, self._seeds) for x in batch.reqs]
+            self._bursts[burst] += 1
+        with launcher.in_place_of_stock(launch):
+            result = run_batch()
+        if burst > 1:
+            bursts.advance(batch, burst - 1)
         self._launches += 1
-        self.supervisor.count_engine_sampled("server", decode_rows)
-        output = LogitsProcessorOutput(  # These copies outlive the next step.
-            next_token_logits=logits.to(torch.float32, copy=True),
-            hidden_states=hidden.clone() if batch.capture_hidden_mode.need_capture() else None,
-        )
-        return ModelRunnerOutput(logits_output=output, can_run_graph=False)
+        return result, launch.tokens
 
 
-def _decode_rows(batch: Any) -> int:
-    if batch.forward_mode.is_mixed():
-        return batch.extend_seq_lens_cpu.count(1)
-    return batch.batch_size if batch.forward_mode.is_decode() else 0
+def _shape_of(batch: Any, queries: int) -> Batch:
+    """With drafts, SGLang commits tokens only as they arrive, so the lengths may lag by a step."""
+    uncommitted, requests = queries if queries > 1 else 0, len(batch.reqs)
+    lengths = [request.kv.kv_committed_len + uncommitted for request in batch.reqs]
+    return Batch(
+        requests=requests,
+        decoding=requests,
+        tokens=requests * queries,
+        drafts=requests * (queries - 1),
+        longest=max(lengths),
+        total_length=sum(lengths),
+    )
 
 
-def _other_fallback(batch: Any) -> str | None:
-    if not batch.forward_mode.is_decode():
-        return "mixed"  # It has a prompt with one token left.
-    return None if batch.beam is None else "beam_search"
+def _tokens_made(batch: Any) -> int:
+    return sum(len(request.output_ids) for request in batch.reqs)

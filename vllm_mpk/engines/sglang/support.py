@@ -1,20 +1,27 @@
 """What can be said from SGLang's arguments and its runner. The front end judges the model."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from sglang.srt.runtime_context import get_context
+import torch
+from sglang.srt.runtime_context import get_context, get_model
 
+from vllm_mpk import _C
 from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.ir.formats import FP8
 
 ATTENTION_BACKENDS = ("fa3", "flashinfer", "triton", "torch_native")
+QUANTIZATIONS = ("fp8", "w8a8_fp8", "compressed-tensors")  # Their layers must hold FP8 values.
+CHAIN_DRAFTERS = ("EAGLE", "EAGLE3", "STANDALONE")  # SGLang pads an n-gram's chain into a tree.
 _PARALLELISM = {
     "tp_size": "tensor parallelism",
     "pp_size": "pipeline parallelism",
     "dp_size": "data parallelism",
 }
 _FEATURES = {
-    "quantization": "quantization",
-    "speculative_algorithm": "speculative decoding",
+    "speculative_adaptive": "a varying number of drafts",
+    "enable_multi_layer_eagle": "a drafter of several layers",
+    "quantization_param_path": "a file of KV scales",
     "dllm_algorithm": "diffusion decoding",
     "enable_lora": "LoRA",
     "lora_paths": "LoRA",
@@ -37,7 +44,7 @@ _FEATURES = {
 }
 
 
-def require_supported_arguments() -> None:
+def argument_causes() -> Iterator[str]:
     given = get_context().resolved_server_args_dict()
     used = {name: feature for name, feature in _PARALLELISM.items() if given[name] > 1}
     used |= {name: feature for name, feature in _FEATURES.items() if given[name]}
@@ -45,28 +52,57 @@ def require_supported_arguments() -> None:
         used["offload_group_size"] = "weight offloading"
     if given["disaggregation_mode"] != "null":
         used["disaggregation_mode"] = "disaggregation"
-    if used:
-        name, feature = next(iter(used.items()))
-        raise UnsupportedError(f"{feature} (--{name.replace('_', '-')}) is not supported in SGLang")
+    if given["kv_cache_dtype"] == "mxfp8":
+        used["kv_cache_dtype"] = "an MXFP8 KV cache"
+    for name, feature in used.items():
+        yield f"{feature} (--{name.replace('_', '-')}) is not supported in SGLang"
+    if given["speculative_algorithm"]:
+        yield from _speculation_causes(given)
 
 
-def require_supported_runner(runner: Any) -> None:
-    config = runner.model_config
+def _speculation_causes(given: dict[str, Any]) -> Iterator[str]:
+    if (algorithm := given["speculative_algorithm"]) not in CHAIN_DRAFTERS:
+        remedy = f"use --speculative-algorithm {' or '.join(CHAIN_DRAFTERS)}"
+        yield f"speculation by {algorithm} is not supported in SGLang ({remedy})"
+    elif given["speculative_eagle_topk"] != 1:
+        yield "a tree of drafts is not supported (use --speculative-eagle-topk 1)"
+    elif not 1 < queries() <= _C.MAX_ROWS:
+        yield f"--speculative-num-draft-tokens must be from 2 to {_C.MAX_ROWS}"
+
+
+def queries() -> int:
+    """A request brings so many tokens to a decode step: its last one, and any drafts."""
+    given = get_context().resolved_server_args_dict()
+    return given["speculative_num_draft_tokens"] if given["speculative_algorithm"] else 1
+
+
+def speculation() -> dict[str, Any] | None:
+    """The result has the keys that the status has."""
+    if not (method := get_context().resolved_server_args_dict()["speculative_algorithm"]):
+        return None
+    cause = "SGLang keeps its own drafter"
+    return {"method": method.lower(), "drafts": queries() - 1, "verification_only": cause}
+
+
+def model_causes(config: Any, kv_dtype: torch.dtype) -> Iterator[str]:
+    """Takes SGLang's configuration of the model."""
     features = {
-        f"the model uses quantization ({config.quantization})": config.quantization,
-        "SGLang's transformers back end is not supported": (
-            type(runner.model).__name__.startswith("Transformers")
+        f"quantization by {config.quantization} is not supported in SGLang (use FP8)": (
+            config.quantization not in (None, *QUANTIZATIONS)
         ),
-        "the model does not decode": not runner.is_generation,
-        "multimodal input is not supported": runner.is_multimodal,
-        f"the KV cache has its own dtype or quantization ({runner.kv_cache_dtype})": (
-            runner.kv_cache_dtype != runner.dtype
+        "quantized weights that load during start-up are not supported "
+        "(drop --startup-weight-load-mode)": (
+            config.quantization and get_model().is_startup_weight_load_overlap
+        ),
+        "the model does not decode": not config.is_generation,
+        "multimodal input is not supported": config.is_multimodal,
+        f"a KV cache of {kv_dtype} is not supported (use --kv-cache-dtype auto or fp8_e4m3)": (
+            kv_dtype not in (config.dtype, FP8)
         ),
         "a KV pool of its own for sliding windows is not supported "
-        "(use --disable-hybrid-swa-memory)": runner.is_hybrid_swa,
+        "(use --disable-hybrid-swa-memory)": config.is_hybrid_swa,
     }
-    if cause := next((cause for cause, holds in features.items() if holds), None):
-        raise UnsupportedError(cause)
+    return (cause for cause, holds in features.items() if holds)
 
 
 def require_plain_pool(runner: Any) -> None:

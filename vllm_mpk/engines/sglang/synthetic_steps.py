@@ -1,4 +1,4 @@
-"""Runs made-up decode steps on stock SGLang, over slots and rows that no request holds yet."""
+"""Made-up steps, over slots and rows that no request holds yet."""
 
 from typing import Any
 
@@ -9,68 +9,95 @@ from sglang.srt.model_executor.forward_batch_info import (
     ForwardMode,
 )
 
-from vllm_mpk.engines.sglang.memory import stage
-from vllm_mpk.frontend.trace_patches import TracePatches
-from vllm_mpk.runtime.decoder import Decoder
-from vllm_mpk.runtime.executor import StepInputs
-from vllm_mpk.runtime.startup_check import CheckBatch, Results
+from vllm_mpk.engines.sglang.launcher import Launcher
 
 
-def decode_batch(
-    runner: Any, ids: torch.Tensor, pasts: torch.Tensor, requests: torch.Tensor, slots: torch.Tensor
+def step_batch(
+    runner: Any,
+    ids: torch.Tensor,
+    pasts: torch.Tensor,
+    requests: torch.Tensor,
+    slots: torch.Tensor,
 ) -> Any:
-    """Builds a batch from tensors on the host, which have an entry for each row."""
-    lengths = pasts + 1
-    return ForwardBatch(
-        forward_mode=ForwardMode.DECODE,
+    """Builds a batch from tensors on the host. `ids` and `slots` are [requests, their rows].
+
+    With several rows a request, it verifies a chain of drafts.
+    """
+    device, queries = runner.device, ids.shape[1]
+    lengths = pasts + 1 if queries == 1 else pasts
+    batch = ForwardBatch(
+        forward_mode=ForwardMode.DECODE if queries == 1 else ForwardMode.TARGET_VERIFY,
         batch_size=len(ids),
-        input_ids=ids.to(runner.device),
-        positions=pasts.to(runner.device),
-        req_pool_indices=requests.to(runner.device),
-        out_cache_loc=slots.to(runner.device),
-        seq_lens=lengths.to(runner.device),
-        orig_seq_lens=lengths.to(runner.device, torch.int32),
+        input_ids=ids.flatten().to(device),
+        positions=(pasts[:, None] + torch.arange(queries)).flatten().to(device),
+        req_pool_indices=requests.to(device),
+        out_cache_loc=slots.flatten().to(device),
+        seq_lens=lengths.to(device),
+        orig_seq_lens=lengths.to(device, torch.int32),
         seq_lens_cpu=lengths,
         seq_lens_sum=int(lengths.sum()),
-        global_num_token_non_padded_cpu=len(ids),
+        global_num_token_non_padded_cpu=ids.numel(),
         spec_algorithm=runner.spec_algorithm,
         capture_hidden_mode=CaptureHiddenMode.NULL,
     )
+    if queries > 1:
+        if not runner.spec_algorithm.is_standalone():
+            batch.capture_hidden_mode = CaptureHiddenMode.FULL
+        batch.spec_info = _chain(batch, queries)
+    return batch
 
 
-@torch.no_grad()
-def decode_on_stock(runner: Any, inputs: StepInputs, decoder: Decoder) -> Results:
-    """Returns the logits. The step is left in `inputs`, and its KV in the pool.
+def _chain(batch: Any, queries: int) -> Any:
+    """Only acceptance would read the links between the drafts."""
+    from sglang.srt.speculative.eagle_info import EagleVerifyInput
 
-    The rows share one prompt in scattered pages, each up to a page of its own. A page's slots are
-    in order, since a back end may read only its first.
-    """
-    table, size = runner.req_to_token_pool.req_to_token, runner.page_size
-    free, config = runner.max_total_num_tokens // size, runner.model_config
-    max_rows, max_past = runner.max_running_requests, config.context_len - 1
-    rows, shared = plan = CheckBatch.plan(decoder, max_rows, max_past, size, free)
-    seeded, length = torch.Generator().manual_seed(0), shared * size
-    tokens = torch.randint(config.vocab_size, (length + rows,), generator=seeded)
-    pages = 1 + torch.randperm(shared + rows, generator=seeded)  # Page 0 and row 0 are padding.
-    slots = (pages[:shared, None] * size + torch.arange(size)).flatten()
-    requests = 1 + torch.arange(rows)
-    table[1 : 1 + rows, :length] = slots.to(table)
-    # A layer stores every row's KV before any row attends, so a step can take a run of the prompt.
-    for start in range(0, length, rows):
-        run = torch.arange(start, min(start + rows, length))
-        _run(runner, decode_batch(runner, tokens[run], run, requests[: len(run)], slots[run]))
-    pasts = torch.tensor(plan.past_blocks) * size
-    batch = decode_batch(runner, tokens[length:], pasts, requests, pages[shared:] * size)
-    table[batch.req_pool_indices, batch.positions] = batch.out_cache_loc.to(table)
-    stage(inputs, batch, table)
-    logits = _run(runner, batch)
-    table[1 : 1 + rows, : length + 1] = 0
-    return {"logits": logits.to(runner.dtype)}
+    masks = [
+        torch.ones(queries, past + queries, dtype=torch.bool).tril(past).flatten()
+        for past in batch.seq_lens_cpu.tolist()
+    ]
+    return EagleVerifyInput(
+        draft_token=batch.input_ids,
+        custom_mask=torch.cat(masks).to(batch.input_ids.device),
+        positions=batch.positions,
+        retrieve_index=None,
+        retrieve_next_token=None,
+        retrieve_next_sibling=None,
+        retrieve_cum_len=None,
+        spec_steps=queries - 1,
+        topk=1,
+        draft_token_num=queries,
+        capture_hidden_mode=batch.capture_hidden_mode,
+        seq_lens_sum=batch.seq_lens_sum,
+        seq_lens_cpu=batch.seq_lens_cpu,
+    )
 
 
-def _run(runner: Any, batch: Any) -> torch.Tensor:
-    runner.runner_ids.own_plan(batch).bind(batch, runner.runner_ids)
-    with TracePatches() as patches:
-        # SGLang's CUDA graphs expect a scheduler.
-        patches.replace_attribute(runner, "decode_cuda_graph_runner", None)
-        return runner.forward(batch).logits_output.next_token_logits
+class SyntheticSteps:
+    """Page 0 and row 0 are padding. A page's slots are in order: a back end may read the first."""
+
+    def __init__(self, runner: Any, launcher: Launcher) -> None:
+        self._runner, self._launcher, self._queries = runner, launcher, launcher.queries
+        self._table = runner.req_to_token_pool.req_to_token
+        self._page_size = runner.page_size
+        self._pages = runner.max_total_num_tokens // runner.page_size
+        self._max_requests = min(runner.max_running_requests, launcher.max_rows // self._queries)
+        self._max_past = runner.model_config.context_len - self._queries
+        self._random = torch.Generator().manual_seed(0)
+
+    def release(self) -> None:
+        self._table[1 : 1 + self._max_requests] = 0
+
+    def _tokens(self, *shape: int) -> torch.Tensor:
+        return torch.randint(self._runner.model_config.vocab_size, shape, generator=self._random)
+
+    def _slots_of(self, pages: torch.Tensor) -> torch.Tensor:
+        return (pages[..., None] * self._page_size + torch.arange(self._page_size)).flatten(-2)
+
+    def _forward(self, *rows: torch.Tensor) -> Any:
+        """Takes the arguments of `step_batch`, and returns the runner's output of logits."""
+        return self._run(step_batch(self._runner, *rows))
+
+    def _run(self, batch: Any) -> Any:
+        runner = self._runner
+        runner.runner_ids.own_plan(batch).bind(batch, runner.runner_ids)
+        return runner.forward(batch).logits_output

@@ -18,20 +18,6 @@ MIDDLEWARE = "vllm_mpk.engines.vllm.api_server.middleware.MpkMiddleware"
 def add_flags(parser: argparse.ArgumentParser, has_executor: bool) -> None:
     group = add_group(parser, "vLLM", has_executor)
     group.add_argument(
-        "--mpk-force",
-        action=argparse.BooleanOptionalAction,
-        help="Take the megakernel for every step that it can run. By default a step goes to "
-        "whichever path was timed as faster for its batch and context.",
-    )
-    group.add_argument(
-        "--mpk-max-burst",
-        type=int,
-        metavar="K",
-        help="The most tokens that one launch decodes for a request; 1 turns bursts off. With "
-        "speculation it counts rounds. By default a burst is just long enough to hide vLLM's "
-        "host loop.",
-    )
-    group.add_argument(
         PACK_FLAG,
         action=argparse.BooleanOptionalAction,
         help="Decode from a lossless 12-bit copy of the bfloat16 weights. It takes three quarters "
@@ -51,27 +37,10 @@ def add_flags(parser: argparse.ArgumentParser, has_executor: bool) -> None:
         f"step's tokens fit. It is {'on' if Settings.prefill else 'off'} by default.",
     )
     group.add_argument(
-        "--mpk-wide",
-        action=argparse.BooleanOptionalAction,
-        help="Take steps of up to 128 tokens, and not only of 32, with further kernels. "
-        f"It is {'on' if Settings.wide else 'off'} by default.",
-    )
-    group.add_argument(
         "--mpk-lora",
         action=argparse.BooleanOptionalAction,
         help="With --enable-lora, decode the steps that have adapters too, which doubles the "
         f"kernels and their workspace. It is {'on' if Settings.lora else 'off'} by default.",
-    )
-    group.add_argument(
-        "--mpk-start-disabled",
-        action=argparse.BooleanOptionalAction,
-        help="Compile and check the megakernel, but serve on stock until `vllm-mpk switch on`.",
-    )
-    group.add_argument(
-        "--mpk-admin-key",
-        metavar="KEY",
-        help="Let only clients that also have this key flip the switch. The default is "
-        f"${admin_key.VARIABLE}, which keeps it out of the list of processes.",
     )
     group.add_argument(
         ITL_FLAG,

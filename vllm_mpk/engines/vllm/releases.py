@@ -4,13 +4,12 @@ Importing this module does not import vLLM.
 """
 
 import functools
-import importlib
-import inspect
-import operator
 from collections.abc import Iterator
 from importlib.metadata import version
 
 from packaging.version import Version
+
+from vllm_mpk.engines.signatures import changes_from
 
 OLDEST = (0, 26)
 FIRST_MULTIMODAL = (0, 36)  # Multimodal models are tested from this series on.
@@ -99,7 +98,8 @@ def refusal_causes() -> Iterator[str]:
     if series() < OLDEST:
         yield f"vLLM {installed()} is older than {OLDEST[0]}.{OLDEST[1]}"
     elif untested := forward_only_cause():
-        yield from (f"{untested}, and {flaw}" for flaw in _changed_hooks())
+        flaws = *_missing_step_fields(), *changes_from(_HOOKS)
+        yield from (f"{untested}, and {flaw}" for flaw in flaws)
 
 
 def has_known_steps() -> bool:
@@ -112,17 +112,3 @@ def _missing_step_fields() -> Iterator[str]:
     for name, expected in _STEP_FIELDS.items():
         present = getattr(getattr(output, name, None), "__dataclass_fields__", {})
         yield from (f"its {name} has no {field}" for field in sorted(expected - present.keys()))
-
-
-def _changed_hooks() -> Iterator[str]:
-    yield from _missing_step_fields()
-    for module, hooks in _HOOKS.items():
-        for name, expected in hooks.items():
-            try:
-                hook = operator.attrgetter(name)(importlib.import_module(module))
-            except (ImportError, AttributeError):
-                yield f"it has no {module}.{name}"
-                continue
-            parameters = [x for x in inspect.signature(hook).parameters if x != "self"]
-            if tuple(parameters[: len(expected)]) != expected:
-                yield f"its {name} takes ({', '.join(parameters)})"

@@ -1,10 +1,10 @@
 """The plugin's settings, and how they travel in vLLM's configuration. vLLM is not imported."""
 
 import math
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from vllm_mpk import _C
+from vllm_mpk.serving.settings import ServingSettings
 
 WORKER = "vllm_mpk.engines.vllm.worker.worker.MpkWorker"
 SCHEDULER = "vllm_mpk.engines.vllm.engine_core.scheduler.MpkScheduler"
@@ -14,29 +14,16 @@ _KEY = "mpk"
 
 
 @dataclass(frozen=True)
-class Settings:
-    fallback: bool = False
+class Settings(ServingSettings):
     base_scheduler: str | None = None
-    max_burst: int | None = None
-    force: bool = False
     pack_weights: bool = False
     penalties: bool = True
     prefill: bool = False
     lora: bool = False
-    wide: bool = False
-    start_disabled: bool = False
     itl_target: float | None = None
 
     def __post_init__(self) -> None:
-        for name in (x.name for x in fields(self) if x.type is bool):
-            if not isinstance(value := getattr(self, name), bool):
-                raise TypeError(f"{name} must be True or False, not {value!r}")
-        cap = self.max_burst
-        if cap is not None and (type(cap) is not int or not 1 <= cap <= _C.MAX_BURST):
-            raise ValueError(
-                f"max_burst (--mpk-max-burst) must be a whole number from 1 to {_C.MAX_BURST}, "
-                f"not {cap!r}"
-            )
+        super().__post_init__()
         ms = self.itl_target
         if ms is not None and (type(ms) not in (int, float) or not 0 < ms < math.inf):
             raise ValueError(

@@ -6,19 +6,15 @@ An endpoint plugin would need `VLLM_PLUGINS`, which also filters the operator's 
 import asyncio
 from collections.abc import Awaitable
 from functools import partial
-from http import HTTPStatus
 from typing import Any
 
-from prometheus_client import generate_latest
-from starlette.datastructures import MutableHeaders
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.logger import init_logger
 
 from vllm_mpk.engines.vllm import releases
 from vllm_mpk.serving.http import Flip, Status, make_router
 from vllm_mpk.serving.metrics import Metrics
-
-SCRAPE_SECONDS = 3  # Prometheus usually gives up after 10.
+from vllm_mpk.serving.scrape import ExtendedPage
 
 logger = init_logger("vllm.mpk")
 
@@ -34,28 +30,9 @@ class MpkMiddleware:
             digest = getattr(app.state.args, "admin_key_digest", None)
             app.include_router(make_router(partial(_statuses, app), logger, digest))
         elif scope.get("method") == "GET" and scope["path"].rstrip("/").endswith("/metrics"):
-            return await self._scrape(scope, receive, send)
+            page = ExtendedPage(self._inner, partial(_metrics, scope["app"]), logger)
+            return await page(scope, receive, send)
         await self._inner(scope, receive, send)
-
-    async def _scrape(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Appends to vLLM's page: with several API servers, its registry takes no collector."""
-        accepted = MutableHeaders(scope=scope)
-        del accepted["accept"], accepted["accept-encoding"]  # Only plain text can be appended to.
-        ours = b""
-
-        async def send_with_ours(message: Message) -> None:
-            nonlocal ours
-            if message["type"] == "http.response.start":
-                headers = MutableHeaders(scope=message)
-                is_text = headers.get("content-type", "").startswith("text/plain; version=")
-                if message["status"] == HTTPStatus.OK and is_text:
-                    ours = await _metrics(scope["app"])
-                    del headers["content-length"]
-            elif not message.get("more_body"):
-                message = {**message, "body": message.get("body", b"") + ours}
-            await send(message)
-
-        await self._inner(scope, receive, send_with_ours)
 
 
 def _allow_merging_without_parsers(state: Any) -> None:
@@ -94,12 +71,5 @@ async def _statuses(app: Any, flip: Flip | None = None) -> list[Status]:
     return [{"engine": rank, **workers[0]} for rank, workers in replies]
 
 
-async def _metrics(app: Any) -> bytes:
-    """vLLM's own metrics matter most when an engine is stuck or dead, so they never wait for it."""
-    try:
-        engines = await asyncio.wait_for(_statuses(app), SCRAPE_SECONDS)
-    except Exception as error:
-        logger.warning("The vllm:mpk_* metrics are left out of this scrape: %r", error)
-        return b""
-    model = app.state.engine_client.model_config.served_model_name
-    return generate_latest(Metrics(model, engines))
+async def _metrics(app: Any) -> Metrics:
+    return Metrics(app.state.engine_client.model_config.served_model_name, await _statuses(app))

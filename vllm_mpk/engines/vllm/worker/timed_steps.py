@@ -16,9 +16,8 @@ from vllm_mpk.engines.vllm import releases
 from vllm_mpk.engines.vllm.messages import TokenBudget
 from vllm_mpk.engines.vllm.worker.synthetic_steps import Path, SyntheticSteps, prompt_step
 from vllm_mpk.ops.body import ceil_div
-from vllm_mpk.serving.path_timing import Timing, shapes_to_time
+from vllm_mpk.serving.path_timing import TIMED_STEPS, WARM_UP_STEPS, Timing, shapes_to_time
 
-WARM_UP_STEPS, TIMED_STEPS = 2, 5
 STEPS_A_PATH = WARM_UP_STEPS + TIMED_STEPS
 STEPS = 2 * STEPS_A_PATH + 2  # The first step and a drafter's look-ahead need room too.
 

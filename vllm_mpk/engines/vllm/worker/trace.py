@@ -15,6 +15,7 @@ from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 
+from vllm_mpk.engines.fp8_layers import PlainProjection
 from vllm_mpk.engines.vllm.support import adjusts_logits, has_wider_head, takes_wide_steps
 from vllm_mpk.engines.vllm.worker import experts, quantized, ranks, repacked
 from vllm_mpk.engines.vllm.worker.id_masks import with_id_masks
@@ -133,7 +134,7 @@ def _plain_forms(model: nn.Module, settings: Any) -> Iterator[None]:
         for owner, name, method in ranks.plain_collectives():
             patches.replace_attribute(owner, name, method)
         for layer, weight in quantized.projections(model):
-            patches.replace_attribute(layer, "quant_method", quantized.PlainProjection(weight))
+            patches.replace_attribute(layer, "quant_method", PlainProjection(weight))
             # By this, the model would fuse the rounding of the layer's input into its producer.
             patches.replace_attribute(layer, "_input_quant_key", None)
             if (followed := repacked.of(layer)) and followed.biases:

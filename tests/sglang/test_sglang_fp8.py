@@ -1,0 +1,46 @@
+"""FP8 weights and an FP8 KV cache in real SGLang servers, against the dequantised model."""
+
+from functools import partial
+
+import torch
+from engines import prompts
+from fp8_engines import write
+from models import make_model
+from servers import status
+from sglang_servers import ADMIN, MARKS, MPK, matching, serve
+from transformers import AutoModelForCausalLM
+
+pytestmark = MARKS
+FLAGS = f"{MPK} --dtype bfloat16 --max-running-requests 4 --context-length 64"
+FLAGS += " --skip-server-warmup --admin-api-key admin"
+
+
+def checkpoint(folder, form, seed=0):
+    path, _, truth = write(make_model("qwen3"), folder, form, seed)
+    model = AutoModelForCausalLM.from_pretrained(truth, dtype=torch.float32)
+    return path, model.requires_grad_(False)
+
+
+def counted_as(server, truth):
+    return set(matching(server, truth, prompts(5, 20), is_rounded=True))
+
+
+def test_blocks_and_the_kv_cache_match_until_an_update_moves_a_weight(tmp_path):
+    path, truth = checkpoint(tmp_path, "fp8-block")
+    other_path, other = checkpoint(tmp_path / "other", "fp8-block", seed=1)
+    flags, plugins = f"{FLAGS} --kv-cache-dtype fp8_e4m3", ["fp8_kernels", "moving_scales"]
+    with serve(path, tmp_path, flags, plugins) as server:
+        assert status(server)["program"]["fp8_check"].keys() == {"probes", "stock_noise"}
+        assert counted_as(server, truth) == {"tokens"}
+        update = partial(server.post, "/update_weights_from_disk", headers=ADMIN)
+        update(json={"model_path": other_path}).raise_for_status()
+        assert counted_as(server, other) == {"tokens"}
+        update(json={"model_path": other_path}).raise_for_status()
+        assert "has moved model.layers.0.self_attn.qkv_proj.weight" in status(server)["declined"]
+        assert counted_as(server, other) == {"unsupported"}
+
+
+def test_weights_with_a_scale_for_each_channel_match(tmp_path):
+    path, truth = checkpoint(tmp_path, "compressed-channel")
+    with serve(path, tmp_path, FLAGS, ["fp8_kernels"]) as server:
+        assert counted_as(server, truth) == {"tokens"}
