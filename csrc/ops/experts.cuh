@@ -63,17 +63,19 @@ struct Experts {
     const u32 k = producer.arguments().size;
     const u32 matrices = 1 + is_gate_up(producer);
     producer.for_each_item([&](const Item& item) {
+      const u32 streams = streams_for<Op>(ItemGemm<Op>::padded_m(item) / BLOCK_M);
 #pragma unroll 1
       for (u32 first_k = 0; first_k < k; first_k += BLOCK_K) {
 #pragma unroll 1
         for (u32 starts = item.expert_starts; starts; starts &= starts - 1) {
           const u32 expert = producer.choices()[__ffs(starts) - 1].expert;
 #pragma unroll 1
-          for (u32 matrix = 0; matrix < matrices; ++matrix) {
+          for (u32 matrix = 0; matrix < streams * matrices; ++matrix) {
 #pragma unroll 1
             for (u32 output = item.begin, end; output < item.end; output = end) {
               end = min(item.end, Weights::run_end(producer, output));
-              const auto rows = Weights::run_from(producer, matrix, expert, output);
+              const auto rows = Weights::run_from(
+                  producer, kRereadsStages<Op> ? matrix : matrix % matrices, expert, output);
               Stage::load(producer, rows, {output, first_k}, {end, k});
             }
           }

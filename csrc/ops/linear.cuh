@@ -14,9 +14,16 @@
 
 namespace mpk {
 
-template <class Op>
+// An update changes the product's outputs [i][j] in the epilogue. lora.cuh has the only real one.
+struct NoUpdate {
+  __device__ NoUpdate(const Worker&, const NBlock&, u32 /*first_row*/) {}
+  __device__ float added_to(float y, int /*i*/, int /*j*/) const { return y; }
+};
+
+template <class Op, class Update = NoUpdate>
 struct Linear : Body {
   using Stage = typename Op::Format::Stage;
+  static constexpr u32 kStreams = streams_for<Op>(kMBlocks);
 
   static __device__ NBlock first_n_block(const Role& role) {
     return {role.tile().begin, role.tile().end, role.has(Op::up_weight)};
@@ -28,7 +35,7 @@ struct Linear : Body {
   static __device__ void load(Producer& producer) {
     const u32 k = producer.arguments().size;
     if (producer.has(Op::norm) && producer.lane == 0)
-      ptx::tma_prefetch_l2(producer.operand(Op::norm), k * sizeof(Half));
+      ptx::prefetch_l2(producer.operand(Op::norm), k * sizeof(Half));
     NBlock n_block = first_n_block(producer);
     // A gated GEMM's two matrices trade places after each use.
     auto rows = Stage::template find<Op>(producer, false);
@@ -38,9 +45,12 @@ struct Linear : Body {
 #pragma unroll 1
       for (u32 first_k = 0; first_k < k; first_k += BLOCK_K) {
 #pragma unroll 1
-        for (u32 matrix = 0; matrix <= n_block.is_gated; ++matrix) {
-          Stage::load(producer, rows, {n_block.begin, first_k}, end);
-          swap(rows, other_rows);
+        for (u32 stream = 0; stream < kStreams; ++stream) {
+#pragma unroll 1
+          for (u32 matrix = 0; matrix <= n_block.is_gated; ++matrix) {
+            Stage::load(producer, rows, {n_block.begin, first_k}, end);
+            swap(rows, other_rows);
+          }
         }
       }
     } while (n_block.advance());
@@ -97,17 +107,9 @@ struct Linear : Body {
     });
   }
 
-  // With a soft cap, the scale already includes the division by the cap.
-  static __device__ float scale_and_cap(const Worker& worker, float x) {
-    const float scale = Op::scale(worker.body());
-    const float cap = Op::soft_cap(worker.body());
-    if (scale != 1) x *= scale;
-    return cap ? cap * tanhf(x) : x;
-  }
-
   static __device__ void write_outputs(Worker& worker, const NBlock& n_block,
                                        const BatchFragments<Op>& input, u32 first_row,
-                                       const Addends& addends) {
+                                       const Addends& addends, const Update& update) {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       const u32 m = worker.warp + kWorkerWarps * i;
@@ -117,9 +119,10 @@ struct Linear : Body {
       const float scale = norm_scale(input, m);
       float y[2];
 #pragma unroll
-      for (int j = 0; j < 2; ++j)
-        y[j] =
-            reduce_split_k(worker, m, worker.lane + 32 * j) * scale + ptx::widen(addends.bias[j]);
+      for (int j = 0; j < 2; ++j) {
+        const float product = reduce_split_k(worker, m, worker.lane + 32 * j);
+        y[j] = update.added_to(product * scale + ptx::widen(addends.bias[j]), i, j);
+      }
       if (n_block.is_gated) y[0] = silu_or_gelu<Op>(worker, y[0]) * y[1];
 
       // Scale, cap, add the residual with its remainder, and store.
@@ -129,7 +132,7 @@ struct Linear : Body {
         if (n_block.has(n) && !n_block.is_up(n)) {
           const float residual =
               ptx::widen(addends.residual[i][j]) + ptx::widen(addends.remainder[i][j]);
-          const float sum = scale_and_cap(worker, y[j]) + residual;
+          const float sum = scale_and_cap<Op>(worker, y[j]) + residual;
           store_sum<Op>(worker, first_row + m, n_block.output(n), sum);
         }
       }
@@ -167,9 +170,10 @@ struct Linear : Body {
         }
         if (first_row || !is_first_n_block) worker.sync();  // The old partials have been read.
         store_partials<typename Op::Format>(worker, first_row, worker.rows(), acc, needs_squares);
+        const Update update(worker, n_block, first_row);
         await_addends(worker, n_block, first_row, addends);
         worker.sync();  // Every warp's partials are stored.
-        write_outputs(worker, n_block, gemm.input, first_row, addends);
+        write_outputs(worker, n_block, gemm.input, first_row, addends, update);
         __syncwarp();  // The lanes must leave the loop together (see Worker::for_each_index).
       }
     }

@@ -29,11 +29,12 @@ struct Ranges {
 };
 
 // The loader runs as far ahead as the ring allows, across tasks and iterations. It never waits for
-// a task's dependencies, so it may read only what no task of this iteration writes.
+// a task's dependencies, so it may read only what no task of this iteration writes. The one
+// exception is in ops/prefill_attention.cuh.
 struct Loader : Role {
   // Three stages in flight keep memory busy. A fourth only queues up ahead of the workers' reads,
-  // which costs an H200 up to 8%.
-  static constexpr int kStagesInFlight = 3;
+  // which costs an H200 up to 8%. A wide GEMM's stages are often a quarter empty.
+  static constexpr int kStagesInFlight = kWideSteps ? 4 : kStages < 3 ? kStages : 3;
   // Workers that have yet to read this many stages are behind the loader.
   static constexpr int kBacklog = 4;
 
@@ -46,23 +47,35 @@ struct Loader : Role {
     Role::for_each_item(visit, /*is_loader=*/true);
   }
 
-  // The warp fills the next stage by TMA, with up to kMost ranges that land kPitch apart. It first
+  // The warp fills the next stage with up to kMost ranges that land kPitch apart. It first
   // calls `copy_extras(stage, full)`, whose cp.async copies the full barrier must track.
   template <int kMost, int kPitch, bool kIsNarrow, class CopyExtras>
-  __device__ void tma_load_stage(const Ranges& ranges, CopyExtras copy_extras) {
+  __device__ void load_stage(const Ranges& ranges, CopyExtras copy_extras) {
     char* stage = acquire_stage();
-    if constexpr (kIsNarrow) yield_to_workers();
+    if constexpr (kIsNarrow && kBacklog < kStages) yield_to_workers();
     ptx::Barrier& full = shared.full_barriers[ring.index];
     // The workers' reads of this stage, and any cp.async into it, used the generic proxy.
     ptx::fence_async_proxy();
     copy_extras(stage, full);
-    __syncwarp();
-    if (ptx::elect_one()) {
-      full.arrive_expect_tx(ranges.count * ranges.bytes);
-      ranges.for_each<kMost>([&](int i, const char* from) {
-        ptx::tma_load_evict_first(stage + i * kPitch, from, ranges.bytes, full);
-      });
-    }
+    if constexpr (ptx::kHasTma)
+      copy_by_tma<kMost, kPitch>(ranges, stage, full);
+    else
+      copy_by_cp_async<kMost, kPitch>(ranges, stage, full);
+    ring.advance();
+  }
+
+  // This waits until the workers have released the stage that was filled so many before the next.
+  __device__ void await_release(u32 age) const {
+    const auto earlier = ring.before(age);
+    await_barrier<kRingWait>(launch, shared.empty_barriers[earlier.index], earlier.phase);
+  }
+
+  // The warp fills the next stage by `copy(stage, full)`, which must arrive at the barrier once.
+  template <class Copy>
+  __device__ void fill_stage(Copy copy) {
+    char* stage = acquire_stage();
+    ptx::fence_async_proxy();
+    copy(stage, shared.full_barriers[ring.index]);
     __syncwarp();
     ring.advance();
   }
@@ -93,6 +106,49 @@ struct Loader : Role {
     return shared.stages[ring.index];
   }
 
+  // These two start the copies, and arrive at the full barrier.
+
+  template <int kMost, int kPitch>
+  __device__ void copy_by_tma(const Ranges& ranges, char* stage, ptx::Barrier& full) {
+    __syncwarp();
+    if (ptx::elect_one()) {
+      full.arrive_expect_tx(ranges.count * ranges.bytes);
+      ranges.for_each<kMost>([&](int i, const char* from) {
+        ptx::tma_load_evict_first(stage + i * kPitch, from, ranges.bytes, full);
+      });
+    }
+    __syncwarp();
+  }
+
+  // One instruction copies a chunk, of which each lane has 16 bytes. In a full stage, only the last
+  // chunk of each range needs a test.
+  template <int kMost, int kPitch>
+  __device__ void copy_by_cp_async(const Ranges& ranges, char* stage, ptx::Barrier& full) {
+    constexpr u32 kChunk = 32 * 16;
+    constexpr u32 kWholeChunks = kPitch / kChunk * kChunk;
+    const u32 own = 16 * lane;
+    const auto copy_range = [&](u32 to, const char* from, u32 certain_bytes) {
+#pragma unroll
+      for (u32 at = 0; at < kPitch; at += kChunk) {
+        if (at < certain_bytes || at + own < ranges.bytes) ptx::cp_async_16(to + at, from + at);
+      }
+    };
+
+    const char* from = ranges.first + own;
+    if (ranges.count == kMost && ranges.bytes >= kWholeChunks) {
+      const u32 to = ptx::cp_async_destination(stage + own, lane);
+#pragma unroll
+      for (int i = 0; i < kMost; ++i, from += ranges.stride)
+        copy_range(to + i * kPitch, from, kWholeChunks);
+    } else {
+#pragma unroll 1
+      for (u32 i = 0; i < ranges.count; ++i, from += ranges.stride)
+        copy_range(ptx::cp_async_destination(stage + i * kPitch + own, lane), from, 0);
+    }
+    full.track_cp_async();
+    arrive_as_warp(full);
+  }
+
   // Workers are slow to catch up on narrow weights. While they are behind, one stage fewer is in
   // flight, so that their activations come sooner.
   __device__ void yield_to_workers() {
@@ -109,6 +165,8 @@ struct Loader : Role {
 // then carries the stream of weights on into L2. It prefetches a stage only if the one
 // kLookaheadStages before it has landed, and the loader has still not come to it.
 struct Prefetcher : Role {
+  static_assert(kLookaheadStages <= kStages);
+
   u32 stage = 0;  // It counts stages through the whole launch, as Shared::issued_stages does.
 
   // `ring` trails `stage` by kLookaheadStages. The stages before the first count as landed.
@@ -118,6 +176,11 @@ struct Prefetcher : Role {
 
   template <int kMost>
   __device__ void prefetch_stage(const Ranges& ranges) {
+    prefetch_stage_by([&] { prefetch<kMost>(ranges); });
+  }
+
+  template <class Prefetch>
+  __device__ void prefetch_stage_by(Prefetch prefetch_next) {
     // Wait until the loader has started on the trailing stage.
     await_locally<kRingWait>(launch, [&] {
       const bool is_near = static_cast<int>(stage - shared.issued_stages) < kLookaheadStages;
@@ -130,9 +193,7 @@ struct Prefetcher : Role {
       return is_issued() || shared.full_barriers[ring.index].try_wait(ring.phase);
     });
 
-    if (__any_sync(kAllLanes, !is_issued()) && ptx::elect_one())
-      ranges.for_each<kMost>(
-          [&](int, const char* from) { ptx::tma_prefetch_l2(from, ranges.bytes); });
+    if (__any_sync(kAllLanes, !is_issued())) prefetch_next();
     __syncwarp();
     skip_stage();
   }
@@ -143,6 +204,24 @@ struct Prefetcher : Role {
   }
 
  private:
+  template <int kMost>
+  __device__ void prefetch(const Ranges& ranges) const {
+    if constexpr (ptx::kHasTma) {
+      if (ptx::elect_one())
+        ranges.for_each<kMost>(
+            [&](int, const char* from) { ptx::tma_prefetch_l2(from, ranges.bytes); });
+    } else {
+      // Each range has as many lanes, which take its lines in turn.
+      constexpr u32 kLanes = 32 / kMost;
+      const char* from = ranges.first + u64{lane / kLanes} * ranges.stride;
+#pragma unroll 1
+      for (u32 first = 0; first < ranges.bytes; first += kLanes * ptx::kLineBytes) {
+        const u32 at = first + lane % kLanes * ptx::kLineBytes;
+        if (lane / kLanes < ranges.count && at < ranges.bytes) ptx::prefetch_l2(from + at);
+      }
+    }
+  }
+
   __device__ bool is_issued() const { return static_cast<int>(shared.issued_stages - stage) > 0; }
 };
 

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "ptx/registers.cuh"
+#include "ptx/wgmma.cuh"
 #include "runtime/body.cuh"
 #include "runtime/scheduler.cuh"
 
@@ -20,11 +21,6 @@ namespace mpk {
 constexpr int kLoaderWarp = kWorkerWarps;
 constexpr int kSchedulerWarp = kWorkerWarps + 1;
 constexpr int kDispatcherWarp = kWorkerWarps + 2;
-
-constexpr int kWorkerRegisters = MPK_WORKER_REGISTERS;
-constexpr int kHelperRegisters = MPK_HELPER_REGISTERS;
-
-static_assert(MPK_HAS_TMA, "the loader and the scheduler copy by TMA");
 
 // One copy of a body's code serves every task whose `body` is one of kBodies.
 template <class Code, u32... kBodies>
@@ -54,6 +50,10 @@ __device__ __forceinline__ void run_megakernel(const Launch& launch) {
     shared.total_tasks = iterations * (end_task - first_task);
     shared.init_barriers();
   }
+  if constexpr (kWideSteps) {
+    for (u32 i = threadIdx.x; i < launch.num_tensor_maps; i += kBlockThreads)
+      ptx::acquire_tensor_map(launch.tensor_maps + i);
+  }
   __syncthreads();
 
   // This too would become a call, with two weight formats and a drafter.
@@ -67,21 +67,27 @@ __device__ __forceinline__ void run_megakernel(const Launch& launch) {
     }
   };
 
-  // The shuffle tells the compiler that the branches are uniform within a warp.
-  const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  // Only the bodies of a wide kernel need to have feed().
+  const auto feed = [](auto& feeder) __attribute__((always_inline)) {
+    const auto run_body = [&](auto body) { body.feed(feeder); };
+    ((Bodies::serves(feeder.body()) && (run_body(Bodies{}), true)) || ...);
+  };
+
+  // This tells the compiler that the branches are uniform within a warp.
+  const u32 warp = ptx::kept(threadIdx.x / 32);
   if (warp < kWorkerWarps) {
-    ptx::grow_registers<kWorkerRegisters>();
+    if constexpr (kMovesRegisters) ptx::grow_registers<kWorkerRegisters>();
     run_tasks(Worker{{launch, shared}, warp}, [](auto body, Worker& worker) {
       worker.trace.begin(worker.span());
       body.run(worker);
       worker.trace.end(worker.span());
     });
   } else {
-    ptx::shrink_registers<kHelperRegisters>();
+    if constexpr (kMovesRegisters) ptx::shrink_registers<kHelperRegisters>();
     if (warp == kLoaderWarp)
       run_tasks(Loader{{launch, shared}}, [](auto body, Loader& loader) { body.load(loader); });
     else if (warp == kSchedulerWarp)
-      Scheduler{launch, shared, first_task, end_task - first_task, iterations}.run();
+      Scheduler{launch, shared, first_task, end_task - first_task, iterations}.run(feed);
     else if (warp == kDispatcherWarp)
       run_tasks(Dispatcher{{launch, shared}},
                 [](auto body, Dispatcher& dispatcher) { body.dispatch(dispatcher); });

@@ -42,7 +42,7 @@ struct StateBody {
     const u32 firsts = __ballot_sync(kAllLanes, is_first);
     const u32 nth = __popc(firsts & ((1u << lane) - 1));
     const u32 first_item = dispatcher.item_queue.count;
-    dispatcher.share_pool(__popc(firsts) * kShares, false, [&](u32 index, int& block) {
+    dispatcher.share_pool(__popc(firsts) * kShares, false, 0, [&](u32 index, int& block) {
       const u32 row = __ffs(__ballot_sync(kAllLanes, is_first && nth == index / kShares)) - 1;
       const StateRequest request = find(dispatcher, row, index % kShares, block);
 
@@ -55,6 +55,7 @@ struct StateBody {
       __syncwarp();
       return Item{row, request.start, request.share, request.rows};
     });
+    dispatcher.end_items();
   }
 
   template <class Producer>
@@ -102,7 +103,9 @@ struct StateBody {
       start = min(max(start, 0), static_cast<int>(kMaxQueries) - 1);
     }
 
-    const auto slot_block = [&](int slot) { return __shfl_sync(kAllLanes, block, slot); };
+    const auto slot_block = [&](int slot) {
+      return static_cast<int>(ptx::uniform(__shfl_sync(kAllLanes, block, slot)));
+    };
     if (min(slot_block(0), slot_block(start)) <= kNullBlock) block = kNullBlock;
     return {row, rows, static_cast<u32>(start), share, slot_block(0), slot_block(start)};
   }

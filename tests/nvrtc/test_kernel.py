@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton
+from adapters import adapted, seeded_slots
 from cubins import cached
 from cuda.bindings import nvrtc
 from harness.sharding import trace_shard
@@ -37,6 +38,7 @@ from vllm_mpk.ir.fp4 import NVFP4
 from vllm_mpk.ir.graph import Rank
 from vllm_mpk.ir.int4 import Int4, Machete
 from vllm_mpk.measure.quantizing import quantize
+from vllm_mpk.measure.timing import stream_source
 from vllm_mpk.measure.workload import random_model
 from vllm_mpk.ops.biased_routing import BiasedRouting
 from vllm_mpk.ops.experts import MAX_EXPERTS, MAX_TOP_K
@@ -45,6 +47,7 @@ from vllm_mpk.ops.rotary import Rotary
 from vllm_mpk.runtime import build
 from vllm_mpk.runtime.build import compile_kernel
 from vllm_mpk.runtime.packing import PackedWeights
+from vllm_mpk.targets import TARGETS
 
 MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
 ODD = {"hidden_size": 1096, "intermediate_size": 2056, "num_key_value_heads": 1, "head_dim": 128}
@@ -73,7 +76,7 @@ def assert_no_spills(program, row_limit, traced=False):
     cubin, report = build.compile_kernel(build.kernel_source(program, row_limit, traced))
     assert cubin.startswith(b"\x7fELF")
     assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
-    assert "warning" not in report and "setmaxnreg" not in report
+    assert "warning" not in report and "setmaxnreg" not in report and "wgmma" not in report
 
 
 # A build takes four seconds. The fast tier has the row limit that is shortest of registers.
@@ -120,6 +123,16 @@ def test_every_familys_operators_compile_without_spills(name, row_limit):
     else:
         model = make_other(name, dtype=torch.bfloat16)
     assert_no_spills(program(model), row_limit)
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("qwen3-8b", None), slow("qwen3-8b", FP8_ROWS), slow("qwen3-30b-a3b", FP8_BLOCKS)],
+)
+def test_wide_kernels_neither_spill_nor_serialise_their_wgmmas(name, format):
+    model = quantize(real_shapes(name), lambda path: None if "lm_head" in path else format)
+    wide = compile_program(trace_causal_lm(model), 132, True, Tuning(), is_wide=True)
+    assert_no_spills(wide, wide.max_rows)
 
 
 @each_row_limit
@@ -235,6 +248,15 @@ def test_4_bit_experts_that_verify_drafts_can_be_compiled_to_fit(format, row_lim
     graph = trace_causal_lm(in_format(real_shapes("qwen3-30b-a3b"), format))
     compiled = compile_program(replace(graph, max_queries=4), 132, True, Tuning())
     assert_converged(build.kernel_source(compiled, row_limit), tmp_path)
+
+
+@pytest.mark.slow
+def test_adapters_do_not_spill_and_stay_converged(tmp_path):
+    slots = seeded_slots(model := real_shapes("qwen3-8b"))
+    graph = adapted(trace_causal_lm(in_format(model, FP8_BLOCKS)), slots)
+    compiled = compile_program(graph, 132, True, Tuning())
+    assert_no_spills(compiled, MOST_ROWS)
+    assert_converged(build.kernel_source(compiled, MOST_ROWS), tmp_path)
 
 
 def qwen3_5(name):
@@ -390,8 +412,9 @@ def test_the_kernel_with_injected_delays_compiles():
     assert build.compile_kernel(delayed)[0] != build.compile_kernel(source)[0]
 
 
-def test_the_stream_kernel_compiles():
-    cubin, _ = build.compile_kernel((build.SOURCES / "stream.cu").read_text())
+@pytest.mark.parametrize("target", TARGETS, ids=lambda x: x.name)
+def test_the_stream_kernel_compiles(target):
+    cubin, _ = build.compile_kernel(stream_source(target), target)
     assert b".text.stream" in cubin
 
 

@@ -11,11 +11,21 @@ from vllm import SamplingParams
 from vllm_mpk.serving import path_choice
 
 K = 7
+ON_VLLMS_SAMPLER = {"extra_args": {"unknown": 1}}
 
 
 @contextlib.contextmanager
 def bursting(
-    checkpoint, overlapped, cap=K, force=True, pack_weights=False, penalties=not ON_GPU, **options
+    checkpoint,
+    overlapped,
+    cap=K,
+    force=True,
+    pack_weights=False,
+    penalties=not ON_GPU,
+    prefill=False,
+    lora=False,
+    wide=False,
+    **options,
 ):
     with pytest.MonkeyPatch.context() as patch:
         for margin in ("OVERLAPPED_MARGIN", "SERIAL_MARGIN"):  # The cap decides, not the clock.
@@ -24,7 +34,8 @@ def bursting(
             keep_async_scheduling(patch)
         options = {"block_size": 16, "max_model_len": 64, "async_scheduling": overlapped, **options}
         mpk = {"max_burst": cap, "force": force, "pack_weights": pack_weights}
-        with running(checkpoint, mpk | {"penalties": penalties}, **options) as engine:
+        mpk |= {"penalties": penalties, "prefill": prefill, "lora": lora, "wide": wide}
+        with running(checkpoint, mpk, **options) as engine:
             assert engine.llm.llm_engine.vllm_config.scheduler_config.async_scheduling == overlapped
             if ON_GPU:  # There, bursts start once one has been timed.
                 generate(engine, prompts(3), max_tokens=60)
@@ -77,10 +88,10 @@ def seen(requests):
     ]
 
 
-def single_stepped(engine, token_lists, each=None, logprobs=0, **settings):
-    """With logprobs, vLLM's own sampler draws one token a step from the same logits."""
+def single_stepped(engine, token_lists, each=None, **settings):
+    """vLLM's own sampler draws one token a step, from the same logits."""
     before = engine.status()["bursts"]
-    requests = generate(engine, token_lists, each, logprobs=logprobs, **settings)
+    requests = generate(engine, token_lists, each, **ON_VLLMS_SAMPLER, **settings)
     assert engine.status()["bursts"] == before
     return requests
 

@@ -57,7 +57,7 @@ class TestDryRun:
     @pytest.mark.smoke
     @pytest.mark.parametrize("family", [*FAMILIES, "mistral"])
     def test_the_operators_decide_and_not_the_name(self, family, tmp_path):
-        result = self.of(config_only(tmp_path, family, sliding_window=None))
+        result = self.of(config_only(tmp_path, family, sliding_window=None), "--max-num-seqs 256")
         assert result.causes == [] and list(result.fallbacks) == USUAL
         assert result.weight_bytes == 2 * 256 * (2 * (512 + 256 + 3 * 512) + 1024)
 
@@ -123,8 +123,10 @@ class TestDryRun:
         assert kinds == [(0, False), (1, False), (0, True), (1, True)]
 
     def test_another_gpu_or_vllm_is_named(self, tmp_path, monkeypatch):
-        (cause,) = self.of(config_only(tmp_path), gpu=KNOWN["a100"]).causes
-        assert "A100" in cause and "sm_80" in cause
+        (cause,) = self.of(
+            config_only(tmp_path), gpu=H100._replace(name="T4", capability=(7, 5))
+        ).causes
+        assert "T4" in cause and "sm_75" in cause
         nightly = Version("{}.{}.9.dev1".format(*releases.series()))
         monkeypatch.setattr(releases, "installed", lambda: nightly)
         result = self.of(str(tmp_path))
@@ -141,7 +143,8 @@ class TestDryRun:
     def test_a_deployments_usual_flags_are_taken(self, tmp_path):
         (yaml := tmp_path / "serve.yaml").write_text("executor: mpk\nmax-num-seqs: 32\n")
         flags = (
-            f"--config {yaml} --port 9 --api-key k --enable-lora --mpk-force --enable-sleep-mode "
+            f"--config {yaml} --port 9 --api-key k --enable-lora --no-mpk-lora --mpk-force "
+            "--enable-sleep-mode "
             "--attention-backend FLASH_ATTN --gpu-memory-utilization 0.9 --async-scheduling -dp 2"
         )
         result = self.of(config_only(tmp_path), flags)
@@ -211,7 +214,7 @@ def test_a_built_cache_holds_the_kernels_that_an_engine_needs(family, tmp_path, 
     path = save(model, tmp_path / "model")
     hidden = {**PLAIN, "MPK_CACHE_DIR": cache, "CUDA_VISIBLE_DEVICES": ""}
     (name,) = (name for name, gpu in KNOWN.items() if gpu.name == THIS_GPU.name)
-    done = run([*VLLM_MPK, "build", path, "--gpu", name], env=hidden)
+    done = run([*VLLM_MPK, "build", path, "--gpu", name, "--no-mpk-wide"], env=hidden)
     kernels = 12 if releases.series() >= releases.FIRST_ADJUSTING else 6
     assert f"{kernels} compiled, 0 already there" in done.stdout, done.stderr
     with running(path, {"penalties": True}, dtype="bfloat16") as engine:

@@ -5,9 +5,11 @@ from contextlib import contextmanager, nullcontext
 
 import forking
 import four_bit_engines
+import lora_engines
 import pytest
 import torch
 import zmq
+from bursts import ON_VLLMS_SAMPLER
 from drafters import save_pair
 from engines import ON_GPU, prompts, running, save
 from fp8_engines import assert_matches, dense_and_experts, unrounded_activations, write
@@ -16,7 +18,9 @@ from hybrids import make_counting, needs_hybrids, with_mtp
 from models import make_model, make_other
 from servers import VLLM_MPK, path_with, serving, status
 
+from vllm_mpk.engines.vllm import releases
 from vllm_mpk.runtime.decoder import REFERENCE_SMS
+from vllm_mpk.targets.gpus import Gpu
 
 pytestmark = pytest.mark.slow
 every_release = pytest.mark.every_release
@@ -82,7 +86,7 @@ def test_two_ranks_match_burst_and_flip_together(tmp_path, capfd, monkeypatch):
         monkeypatch.setattr(f"vllm_mpk.serving.path_choice.{margin}", 1000)
     with parallel(save(make_model("qwen3"), tmp_path), ranks=2) as engine:
         assert "never across real GPUs" in "".join(capfd.readouterr())
-        stepped = decode(engine, temperature=0, logprobs=1)
+        stepped = decode(engine, temperature=0, **ON_VLLMS_SAMPLER)
         assert decode(engine, temperature=0) == stepped
         assert len(decode(engine, temperature=1, top_k=50)) == 10  # every rank draws a seed
         assert max(engine.status()["bursts"]) > 1
@@ -92,6 +96,15 @@ def test_two_ranks_match_burst_and_flip_together(tmp_path, capfd, monkeypatch):
         assert counts == {"disabled": 9} and (ON_GPU or on_stock == stepped)
         engine.enable(True)
         assert_matches_and_all_agree(engine)
+
+
+@pytest.mark.cpu
+@pytest.mark.skipif(ON_GPU or releases.series() < releases.FIRST_PREFILLING, reason="it is untried")
+def test_two_ranks_take_steps_with_prompt_tokens(tmp_path):
+    with parallel(save(make_model("qwen3"), tmp_path), ranks=2, mpk={"prefill": True}) as engine:
+        requests = engine.generate(prompts(20, 7), 3)
+        assert [each["prompt_tokens"] for each in statuses(engine)] == [27, 27]
+        assert engine.error(requests) <= 1
 
 
 @pytest.mark.cpu
@@ -106,11 +119,11 @@ def test_two_ranks_share_out_the_sinks_and_add_the_experts_bias_once(tmp_path):
 def test_two_stages_match_without_bursts(family, tmp_path):
     with parallel(save(make_model(family), tmp_path), stages=2) as engine:
         assert_matches_and_all_agree(engine)
-        assert decode(engine, temperature=0) == decode(engine, temperature=0, logprobs=1)
+        assert decode(engine, temperature=0) == decode(engine, temperature=0, **ON_VLLMS_SAMPLER)
         checks = [set(each["program"]["self_check"]) for each in statuses(engine)]
         assert checks == [{"hidden", "kv"}, {"logits", "kv"}]
         assert not engine.status()["bursts"]
-        sms = torch.cuda.get_device_properties(0).multi_processor_count if ON_GPU else REFERENCE_SMS
+        sms = Gpu.of(torch.cuda.get_device_properties(0)).sms if ON_GPU else REFERENCE_SMS
         assert [each["program"]["sms"] for each in statuses(engine)] == [sms - 2] * 2
 
 
@@ -245,6 +258,21 @@ def test_two_ranks_share_out_the_recurrent_state_and_draft_by_mtp(tmp_path):
     pair = with_mtp(save(make_counting(hidden_size=256), tmp_path), hidden_size=256)
     with parallel(pair.target, 2, speculative_config=pair.config(2), **HYBRID_OPTIONS) as engine:
         assert engine.error(engine.generate(prompts(30, 7), 6)) <= 1
-        assert decode(engine, temperature=0) == decode(engine, temperature=0, logprobs=1)
+        assert decode(engine, temperature=0) == decode(engine, temperature=0, **ON_VLLMS_SAMPLER)
         first, second = statuses(engine)
     assert first["bursts"] == second["bursts"] != {} and first["fallbacks"].keys() <= {"mixed"}
+
+
+@lora_engines.takes_adapters
+@pytest.mark.cpu
+def test_ranks_and_stages_read_their_own_parts_of_adapters(tmp_path):
+    model = make_model("qwen3")
+    base = lora_engines.Adapter(None, save(model, tmp_path))
+    first, second = (lora_engines.adapter_for(model, tmp_path, number) for number in (1, 2))
+    with parallel(base.merged, 2, 2, lora_engines.ON, **lora_engines.LORA) as engine:
+        batch = [first, base, second]
+        requests, counts = lora_engines.decode(engine, batch)
+        assert counts["tokens"] + counts.get("mixed", 0) == 9 and counts["tokens"] >= 6
+        assert all(status["lora_launches"] for status in statuses(engine))
+        for request, adapter in zip(requests, batch, strict=True):
+            assert lora_engines.error(engine, request, adapter) <= 1

@@ -23,6 +23,12 @@ def print_rows(rows: Mapping[str, Sequence[str]]) -> None:
     plain_console().print(table, soft_wrap=False)
 
 
+def describe_lora(lora: Mapping[str, Any]) -> str:
+    if cause := lora["declined"]:
+        return f"steps with adapters run on stock: {cause}"
+    return f"steps with adapters run on the megakernel, up to {lora['max_tokens']} requests"
+
+
 def describe_speculation(speculation: Mapping[str, Any]) -> str:
     cause = speculation["verification_only"]
     gets = f"verification only, as {cause}" if cause else "whole rounds"

@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 from vllm_mpk import _C
@@ -18,7 +19,7 @@ DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TUNED_CASES = "1x256 1x1024 8x512 4x4096"
 _NEEDS = {  # Each command needs a module, which an extra brings.
     **dict.fromkeys(("demo", "serve", "check", "build"), ("vllm", "vllm")),
-    **dict.fromkeys(("profile", "tune"), ("transformers", "profile")),
+    **dict.fromkeys(("profile", "tune", "selftest"), ("transformers", "profile")),
 }
 
 
@@ -47,6 +48,10 @@ def main() -> None:
         from vllm_mpk.cli import status
 
         sys.exit(status.run(args))
+    elif args.command == "selftest":
+        from vllm_mpk.cli.selftest import selftest
+
+        sys.exit(selftest())
     elif args.command == "profile":
         from vllm_mpk.cli.profile import profile
 
@@ -95,13 +100,18 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--url", required=True, help="such as http://localhost:8000")
         ab.add_key_flags(command, flips=command is switch)
     status.add_argument("--json", action="store_true", help="print the whole status")
+    commands.add_parser("selftest", help="try the kernel on this GPU; needs no checkpoint")
     profile = commands.add_parser("profile", help="show where the time of a decode step goes")
     tune = commands.add_parser("tune", help="find and store the fastest program for this GPU")
     for command in (profile, tune):
         command.add_argument("model", help="a folder or a hub name; only its configuration is read")
         Precision.add_flags(command)
     profile.add_argument(
-        "--case", type=_case, default="1x256", metavar="ROWSxTOKENS", help="default: %(default)s"
+        "--case",
+        type=partial(_case, most=_C.MAX_WIDE_ROWS),
+        default="1x256",
+        metavar="ROWSxTOKENS",
+        help="default: %(default)s",
     )
     profile.add_argument("--output", type=Path, default="mpk-profile", help="default: %(default)s")
     tune.add_argument(
@@ -124,9 +134,9 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _case(text: str) -> Case:
-    if (case := Case.parse(text)).rows > _C.MAX_ROWS:
-        raise argparse.ArgumentTypeError(f"{text} has more than the kernel's {_C.MAX_ROWS} rows")
+def _case(text: str, most: int = _C.MAX_ROWS) -> Case:
+    if (case := Case.parse(text)).rows > most:
+        raise argparse.ArgumentTypeError(f"{text} has more than the kernel's {most} rows")
     return case
 
 

@@ -32,8 +32,10 @@ class Program:
     residual: Result
     named: Mapping[str, Result]
     max_rows: int
+    is_wide: bool  # It is for steps of many rows (see passes/widening.py).
     max_queries: int
     drafts: int
+    prefills: bool
     dtype: torch.dtype
     tuning: Tuning
     target: Target

@@ -29,6 +29,14 @@ class Weight:
         return self.name if part == "weight" else f"{self.name}:{part}"
 
 
+class AdaptedSlice(NamedTuple):
+    """The LoRA slots of a projection's outputs from `start` on, as many as `b` has rows."""
+
+    start: int
+    a: Weight  # [slots, rank, inputs]
+    b: Weight  # [outputs, slots, rank]
+
+
 class AttentionShape(NamedTuple):
     """What an engine needs to know of a layer that keeps a paged KV cache."""
 
@@ -163,11 +171,15 @@ class Graph:
     rank: Rank
     # A layer whose KV cache is FP8 has a scale for its keys and one for its values, by KV head.
     kv_scales: Mapping[str, tuple[Weight, Weight]] = field(default_factory=dict)
+    # The projections of these weights add each row's LoRA adapter (see ops/lora.py).
+    adapters: Mapping[str, tuple[AdaptedSlice, ...]] = field(default_factory=dict)
     # These are further results, such as the auxiliary hidden states that a drafter reads.
     named: Mapping[str, Columns] = field(default_factory=dict)
     max_queries: int = 1  # A request brings at most this many tokens to a step.
     drafts: int = 0  # Unless this is 0, the graph is a whole round of speculation.
+    prefills: bool = False  # Its steps may have prompt tokens (see `for_prefill`).
     adjusts_logits: bool = False  # Its bursts can apply penalties, logit_bias and min_tokens.
+    takes_wide_steps: bool = False  # It also gets programs for up to 128 rows, where it can.
     # No step has more rows or a longer context than these, so no kernel is built for one.
     max_rows: int = sys.maxsize
     max_context: int = sys.maxsize
@@ -191,6 +203,22 @@ class Graph:
 
         added = {x: (add(x, "key", k), add(x, "value", v)) for x, (k, v) in scales.items()}
         return replace(self, weights=weights, kv_scales=added)
+
+    def for_prefill(self, max_rows: int) -> "Graph":
+        """Returns the graph for steps in which a request may have any number of the rows.
+
+        It ends at the hidden states, since only each request's last row needs the head.
+        """
+        if self.states:
+            raise UnsupportedError("the model has recurrent state")
+        return replace(
+            self,
+            logits=replace(self.hidden, size=0),
+            max_rows=max_rows,
+            max_queries=max_rows,
+            prefills=True,
+            adjusts_logits=False,
+        )
 
     def map_nodes(self, change: Callable[[Node], Node]) -> "Graph":
         """Returns a graph in which every use of a node is of the one that `change` makes of it."""
@@ -222,6 +250,10 @@ class Graph:
     @property
     def results(self) -> tuple[Columns, ...]:
         return self.logits, self.hidden, self.residual, *self.named.values()
+
+    @cached_property
+    def adapter_slots(self) -> int:
+        return next((first.a.size for first, *_ in self.adapters.values()), 0)
 
     @cached_property
     def attentions(self) -> list[AttentionShape]:

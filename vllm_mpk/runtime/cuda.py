@@ -9,11 +9,13 @@ import torch
 from numpy.typing import NDArray
 
 from vllm_mpk import _C
+from vllm_mpk.compiler import WIDE_FROM
 from vllm_mpk.compiler.inspection import operator_bodies
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ops.sampling import Sampling
-from vllm_mpk.runtime.build import ENTRY, ROW_LIMITS, Cubin, KernelKind, build, row_limits
+from vllm_mpk.ops.wide_linear import INPUT_BOX_ROWS
+from vllm_mpk.runtime.build import ENTRY, Cubin, KernelKind, build, row_limits
 from vllm_mpk.runtime.driver import Kernel
 from vllm_mpk.runtime.executor import (
     Burst,
@@ -26,6 +28,7 @@ from vllm_mpk.runtime.executor import (
 )
 from vllm_mpk.runtime.peers import Peers
 from vllm_mpk.runtime.shared_memory import DeviceHandle, DeviceMemory
+from vllm_mpk.runtime.tensor_maps import encode_tensor_map
 
 PROBE_ENTRY = "probe_peers"  # A rank's cubins hold this kernel too.
 TIMED_EVERY = 8  # Only one burst in this many is timed, since that costs a few microseconds.
@@ -33,23 +36,31 @@ TRACED_STEPS = 20  # The last is kept, when caches and clocks have settled.
 _SETTINGS = list(Sampling._fields[:-1])  # The adjustment comes last, and has a struct of its own.
 
 
-def _row_limit(rows: int) -> int:
-    return next(limit for limit in ROW_LIMITS if rows <= limit)
-
-
 class CudaExecutor(Executor):
     adjusting = (False, True)
     shared_memory = DeviceMemory
+    encode_tensor_map = staticmethod(encode_tensor_map)
 
     def __init__(
-        self, program: Program, cubins: Mapping[KernelKind, Cubin], device: torch.device
+        self,
+        program: Program,
+        cubins: Mapping[KernelKind, Cubin],
+        device: torch.device,
+        workspace: torch.Tensor | None = None,
     ) -> None:
         size = shared_bytes(program)
-        super().__init__(program, device, self.shared_memory(size, device) if size else None)
+        super().__init__(
+            program, device, self.shared_memory(size, device) if size else None, workspace
+        )
         self._device, self._sms = device, program.count("sms")
-        self.row_limits, sections = row_limits(program), program.sections
+        self._kernel_limits, sections = row_limits(program), program.sections
+        self.row_limits = self._kernel_limits
+        if program.is_wide:  # Its one kernel has a main loop for each multiple of these rows.
+            sizes = range(0, program.count("rows") + 1, INPUT_BOX_ROWS)
+            self.row_limits = tuple(rows for rows in sizes if rows >= WIDE_FROM)
         self._bindings = np.zeros(sections.operators["operands"].shape, _C.BINDING)
         counted_events = program.count("counted_events")
+        maps = sum(len(x.boxes()) for x in operator_bodies(program)) if program.is_wide else 0
         self.memory = {
             "tasks": self._upload(sections.tasks),
             "queue_starts": self._upload(sections.queue_starts),
@@ -59,14 +70,16 @@ class CudaExecutor(Executor):
             "epochs": self._upload(np.zeros(self._sms, "u4")),
             "pools": self._upload(np.zeros((program.count("pools"), _C.COUNTER_STRIDE), "u4")),
             "claims": torch.zeros(2, dtype=torch.int64, device=device),
+            "tensor_maps": torch.zeros(maps, _C.TENSOR_MAP_BYTES, dtype=torch.uint8, device=device),
             # Host memory stays readable after a trap.
             "fault": self._pinned(_C.FAULT.itemsize),
         }
         self._fault = self.memory["fault"].numpy().view(_C.FAULT)
-        self._launch = np.zeros(1, _C.LAUNCH)
+        self._launch = np.zeros(1, _C.WIDE_LAUNCH if program.is_wide else _C.LAUNCH)
         for field, tensor in self.memory.items():
             self._launch[field] = tensor.data_ptr()
         self._launch["counted_events"] = counted_events
+        self.use_adapters(())
         self._launch["end_event"] = end = program.count("end_event")
         self._launch["end_count"] = np.count_nonzero(sections.signals == end)
         self._timer = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
@@ -88,12 +101,21 @@ class CudaExecutor(Executor):
         self, externals: Mapping[str, torch.Tensor], inputs: StepInputs, block_size: int
     ) -> None:
         operators = zip(operator_bodies(self.program), self.resolve(externals), strict=True)
+        maps: list[bytes] = []
         for bindings, (body, operands) in zip(self._bindings, operators, strict=True):
+            boxes = body.boxes()
             for name, binding, tensor in zip(body.operands, bindings, operands, strict=False):
                 if tensor is not None:
                     self._require_readable(tensor, is_strided=name in body.strided)
                     binding["address"] = tensor.data_ptr()
                     binding["strides"] = (*tensor.stride(), 0, 0)[:3]
+                    if name in boxes:
+                        binding["address"] = self.memory["tensor_maps"][len(maps)].data_ptr()
+                        maps.append(self.encode_tensor_map(tensor, boxes[name]))
+        if maps:
+            encoded = self._upload(np.frombuffer(b"".join(maps), "u1")).view(len(maps), -1)
+            self.memory["tensor_maps"][: len(maps)] = encoded
+            self._launch["num_tensor_maps"] = len(maps)
         self.memory["bindings"].copy_(self._upload(self._bindings))
         step = self._launch["step"]
         for field, tensor in inputs._asdict().items():
@@ -101,6 +123,12 @@ class CudaExecutor(Executor):
             owner[field] = 0 if tensor is None else tensor.data_ptr()
         step["block_table_stride"], step["block_size"] = inputs.block_table.stride(0), block_size
         self._bound = [*externals.values(), *inputs]  # The kernel holds only their addresses.
+
+    def use_adapters(self, slots: Sequence[int | None]) -> None:
+        adapters, active = self._launch["adapters"], sorted({x for x in slots if x is not None})
+        adapters["count"], adapters["by_row"] = len(active), _C.NO_ADAPTER
+        adapters["active"][0, : len(active)] = active
+        adapters["by_row"][0, : len(slots)] = [_C.NO_ADAPTER if x is None else x for x in slots]
 
     def unbind(self) -> None:
         self._bound = []
@@ -130,7 +158,8 @@ class CudaExecutor(Executor):
         if self._peers:
             self._pass_timeout(self._peers)
         adjustments = {row: x.adjustment for row, x in enumerate(samplings) if x.adjustment}
-        kernel = self._kernels[KernelKind(_row_limit(rows), adjusts=bool(adjustments))]
+        kept = burst.logits.data_ptr() if burst and burst.logits is not None else 0
+        kernel = self._kernels[KernelKind(self._row_limit(rows), adjusts=bool(adjustments or kept))]
         if burst is None:
             return kernel.launch(self._sms, _C.BLOCK_THREADS)
         step["sampled"], step["counts"] = burst.tokens.data_ptr(), burst.counts.data_ptr()
@@ -139,10 +168,13 @@ class CudaExecutor(Executor):
             sampling._replace(stops=(*sampling.stops, *unused)[: _C.MAX_STOPS])[: len(_SETTINGS)]
             for sampling in samplings
         ]
-        if adjustments:  # The other kernels never read these fields.
+        if adjustments or kept:  # The other kernels never read these fields.
             fields = self._launch["adjustments"]
-            fields["rows"] = sum(1 << row for row in adjustments)
-            fields["by_row"][0, list(adjustments)] = list(adjustments.values())
+            mask = sum(1 << row for row in adjustments).to_bytes(fields["rows"].nbytes, "little")
+            fields["rows"][0] = np.frombuffer(mask, "<u4")
+            for row, adjustment in adjustments.items():
+                fields["by_row"][0, row] = adjustment
+            fields["kept_logits"] = kept
         self._launch_timed(kernel, burst.tokens.shape[1])
 
     def _run_rounds(self, settings: RoundSettings, results: Rounds) -> None:
@@ -174,7 +206,7 @@ class CudaExecutor(Executor):
 
     def trace(self, rows: int) -> NDArray[np.void]:
         """Runs a step on the traced kernel, and returns a span for each task and worker warp."""
-        if (limit := _row_limit(rows)) not in self._traced_kernels:
+        if (limit := self._row_limit(rows)) not in self._traced_kernels:
             self._traced_kernels[limit] = self._load(build(self.program, limit, traced=True), ENTRY)
         kernel = self._traced_kernels[limit]
         spans = self._upload(np.zeros((self.program.count("tasks"), _C.WORKER_WARPS), _C.SPAN))
@@ -190,6 +222,9 @@ class CudaExecutor(Executor):
         super().forget()
         self.memory["claims"].zero_()
         self._bursts = self._timed_iterations = 0
+
+    def _row_limit(self, rows: int) -> int:
+        return next(limit for limit in self._kernel_limits if rows <= limit)
 
     def _load(self, cubin: Cubin, entry: str) -> Kernel:
         size = self.program.target.shared_bytes

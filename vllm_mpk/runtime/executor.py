@@ -34,9 +34,9 @@ class StepInputs(NamedTuple):
     query_starts: torch.Tensor | None = None  # int32, with one more entry for the last one's end
 
     @staticmethod
-    def empty(blocks: int, device: torch.device) -> "StepInputs":
-        """Allocates inputs for as many requests as a step can have, with one row each."""
-        shapes = [(_C.MAX_ROWS,)] * 4 + [(_C.MAX_ROWS, blocks)]
+    def empty(blocks: int, device: torch.device, rows: int = _C.MAX_ROWS) -> "StepInputs":
+        """Allocates inputs for so many requests, with one row each."""
+        shapes = [(rows,)] * 4 + [(rows, blocks)]
         pairs = zip(shapes, INPUT_DTYPES, strict=False)
         return StepInputs(*(torch.zeros(x, dtype=dtype, device=device) for x, dtype in pairs))
 
@@ -56,6 +56,7 @@ class Burst(NamedTuple):
     tokens: torch.Tensor  # int64, [rows, the largest budget]
     counts: torch.Tensor  # int32
     last: Outputs  # These are the final iteration's, for the rows that reached it.
+    logits: torch.Tensor | None = None  # If asked for, [rows, the largest budget, vocabulary]
 
 
 class RoundSettings(NamedTuple):
@@ -98,8 +99,13 @@ class Executor(ABC):
     token_seconds: float | None = None  # An iteration of a recent burst took this long.
 
     def __init__(
-        self, program: Program, device: torch.device, shared: DeviceMemory | HostMemory | None
+        self,
+        program: Program,
+        device: torch.device,
+        shared: DeviceMemory | HostMemory | None,
+        workspace: torch.Tensor | None = None,
     ) -> None:
+        """Programs that poll nothing keep nothing between steps, so they may share a workspace."""
         self.program, self.shared = program, shared
         self._peers: Peers | None = None
         self.iterations = 0
@@ -107,6 +113,8 @@ class Executor(ABC):
         if shared:
             self.arrivals, self.workspace = shared.tensor().tensor_split([ARRIVAL_BYTES])
             self.arrivals.zero_()
+        elif workspace is not None:
+            self.workspace = workspace
         else:
             size = program.count("workspace_bytes")
             self.workspace = torch.empty(size, dtype=torch.uint8, device=device)
@@ -117,7 +125,7 @@ class Executor(ABC):
             )
             for buffer in program.sections.buffers
         ]
-        self._outputs = list(map(self._outputs_of, range(_C.MAX_ROWS + 1)))
+        self._outputs = list(map(self._outputs_of, range(program.count("rows") + 1)))
 
     @property
     @abstractmethod
@@ -134,6 +142,10 @@ class Executor(ABC):
         self, externals: Mapping[str, torch.Tensor], inputs: StepInputs, block_size: int
     ) -> None:
         """Points the program at weights, caches and inputs. Call it again whenever one moves."""
+
+    @abstractmethod
+    def use_adapters(self, slots: Sequence[int | None]) -> None:
+        """Gives the rows of later steps these adapters. Any further rows have none."""
 
     @abstractmethod
     def unbind(self) -> None:
@@ -164,11 +176,15 @@ class Executor(ABC):
         self.iterations += 1
         return self._outputs[rows]
 
-    def burst(self, samplings: Sequence[Sampling]) -> Burst:
+    def burst(self, samplings: Sequence[Sampling], keeps_logits: bool = False) -> Burst:
         rows, iterations = len(samplings), max(sampling.budget for sampling in samplings)
         # The tensors are new, since an engine may still be copying the last burst's to the host.
         tokens = self.workspace.new_empty((rows, iterations), dtype=torch.int64)
         burst = Burst(tokens, tokens.new_empty(rows, dtype=torch.int32), self._outputs[rows])
+        if keeps_logits:  # The kernel writes whole vectors of 16 bytes.
+            size = self.program.logits.size
+            padded = burst.last.logits.new_empty(rows, iterations, size + -size % 8)
+            burst = burst._replace(logits=padded[..., :size])
         self._run(rows, rows, samplings, burst)
         self.iterations += iterations
         return burst
@@ -226,7 +242,8 @@ class Executor(ABC):
 
     def _buffer(self, offset: int, pitch: int, width: int, element_bytes: int) -> torch.Tensor:
         dtype = torch.float32 if element_bytes == 4 else self.program.dtype
-        return self.workspace[offset:].view(dtype).as_strided((_C.MAX_ROWS, width), (pitch, 1))
+        shape = self.program.count("rows"), width
+        return self.workspace[offset:].view(dtype).as_strided(shape, (pitch, 1))
 
     def _outputs_of(self, rows: int) -> Outputs:
         def view(result: Result) -> torch.Tensor:

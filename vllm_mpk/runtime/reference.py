@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from vllm_mpk import _C
+from vllm_mpk.compiler import WIDE_FROM
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.ops.body import OUTPUTS, Row, Tile
 from vllm_mpk.ops.rounds import RequestRounds
@@ -37,11 +38,20 @@ class ReferenceExecutor(Executor):
 
     row_limits = (4,)  # Any size would do, and more rows take long.
 
-    def __init__(self, program: Program, seed: int = 0) -> None:
+    def __init__(
+        self, program: Program, seed: int = 0, workspace: torch.Tensor | None = None
+    ) -> None:
         size = shared_bytes(program)
-        super().__init__(program, torch.device("cpu"), HostMemory(size) if size else None)
+        super().__init__(
+            program, torch.device("cpu"), HostMemory(size) if size else None, workspace
+        )
+        if program.is_wide:
+            self.row_limits = (program.max_rows if program.prefills else WIDE_FROM,)
+        elif program.prefills:
+            self.row_limits = (16,)
         self._link: Link | None = None
         self._random = random.Random(seed)
+        self.use_adapters(())
         self._claims = self._experts_read = 0
 
     @property
@@ -61,6 +71,9 @@ class ReferenceExecutor(Executor):
     ) -> None:
         self._operands, self._inputs, self._block_size = self.resolve(externals), inputs, block_size
 
+    def use_adapters(self, slots: Sequence[int | None]) -> None:
+        self._adapters = dict(enumerate(slots))
+
     def unbind(self) -> None:
         self._operands = []
 
@@ -79,8 +92,10 @@ class ReferenceExecutor(Executor):
         if burst is None:
             return self._run_iteration(batch)
         started, iterations = time.perf_counter(), burst.tokens.shape[1]
-        for _ in range(iterations):
+        for iteration in range(iterations):
             self._run_iteration(batch)
+            if burst.logits is not None:
+                burst.logits[:, iteration] = burst.last.logits
             batch = [self._next_iteration(row) for row in batch]
         self.token_seconds = (time.perf_counter() - started) / iterations
         for index, row in enumerate(batch):
@@ -207,6 +222,7 @@ class ReferenceExecutor(Executor):
         past, slot = max(int(inputs.lengths[request]) - 1 - later, 0), int(inputs.slots[index])
         blocks = inputs.block_table[request].long()
         row = Row(token, position, past, slot, blocks, sampling, [], request, earlier, later)
+        row = row._replace(adapter=self._adapters.get(index))
         return row if slot >= 0 and later >= 0 else row.idle()
 
     def _next_iteration(self, row: Row) -> Row:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from vllm_mpk.compiler.passes.splitting import spans_of
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.formats import FP8, to_fp8
 from vllm_mpk.ops.body import ceil_div
@@ -77,8 +78,8 @@ class CheckBatch(NamedTuple):
 
 def full_coverage(decoder: Decoder) -> tuple[int, int]:
     """Returns a number of rows and a past length that together reach all of the kernels' code."""
-    tuning = decoder.tuning
-    return max(decoder.executors[0].row_limits), max(tuning.split_from, 2 * tuning.min_span)
+    spans = spans_of(decoder.tuning, decoder.executors[-1].program.is_wide)
+    return max(decoder.row_limits), max(spans.split_from, 2 * spans.min_span)
 
 
 @torch.inference_mode()
@@ -186,13 +187,13 @@ def _decode(
     tables, samplings = decoder.tables if adjusts else None, [Sampling()] * rows
     if tables:
         samplings[-1] = Sampling(adjustment=(adjustment := _made_up_adjustment(tables)))
-    tokens, _, last = executor.burst(samplings)
+    tokens, _, last, kept = executor.burst(samplings, keeps_logits=bool(tables))
     best = last.logits.argmax(-1)
     if tables:
         scores = adjustment.scores(last.logits[-1], tables, [], length=1)
         is_near = scores[tokens[-1, 0]].isclose(scores.max())  # The kernel rounds differently.
         best[-1] = tokens[-1, 0] if is_near else scores.argmax()
-    return {"logits": last.logits}, torch.equal(tokens[:, 0], best)
+    return {"logits": last.logits if kept is None else kept[:, 0]}, torch.equal(tokens[:, 0], best)
 
 
 def _made_up_adjustment(tables: AdjustmentTables) -> Adjustment:

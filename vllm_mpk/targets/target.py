@@ -13,7 +13,14 @@ STAGE_DATA_BYTES = 16384  # A stage holds this much of a weight or of the KV cac
 STAGE_BYTES = STAGE_DATA_BYTES + 576  # The rest is padding against bank conflicts, and scales.
 STAGE_ALIGNMENT = 64  # A format with more scales makes every stage longer, by a multiple of this.
 SCRATCH_BYTES = 37 * 1024  # The running task's workers share this.
-QUEUE_BYTES = 7936  # The queues and barriers take at most this, with 16 operands a task.
+QUEUE_BYTES = 7760  # The queues take at most this, with 16 operands a task.
+BARRIER_BYTES = 16  # Each stage has a full and an empty barrier.
+
+# A kernel for wide steps has more rows to keep, and streams their activations through the scratch
+# space. Its stages start on a multiple of TMA's swizzle.
+WIDE_STAGE_BYTES = STAGE_DATA_BYTES + 1024
+WIDE_SCRATCH_BYTES = 64 * 1024
+WIDE_QUEUE_BYTES = 10 * 1024
 
 BLOCK_K = 1024  # A stage holds this many columns of each of a GEMM's weight rows.
 
@@ -26,6 +33,9 @@ class MmaShape(NamedTuple):
     k: int
 
 
+MMA_SYNC = MmaShape(m=16, n=8, k=16)
+
+
 @dataclass(frozen=True)
 class Target:
     """One generation of GPUs. Its cards may differ in their SMs and bandwidth (see gpus.py)."""
@@ -33,22 +43,49 @@ class Target:
     capability: tuple[int, int]
     architecture: str  # NVRTC compiles for this.
     shared_bytes: int  # One CTA may use this much shared memory.
-    has_tma: bool  # It has cp.async.bulk, with which the loader fills the ring.
-    mma: MmaShape  # This is the shape of the mma.sync that GEMMs and attention use.
-    block_n: int  # A GEMM keeps accumulators for this many weight rows at once.
     worker_registers: int  # Each thread of a worker warp has this many.
     helper_registers: int  # Each thread of the other warps has this many.
+    wide_rows: int = 0  # A wide step has up to this many rows. Those need wgmma.
+    # A kernel that cannot avoid local memory may use this much a thread. Hopper's can avoid it.
+    spill_bytes: int = 512
+    mma: MmaShape = MMA_SYNC  # GEMMs and attention use this shape.
+    block_n: int = 64  # A GEMM keeps accumulators for this many weight rows at once.
+
+    @property
+    def name(self) -> str:
+        return "sm_{}{}".format(*self.capability)
+
+    @property
+    def has_tma(self) -> bool:
+        """Without cp.async.bulk, the loader fills the ring by cp.async."""
+        return self.capability >= (9, 0)
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.capability == (9, 0)
 
     def max_ring_stages(self, stage_bytes: int = STAGE_BYTES) -> int:
-        return (self.shared_bytes - SCRATCH_BYTES - QUEUE_BYTES) // stage_bytes
+        return (self.shared_bytes - SCRATCH_BYTES - QUEUE_BYTES) // (stage_bytes + BARRIER_BYTES)
+
+    def wide_defines(self) -> dict[str, int]:
+        """Returns the macros that differ in a kernel for wide steps."""
+        ring_bytes = self.shared_bytes - WIDE_SCRATCH_BYTES - WIDE_QUEUE_BYTES
+        return {
+            "MPK_WIDE": 1,
+            "MPK_STAGE_BYTES": WIDE_STAGE_BYTES,
+            "MPK_SCRATCH_BYTES": WIDE_SCRATCH_BYTES,
+            "MPK_RING_STAGES": ring_bytes // WIDE_STAGE_BYTES,
+        }
 
     def defines(self, stage_bytes: int = STAGE_BYTES) -> dict[str, int]:
         """Returns the macros that the kernel's headers take their sizes from."""
         return {
+            "MPK_SM": 10 * self.capability[0] + self.capability[1],
             "MPK_SHARED_BYTES": self.shared_bytes,
             "MPK_STAGE_BYTES": stage_bytes,
             "MPK_SCRATCH_BYTES": SCRATCH_BYTES,
             "MPK_HAS_TMA": int(self.has_tma),
+            "MPK_HAS_WGMMA": int(self.has_wgmma),
             "MPK_MMA_M": self.mma.m,
             "MPK_MMA_N": self.mma.n,
             "MPK_MMA_K": self.mma.k,

@@ -6,6 +6,7 @@ import itertools
 import mmap
 import os
 import re
+import struct
 import subprocess
 import weakref
 from collections import defaultdict
@@ -21,6 +22,7 @@ from vllm_mpk.runtime import decoder
 from vllm_mpk.runtime.build import Cubin, kernel_kinds, kernel_source
 from vllm_mpk.runtime.cuda import CudaExecutor
 from vllm_mpk.runtime.shared_memory import DeviceMemory
+from vllm_mpk.runtime.tensor_maps import Layout
 
 ROUNDS_AT_ONCE = 200  # Between them, other ranks run and Python sees Ctrl-C.
 DEADLOCK_ROUNDS = 10_000  # A lone rank is deadlocked after this many without progress.
@@ -56,14 +58,24 @@ class InProcessMemory(DeviceMemory):
 class EmulatedExecutor(CudaExecutor):
     shared_memory = InProcessMemory
 
-    def __init__(self, program):
+    def __init__(self, program, workspace=None):
         if program.dtype not in decoder.DTYPES["cuda"]:
             raise TypeError(f"the megakernel does not run in {program.dtype}")
         sources = {
             x: Cubin(kernel_source(program, x.row_limit, adjusts=x.adjusts).encode(), False)
             for x in kernel_kinds(program)
         }
-        super().__init__(program, sources, torch.device("cpu"))
+        super().__init__(program, sources, torch.device("cpu"), workspace)
+
+    @staticmethod
+    def encode_tensor_map(matrix, box_rows):
+        """The result is machine.h's Matrix, within the limits of cuTensorMapEncodeTiled."""
+        layout = Layout.of(matrix, box_rows)
+        assert not any(x % 16 for x in (matrix.data_ptr(), *layout.strides))
+        assert all(1 <= x <= 256 for x in layout.box)
+        sizes, strides, box = ([*x, 1, 1, 1][:4] for x in layout)
+        fields = matrix.data_ptr(), matrix.dim(), *sizes, *strides, *box
+        return struct.pack("14Q", *fields).ljust(_C.TENSOR_MAP_BYTES)
 
     def _load(self, cubin, entry):
         return EmulatedKernel(cubin.code.decode(), entry, self)

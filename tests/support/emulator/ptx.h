@@ -4,7 +4,9 @@
 
 #include "ptx/clock.cuh"
 #include "ptx/copy.cuh"
+#include "ptx/fp8.cuh"
 #include "ptx/mma.cuh"
+#include "ptx/wgmma.cuh"
 #include "runtime/shared.cuh"
 
 namespace mpk {
@@ -44,6 +46,8 @@ u32 nanoseconds_low() {
 
 // copy.cuh
 
+// Older targets have no TMA, so a kernel for one does not link if it uses these.
+#if MPK_HAS_TMA
 void tma_load(void* to, const void* from, u32 bytes, Barrier& full) {
   emulator::bulk_copy(to, from, bytes, &full.state);
 }
@@ -56,6 +60,7 @@ void tma_prefetch_l2(const void* from, u32 bytes) {
   emulator::require(bytes % 16 == 0, "a TMA prefetch's size is not a multiple of 16");
   emulator::require_aligned(from, 16);
 }
+#endif
 
 void prefetch_l2(const void* from) { *static_cast<const volatile char*>(from); }
 uint4 load_evict_first(const uint4* from) { return load(from); }
@@ -67,8 +72,9 @@ void cp_async_16(u32 to, const void* from) {
   emulator::async_copy(emulator::here.shared + to, from, 16);
 }
 
-void cp_async_4(const void* to, const void* from) {
-  emulator::async_copy(const_cast<void*>(to), from, 4);
+template <int kBytes>
+void cp_async(const void* to, const void* from) {
+  emulator::async_copy(const_cast<void*>(to), from, kBytes);
 }
 
 bool elect_one() { return __syncwarp(), lane() == 0; }
@@ -105,22 +111,48 @@ u32 narrow_pair_to_float16(float first, float second) {
   return pair_of(to_float16(saturate(first, 65504)), to_float16(saturate(second, 65504)));
 }
 
-u32 multiply_pairs(u32 a, u32 b) {
-  return each_half([](Half a, Half b) { return narrow(widen(a) * widen(b)); }, a, b);
-}
-
 u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   return each_half([](auto... x) { return narrow(fmaf(widen(x)...)); }, a, b, c);
 }
 
+u32 and_or(u32 a, u32 mask, u32 b) { return a & mask | b; }
+u32 flip_if(bool flips, u32 a, u32 bits) { return flips ? a ^ bits : a; }
+u32 absolute_pair(u32 pair) { return pair & 0x7fff7fff; }
+float exp2(float value) { return value < -126 ? 0 : exp2f(value); }
+
+u32 permute_with_signs(u32 bytes, u32 selectors) {
+  u32 result = __byte_perm(bytes, 0, selectors);
+  for (int i = 0; i < 4; ++i) {
+    const u32 byte = 0xffu << 8 * i;
+    if (selectors >> 4 * i & 8) result = result >> 8 * i & 0x80 ? result | byte : result & ~byte;
+  }
+  return result;
+}
+
+#if MPK_SM >= 90
+u32 multiply_pairs(u32 a, u32 b) {
+  return each_half([](Half a, Half b) { return narrow(widen(a) * widen(b)); }, a, b);
+}
+
+u32 add_halves_from_zero(u32 a, u32 b) {
+  return each_half([](Half a, Half b) { return max(short(a + b), 0); }, a, b);
+}
+
+u32 max_halves(u32 a, u32 b) { return pair_of(max(Half(a), Half(b)), max(a, b) >> 16); }
+u32 min_halves(u32 a, u32 b) { return pair_of(min(Half(a), Half(b)), min(a, b) >> 16); }
+#endif
+
+// fp8.cuh
+
+#if MPK_SM >= 89
 // In a float16's fields, an e4m3 value is 2^8 times too small.
-float widen_fp8(unsigned char value) {
+float from_fp8(unsigned char value) {
   if ((value & 0x7f) == 0x7f) return emulator::widen(kNaN, true);
   return emulator::widen((value & 0x80) << 8 | (value & 0x7f) << 7, true) * 256;
 }
 
 uint2 fp8_to_float16_pairs(u32 bytes) {
-  const auto nth = [&](int i) { return to_float16(widen_fp8(bytes >> 8 * i)); };
+  const auto nth = [&](int i) { return to_float16(from_fp8(bytes >> 8 * i)); };
   return {pair_of(nth(0), nth(1)), pair_of(nth(2), nth(3))};
 }
 
@@ -131,17 +163,11 @@ unsigned char narrow_to_fp8(float value) {
   const int eighths = rintf(ldexpf(magnitude, 3 - exponent));
   return (__float_as_uint(value) >> 24 & 0x80) | (8 * (exponent + 6) + eighths);
 }
-
-u32 add_halves_from_zero(u32 a, u32 b) {
-  return each_half([](Half a, Half b) { return max(short(a + b), 0); }, a, b);
+#else
+u32 multiply_float16_pairs(u32 a, u32 b) {
+  return each_half([](auto... x) { return to_float16((widen_float16(x) * ...)); }, a, b);
 }
-
-u32 and_or(u32 a, u32 mask, u32 b) { return a & mask | b; }
-u32 flip_if(bool flips, u32 a, u32 bits) { return flips ? a ^ bits : a; }
-u32 absolute_pair(u32 pair) { return pair & 0x7fff7fff; }
-u32 max_halves(u32 a, u32 b) { return pair_of(max(Half(a), Half(b)), max(a, b) >> 16); }
-u32 min_halves(u32 a, u32 b) { return pair_of(min(Half(a), Half(b)), min(a, b) >> 16); }
-float exp2(float value) { return value < -126 ? 0 : exp2f(value); }
+#endif
 
 // memory.cuh
 
@@ -188,9 +214,56 @@ uint4 ldmatrix_transposed(const void* from) {
   return matrices;
 }
 
+// wgmma.cuh
+
+const emulator::Matrix& matrix_of(const TensorMap* map) {
+  emulator::require_aligned(map, 64);
+  return *reinterpret_cast<const emulator::Matrix*>(map);
+}
+
+void tma_load_box(void* to, const TensorMap* map, u32 x, u32 y, Barrier& full) {
+  emulator::box_copy(static_cast<char*>(to), matrix_of(map), 2, {x, y}, &full.state);
+}
+
+void tma_load_expert_box(void* to, const TensorMap* map, u32 x, u32 run, u32 expert,
+                         Barrier& full) {
+  emulator::box_copy(static_cast<char*>(to), matrix_of(map), 4, {x, 0, run, expert}, &full.state);
+}
+
+void cp_async_16_or_zeros(void* to, const void* from, bool exists) {
+  static constexpr uint4 kZeros{};
+  emulator::async_copy(to, exists ? from : &kZeros, 16);
+}
+
+void tma_load_box_evict_first(void* to, const TensorMap* map, u32 x, u32 y, Barrier& full) {
+  tma_load_box(to, map, x, y, full);
+}
+
+void tma_prefetch_box(const TensorMap* map, u32, u32) { prefetch_tensor_map(map); }
+void prefetch_tensor_map(const TensorMap* map) { load(map->opaque); }
+void acquire_tensor_map(const TensorMap* map) { load(map->opaque); }
+void fence_async_proxy_global() {}
+
+template <u32 kN>
+void wgmma(float* acc, u64 a, u64 b) {
+  emulator::wgmma(acc, kN, nullptr, a, b, kFloat16);
+}
+
+template <u32 kN>
+void wgmma(float* acc, uint4 a, u64 b) {
+  emulator::wgmma(acc, kN, &a.x, 0, b, kFloat16);
+}
+
+void wgmma_begin() {}
+void wgmma_finish() { emulator::wait_for_wgmmas(); }
+void pin(float&) {}
+void pin(uint4&) {}
+u32 sign_extend_bytes(u32 two) { return pair_of((signed char)two, (signed char)(two >> 8)); }
+
 // registers.cuh
 
 u32 lane() { return threadIdx.x % 32; }
+void trap() { __trap(); }
 
 template <int kCount>
 void grow_registers() {}

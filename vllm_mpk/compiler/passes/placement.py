@@ -1,7 +1,7 @@
 """Cuts operators into tasks and gives each an SM."""
 
 from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 
 from vllm_mpk.compiler.tasks import Task
 from vllm_mpk.ir.graph import Node
@@ -26,6 +26,16 @@ def place(operators: list[Operator], sms: int) -> list[Task]:
     return tasks
 
 
+def shares_of(operators: list[Operator], sms: int) -> dict[Operator, int]:
+    """Returns the number of SMs that `place` would give each operator."""
+    shares = cache(partial(_shares, sms=sms))
+    return {
+        operator: share
+        for wave in _waves(operators)
+        for operator, share in zip(wave, shares(tuple(x.body for x in wave)), strict=True)
+    }
+
+
 def _waves(operators: list[Operator]) -> list[list[Operator]]:
     """Operators at the same depth do not depend on each other, and run side by side.
 
@@ -37,7 +47,7 @@ def _waves(operators: list[Operator]) -> list[list[Operator]]:
     for index, operator in enumerate(operators, 1):
         after_inputs = max([shallowest, *(depths[node] + 1 for node in operator.inputs)])
         depth = past_all if operator.body.follows_all else after_inputs
-        depths.update(dict.fromkeys(operator.outputs, depth))
+        depths.update(dict.fromkeys(operator.outputs, depth - operator.body.runs_beside_readers))
         past_all = max(past_all, depth + 1)
         if operator.body.precedes_rest:
             shallowest = depth + 1

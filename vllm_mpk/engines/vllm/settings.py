@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from vllm_mpk import _C
+from vllm_mpk.serving.settings import ServingSettings
 
 WORKER = "vllm_mpk.engines.vllm.worker.worker.MpkWorker"
 SCHEDULER = "vllm_mpk.engines.vllm.engine_core.scheduler.MpkScheduler"
@@ -14,26 +14,16 @@ _KEY = "mpk"
 
 
 @dataclass(frozen=True)
-class Settings:
-    fallback: bool = False
+class Settings(ServingSettings):
     base_scheduler: str | None = None
-    max_burst: int | None = None
-    force: bool = False
     pack_weights: bool = False
     penalties: bool = True
-    start_disabled: bool = False
+    prefill: bool = False
+    lora: bool = False
     itl_target: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("fallback", "force", "pack_weights", "penalties", "start_disabled"):
-            if not isinstance(value := getattr(self, name), bool):
-                raise TypeError(f"{name} must be True or False, not {value!r}")
-        cap = self.max_burst
-        if cap is not None and (type(cap) is not int or not 1 <= cap <= _C.MAX_BURST):
-            raise ValueError(
-                f"max_burst (--mpk-max-burst) must be a whole number from 1 to {_C.MAX_BURST}, "
-                f"not {cap!r}"
-            )
+        super().__post_init__()
         ms = self.itl_target
         if ms is not None and (type(ms) not in (int, float) or not 0 < ms < math.inf):
             raise ValueError(
@@ -75,6 +65,9 @@ def engine_args(
     max_burst: int | None = None,
     pack_weights: bool = False,
     penalties: bool = True,
+    prefill: bool = Settings.prefill,
+    lora: bool = Settings.lora,
+    wide: bool = Settings.wide,
     start_disabled: bool = False,
     itl_target: float | None = None,
     scheduler_cls: str | type | None = None,
@@ -88,8 +81,12 @@ def engine_args(
         max_burst: The most tokens that one launch decodes for a request; 1 turns bursts off.
         pack_weights: Decode from a lossless 12-bit copy of the bfloat16 weights, which takes three
             quarters as much memory again.
-        penalties: Sample penalties, logit_bias and min_tokens in the kernel. Without this, vLLM
-            samples those, and half as many kernels are compiled.
+        penalties: Sample penalties, logit_bias and min_tokens in the kernel, and give logprobs in
+            bursts. Without this, vLLM samples those, and half as many kernels are compiled.
+        prefill: Run the steps with prompt tokens in the kernel too, if their tokens fit.
+        lora: With `enable_lora`, decode the steps that have adapters too. That doubles the kernels
+            and their workspace.
+        wide: Take steps of up to 128 tokens, and not only of 32, with further kernels.
         start_disabled: Compile and check the megakernel, but start with its switch off.
         itl_target: While requests decode, feed prompts in chunks that keep a step within so many
             milliseconds.
@@ -102,6 +99,9 @@ def engine_args(
         force=force,
         pack_weights=pack_weights,
         penalties=penalties,
+        prefill=prefill,
+        lora=lora,
+        wide=wide,
         start_disabled=start_disabled,
         itl_target=itl_target,
     )

@@ -13,6 +13,7 @@ from vllm_mpk import _C
 from vllm_mpk.engines.vllm import patches, quantization, releases
 from vllm_mpk.engines.vllm.settings import ITL_FLAG, PACK_FLAG, SCHEDULER, Settings
 from vllm_mpk.errors import UnsupportedError
+from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.decoder import require_dtype
 from vllm_mpk.serving import flags
 from vllm_mpk.targets import target_for
@@ -69,7 +70,7 @@ def causes(config: Any, gpu: tuple[str, tuple[int, int]] | None) -> Iterator[str
         "use --dtype bfloat16": partial(require_dtype, dtype, device)
     }
     if gpu:
-        checks["use an H100 or H200"] = partial(target_for, *gpu)
+        checks["use another card"] = partial(target_for, *gpu)
     for remedy, check in checks.items():
         try:
             check()
@@ -129,6 +130,11 @@ def adjusts_logits(config: Any) -> bool:
     return is_wanted and not (config.speculative_config or any(own_sampler_causes(config)))
 
 
+def takes_wide_steps(config: Any) -> bool:
+    """All of a server's workers must take the same steps, and no exchange has a wide form."""
+    return Settings.of(config).wide and config.parallel_config.world_size == 1
+
+
 def verification_only_causes(config: Any) -> Iterator[str]:
     """Says why the kernel cannot accept drafts as vLLM would. The trace judges the drafter."""
     yield from (f"vLLM samples, because of {x}" for x in own_sampler_causes(config))
@@ -137,6 +143,33 @@ def verification_only_causes(config: Any) -> Iterator[str]:
         yield f"rejection_sample_method is {speculation.rejection_sample_method}"
     if speculation.enable_adaptive_verification:
         yield "adaptive verification needs the confidence of vLLM's drafter"
+
+
+def prefill_graph(step: Graph, config: Any) -> Graph:
+    """Returns the graph for steps with prompt tokens, or says why those must all run on stock."""
+    is_known = releases.is_tested() and releases.series() >= releases.FIRST_PREFILLING
+    causes = {
+        f"they are not tested on vLLM {releases.installed()}": not is_known,
+        "the server has pipeline parallelism": config.parallel_config.pipeline_parallel_size > 1,
+        # A connector may save a prompt's KV from within stock's attention layers.
+        "the server has a KV connector": config.kv_transfer_config,
+    }
+    for cause in (cause for cause, holds in causes.items() if holds):
+        raise UnsupportedError(cause)
+    most = _C.MAX_WIDE_ROWS if step.takes_wide_steps else _C.MAX_ROWS
+    return step.for_prefill(min(config.scheduler_config.max_num_batched_tokens, most))
+
+
+def adapter_causes(config: Any) -> Iterator[str]:
+    """Says why steps with a LoRA adapter stay on stock. The slots themselves are judged later."""
+    if not Settings.of(config).lora:
+        yield "--mpk-lora is off"
+    if not releases.is_tested() or releases.series() < releases.FIRST_LORA:
+        yield f"adapters are not supported on vLLM {releases.installed()}"
+    if config.speculative_config:
+        yield "adapters are not supported with speculative decoding"
+    if config.lora_config.fully_sharded_loras:
+        yield "--fully-sharded-loras is not supported (drop it)"
 
 
 def has_unsplittable_media(config: Any) -> bool:
@@ -225,7 +258,7 @@ def _speculation_causes(config: Any) -> Iterator[str]:
     drafts = num_drafts(config)
     if drafts >= _C.MAX_ROWS:
         yield (
-            f"a token and its {drafts} drafts are more than the {_C.MAX_ROWS} tokens of a step "
+            f"a token and its {drafts} drafts are more than the {_C.MAX_ROWS} tokens of a request "
             "(lower num_speculative_tokens)"
         )
     limits = {

@@ -24,7 +24,7 @@ from vllm_mpk.ir.packed import PACKED
 from vllm_mpk.runtime.packing import PackedWeights
 from vllm_mpk.runtime.tunings import load_tuning
 from vllm_mpk.serving.path_choice import REASONS
-from vllm_mpk.targets import target_for
+from vllm_mpk.targets import target_of
 from vllm_mpk.targets.gpus import KNOWN, Gpu
 
 _NEUTRAL_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
@@ -45,12 +45,15 @@ class DryRun:
     programs: list[Program] = field(default_factory=list)
     weight_bytes: int = 0  # One row reads these and any state, on one rank of each pipeline stage.
     position_bytes: int = 0
+    max_tokens: int = _C.MAX_ROWS  # A decode step with more runs on stock.
     # These are of the worker that has the most. Packing's figures are there even while it is off.
     copied_bytes: int = 0
     packing: Packing | None = None
     fallbacks: dict[str, str] = field(default_factory=dict)  # These steps would run on stock.
     without_bursts: list[str] = field(default_factory=list)  # vLLM samples these requests.
     speculation: dict[str, Any] | None = None  # It has the keys that the status has.
+    prefill_declined: str | None = None  # For this, every step with a prompt runs on stock.
+    lora: dict[str, Any] | None = None  # It has the first keys that the status has.
     memory: MemoryFit | None = None  # It is that of the worker with the least to spare.
     cautions: list[str] = field(default_factory=list)
     saved_by_fp8: int | None = None
@@ -65,6 +68,7 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
             return result
         config = serve_config(arguments)
         result.model = config.model_config.model
+        _choose_stocks_kernels(config, gpu)
         result.causes = list(support.causes(config, (gpu.name, gpu.capability)))
         if result.causes:
             return result
@@ -76,17 +80,21 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
     except UnsupportedError as cause:
         result.causes.append(str(cause))
         return result
-    has_rounds = False
+    has_rounds, result.max_tokens = False, result.programs[-1].max_rows
     if speculation := config.speculative_config:
         (ranks,) = stages
         why = _add_rounds(result, ranks, config)
         has_rounds = not why
+        result.max_tokens = min(result.max_tokens, result.programs[-1].max_rows)
         drafts = speculation.num_speculative_tokens
         result.speculation = {
             "method": speculation.method,
             "drafts": drafts,
             "verification_only": why,
         }
+    result.prefill_declined = _add_prefill(result, stages, config)
+    if config.lora_config:
+        result.lora = _add_adapted_steps(result, stages, config)
     graphs = _leading_graphs(stages, has_rounds)
     result.weight_bytes = _weight_bytes(graphs)
     result.copied_bytes = max(x.copied_bytes for x in itertools.chain(*stages))
@@ -96,11 +104,18 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
     if support.has_wider_head(config):  # vLLM reads the head, in the same step.
         result.weight_bytes += advice.head_bytes(config)
     result.position_bytes = sum(graph.kv_bytes(1) for graph in graphs)
-    result.fallbacks = {reason: REASONS[reason] for reason in _reasons(config)}
+    result.fallbacks = {reason: REASONS[reason] for reason in _reasons(config, result)}
+    if "batch_size" in result.fallbacks:
+        result.fallbacks["batch_size"] = f"it has more than {result.max_tokens} tokens"
+    if result.prefill_declined:
+        for reason in ("prefill", "mixed"):
+            result.fallbacks[reason] += f", however few ({result.prefill_declined})"
     result.without_bursts = list(_without_bursts(config, result.speculation))
     result.memory = _tightest_fit(config, gpu, stages, packed_bytes if stages is packed else 0)
-    result.cautions = list(advice.cautions(config, gpu, result.memory))
-    if stages is plain:
+    result.cautions = list(advice.cautions(config, gpu, result.memory, result.max_tokens))
+    if result.lora and (why := result.lora["declined"]):
+        result.cautions.append(f"one request with a LoRA adapter sends its step to stock: {why}")
+    if stages is plain and gpu.capability >= (8, 9):  # Before that, vLLM would repack them.
         read = sum(graph.weight_bytes for graph in _leading_graphs(plain, has_rounds=False))
         read += advice.head_bytes(config) if support.has_wider_head(config) else 0
         result.saved_by_fp8 = advice.saved_by_fp8(config, read)
@@ -108,13 +123,40 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
     return result
 
 
+def _choose_stocks_kernels(config: Any, gpu: Gpu) -> None:
+    """The stand-ins follow Hopper. On other cards vLLM leaves more formats to Marlin."""
+    kernels = config.kernel_config
+    if gpu.capability == (9, 0) or gpu.is_pretended or not config.quant_config:
+        return
+    formats = ["mixed_precision"]  # Only Hopper has Machete.
+    if gpu.capability < (9, 0):
+        formats.append("fp8_block_w8a8")
+    if gpu.capability < (8, 9):
+        formats.append("fp8_w8a8")
+        if kernels.moe_backend == "auto":
+            kernels.moe_backend = "marlin"
+    if kernels.linear_backend == "auto":
+        given = getattr(kernels, "linear_backend_per_quant", None) or {}
+        kernels.linear_backend_per_quant = dict.fromkeys(formats, "marlin") | given
+
+
 def architecture_cause(arguments: Sequence[str]) -> str | None:
     """Judges the model alone, whatever its quantisation, the other flags and the GPU are.
 
     It may raise anything, since the causes that led here include vLLM's own release.
     """
+    given = serve_config(arguments)
     try:
-        config = bare_config(serve_config(arguments))
+        return _cause_in(bare_config(given))
+    except ValueError:
+        # This release's own class rejects the model. Later ones would build transformers' class.
+        if cause := _cause_in(bare_config(given, model_impl="transformers")):
+            return cause
+        raise
+
+
+def _cause_in(config: Any) -> str | None:
+    try:
         ((traced,),) = trace_on_meta(config)
         _compiled(traced.step, config, KNOWN["h100"])
     except UnsupportedError as cause:
@@ -155,7 +197,7 @@ def _weight_bytes(graphs: list[Graph]) -> int:
 
 
 def _compiled(graph: Graph, config: Any, gpu: Gpu) -> list[Program]:
-    sms, target = gpu.sms - support.spare_sms(config), target_for(gpu.name, gpu.capability)
+    sms, target = gpu.sms - support.spare_sms(config), target_of(gpu)
     return compile_programs(graph, sms, load_tuning(graph, gpu), target)
 
 
@@ -173,14 +215,38 @@ def _add_rounds(result: DryRun, ranks: list[Traced], config: Any) -> str | None:
     return None
 
 
-def _reasons(config: Any) -> Iterator[str]:
+def _add_prefill(result: DryRun, stages: list[list[Traced]], config: Any) -> str | None:
+    """Adds the programs of steps with prompt tokens, or returns why the server has none."""
+    if not Settings.of(config).prefill:
+        return None
+    try:
+        graphs = [support.prefill_graph(x.step, config) for x in itertools.chain(*stages)]
+        result.programs += [x for graph in graphs for x in _compiled(graph, config, result.gpu)]
+    except UnsupportedError as cause:
+        return str(cause)
+    return None
+
+
+def _add_adapted_steps(result: DryRun, stages: list[list[Traced]], config: Any) -> dict[str, Any]:
+    """Adds the programs of steps with LoRA adapters, or says why those stay on stock."""
+    from vllm_mpk.engines.vllm.worker.lora_slots import adapted_graph
+
+    try:
+        graphs = [adapted_graph(x.step, x.model, config) for x in itertools.chain(*stages)]
+        result.programs += [x for graph in graphs for x in _compiled(graph, config, result.gpu)]
+    except UnsupportedError as cause:
+        return {"declined": str(cause), "max_tokens": 0}
+    return {"declined": None, "max_tokens": result.programs[-1].max_rows}
+
+
+def _reasons(config: Any, result: DryRun) -> Iterator[str]:
     is_routed = not Settings.of(config).force
     rows = config.scheduler_config.max_num_seqs * (1 + support.num_drafts(config))
     possible = {
         "prefill": True,
         "mixed": True,
-        "batch_size": rows > _C.MAX_ROWS,
-        "lora": config.lora_config,
+        "batch_size": rows > result.max_tokens,
+        "lora": result.lora and result.lora["max_tokens"] < min(rows, result.max_tokens),
         "kv_connector": support.has_layerwise_connector(config),
         "slower": is_routed,
     }
@@ -199,8 +265,10 @@ def _without_bursts(config: Any, speculation: dict[str, Any] | None) -> Iterator
         for name, neutral in _NEUTRAL_PENALTIES.items():
             if (penalty := defaults.get(name, neutral)) != neutral:
                 yield f"those that keep the model's default {name} of {penalty}"
-        yield "those with penalties, logit_bias or min_tokens"
-    yield "those with logprobs, bad_words, allowed_token_ids or structured output"
+        yield "those with penalties, logit_bias, min_tokens or logprobs"
+    elif not model.logprobs_mode.startswith("raw"):
+        yield "those with logprobs and either a filter, a penalty, logit_bias or min_tokens"
+    yield "those with prompt_logprobs, bad_words, allowed_token_ids or structured output"
     if speculation or not releases.shares_our_noise():
         yield "those with a seed"
     elif model.uses_mrope and model.supports_multimodal_inputs:

@@ -15,8 +15,8 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_mpk.engines.vllm.flags import add_serve_flags
-from vllm_mpk.engines.vllm.support import verification_only_causes
-from vllm_mpk.engines.vllm.worker import four_bit
+from vllm_mpk.engines.vllm.support import adapter_causes, verification_only_causes
+from vllm_mpk.engines.vllm.worker import repacked, repacking
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.frontend.trace_patches import TracePatches
 from vllm_mpk.ir.graph import Graph
@@ -35,8 +35,9 @@ class Traced(NamedTuple):
     step: Graph
     round: Graph | None = None  # It is a whole speculative round.
     verification_only: str | None = None  # This says why a server with a drafter has no `round`.
-    copied_bytes: int = 0  # The 4-bit weights that cannot be read in place take these.
+    copied_bytes: int = 0  # The quantised weights that cannot be read in place take these.
     held_bytes: int = 0  # The model's own tensors take these, with its drafter's.
+    model: torch.nn.Module = torch.nn.Module()  # It has any LoRA slots that the kernel may read.
 
 
 def serve_config(arguments: Sequence[str]) -> Any:
@@ -61,11 +62,11 @@ def serve_config(arguments: Sequence[str]) -> Any:
     return config
 
 
-def bare_config(config: Any) -> Any:
+def bare_config(config: Any, **changes: Any) -> Any:
     """Returns the configuration of the same model in bfloat16, with no other setting."""
     model = config.model_config
     engine = AsyncEngineArgs(model.model, dtype="bfloat16", enforce_eager=True)
-    vars(engine).update({name: getattr(model, name) for name in _FINDING_A_MODEL})
+    vars(engine).update({name: getattr(model, name) for name in _FINDING_A_MODEL}, **changes)
     engine.compilation_config.custom_ops = ["none"]
     bare = engine.create_engine_config()
     bare.quant_config = bare.model_config.quantization = None
@@ -136,7 +137,7 @@ def _finish_loading(model: torch.nn.Module) -> None:
     with _WithoutValues():
         for module in model.modules():
             method = getattr(module, "quant_method", None)
-            has_weights = four_bit.of(module) or any(hasattr(module, x) for x in _WEIGHTS)
+            has_weights = repacked.of(module) or any(hasattr(module, x) for x in _WEIGHTS)
             if method and has_weights and not type(method).__name__.startswith("Unquantized"):
                 method.process_weights_after_loading(module)
 
@@ -153,6 +154,12 @@ def _build(vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Mo
     return model
 
 
+def _add_lora_slots(model: torch.nn.Module, config: Any) -> None:
+    from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
+
+    LoRAModelRunnerMixin().load_lora_model(model, config, torch.device("meta"))
+
+
 def _build_and_trace(config: Any) -> Traced:
     models: list[torch.nn.Module] = []
 
@@ -160,13 +167,13 @@ def _build_and_trace(config: Any) -> Traced:
         models.append(_build(*args, **kwargs))
         return models[-1]
 
-    with (layers := four_bit.FourBitLayers()).loading():
+    with (layers := repacking.RepackedLayers()).loading():
         traced = _trace_target_and_drafter(config, build)
     if not traced.round:
         layers.release_all_but(models[0])
     together = torch.nn.ModuleList(models)  # A tensor that they share counts once.
     held = sum(x.nbytes for x in chain(together.parameters(), together.buffers()))
-    return traced._replace(copied_bytes=layers.copied_bytes, held_bytes=held)
+    return traced._replace(copied_bytes=layers.copied_bytes, held_bytes=held, model=models[0])
 
 
 def _trace_target_and_drafter(config: Any, build: Callable[..., torch.nn.Module]) -> Traced:
@@ -176,6 +183,8 @@ def _trace_target_and_drafter(config: Any, build: Callable[..., torch.nn.Module]
 
     try:
         model = build(config, config.model_config)
+        if config.lora_config and not any(adapter_causes(config)):
+            _add_lora_slots(model, config)
         if not config.speculative_config:
             return Traced(trace_model(model, config))
         from vllm_mpk.engines.vllm.offline import meta_drafter

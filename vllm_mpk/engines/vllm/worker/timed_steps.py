@@ -16,11 +16,10 @@ from vllm_mpk.engines.vllm import releases
 from vllm_mpk.engines.vllm.messages import TokenBudget
 from vllm_mpk.engines.vllm.worker.synthetic_steps import Path, SyntheticSteps, prompt_step
 from vllm_mpk.ops.body import ceil_div
-from vllm_mpk.serving.path_timing import Timing, shapes_to_time
+from vllm_mpk.serving.path_timing import TIMED_STEPS, WARM_UP_STEPS, Timing, shapes_to_time
 
-WARM_UP_STEPS, TIMED_STEPS = 2, 5
 STEPS_A_PATH = WARM_UP_STEPS + TIMED_STEPS
-_STEPS = 2 * STEPS_A_PATH + 2  # The first step and a drafter's look-ahead need room too.
+STEPS = 2 * STEPS_A_PATH + 2  # The first step and a drafter's look-ahead need room too.
 
 
 class TimedSteps(SyntheticSteps):
@@ -53,15 +52,15 @@ class TimedSteps(SyntheticSteps):
             "lora": config.lora_config is not None,
             "async_scheduling": bool(config.scheduler_config.async_scheduling),
             "block_size": self._block_size,
-            "max_rows": min(self._max_requests, _C.MAX_ROWS),
+            "max_rows": min(self._max_requests, _C.MAX_WIDE_ROWS),
             # vLLM may fit this to the memory that it finds, so only its magnitude counts.
             "context_bits": self._runner.max_model_len.bit_length(),
         }
 
-    def shapes(self) -> list[tuple[int, int]]:
-        max_requests = min(self._max_requests, _C.MAX_ROWS // self._queries)
-        max_context = self._runner.max_model_len - _STEPS * self._queries
-        return shapes_to_time(max_requests, max_context, self._blocks * self._block_size)
+    def shapes(self, max_tokens: int = _C.MAX_ROWS) -> list[tuple[int, int]]:
+        max_context = self._runner.max_model_len - STEPS * self._queries
+        capacity = self._blocks * self._block_size
+        return shapes_to_time(self._max_requests, max_context, capacity, max_tokens, self._queries)
 
     def time_shape(self, count: int, context: int) -> Timing:
         """Decodes real steps, so the times hold the worker's host work and the sampler too."""
@@ -75,7 +74,7 @@ class TimedSteps(SyntheticSteps):
     @contextmanager
     def _decoding(self, count: int, context: int) -> Iterator[list[str]]:
         """Yields the names of requests that have just ended their prompts."""
-        new_tokens = _STEPS * self._queries
+        new_tokens = STEPS * self._queries
         each = ceil_div(context + new_tokens, self._block_size)
         prompt, requests = self._tokens(context), []
         for index in range(count):

@@ -15,8 +15,9 @@ from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 
-from vllm_mpk.engines.vllm.support import adjusts_logits, has_wider_head
-from vllm_mpk.engines.vllm.worker import experts, four_bit, quantized, ranks
+from vllm_mpk.engines.fp8_layers import PlainProjection
+from vllm_mpk.engines.vllm.support import adjusts_logits, has_wider_head, takes_wide_steps
+from vllm_mpk.engines.vllm.worker import experts, quantized, ranks, repacked
 from vllm_mpk.engines.vllm.worker.id_masks import with_id_masks
 from vllm_mpk.engines.vllm.worker.kv_scales import fp8_kv_scales
 from vllm_mpk.errors import UnsupportedError
@@ -117,6 +118,7 @@ def trace_in_vllm(
     ):
         graph = trace(model, forward, rules, ranks.own_rank()).with_fp8_kv(kv_scales)
     rows = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)
+    graph = replace(graph, takes_wide_steps=takes_wide_steps(config))
     return replace(graph, max_rows=rows, max_context=config.model_config.max_model_len)
 
 
@@ -132,10 +134,10 @@ def _plain_forms(model: nn.Module, settings: Any) -> Iterator[None]:
         for owner, name, method in ranks.plain_collectives():
             patches.replace_attribute(owner, name, method)
         for layer, weight in quantized.projections(model):
-            patches.replace_attribute(layer, "quant_method", quantized.PlainProjection(weight))
+            patches.replace_attribute(layer, "quant_method", PlainProjection(weight))
             # By this, the model would fuse the rounding of the layer's input into its producer.
             patches.replace_attribute(layer, "_input_quant_key", None)
-            if (followed := four_bit.of(layer)) and followed.biases:
+            if (followed := repacked.of(layer)) and followed.biases:
                 patches.replace(layer._parameters, "bias", followed.biases[""])
         for module in list(model.modules()):
             for name, child in module._modules.items():
