@@ -1,0 +1,69 @@
+"""Which target a card gets, what a pretended card changes, and programs for any number of SMs."""
+
+import logging
+from types import SimpleNamespace
+
+import pytest
+
+from vllm_mpk import UnsupportedError
+from vllm_mpk.compiler import compile_program
+from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.measure.specimens import SPECIMENS
+from vllm_mpk.serving.supervisor import Supervisor
+from vllm_mpk.targets import SM80, SM90, TARGETS, target_of
+from vllm_mpk.targets.gpus import KNOWN, PRETEND, Gpu
+
+
+def found(name="NVIDIA H200", major=9, minor=0):
+    sizes = {"memory_clock_rate": 3201000, "memory_bus_width": 6016, "total_memory": 140 << 30}
+    properties = {"name": name, "major": major, "minor": minor, "multi_processor_count": 132}
+    return Gpu.of(SimpleNamespace(**properties, **sizes))
+
+
+def test_every_target_has_a_known_card_and_only_hopper_takes_wide_steps():
+    assert {target_of(gpu) for gpu in KNOWN.values()} == set(TARGETS)
+    assert [x for x in TARGETS if x.wide_rows] == [x for x in TARGETS if x.has_wgmma] == [SM90]
+
+
+@pytest.mark.parametrize(
+    ("card", "sms", "stages", "has_tma"),
+    [("a100", 108, 7, False), ("L4", 58, 3, False), ("rtx-5090", 132, 3, True)],
+)
+def test_hopper_takes_a_pretended_cards_code_and_any_fewer_sms(
+    card, sms, stages, has_tma, monkeypatch
+):
+    monkeypatch.setenv(PRETEND, card)
+    target = target_of(gpu := found())
+    assert (gpu.sms, target.max_ring_stages(), target.has_tma) == (sms, stages, has_tma)
+    assert target.architecture == "sm_90a" and gpu.name.startswith("NVIDIA H200 as NVIDIA")
+    assert target_of(None).capability == target.capability
+
+
+def test_only_hopper_pretends_and_only_to_be_a_known_card(monkeypatch):
+    monkeypatch.delenv(PRETEND, raising=False)
+    assert target_of(found("A30", 8, 0)) == SM80
+    monkeypatch.setenv(PRETEND, "b200")
+    with pytest.raises(UnsupportedError, match="needs an sm_90 GPU, which the A30 is not"):
+        found("A30", 8, 0)
+    monkeypatch.setenv(PRETEND, "v100")
+    with pytest.raises(ValueError, match="'v100', not one of h100"):
+        found()
+
+
+@pytest.mark.parametrize(("card", "warnings"), [("h200", 0), ("a10", 1)])
+def test_the_log_says_once_that_a_card_is_untested(card, warnings, monkeypatch, caplog):
+    graph, logger = SPECIMENS[-1].graph("meta"), logging.getLogger(f"engine on {card}")
+    decoder = SimpleNamespace(backend="cuda", graph=graph)
+    monkeypatch.setattr(Supervisor, "_compiled", lambda *_, **__: (decoder, {}))
+    monkeypatch.setattr(Gpu, "at", lambda device: KNOWN[card])
+    for _ in range(2):
+        Supervisor("vLLM", logger, None).compile(lambda: graph)
+    assert caplog.text.count(f"untested on the {KNOWN[card].name}. `vllm-mpk selftest`") == warnings
+
+
+@pytest.mark.parametrize("name", ["experts", "gated delta net"])
+def test_any_number_of_sms_gets_a_verified_program(name):
+    """MPS can leave two SMs, and the smallest MIG slice has 14."""
+    (graph,) = (x.graph("meta") for x in SPECIMENS if x.name == name)
+    for sms in (1, 2, 14, 58, 170, 188):
+        assert compile_program(graph, sms, True, Tuning(), SM80).count("sms") == sms
