@@ -55,6 +55,8 @@ def random_tuning(seed):
 
 @pytest.mark.parametrize("change", CHANGES, ids=str)
 def test_each_choice_changes_the_program_or_its_kernel(graph, change):
+    if "expert_prefetch" in change:
+        graph = trace_causal_lm(make_other("mixtral", dtype=torch.bfloat16))
     tuned, plain = (compile_program(graph, 40, True, x) for x in (Tuning(**change), Tuning()))
     assert (tuned.code, kernel_source(tuned, 8)) != (plain.code, kernel_source(plain, 8))
 
@@ -105,6 +107,17 @@ def test_only_slower_memory_gets_the_prefetch(gpu, lookahead):
     folder = Path(__file__).parents[2] / "benchmarks/models/qwen3-8b"
     graph = trace_causal_lm(random_model(str(folder), "meta", num_hidden_layers=1))
     assert load_tuning(graph, KNOWN[gpu]) == Tuning(lookahead_stages=lookahead)
+
+
+def test_narrow_experts_get_no_prefetch_from_fast_memory():
+    def has_guess(name, gpu):
+        folder = Path(__file__).parents[2] / "benchmarks/models" / name
+        graph = trace_causal_lm(random_model(str(folder), "meta", num_hidden_layers=1))
+        program = compile_program(graph, 4, False, untuned(graph, KNOWN[gpu]))
+        return any("guess" in variant.operands for variant in program.variants)
+
+    assert has_guess("qwen3-30b-a3b-fp8-block", "h100") and has_guess("qwen3-30b-a3b", "h200")
+    assert not has_guess("qwen3-30b-a3b-fp8-block", "h200")
 
 
 class TestSearch:

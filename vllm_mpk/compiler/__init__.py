@@ -63,7 +63,8 @@ def compile_program(
     if is_wide:  # TMA cannot poll, and polled buffers of so many rows would be too large.
         tuning = replace(tuning, polled=False, fused_norms=False)
     operators = add_sampler(carry_remainders(fuse(graph, tuning, target)), graph, sms)
-    if tuning.polled:  # A counted event would delay a guess until the router's real choice.
+    # A counted event would delay a guess until the router's real choice.
+    if tuning.expert_prefetch and tuning.polled:
         operators = prefetch_experts(operators)
     if graph.prefills:
         operators = store_before_attending(operators)

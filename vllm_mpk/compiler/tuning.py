@@ -47,6 +47,7 @@ class Tuning:
     ring_stages: int = _one_of(DEEPEST_RING, 9)  # There are fewer if a format's stages do not fit.
     fused_norms: bool = _one_of(True, False)
     polled: bool = _one_of(True, False)  # Without this, every dependency is counted.
+    expert_prefetch: bool = _one_of(True, False)
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -83,12 +84,15 @@ def untuned(graph: Graph, gpu: Gpu | None = None) -> Tuning:
     formats = {node.weight.format for node in projections}
     # A stage of narrow weights holds at least 16 rows, and takes the workers as long with fewer.
     tuning = Tuning(tile_rows=8 if formats <= {PLAIN} else 16)
+    gpu = gpu or Gpu.at(graph.device)
+    has_fast_memory = gpu and gpu.peak_bytes_per_second > NO_PREFETCH_BYTES_PER_SECOND
+    if has_fast_memory and any(x.down_format not in (PLAIN, PACKED) for x in graph.mixtures):
+        tuning = replace(tuning, expert_prefetch=False)  # The workers bound such experts there.
     if chain > stream or graph.mixtures:
         return replace(tuning, lookahead_stages=0, min_span=128)
     if graph.kv_scales:  # A span of FP8 KV then has as many bytes as one of 16 bits.
         tuning = replace(tuning, min_span=2 * tuning.min_span)
-    gpu = gpu or Gpu.at(graph.device)
-    if gpu and gpu.peak_bytes_per_second > NO_PREFETCH_BYTES_PER_SECOND:
+    if has_fast_memory:
         return replace(tuning, lookahead_stages=0)
     # Packed stages are shorter, so the ring is full sooner.
     return replace(tuning, lookahead_stages=8) if PACKED in formats else tuning
