@@ -12,6 +12,8 @@ from multimodal import CONFIGS as MULTIMODAL
 from vllm_mpk.ops.attention import HEAD_SIZES
 from vllm_mpk.ops.experts import MAX_EXPERTS, MAX_TOP_K
 from vllm_mpk.runtime.decoder import DTYPES
+from vllm_mpk.targets import target_of
+from vllm_mpk.targets.gpus import KNOWN
 
 ROOT = Path(__file__).parents[2]
 IN_OWN_TESTS = ["gemma4_text", "qwen3_5_text", "qwen3_5", "qwen3_5_moe_text", "qwen3_next", "lfm2"]
@@ -27,6 +29,14 @@ def test_the_support_table_lists_what_is_tested():
     assert f"Up to {MAX_EXPERTS} a layer, and {MAX_TOP_K} a token" in page
     (dtypes,) = re.findall(r"^\| Dtype \| (.*) \|", page, re.MULTILINE)
     assert [getattr(torch, x) for x in re.findall(r"`(\w+)`", dtypes)] == list(DTYPES["cuda"])
+
+
+def test_the_table_of_gpus_is_that_of_the_targets():
+    page = (ROOT / "docs/gpus.md").read_text()
+    rows = re.findall(r"^\| (sm_\d+) \| ([^|]*) \| (\d+) \|", page, re.MULTILINE)
+    listed = {card: (sm, int(ring)) for sm, cards, ring in rows for card in cards.split(", ")}
+    targets = {f"`{card}`": target_of(gpu) for card, gpu in KNOWN.items()}
+    assert listed == {card: (x.name, x.max_ring_stages()) for card, x in targets.items()}
 
 
 def test_every_kind_of_fault_has_its_tests_in_the_column_of_their_device():
