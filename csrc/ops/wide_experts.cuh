@@ -225,7 +225,7 @@ struct WideExperts : Body {
       const u32 half = i / 2 % 2;
       const float weight = __shfl_sync(kAllLanes, weights, nth) * Op::scale(worker.body());
       const auto product = [&](u32 matrix) {
-        return fmaf(sums[matrix][i], coefficients.scales[matrix][half],
+        return fmaf(sums[matrix][i] * Format::kSumScale, coefficients.scales[matrix][half],
                     ptx::widen(coefficients.biases[matrix][half]));
       };
       const u32 output = output_of(worker, item, half);

@@ -83,8 +83,8 @@ struct WideLinear : WideGemm<Op> {
     const float sums[] = {own.x + other.x, own.y + other.y, own.z + other.z, own.w + other.w};
 #pragma unroll
     for (u32 j = 0; j < kLaneOutputs; ++j)
-      y[j] =
-          fmaf(sums[j], coefficients.scales[matrix][j], ptx::widen(coefficients.biases[matrix][j]));
+      y[j] = fmaf(sums[j] * Op::WideFormat::kSumScale, coefficients.scales[matrix][j],
+                  ptx::widen(coefficients.biases[matrix][j]));
   }
 
   // A buffer's rows are padded, so a lane may store past the last output.

@@ -24,15 +24,13 @@ from vllm_mpk.compiler.passes.prefill import store_before_attending
 from vllm_mpk.compiler.passes.residuals import carry_remainders
 from vllm_mpk.compiler.passes.sampler import add_sampler
 from vllm_mpk.compiler.passes.splitting import spans_of, split_attention
-from vllm_mpk.compiler.passes.widening import buffer_rows, widen
+from vllm_mpk.compiler.passes.widening import buffer_rows, wide_from, widen
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.targets import SM90
 from vllm_mpk.targets.target import Target
-
-WIDE_FROM = 33  # Where a graph has wide programs, they take the steps of at least so many rows.
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +70,7 @@ def compile_program(
         operators = apply_adapters(operators, graph, sms, target)
     if split:
         operators = split_attention(operators, sms, tuning.max_splits, spans_of(tuning, is_wide))
-    rows = _C.MAX_ROWS
+    rows = _C.MAX_ROWS if graph.max_rows > _C.MAX_ROWS // 2 else _C.MAX_ROWS // 2
     if is_wide:
         operators = widen(operators, sms)
         rows = buffer_rows(operators, min(graph.max_rows, target.wide_rows))
@@ -92,10 +90,10 @@ def compile_programs(
 ) -> list[Program]:
     """Returns the programs for few rows, and then any for wide steps."""
     wide = []
-    if graph.takes_wide_steps and min(graph.max_rows, target.wide_rows) >= WIDE_FROM:
+    if graph.takes_wide_steps and min(graph.max_rows, target.wide_rows) >= wide_from(graph):
         try:
             wide = _compile_forms(graph, sms, tuning, target, is_wide=True)
-            graph = replace(graph, max_rows=WIDE_FROM - 1)
+            graph = replace(graph, max_rows=wide_from(graph) - 1)
         except UnsupportedError as cause:
             logger.info("Steps have at most %d tokens: %s.", _C.MAX_ROWS, cause)
     return _compile_forms(graph, sms, tuning, target, is_wide=False) + wide

@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 
 from vllm_mpk import _C
-from vllm_mpk.compiler import WIDE_FROM
 from vllm_mpk.compiler.inspection import operator_bodies
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.errors import UnsupportedError
@@ -56,8 +55,7 @@ class CudaExecutor(Executor):
         self._kernel_limits, sections = row_limits(program), program.sections
         self.row_limits = self._kernel_limits
         if program.is_wide:  # Its one kernel has a main loop for each multiple of these rows.
-            sizes = range(0, program.count("rows") + 1, INPUT_BOX_ROWS)
-            self.row_limits = tuple(rows for rows in sizes if rows >= WIDE_FROM)
+            self.row_limits = (*range(INPUT_BOX_ROWS, program.count("rows") + 1, INPUT_BOX_ROWS),)
         self._bindings = np.zeros(sections.operators["operands"].shape, _C.BINDING)
         counted_events = program.count("counted_events")
         maps = sum(len(x.boxes()) for x in operator_bodies(program)) if program.is_wide else 0

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from vllm_mpk import _C
-from vllm_mpk.compiler import WIDE_FROM
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.ops.body import OUTPUTS, Row, Tile
 from vllm_mpk.ops.rounds import RequestRounds
@@ -46,7 +45,7 @@ class ReferenceExecutor(Executor):
             program, torch.device("cpu"), HostMemory(size) if size else None, workspace
         )
         if program.is_wide:
-            self.row_limits = (program.max_rows if program.prefills else WIDE_FROM,)
+            self.row_limits = (program.max_rows if program.prefills else _C.MAX_ROWS + 1,)
         elif program.prefills:
             self.row_limits = (16,)
         self._link: Link | None = None

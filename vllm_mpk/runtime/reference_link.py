@@ -91,5 +91,7 @@ class Link:
         offset, pitch, width, size = self._program.sections.buffers[region.buffer][fields].item()
         memory = self._memories[self._rank][ARRIVAL_BYTES + offset :]
         rows = memory.view({2: torch.int16, 4: torch.int32}[size])
-        bits = rows.as_strided((_C.MAX_ROWS, width), (pitch, 1))[:, region.begin : region.end]
+        bits = rows.as_strided((self._program.count("rows"), width), (pitch, 1))[
+            :, region.begin : region.end
+        ]
         return bits, torch.arange(region.begin, region.end) * len(self._memories) // width

@@ -10,7 +10,8 @@ from vllm_mpk import _C
 from vllm_mpk.runtime.driver import checked
 
 BOX_ROW_BYTES = 128
-L2_PROMOTION = driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+# Fetching 256 bytes at a time, as GEMM libraries do, costs an H200 7% of its bandwidth here.
+L2_PROMOTION = driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
 
 
 class Layout(NamedTuple):

@@ -1,6 +1,7 @@
 // These are the formats of ../formats.cuh that the wide GEMM reads. Each has:
 //
 //     kWeightBytes        the size of a stored weight
+//     kSumScale           what the epilogue must first multiply each sum by
 //     kScalesOutputs      whether the epilogue must multiply each output by a scale
 //     kScalesStages       whether the loader must put scales behind each stage, by copy_scales()
 //     multiply<kN>(...)   which adds a warpgroup's half of the next stage to its sums, and releases
@@ -27,6 +28,7 @@ __device__ u64 columns_of(u64 first_box, u32 j) {
 }
 
 struct WideFormat {
+  static constexpr float kSumScale = 1;
   static constexpr bool kScalesOutputs = false;
   static constexpr bool kScalesStages = false;
 };
@@ -61,10 +63,13 @@ struct Wide<Plain> : WideFormat {
   }
 };
 
-// FP8 weights pass through registers, where they are widened exactly to the model's dtype. The
-// activations then need no conversion.
+// FP8 weights pass through registers, where they are widened to the model's dtype, so that the
+// activations need no conversion. Moved into a bfloat16's fields, a weight is kShortfall^2 times
+// too small. The tensor cores keep subnormal sums, which then resolve 2^-29 where a typical weight
+// is 2^6, so that is made up for afterwards.
 struct WideFp8 : WideFormat {
   static constexpr u32 kWeightBytes = 1;
+  static constexpr float kShortfall = kFloat16 ? 1 : 0x1p60f;
 
  protected:
   // The weights are widened in batches, each while the tensor cores multiply the last.
@@ -103,18 +108,19 @@ struct WideFp8 : WideFormat {
   }
 
  private:
-  // Moved into a bfloat16's fields, an e4m3 value is 2^120 times too small. Its NaN becomes 480.
+  // In bfloat16, the NaN of e4m3 reads as 480.
   //
   //     sign-extended   s s s s s s s s s e e e e m m m
   //     bfloat16        s 0 0 0 0 e e e e m m m 0 0 0 0
   static __device__ u32 widen(u16 pair) {
     if constexpr (kFloat16) return ptx::fp8_to_float16_pairs(pair).x;
-    return ptx::multiply_pairs(ptx::sign_extend_bytes(pair) << 4 & 0x87f087f0, 0x7b807b80);
+    return ptx::sign_extend_bytes(pair) << 4 & 0x87f087f0;
   }
 };
 
 template <>
 struct Wide<Fp8Rows> : WideFp8 {
+  static constexpr float kSumScale = kShortfall * kShortfall;
   static constexpr bool kScalesOutputs = true;
 
   template <u32 kN>
@@ -129,6 +135,7 @@ struct Wide<Fp8Rows> : WideFp8 {
 template <>
 struct Wide<Fp8Blocks> : WideFp8 {
   static_assert(Fp8Blocks::kBlock == kBoxRowBytes);
+  static constexpr float kSumScale = kShortfall;
   static constexpr bool kScalesStages = true;
   static constexpr u32 kScales = kBlockRows / 8;
 
@@ -158,7 +165,7 @@ struct Wide<Fp8Blocks> : WideFp8 {
     worker.release_stage_after(__float_as_uint(scales.x));
 #pragma unroll
     for (u32 i = 0; i < kN / 2; ++i)
-      acc[i] = fmaf(products[i], i & 2 ? scales.y : scales.x, acc[i]);
+      acc[i] = fmaf(products[i], (i & 2 ? scales.y : scales.x) * kShortfall, acc[i]);
   }
 };
 
