@@ -46,7 +46,7 @@ def fails_in_some_order(rig, program, pasts, orders=60):
     bursts = (rig.decoder.burst([Sampling()] * len(pasts), 1) for _ in range(orders))
     return any(
         rig.error(last) > 1 or not torch.equal(tokens[:, 0], last.logits.argmax(-1))
-        for tokens, _, last in bursts
+        for tokens, _, last, _ in bursts
     )
 
 
