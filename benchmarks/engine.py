@@ -98,6 +98,9 @@ def main() -> None:
     options.add_argument("--samplings", nargs="+", choices=SAMPLINGS, default=list(SAMPLINGS))
     options.add_argument("--force", action="store_true", help="as with --mpk-force")
     options.add_argument("--mpk-pack-weights", action="store_true", help="as in vllm serve")
+    options.add_argument(
+        "--no-mpk-penalties", dest="penalties", action="store_false", help="halves the builds"
+    )
     options.add_argument("--first-token", action="store_true", help="also time the first token")
     options.add_argument("--max-model-len", type=int, help="a low one lets more engines fit")
     options.add_argument(

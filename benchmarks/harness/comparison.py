@@ -109,9 +109,8 @@ class Comparison:
             options["model_loader_extra_config"] = {"seeded": True}
         if arm == STOCK:
             return options
-        return options | vllm_mpk.engine_args(
-            force=self.args.force, pack_weights=packs, lora=True, wide=True
-        )
+        chosen = {"force": self.args.force, "pack_weights": packs, "penalties": self.args.penalties}
+        return options | vllm_mpk.engine_args(**chosen, lora=True, wide=True)
 
     def time(self, arms: dict[str, Remote], bandwidth: float) -> None:
         """Time one arm, or both alternately. Once both have been timed, the run is recorded."""

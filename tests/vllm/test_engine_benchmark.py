@@ -197,8 +197,9 @@ def test_speculation_records_its_acceptance_and_who_made_the_tokens(
 @pytest.mark.slow
 @pytest.mark.skipif(releases.series() < releases.FIRST_LORA, reason="adapters run on stock")
 def test_both_arms_get_the_same_adapters(on_the_cpu, folder, tmp_path, monkeypatch):
-    flags = "--adapters 2 --lean --force --repeats 1 --samplings greedy --cases 3x5"
-    monkeypatch.setattr(sys, "argv", ["engine.py", f"{folder}/plain", *flags.split()])
+    model = f"{folder}/plain --adapters 2 --no-mpk-penalties --cases 3x5"
+    flags = "--lean --force --repeats 1 --samplings greedy"
+    monkeypatch.setattr(sys, "argv", ["engine.py", model, *flags.split()])
     engine.main()
 
     (run,) = results.load(tmp_path / "results.json")

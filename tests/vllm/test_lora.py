@@ -250,13 +250,13 @@ def test_adapters_on_fp8_weights_match(tmp_path):
                 assert_matches(engine, batch)
             return
         errors = {}
-        for path in (True, False):  # Stock rounds its activations, so it is the further off.
-            engine.enable(path)
+        for is_ours in (True, False):  # Stock rounds its activations, so it is the further off.
+            engine.enable(is_ours)
             requests, counts = decode(engine, batch, 25, lengths=(2, 2, 2))
-            assert counts == {"tokens" if path else "disabled": 72}
+            assert counts == {"tokens" if is_ours else "disabled": 72}
             exact = [exact_logits(engine, *pair) for pair in zip(requests, batch, strict=True)]
             pairs = zip(map(logits_of, requests), exact, strict=True)
-            errors[path] = torch.cat([(rms(x - y) / rms(y))[1:] for x, y in pairs]).median()
+            errors[is_ours] = torch.cat([(rms(x - y) / rms(y))[1:] for x, y in pairs]).median()
         assert errors[True] < errors[False] < 0.3
 
 
