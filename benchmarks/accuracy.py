@@ -308,7 +308,8 @@ def main() -> None:
             enable_prefix_caching=False,
             logits_processors=[teacher.logits_processor()],
             **options,
-            **vllm_mpk.engine_args(force=True, pack_weights=args.mpk_pack_weights),
+            # Both arms decode from the same prefill, which is stock's.
+            **vllm_mpk.engine_args(force=True, prefill=False, pack_weights=args.mpk_pack_weights),
         )
     program = llm.collective_rpc("mpk_status")[0]["program"]
     checks = program["self_check"] | program.get("fp8_check", {})

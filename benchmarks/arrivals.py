@@ -59,7 +59,9 @@ def write_tokenizer(path: str, folder: str) -> None:
 
 def counts(server: httpx.Client) -> Counter[str]:
     status = server.get("/v1/mpk/status").raise_for_status().json()
-    on_stock = sum(count for reason, count in status["fallbacks"].items() if reason != "mixed")
+    with_prompts = ("mixed", "prompt_logprobs", "media")
+    on_stock = sum(n for reason, n in status["fallbacks"].items() if reason not in with_prompts)
+    status["tokens"] -= status["engine_sampled"].get("prompt", 0)  # Those were in mixed steps too.
     paced = {key: status["itl"][key] for key in ("mixed", "missed")} if status["itl"] else {}
     return Counter({**counters_of(status), "decode_only": status["tokens"] + on_stock, **paced})
 

@@ -1,6 +1,7 @@
 """Steps with prompt tokens, in which a request may have any number of the rows."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -59,6 +60,15 @@ def test_a_request_reads_the_prefix_that_another_stores_in_the_same_step(device)
     torch.testing.assert_close(hidden[20:], hidden[16:20], rtol=0, atol=2e-4 * steps.rig.is_exact)
 
 
+@pytest.mark.emulated
+def test_the_wide_kernel_takes_few_rows_too(device):
+    rig = shared_prefiller(device).rig
+    graph = replace(rig.decoder.graph, takes_wide_steps=True).for_prefill(_C.MAX_WIDE_ROWS)
+    steps = Verifier(rig, graph.max_queries, graph)
+    for pasts, counts in ([0], [1]), ([40, 7], [1, 12]), ([1100, 30], [9, 60]):
+        assert steps.start(pasts, counts).error(steps.step().hidden) <= 1
+
+
 @off_the_gpu
 @pytest.mark.parametrize("sms", [1, 16])
 def test_groups_of_any_size_match(device, sms):
@@ -86,9 +96,11 @@ def test_other_forms_of_attention_match(device, name):
     prefiller(RIGS[name](device)).require_match([0, 27, SPLIT_FROM + 9], [13, 10, 1])
 
 
-def test_prefill_takes_one_program_with_few_kernels_and_a_small_workspace():
+def test_prefill_takes_one_kernel_and_a_small_workspace():
     graph = trace_causal_lm(make_model(num_hidden_layers=8))
     decode = compile_programs(graph, 8, Tuning())
     (prefill,) = compile_programs(graph.for_prefill(32), 8, Tuning())
     assert [kind.row_limit for kind in kernel_kinds(prefill)] == [32]
+    wide = replace(graph, takes_wide_steps=True).for_prefill(_C.MAX_WIDE_ROWS)
+    assert [len(kernel_kinds(x)) for x in compile_programs(wide, 8, Tuning())] == [1]
     assert prefill.count("workspace_bytes") < min(x.count("workspace_bytes") for x in decode) / 2

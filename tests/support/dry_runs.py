@@ -12,4 +12,4 @@ def dry_run(path, *flags, gpu=GPU):
     from vllm_mpk.engines.vllm.offline.dry_run import dry_run
 
     inspect_models_in_this_process()
-    return dry_run([str(path), *flags], gpu)
+    return dry_run([str(path), "--no-mpk-prefill", *flags], gpu)

@@ -6,7 +6,7 @@ from vllm_mpk.serving.prefill_routing import PrefillRouting, prefill_shapes
 
 
 def timings(ms):
-    shapes = prefill_shapes((32, 128), 128, 5000)
+    shapes = prefill_shapes(128, 5000)
     return [Timing(tokens, context, *ms(tokens, context)) for tokens, context in shapes]
 
 
@@ -45,10 +45,10 @@ def test_what_runs_on_stock(step, reason):
     assert ROUTING.stock_reason(step) == reason
 
 
-def test_a_kernel_takes_only_sizes_between_two_at_which_it_won():
-    routing = PrefillRouting(128, timings(lambda tokens, _: (3 if tokens == 33 else 1, 2)))
+def test_the_kernel_takes_only_sizes_between_two_at_which_it_won():
+    routing = PrefillRouting(128, timings(lambda tokens, _: (3 if tokens == 65 else 1, 2)))
     taken = [n for n in range(2, 129) if not routing.stock_reason(batch((n, 200)))]
-    assert taken == [*range(2, 33), 128]
+    assert taken == [*range(2, 65), 128]
 
 
 def test_what_was_not_timed_is_left_to_stock():

@@ -22,7 +22,7 @@ def server(tmp_path_factory):
     checkpoint = save(make_model("qwen3", dtype=torch.bfloat16), tmp_path_factory.mktemp("qwen3"))
     template = "{% for message in messages %}{{ message.content }} {% endfor %}"
     Path(checkpoint, "chat_template.jinja").write_text(template)
-    flags = ["--api-key", KEY, "--max-model-len", "256", "--no-mpk-wide"]
+    flags = ["--api-key", KEY, "--max-model-len", "256", "--no-mpk-wide", "--no-mpk-prefill"]
     if ON_GPU:
         flags += ["--mpk-force", "-cc.mode=0", "--kv-cache-memory-bytes", "100000000"]
         flags += ["--gpu-memory-utilization", "0.02"]

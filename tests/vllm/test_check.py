@@ -214,7 +214,9 @@ def test_a_built_cache_holds_the_kernels_that_an_engine_needs(family, tmp_path, 
     path = save(model, tmp_path / "model")
     hidden = {**PLAIN, "MPK_CACHE_DIR": cache, "CUDA_VISIBLE_DEVICES": ""}
     (name,) = (name for name, gpu in KNOWN.items() if gpu.name == THIS_GPU.name)
-    done = run([*VLLM_MPK, "build", path, "--gpu", name, "--no-mpk-wide"], env=hidden)
+    done = run(
+        [*VLLM_MPK, "build", path, "--gpu", name, "--no-mpk-wide", "--no-mpk-prefill"], env=hidden
+    )
     kernels = 12 if releases.series() >= releases.FIRST_ADJUSTING else 6
     assert f"{kernels} compiled, 0 already there" in done.stdout, done.stderr
     with running(path, {"penalties": True}, dtype="bfloat16") as engine:

@@ -50,7 +50,8 @@ def test_smollm2_gives_transformers_greedy_tokens():
 def test_vllm_serve_answers_vllm_bench_serve(checkpoint, tmp_path):
     config = tmp_path / "config.yaml"
     config.write_text(
-        "executor: mpk\nmpk-force: true\nmax-model-len: 512\nmax-num-seqs: 16\n"
+        "executor: mpk\nmpk-force: true\nmpk-prefill: false\n"
+        "max-model-len: 512\nmax-num-seqs: 16\n"
         "kv-cache-memory-bytes: 100000000\ngpu-memory-utilization: 0.02\n"
     )
     variables = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", forking.VARIABLE: ""}

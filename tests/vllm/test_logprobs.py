@@ -16,7 +16,9 @@ from vllm_mpk.engines.vllm.engine_core import token_bursts
 pytestmark = pytest.mark.skipif(
     releases.series() < releases.FIRST_ADJUSTING, reason="this vLLM samples them"
 )
-MODES = ["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+MODES = ["raw_logprobs", "processed_logits"]
+if not ON_GPU:
+    MODES += [pytest.param(x, marks=pytest.mark.slow) for x in ("raw_logits", "processed_logprobs")]
 FILTERED = {"logprobs": 2, "temperature": 0.8, "top_k": 5, "seed": 2}
 PENALISED = {"logprobs": 1, "temperature": 0, "frequency_penalty": 1.5, "logit_bias": {7: 9.0}}
 
@@ -41,7 +43,7 @@ def assert_scored_alike(ours, theirs):
 
 
 class TestEachMode:
-    @pytest.fixture(scope="class", params=MODES[::3] if ON_GPU else MODES)
+    @pytest.fixture(scope="class", params=MODES)
     @staticmethod
     def engine(request, checkpoint):
         options = {"penalties": True, "logprobs_mode": request.param, **FEW}

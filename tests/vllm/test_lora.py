@@ -268,6 +268,7 @@ def test_check_and_build_foresee_an_engines_kernels(served):
 
     def answer(flags):
         limits = "--enable-lora --mpk-lora --max-loras 2 --max-num-seqs 8 --max-model-len 64"
+        limits += " --no-mpk-prefill"
         return dry_run([served.base.merged, *f"--dtype bfloat16 {limits} {flags}".split()], h100)
 
     inspect_models_in_this_process()

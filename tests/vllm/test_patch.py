@@ -55,7 +55,7 @@ def test_a_server_starts_through_it(patched, tmp_path):
     path = save(make_model("qwen3", dtype=torch.bfloat16), tmp_path)
     flags = (
         "--max-model-len 64 --kv-cache-memory-bytes 50000000 --gpu-memory-utilization 0.02 "
-        "--enforce-eager --mpk-force --mpk-max-burst 1 --no-mpk-wide"
+        "--enforce-eager --mpk-force --mpk-max-burst 1 --no-mpk-wide --no-mpk-prefill"
     )
     command = [*VLLM_MPK, "serve", path, *flags.split()]
     with serving(command, PYTHONPATH=path_with(patched)) as client:

@@ -69,10 +69,16 @@ def arriving(engine, token_lists, tokens, **settings):
 
 
 class TestOneEngine:
-    @pytest.fixture(scope="class")
+    @pytest.fixture(
+        scope="class",
+        params=[False, pytest.param(True, marks=pytest.mark.slow)],
+        ids=["narrow", "wide"],
+    )
     @staticmethod
-    def engine(checkpoint):
-        with prefilling(checkpoint, overlapped=True, max_model_len=256) as engine:
+    def engine(request, checkpoint):
+        with prefilling(
+            checkpoint, overlapped=True, wide=request.param, max_model_len=256
+        ) as engine:
             yield engine
 
     @pytest.fixture
@@ -171,6 +177,7 @@ def test_a_wrong_kernel_leaves_only_the_prompts_to_stock(checkpoint, monkeypatch
     assert counts == {"prefill": 1}
 
 
+@pytest.mark.slow
 def test_steps_take_the_path_that_was_timed_as_faster(checkpoint, tmp_path, monkeypatch):
     """The real steps run, and made-up times replace theirs: stock wins past 20 positions."""
     from vllm_mpk.engines.vllm.worker.timed_prefill import TimedPrefill

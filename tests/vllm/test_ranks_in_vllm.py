@@ -206,7 +206,7 @@ def test_two_engines_of_two_ranks_serve_until_a_rank_stalls(tmp_path):
     path = save(make_model("qwen3", dtype=torch.bfloat16), tmp_path / "model")
     flags = (
         "-tp 2 -dp 2 --api-server-count 1 --max-model-len 128 --kv-cache-memory-bytes 50000000 "
-        "-cc.mode=0 --mpk-force --worker-extension-cls extensions.Saboteur"
+        "-cc.mode=0 --mpk-force --no-mpk-prefill --worker-extension-cls extensions.Saboteur"
     )
     request = {"prompt": [5, 6, 7], "max_tokens": 6, "temperature": 0, "ignore_eos": True}
     variables = {

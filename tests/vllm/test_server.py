@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[2]
 ADMIN_KEY = "the-admins-own"
 ENGINES = 1 if ON_GPU else 2
 SMALL = "--max-model-len 128 --max-num-seqs 8 --kv-cache-memory-bytes 50000000 -cc.mode=0"
+SMALL += " --no-mpk-prefill"
 SHARING = {"VLLM_CPU_SIM_MULTI_NUMA": "1"}  # on a CPU, engines otherwise need a NUMA node each
 
 

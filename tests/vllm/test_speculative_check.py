@@ -21,7 +21,15 @@ def dry_run(path, config):
 
     inspect_models_in_this_process()
     return dry_run(
-        [path, "--dtype", "bfloat16", "--no-mpk-wide", "--speculative-config", json.dumps(config)],
+        [
+            path,
+            "--dtype",
+            "bfloat16",
+            "--no-mpk-wide",
+            "--no-mpk-prefill",
+            "--speculative-config",
+            json.dumps(config),
+        ],
         GPU,
     )
 

@@ -144,7 +144,8 @@ def test_a_dropped_signal_fails_health_by_name_and_sends_no_token(tmp_path):
     path = save(make_model("qwen3", dtype=torch.bfloat16), tmp_path / "model")
     flags = (
         "--max-model-len 128 --kv-cache-memory-bytes 50000000 -cc.mode=0 --mpk-force "
-        "--gpu-memory-utilization 0.02 --worker-extension-cls extensions.Saboteur --no-mpk-wide"
+        "--gpu-memory-utilization 0.02 --worker-extension-cls extensions.Saboteur --no-mpk-wide "
+        "--no-mpk-prefill"
     )
     request = {"prompt": [5, 6, 7], "max_tokens": 4, "temperature": 0, "return_token_ids": True}
     command = [*VLLM_MPK, "serve", path, *flags.split()]

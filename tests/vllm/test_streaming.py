@@ -36,7 +36,7 @@ def server(tmp_path_factory):
     flags = (
         "--served-model-name m --max-model-len 256 --max-num-seqs 4 -cc.mode=0 "
         "--kv-cache-memory-bytes 50000000 --gpu-memory-utilization 0.02 --no-enable-prefix-caching "
-        "--api-server-count 2 --mpk-force --mpk-max-burst 4 "
+        "--api-server-count 2 --mpk-force --mpk-max-burst 4 --no-mpk-prefill "
         "--worker-extension-cls long_bursts.Extension "
         "--reasoning-parser olmo3 --enable-auto-tool-choice --tool-call-parser xlam"
     )

@@ -93,6 +93,8 @@ def compile_programs(
     if graph.takes_wide_steps and min(graph.max_rows, target.wide_rows) >= wide_from(graph):
         try:
             wide = _compile_forms(graph, sms, tuning, target, is_wide=True)
+            if graph.prefills:  # Its one kernel takes few rows too.
+                return wide
             graph = replace(graph, max_rows=wide_from(graph) - 1)
         except UnsupportedError as cause:
             logger.info("Steps have at most %d tokens: %s.", _C.MAX_ROWS, cause)

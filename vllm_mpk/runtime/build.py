@@ -27,7 +27,6 @@ SOURCES = Path(__file__).parents[1] / "csrc"
 NVRTC_PROCESS = Path(__file__).with_name("nvrtc_process.py")
 ENTRY = "megakernel"
 ROW_LIMITS = (8, 16, _C.MAX_ROWS)  # Each has a kernel, as code for more rows slows fewer down.
-LEAST_PREFILL_LIMIT = 32  # Few prompts are shorter, and every kernel lengthens a cold start.
 
 _ENTRY_POINT = """
 extern "C" __global__ void __launch_bounds__(mpk::kBlockThreads, 1)
@@ -59,8 +58,7 @@ def row_limits(program: Program) -> tuple[int, ...]:
     if program.is_wide:
         return (program.count("rows"),)
     limits = ROW_LIMITS[: 1 + bisect_left(ROW_LIMITS, program.max_rows)]
-    least = min(LEAST_PREFILL_LIMIT, limits[-1]) if program.prefills else 0
-    return tuple(limit for limit in limits if limit >= least)
+    return limits[-1:] if program.prefills else limits  # Few prompts would fit a smaller one.
 
 
 def kernel_kinds(program: Program) -> list[KernelKind]:

@@ -271,7 +271,8 @@ class Decoder:
             raise ValueError(f"{rows} rows are outside the bound inputs' 1 to {self._max_rows}")
         if (requests := requests or rows) > self._max_requests:
             raise ValueError(f"{requests} requests are over the bound inputs' {self._max_requests}")
-        is_wide = rows > self.executors[0].program.max_rows
+        first = self.executors[0].program
+        is_wide = first.is_wide or rows > first.max_rows
         forms = [x for x in self.executors if x.program.is_wide == is_wide]
         return forms[-1 if longest > spans_of(self.tuning, is_wide).split_from else 0]
 

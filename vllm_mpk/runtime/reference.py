@@ -44,10 +44,10 @@ class ReferenceExecutor(Executor):
         super().__init__(
             program, torch.device("cpu"), HostMemory(size) if size else None, workspace
         )
-        if program.is_wide:
-            self.row_limits = (program.max_rows if program.prefills else _C.MAX_ROWS + 1,)
-        elif program.prefills:
-            self.row_limits = (16,)
+        if program.prefills:
+            self.row_limits = (program.max_rows,)
+        elif program.is_wide:
+            self.row_limits = (_C.MAX_ROWS + 1,)
         self._link: Link | None = None
         self._random = random.Random(seed)
         self.use_adapters(())

@@ -12,6 +12,7 @@ from vllm_mpk.serving.path_timing import Timing
 CONTEXTS = (256, 4096, 32768)
 BUDGET_SECONDS = 5  # Each of the two kinds of step is timed for at most this long.
 FEWEST_TOKENS = 2
+SIZES = (FEWEST_TOKENS, 17, 32, 64, 65)  # Our time jumps at 17 rows, and in wide steps at 65.
 
 
 @dataclass(frozen=True)
@@ -59,15 +60,8 @@ def _excess_ms(timings: Sequence[Timing], tokens: int, context: float) -> float:
     return max(at(min(larger)), at(max((x for x in sizes if x <= tokens), default=min(sizes))))
 
 
-def prefill_shapes(
-    row_limits: Sequence[int], max_tokens: int, max_context: int
-) -> list[tuple[int, int]]:
-    """Lists numbers of tokens with contexts. Each kernel is timed at both ends of its range."""
-    ends = [
-        FEWEST_TOKENS,
-        max_tokens,
-        *(limit + more for limit in row_limits[:-1] for more in (0, 1)),
-    ]
-    sizes = sorted({min(size, max_tokens, max_context) for size in ends})
+def prefill_shapes(max_tokens: int, max_context: int) -> list[tuple[int, int]]:
+    """Lists numbers of tokens with contexts, the shortest contexts first."""
+    sizes = sorted({min(size, max_tokens, max_context) for size in (*SIZES, max_tokens)})
     contexts = sorted({min(context, max_context) for context in CONTEXTS})
     return [(size, context) for context in contexts for size in sizes if size >= FEWEST_TOKENS]

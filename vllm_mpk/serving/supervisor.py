@@ -292,7 +292,7 @@ class Supervisor:
         run_on_megakernel: Callable[[], Results | None],
         repeat_on_stock: Callable[[], Results] | None,
     ) -> None:
-        """Checks steps with prompt tokens as `check` does. Only kernels that it ran get any."""
+        """Checks steps with prompt tokens as `check` does."""
         decoder = self.prefill
         assert decoder is not None
         with self.declining_prefill(WARNING), naming_faults(decoder):
@@ -305,10 +305,8 @@ class Supervisor:
         with self.declining_prefill(WARNING), naming_faults(decoder):
             require_same_result(decoder, run_on_megakernel(), stock, noise)
             decoder.forget()
-            sufficient = [x for x in decoder.row_limits[:-1] if x >= len(stock["hidden"])]
-            max_tokens = min(sufficient, default=decoder.max_rows)
-            self.prefill_routing = PrefillRouting(max_tokens)
-            self._program["prefill"].update(max_tokens=max_tokens, self_check=errors)
+            self.prefill_routing = PrefillRouting(decoder.max_rows)
+            self._program["prefill"]["self_check"] = errors
 
     def time_prefill(
         self,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -38,18 +37,14 @@ class CheckedPrefill(CheckedSteps):
         return recorded if self._prefill.launches and recorded else None
 
     def _chunks(self, decoder: Decoder) -> list[int]:
-        """Returns each request's tokens, in vLLM's order. A further one fills each kernel."""
-        runner = self._runner
-        most = min(decoder.max_rows, runner.max_num_tokens - self._max_requests * self._draft_slots)
-        ends = sorted({max(1, min(limit, most)) for limit in decoder.row_limits})
-        spare = max(0, self._max_requests - len(ends))
-        short = SHORT_CHUNKS[:spare] if ends[0] > 2 * sum(SHORT_CHUNKS) else ()
+        """Returns each request's tokens, in vLLM's order. The last one fills the kernel."""
+        runner, short = self._runner, SHORT_CHUNKS[: self._max_requests - 1]
+        most = min(decoder.max_rows, runner.max_num_tokens - (len(short) + 1) * self._draft_slots)
         # A chunk leaves half of the context and of the pool to the pasts and to a drafter.
-        room = min(runner.max_model_len, self._blocks * self._block_size // len(ends)) // 2
-        long = (end - start for start, end in pairwise([sum(short), *ends]))
-        return sorted(max(1, min(x, room - self._queries)) for x in (*short, *long))[
-            : self._max_requests
-        ]
+        room = min(runner.max_model_len, self._blocks * self._block_size) // 2 - self._queries
+        if (longest := min(most - sum(short), room)) < max(SHORT_CHUNKS):
+            return [max(1, min(most, room))]
+        return [*short, longest]
 
     @contextmanager
     def _recording(self) -> Iterator[dict[str, torch.Tensor]]:

@@ -20,12 +20,10 @@ class TimedPrefill(TimedSteps):
         self._prefill = prefill
 
     def lone_shapes(self, max_tokens: int) -> list[tuple[int, int]]:
-        assert self._prefill is not None
         positions = min(self._runner.max_model_len, self._blocks * self._block_size)
         # A draft model adds a token to each request.
         max_tokens = min(max_tokens, self._runner.max_num_tokens - self._draft_slots)
-        limits = self._prefill.decoder.row_limits
-        return prefill_shapes(limits, max_tokens, positions - STEPS * self._queries)
+        return prefill_shapes(max_tokens, positions - STEPS * self._queries)
 
     def crowded_shapes(self, max_tokens: int) -> list[tuple[int, int]]:
         """The requests' contexts must fit the KV cache together."""
