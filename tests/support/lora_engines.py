@@ -14,7 +14,7 @@ from vllm_mpk.engines.vllm import releases
 
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 16, "max_model_len": 64, **FEW}
 ON = {"lora": True}
-takes_adapters = pytest.mark.skipif(releases.series() < releases.FIRST_LORA, reason="on stock")
+takes_adapters = pytest.mark.skipif(not releases.takes_adapters(), reason="on stock")
 
 
 class Adapter(NamedTuple):

@@ -36,6 +36,7 @@ from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
+from vllm_mpk import UnsupportedError
 from vllm_mpk.compiler import compile_programs
 from vllm_mpk.runtime.build import kernel_source
 from vllm_mpk.runtime.decoder import Decoder
@@ -224,6 +225,20 @@ def test_other_families_match(family, targets, tmp_path):
 def test_the_kernels_own_source_reads_vllms_slots(served):
     with emulating(), running(served.base.merged, ON, dtype="bfloat16", **LORA) as engine:
         assert_matches(engine, [served.first, served.base, served.partial])
+
+
+@takes_adapters
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_a_mixture_takes_adapters_on_all_but_its_routed_experts(tmp_path):
+    model = make_other("qwen2_moe")
+    base = Adapter(None, save(model, tmp_path))
+    with running(base.merged, ON, **LORA, lora_target_modules=[*PROJECTIONS]) as engine:
+        assert_matches(engine, [adapter_for(model, tmp_path, 1), base])
+    for targets in (None, ["q_proj", "experts"]):
+        starting = running(base.merged, ON, **LORA, lora_target_modules=targets)
+        with pytest.raises(UnsupportedError, match="LoRA with experts"), starting:
+            pass
 
 
 @takes_adapters

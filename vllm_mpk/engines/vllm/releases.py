@@ -82,6 +82,10 @@ def takes_hybrid_models() -> bool:
     return is_tested() and series() >= FIRST_HYBRID
 
 
+def takes_adapters() -> bool:
+    return is_tested() and series() >= FIRST_LORA
+
+
 def shares_our_noise() -> bool:
     """Returns whether vLLM's sampler draws the kernel's Gumbel noise from a seed."""
     return series() > OLDEST

@@ -25,7 +25,7 @@ NGRAM_METHODS = ("ngram", "ngram_gpu")
 _REMEDIES = {  # A feature without one is the model's own, and no flag removes it.
     "expert parallelism": "drop --enable-expert-parallel and --enable-eplb",
     "data parallelism, which shards the experts,": "run a server for each replica",
-    "LoRA with experts": "drop --enable-lora, and merge the adapter",
+    "LoRA with experts": "on vLLM 0.36, leave the experts out by --lora-target-modules",
     "prompt embedding input": "drop --enable-prompt-embeds",
     "weight offloading": "drop --cpu-offload-gb and --offload-group-size",
     "auxiliary model output": "drop --aux-output-config",
@@ -164,7 +164,7 @@ def adapter_causes(config: Any) -> Iterator[str]:
     """Says why steps with a LoRA adapter stay on stock. The slots themselves are judged later."""
     if not Settings.of(config).lora:
         yield "--mpk-lora is off"
-    if not releases.is_tested() or releases.series() < releases.FIRST_LORA:
+    if not releases.takes_adapters():
         yield f"adapters are not supported on vLLM {releases.installed()}"
     if config.speculative_config:
         yield "adapters are not supported with speculative decoding"
@@ -230,7 +230,7 @@ def _config_causes(config: Any) -> Iterator[str]:
         and (parallel.enable_expert_parallel or parallel.enable_eplb),
         "data parallelism, which shards the experts,": model.is_moe
         and parallel.data_parallel_size > 1,
-        "LoRA with experts": model.is_moe and config.lora_config,
+        "LoRA with experts": model.is_moe and config.lora_config and _targets_experts(config),
         # The start-up check's made-up tokens would be the ones that it calibrates on.
         "--calculate-kv-scales": getattr(config.cache_config, "calculate_kv_scales", False),
         "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
@@ -248,6 +248,14 @@ def _config_causes(config: Any) -> Iterator[str]:
         lacking = ", ".join(config._get_v2_model_runner_unsupported_features())
         cause = f", for {lacking}" if lacking else " (set VLLM_USE_V2_MODEL_RUNNER=1)"
         yield f"vLLM chose its V1 model runner{cause}"
+
+
+def _targets_experts(config: Any) -> bool:
+    """Older releases change the experts' kernels for LoRA, whatever its targets are."""
+    if not releases.takes_adapters():
+        return True
+    targets = config.lora_config.target_modules
+    return targets is None or any(x.endswith("experts") for x in targets)
 
 
 def _speculation_causes(config: Any) -> Iterator[str]:
