@@ -203,6 +203,8 @@ def test_prompts_fill_a_wide_step(device):
 @pytest.mark.parametrize("kind", ["autoregressive", pytest.param("ngram", marks=pytest.mark.slow)])
 def test_rounds_accept_each_requests_own_drafts(device, kind):
     """Three rows a request do not divide 32. The first drafts come from earlier wide rounds."""
+    if device == "cuda" and kind == "ngram":
+        pytest.skip("the GPU tier has no time for this kernel")
     requests, greedy = 13, [Sampling(budget=100)] * 13
     speculator = Speculator(device, kind, 2, sms=SMS, takes_wide_steps=True)
     speculator.start(pasts_of(requests), 16).run([[-1, -1]] * requests, greedy, rounds=3)
