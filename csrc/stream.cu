@@ -37,14 +37,18 @@ extern "C" __global__ void stream(const Range range) {
 
 #else
 
-// Each SM has 1,024 threads. The compiler keeps their loads, which are volatile.
+// Each SM has 1,024 threads. The compiler would drop a load whose bits nothing could use.
 extern "C" __global__ void __launch_bounds__(1024) stream(const Range range) {
   using namespace mpk;
   const uint4* vectors = reinterpret_cast<const uint4*>(range.start);
   const u64 threads = gridDim.x * blockDim.x;
+  u32 bits = 0;
 #pragma unroll 4
-  for (u64 i = blockIdx.x * blockDim.x + threadIdx.x; i < range.bytes / 16; i += threads)
-    ptx::load_evict_first(vectors + i);
+  for (u64 i = blockIdx.x * blockDim.x + threadIdx.x; i < range.bytes / 16; i += threads) {
+    const uint4 vector = ptx::load_evict_first(vectors + i);
+    bits |= vector.x ^ vector.y ^ vector.z ^ vector.w;
+  }
+  if (bits && !range.start) __trap();
 }
 
 #endif

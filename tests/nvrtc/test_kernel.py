@@ -1,7 +1,6 @@
 """Building the kernel, which needs no GPU."""
 
 import re
-import subprocess
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import triton
 from adapters import adapted, seeded_slots
-from cubins import cached
+from cubins import cached, disassembled
 from cuda.bindings import nvrtc
 from harness.sharding import trace_shard
 from models import (
@@ -305,8 +303,7 @@ def test_an_earlier_use_of_nvrtc_changes_no_kernel():
 
 def assert_converged(source, folder):
     """See Worker::for_each_index and ptx::cp_async_destination."""
-    (cubin := folder / "kernel.cubin").write_bytes(build.compile_to_fit(source)[0])
-    sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin], text=True)
+    sass = disassembled(build.compile_to_fit(source)[0], folder)
     assert "LDGSTS" in sass and not re.search(r"BRA\.DIV|LDGSTS\S* \[R\d+\+UR", sass)
 
 
@@ -413,9 +410,9 @@ def test_the_kernel_with_injected_delays_compiles():
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda x: x.name)
-def test_the_stream_kernel_compiles(target):
+def test_the_stream_kernel_keeps_its_loads(target, tmp_path):
     cubin, _ = build.compile_kernel(stream_source(target), target)
-    assert b".text.stream" in cubin
+    assert ("UBLKCP" if target.has_tma else "LDG.E.128") in disassembled(cubin, tmp_path)
 
 
 def test_local_memory_fails_the_build():

@@ -1,12 +1,10 @@
 """Each target's kernels, compiled for its own architecture. That needs no GPU."""
 
 import re
-import subprocess
 from dataclasses import replace
 
 import pytest
-import triton
-from cubins import cached
+from cubins import cached, disassembled
 
 from vllm_mpk import UnsupportedError
 from vllm_mpk.compiler import compile_program
@@ -66,8 +64,7 @@ def test_a_kernel_does_not_spill_and_stays_converged(sm, name, tmp_path):
     assert f"for '{target.architecture}'" in report and "warning" not in report
     assert "0 bytes stack frame, 0 bytes spill stores" in report
 
-    (path := tmp_path / "kernel.cubin").write_bytes(cubin)
-    sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", path], text=True)
+    sass = disassembled(cubin, tmp_path)
     assert ("UBLKCP" in sass) == target.has_tma and "BPT.TRAP" in sass
     assert not re.search(r"BRA\.DIV|CALL\.ABS|LDGSTS\S* \[R\d+\+UR", sass)
 

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import pickle
+import subprocess
 import tempfile
 import weakref
 from pathlib import Path
@@ -51,6 +52,13 @@ def cached(compile_kernel):
         return outcome
 
     return compile_once
+
+
+def disassembled(cubin, folder):
+    import triton  # Not every environment that uses this module has it.
+
+    (path := folder / "kernel.cubin").write_bytes(cubin)
+    return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", path], text=True)
 
 
 def take_turns_to_build():
