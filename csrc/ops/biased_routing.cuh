@@ -72,7 +72,7 @@ struct BiasedRouting : Body {
       biases[j] = ptx::load(worker.operand<float>(Op::bias, expert(j)));
     worker.await_inputs();
 
-    for (u32 row = worker.warp; row < worker.rows(); row += kWorkerWarps) {
+    for (u32 row = worker.first_row(); row < worker.rows(); row += worker.row_stride()) {
       // Wait for the logits, and score them.
       Half logits[kPerLane];
       worker.poll([&] {

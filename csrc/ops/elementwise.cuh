@@ -59,7 +59,7 @@ struct Elementwise : Body {
     const Tile tile = worker.tile();
     worker.await_inputs();
 #pragma unroll 1
-    for (u32 row = worker.warp; row < worker.rows(); row += kWorkerWarps) {
+    for (u32 row = worker.first_row(); row < worker.rows(); row += worker.row_stride()) {
       // Wait for the tile's columns of every activation. The body is not `by_columns`, so it must
       // see them all before it writes any. The unused arithmetic is compiled away.
       worker.poll([&] {

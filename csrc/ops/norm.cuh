@@ -34,7 +34,7 @@ struct Norm : Body {
     float factor = 1;
     if constexpr (Op::factor != kAbsent) factor = ptx::widen(ptx::load(worker.operand(Op::factor)));
     worker.await_inputs();
-    for (u32 row = worker.warp; row < worker.rows(); row += kWorkerWarps) {
+    for (u32 row = worker.first_row(); row < worker.rows(); row += worker.row_stride()) {
       const u32* input = pairs(worker, Op::input, row);
       u32* output = pairs(worker, Op::output, row);
 

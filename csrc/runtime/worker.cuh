@@ -16,6 +16,10 @@ struct Worker : Role {
   // This is __syncthreads for the workers alone.
   static __device__ void sync() { ptx::named_barrier_sync<kWorkerWarps * 32>(); }
 
+  // A warp takes these rows, in a body that `deals_rows`.
+  __device__ u32 first_row() const { return kWideSteps ? tile().part + warp * tile().parts : warp; }
+  __device__ u32 row_stride() const { return kWorkerWarps * (kWideSteps ? tile().parts : 1); }
+
   // A body calls this once, before it touches the rows, an activation or the scratch space.
   __device__ void await_inputs() {
     const Stopwatch waiting(trace.dependency_cycles);

@@ -79,7 +79,7 @@ def compile_program(
         # The reset runs beside the last sampling operator, which leaves most SMs idle.
         ends_in_sampling = graph.logits.size and not graph.drafts
         operators.insert(-1 if ends_in_sampling else len(operators), reset_sentinels(arena))
-    tasks = place(operators, sms)
+    tasks = place(operators, sms, row_parts=rows // _C.WORKER_WARPS if is_wide else 1)
     events = find_events(tasks, set(arena.members))
     workspace = allocate(tasks, events, arena, graph, rows)
     return encode(graph, operators, tasks, events, workspace, sms, tuning, target, is_wide)

@@ -75,7 +75,7 @@ class BiasedRouting(Body):
     top_groups: int
 
     operands = ("logits", "bias", "output")
-    polls = takes_wide_steps = True
+    polls = takes_wide_steps = deals_rows = has_parts = True
     strided = ("bias",)
     weight_dtypes = MappingProxyType({"bias": torch.float32})
 

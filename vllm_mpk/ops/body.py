@@ -135,6 +135,9 @@ class Body(ABC):
     # The twin is right for more than 32 rows, so it never takes a lane for each row of the step.
     # A graph takes wide steps only if all of its bodies do.
     takes_wide_steps: ClassVar[bool] = False
+    # The twin's warps take the rows that `Worker::first_row` gives them. A wide program then cuts
+    # each tile into parts, which take the rows round-robin, and `run` sees only its part's rows.
+    deals_rows: ClassVar[bool] = False
 
     # The flags below only steer the compiler.
 

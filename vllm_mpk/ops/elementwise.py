@@ -311,7 +311,7 @@ class Elementwise(Body):
     formula: Formula
     inputs: tuple[Input, ...]
 
-    polls = can_push = takes_wide_steps = True
+    polls = can_push = takes_wide_steps = deals_rows = has_parts = True
 
     def __post_init__(self) -> None:
         if len(self.inputs) > MAX_INPUTS:

@@ -183,7 +183,7 @@ class Norm(Body):
     groups: int = 1  # A row has this many of `width` columns each. If several, each is a tile.
 
     operands = ("input", "weight", "output", *RESIDUAL_OPERANDS, "factor")
-    polls = takes_wide_steps = True
+    polls = takes_wide_steps = deals_rows = has_parts = True
 
     def tiles(self, sms: int) -> list[Tile]:
         if self.groups > 1:

@@ -145,18 +145,21 @@ class ReferenceExecutor(Executor):
                     written.add(buffer)
                     self.buffers[buffer][: len(batch)].fill_(torch.nan)
             slots = zip(body.operands, self._operands[task["op"]], buffers, strict=False)
+            tile = Tile(*task["tile"].item())
+            own = slice(tile.part, None, tile.parts) if body.deals_rows else slice(None)
             tensors = {
-                name: tensor if buffer == _C.NONE else tensor[: len(batch)]
+                name: tensor if buffer == _C.NONE else tensor[: len(batch)][own]
                 for name, tensor, buffer in slots
                 if tensor is not None
             }
-            tile = Tile(*task["tile"].item())
             self._experts_read += body.experts_counted(tile, batch, tensors)
             if (items := body.ragged_items(batch)) > tile.parts:
                 for item in self._claim(tile, items, claimants.setdefault(task["pool"], [])):
                     body.run(tile._replace(part=item, parts=items), batch, tensors)
-            else:
+            elif not body.deals_rows:
                 body.run(tile, batch, tensors)
+            elif batch[own]:
+                body.run(tile, batch[own], tensors)
             if self._link and body.pushes:
                 self._link.push(tensors["output"][:, tile.begin : tile.end])
 

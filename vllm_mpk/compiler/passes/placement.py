@@ -8,15 +8,23 @@ from vllm_mpk.ir.graph import Node
 from vllm_mpk.ops.body import Body, Operator, Tile
 
 
-def place(operators: list[Operator], sms: int) -> list[Task]:
+def place(operators: list[Operator], sms: int, row_parts: int = 1) -> list[Task]:
     """Returns the tasks in topological order, with those of an operator together.
 
-    Every SM runs its own tasks in that order, so none can deadlock.
+    Every SM runs its own tasks in that order, so none can deadlock. A body that deals its rows gets
+    up to `row_parts` parts of each tile.
     """
+
+    def cut(body: Body, share: int) -> list[Tile]:
+        if not body.deals_rows:
+            return body.tiles(share)
+        parts = min(row_parts, share)
+        tiles = body.tiles(share // parts)
+        return [Tile(x.begin, x.end, part, parts) for x in tiles for part in range(parts)]
 
     @cache  # Layers repeat the same bodies.
     def tiles_of(bodies: tuple[Body, ...]) -> list[list[Tile]]:
-        return [x.tiles(share) for x, share in zip(bodies, _shares(bodies, sms), strict=True)]
+        return [cut(x, share) for x, share in zip(bodies, _shares(bodies, sms), strict=True)]
 
     tasks = []
     for wave in _waves(operators):
