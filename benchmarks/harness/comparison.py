@@ -110,7 +110,8 @@ class Comparison:
         if arm == STOCK:
             return options
         chosen = {"force": self.args.force, "pack_weights": packs, "penalties": self.args.penalties}
-        return options | vllm_mpk.engine_args(**chosen, lora=True, wide=True)
+        # Without prefill, the megakernel's counters are those of the decode steps alone.
+        return options | vllm_mpk.engine_args(**chosen, lora=True, wide=True, prefill=False)
 
     def time(self, arms: dict[str, Remote], bandwidth: float) -> None:
         """Time one arm, or both alternately. Once both have been timed, the run is recorded."""

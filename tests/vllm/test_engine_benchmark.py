@@ -134,7 +134,9 @@ def on_the_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr(
         comparison.Comparison,
         "options",
-        lambda self, arm: vllm_mpk.engine_args() | options(self, arm) | {"dtype": "bfloat16"},
+        lambda self, arm: (
+            vllm_mpk.engine_args(prefill=False) | options(self, arm) | {"dtype": "bfloat16"}
+        ),
     )
     monkeypatch.setattr(engine, "measure_gpu", lambda: (1e6, 20 << 30))
     monkeypatch.setattr(remote, "OUTPUT_TOKENS", 4)
