@@ -4,7 +4,7 @@ import functools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from logging import INFO, WARNING, Logger, LoggerAdapter
 from typing import Any
@@ -111,33 +111,37 @@ class Supervisor:
         self.declined, self.enabled, self._program = cause, False, {}
         self.decoder = self.rounds = self.prefill = self.adapted = None
 
-    @contextmanager
-    def declining_rounds(self) -> Iterator[None]:
+    def declining_rounds(self) -> AbstractContextManager[None]:
         """An UnsupportedError in the block leaves the megakernel with verification only."""
-        cause = None
-        try:
-            yield
-        except UnsupportedError as error:
-            cause = str(error)
-        if cause := self.agree(cause):
+
+        def decline(cause: str) -> None:
             self.logger.info(
                 "The megakernel verifies drafts, and %s accepts and drafts: %s.", self.engine, cause
             )
             self.rounds = None
             self._program["speculation"].update(verification_only=cause, round=None)
 
-    @contextmanager
-    def declining_prefill(self, level: int = INFO) -> Iterator[None]:
+        return self._declining_by(decline)
+
+    def declining_prefill(self, level: int = INFO) -> AbstractContextManager[None]:
         """An UnsupportedError in the block leaves every step with prompt tokens to stock."""
+
+        def decline(cause: str) -> None:
+            self.logger.log(level, "Steps with prompt tokens run on stock: %s.", cause)
+            self.prefill = self.prefill_routing = None
+            self._program["prefill"] = {"declined": cause}
+
+        return self._declining_by(decline)
+
+    @contextmanager
+    def _declining_by(self, decline: Callable[[str], None]) -> Iterator[None]:
         cause = None
         try:
             yield
         except UnsupportedError as error:
             cause = str(error)
         if cause := self.agree(cause):
-            self.logger.log(level, "Steps with prompt tokens run on stock: %s.", cause)
-            self.prefill = self.prefill_routing = None
-            self._program["prefill"] = {"declined": cause}
+            decline(cause)
 
     def withdraw(self, cause: str | None) -> None:
         """Leaves all later steps to stock, if any process has a cause. All must call it."""
