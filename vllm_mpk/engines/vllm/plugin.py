@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,12 @@ def register() -> None:
 
         register_decode_backend("mpk", select)
     patches.wrap_engine_args(_add_cli_args, _from_cli_args, _create_engine_config)
+    logging.getLogger("vllm.config.scheduler").addFilter(_is_not_about_our_scheduler)
+
+
+def _is_not_about_our_scheduler(record: logging.LogRecord) -> bool:
+    """vLLM warns that a custom scheduler may lose async scheduling. Ours extends vLLM's choice."""
+    return record.args != (SCHEDULER,)
 
 
 def _add_cli_args(stock: Callable[..., Any], parser: Any) -> Any:
