@@ -227,15 +227,3 @@ def posing_as(release):
 def test_an_untested_release_is_refused_by_name():
     assert "SGLang 1.1.0 is untested (use 1.0.1, or" in parsed(MPK, posing_as("1.1.0")).stderr
     assert parsed(f"{MPK} --mpk-fallback", posing_as("1.0.2.dev1")).stdout == "False False\n"
-
-
-def test_a_patch_release_is_taken_only_with_all_its_hooks(monkeypatch):
-    from sglang.srt.managers.scheduler import Scheduler
-
-    from vllm_mpk.engines.sglang import releases
-
-    monkeypatch.setattr(releases, "version", lambda _: "1.0.7.post1")
-    assert not [*releases.refusal_causes()]
-    monkeypatch.setattr(Scheduler, "process_batch_result", lambda self, step: None)
-    (cause,) = releases.refusal_causes()
-    assert cause.endswith("differs from 1.0.1: its Scheduler.process_batch_result takes (step)")

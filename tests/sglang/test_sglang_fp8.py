@@ -3,11 +3,12 @@
 from functools import partial
 
 import torch
-from engines import prompts
+from engines import prompts, save
 from fp8_engines import write
+from harness import checkpoints
 from models import make_model
 from servers import status
-from sglang_servers import ADMIN, MARKS, MPK, matching, serve
+from sglang_servers import ADMIN, INTERPRETED, MARKS, MPK, ON_TRITON, matching, serve
 from transformers import AutoModelForCausalLM
 
 pytestmark = MARKS
@@ -40,7 +41,11 @@ def test_blocks_and_the_kv_cache_match_until_an_update_moves_a_weight(tmp_path):
         assert counted_as(server, other) == {"unsupported"}
 
 
-def test_weights_with_a_scale_for_each_channel_match(tmp_path):
-    path, truth = checkpoint(tmp_path, "compressed-channel")
-    with serve(path, tmp_path, FLAGS, ["fp8_kernels"]) as server:
-        assert counted_as(server, truth) == {"tokens"}
+def test_scales_for_each_channel_and_for_the_kv_cache_match(tmp_path):
+    """Only SGLang's Triton back end applies the cache's scales on a CPU."""
+    source, path = save(make_model("llama"), tmp_path / "source"), str(tmp_path / "fp8")
+    checkpoints.write_fp8(source, path, "compressed-channel", [(0.02, 0.3), (0.5, 0.011)])
+    truth = checkpoints.load_truth(source, "compressed-channel").requires_grad_(False)
+    flags = f"{FLAGS} --kv-cache-dtype fp8_e4m3 --context-length 16 --max-running-requests 2"
+    with serve(path, tmp_path, flags + ON_TRITON, ["fp8_kernels"], **INTERPRETED) as server:
+        assert matching(server, truth, prompts(3), 3, is_rounded=True).keys() == {"tokens"}

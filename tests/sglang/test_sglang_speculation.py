@@ -4,7 +4,16 @@ import pytest
 from drafters import make_target, save_with_drafter
 from engines import ON_GPU, counting, prompts
 from servers import status, switch
-from sglang_servers import MARKS, ROUTED, assert_greedy, generate, matching, serve
+from sglang_servers import (
+    INTERPRETED,
+    MARKS,
+    ON_TRITON,
+    ROUTED,
+    assert_greedy,
+    generate,
+    matching,
+    serve,
+)
 
 pytestmark = MARKS
 DRAFTS = 3
@@ -26,11 +35,8 @@ def server(model, tmp_path_factory):
         f"--speculative-num-draft-tokens {DRAFTS + 1} --max-running-requests 2 "
         "--context-length 64 --skip-server-warmup"
     )
-    variables = {} if ON_GPU else {"TRITON_INTERPRET": "1"}
-    if not ON_GPU:
-        flags += " --attention-backend triton --triton-attention-num-kv-splits 1"
-        flags += " --cuda-graph-backend-decode disabled"
-    with serve(pair.target, folder, flags, ["tree_kernels"], **variables) as client:
+    flags += ON_TRITON + " --cuda-graph-backend-decode disabled" * (not ON_GPU)
+    with serve(pair.target, folder, flags, ["tree_kernels"], **INTERPRETED) as client:
         yield client
 
 

@@ -15,8 +15,12 @@ SGLANG = [sys.executable, "-m", "sglang.launch_server"]
 SMALL = "--max-total-tokens 4096 --max-running-requests 40 --context-length 1024 --sleep-on-idle"
 if ON_GPU:
     SMALL += " --dtype bfloat16 --mem-fraction-static 0.95 --disable-prefill-cuda-graph"
+    ON_TRITON, INTERPRETED = "", {}
 else:
     SMALL += " --dtype float32 --device cpu --attention-backend torch_native"
+    # This back end is slow here, but it can do what the GPU's can.
+    ON_TRITON = " --attention-backend triton --triton-attention-num-kv-splits 1"
+    INTERPRETED = {"TRITON_INTERPRET": "1"}
 ROUTED = "--executor mpk"
 MPK = f"{ROUTED} --mpk-force"
 ADMIN = {"Authorization": "Bearer admin"}

@@ -1,10 +1,12 @@
 """`vllm-mpk check` and `vllm-mpk build`: what can be done for a server before it has a GPU."""
 
+import importlib.util
 import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from vllm_mpk.cli.common import describe_lora, describe_speculation, print_rows
@@ -14,10 +16,15 @@ from vllm_mpk.runtime.cache import cache_folder
 from vllm_mpk.targets.gpus import KNOWN, Gpu, find_gpu
 
 if TYPE_CHECKING:
-    from vllm_mpk.engines.vllm.offline.dry_run import DryRun
+    from vllm_mpk.engines.findings import DryRun
 
 DECLINED, FAILED = 1, 2  # These are exit statuses.
 USUAL_GPU = "h100"
+SGLANG_VARIABLES = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "SGLANG_HOST_IP": "127.0.0.1",
+}
 
 
 def check(arguments: Sequence[str], gpu_name: str | None, as_json: bool) -> int:
@@ -27,7 +34,7 @@ def check(arguments: Sequence[str], gpu_name: str | None, as_json: bool) -> int:
         with _stdout_to_stderr():
             architecture = _architecture(result, arguments)
         report = _report(result, gpu is None, architecture)
-    except Exception as error:  # vLLM raises many kinds for a model or flag that it rejects.
+    except Exception as error:  # An engine raises many kinds for a model or flag that it rejects.
         if as_json:
             print(json.dumps({"supported": None, "error": str(error)}, indent=2))
         return _fail(FAILED, f"could not check this: {error}")
@@ -67,12 +74,27 @@ def _fail(status: int, message: str) -> int:
 
 
 def _dry_run(arguments: Sequence[str], gpu: Gpu) -> "DryRun":
-    use_quiet_loopback()
-    use_cpu()
+    if not importlib.util.find_spec(engine := _engine_of(arguments)):
+        extra = " The extra [vllm] brings it." * (engine == "vllm")
+        raise ModuleNotFoundError(f"{engine} is not installed.{extra}")
+    if engine == "vllm":  # An engine reads its variables as it is imported.
+        use_quiet_loopback()
+        use_cpu()
+    else:
+        os.environ.update(SGLANG_VARIABLES)
     with _stdout_to_stderr():
-        from vllm_mpk.engines.vllm.offline.dry_run import dry_run
+        return _adapter(engine).dry_run(arguments, gpu)
 
-        return dry_run(arguments, gpu)
+
+def _engine_of(arguments: Sequence[str]) -> str:
+    """Only SGLang spells its model as --model-path. Otherwise vLLM comes first, if it is here."""
+    if any(argument.partition("=")[0] == "--model-path" for argument in arguments):
+        return "sglang"
+    return next(filter(importlib.util.find_spec, ("vllm", "sglang")), "vllm")
+
+
+def _adapter(engine: str) -> ModuleType:
+    return importlib.import_module(f"vllm_mpk.engines.{engine.lower()}.offline.dry_run")
 
 
 @contextmanager
@@ -90,17 +112,15 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 def _architecture(result: "DryRun", arguments: Sequence[str]) -> dict[str, Any]:
     """Says whether it is worth removing the other causes."""
-    from vllm_mpk.engines.vllm.offline.dry_run import architecture_cause
-
     try:
-        cause = architecture_cause(arguments) if result.causes else None
+        cause = _adapter(result.engine).architecture_cause(arguments) if result.causes else None
     except Exception as error:
         return {"supported": None, "cause": f"{type(error).__name__}: {error}"}
     return {"supported": not cause, "cause": cause}
 
 
 def _report(result: "DryRun", is_gpu_assumed: bool, architecture: dict[str, Any]) -> dict[str, Any]:
-    gpu, memory = result.gpu, result.memory
+    gpu, memory, engine = result.gpu, result.memory, result.engine.lower()
     causes = [*result.causes, *(memory.causes() if memory else ())]
     if architecture["supported"] is False and architecture["cause"] not in causes:
         causes.append(architecture["cause"])
@@ -115,7 +135,7 @@ def _report(result: "DryRun", is_gpu_assumed: bool, architecture: dict[str, Any]
         "architecture": architecture,
         "cautions": result.cautions if runs else [],
         "model": result.model,
-        "vllm": result.vllm,
+        engine: result.release,
         "gpu": gpu.name,
         "gpu_assumed": is_gpu_assumed,
         **{key: round(gpu.floor_ms(size), 4) if runs else None for key, size in floors.items()},
@@ -138,7 +158,7 @@ def _report(result: "DryRun", is_gpu_assumed: bool, architecture: dict[str, Any]
         "fp8_floor_ms_saved": result.saved_by_fp8 and round(gpu.floor_ms(result.saved_by_fp8), 4),
         "drafter_to_try": result.drafter_to_try,
         "fallbacks": result.fallbacks,
-        "vllm_samples": result.without_bursts,
+        f"{engine}_samples": result.without_bursts,
         "speculation": result.speculation,
         "lora": result.lora,
     }
@@ -166,9 +186,10 @@ def _describe_architecture(supported: bool | None, cause: str | None) -> str:
 
 
 def _rows(report: dict[str, Any]) -> dict[str, list[str]]:
+    engine = "vLLM" if "vllm" in report else "SGLang"
     rows = {
         "Model": [report["model"] or "not read"],
-        "vLLM": [report["vllm"]],
+        engine: [report[engine.lower()]],
         "GPU": [report["gpu"] + report["gpu_assumed"] * " (assumed: none was found; see --gpu)"],
     }
     if report["supported"]:
@@ -196,7 +217,7 @@ def _rows(report: dict[str, Any]) -> dict[str, list[str]]:
             rows["Drafter"] = [f"none: {gain}, and the method {method} needs no other checkpoint"]
         rows |= {
             "Steps on stock": [f"{key}: {steps}" for key, steps in report["fallbacks"].items()],
-            "Requests without bursts": report["vllm_samples"],
+            "Requests without bursts": report[f"{engine.lower()}_samples"],
         }
     else:
         rows |= {"Megakernel": ["cannot run it"], "Because": report["causes"]}

@@ -18,7 +18,7 @@ from vllm_mpk.targets.gpus import KNOWN
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TUNED_CASES = "1x256 1x1024 8x512 4x4096"
 _NEEDS = {  # Each command needs a module, which an extra brings.
-    **dict.fromkeys(("demo", "serve", "check", "build"), ("vllm", "vllm")),
+    **dict.fromkeys(("demo", "serve"), ("vllm", "vllm")),
     **dict.fromkeys(("profile", "tune", "selftest"), ("transformers", "profile")),
 }
 
@@ -27,9 +27,9 @@ def main() -> None:
     parser = _parser()
     # Everything after `serve` is vLLM's to parse, --help included.
     serving = sys.argv[1:2] == ["serve"]
-    args, for_vllm = parser.parse_known_args(["serve"] if serving else None)
-    if for_vllm and args.command not in ("check", "build"):
-        parser.error(f"unrecognized arguments: {' '.join(for_vllm)}")
+    args, for_engine = parser.parse_known_args(["serve"] if serving else None)
+    if for_engine and args.command not in ("check", "build"):
+        parser.error(f"unrecognized arguments: {' '.join(for_engine)}")
     if (need := _NEEDS.get(args.command)) and not importlib.util.find_spec(need[0]):
         parser.exit(2, "vllm-mpk: {} is not installed. The extra [{}] brings it.\n".format(*need))
     if serving:
@@ -37,11 +37,11 @@ def main() -> None:
     elif args.command == "check":
         from vllm_mpk.cli.check import check
 
-        sys.exit(check(for_vllm, args.gpu, args.json))
+        sys.exit(check(for_engine, args.gpu, args.json))
     elif args.command == "build":
         from vllm_mpk.cli.check import build
 
-        sys.exit(build(for_vllm, args.gpu))
+        sys.exit(build(for_engine, args.gpu))
     elif args.command == "ab":
         sys.exit(ab.run(args))
     elif args.command in ("status", "switch"):
@@ -85,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
         "check": "say whether a server would run on the megakernel; needs no weights or GPU",
         "build": "fill the kernel cache for a server; needs no weights or GPU",
     }.items():
-        usage = "%(prog)s MODEL [vllm serve's flags] [options]"
+        usage = "%(prog)s (MODEL [vLLM's flags] | --model-path MODEL [SGLang's flags]) [options]"
         command = commands.add_parser(
             name, help=purpose, description=purpose, usage=usage, allow_abbrev=False
         )

@@ -1,6 +1,6 @@
 """What can be said from SGLang's arguments and its runner. The front end judges the model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -105,14 +105,18 @@ def model_causes(config: Any, kv_dtype: torch.dtype) -> Iterator[str]:
     return (cause for cause, holds in features.items() if holds)
 
 
+def backend_causes(backends: Iterable[str]) -> Iterator[str]:
+    for backend in dict.fromkeys(backends):
+        if backend not in ATTENTION_BACKENDS:
+            yield f"the attention back end {backend} is untested (use --attention-backend fa3)"
+
+
 def require_plain_pool(runner: Any) -> None:
     """Another back end or pool may give tensors of the same shape another meaning."""
     pool = runner.token_to_kv_pool
-    for backend in (runner.prefill_attention_backend_str, runner.decode_attention_backend_str):
-        if backend not in ATTENTION_BACKENDS:
-            raise UnsupportedError(
-                f"the attention back end {backend} is untested (use --attention-backend fa3)"
-            )
+    backends = runner.prefill_attention_backend_str, runner.decode_attention_backend_str
+    if cause := next(backend_causes(backends), None):
+        raise UnsupportedError(cause)
     if type(pool).__name__ != "MHATokenToKVPool":
         raise UnsupportedError(f"the KV pool {type(pool).__name__} is not supported")
     if pool.kv_cache_layout != "nhd":

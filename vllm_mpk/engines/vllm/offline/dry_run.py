@@ -2,12 +2,10 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from vllm_mpk import _C
-from vllm_mpk.compiler import compile_programs
 from vllm_mpk.compiler.program import Program
+from vllm_mpk.engines.findings import DryRun, Packing, programs_for
 from vllm_mpk.engines.vllm import releases, support
 from vllm_mpk.engines.vllm.offline import advice
 from vllm_mpk.engines.vllm.offline.memory_fit import MemoryFit
@@ -22,46 +20,14 @@ from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.ir.packed import PACKED
 from vllm_mpk.runtime.packing import PackedWeights
-from vllm_mpk.runtime.tunings import load_tuning
 from vllm_mpk.serving.path_choice import REASONS
-from vllm_mpk.targets import target_of
 from vllm_mpk.targets.gpus import KNOWN, Gpu
 
 _NEUTRAL_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
-class Packing(NamedTuple):
-    is_on: bool
-    copied_bytes: int
-    saved_bytes: int  # A step reads this much less, if every matrix packs well.
-
-
-@dataclass
-class DryRun:
-    gpu: Gpu
-    vllm: str = field(default_factory=lambda: str(releases.installed()))
-    model: str | None = None
-    causes: list[str] = field(default_factory=list)  # With any, the later fields are empty.
-    programs: list[Program] = field(default_factory=list)
-    weight_bytes: int = 0  # One row reads these and any state, on one rank of each pipeline stage.
-    position_bytes: int = 0
-    max_tokens: int = _C.MAX_ROWS  # A decode step with more runs on stock.
-    # These are of the worker that has the most. Packing's figures are there even while it is off.
-    copied_bytes: int = 0
-    packing: Packing | None = None
-    fallbacks: dict[str, str] = field(default_factory=dict)  # These steps would run on stock.
-    without_bursts: list[str] = field(default_factory=list)  # vLLM samples these requests.
-    speculation: dict[str, Any] | None = None  # It has the keys that the status has.
-    prefill_declined: str | None = None  # For this, every step with a prompt runs on stock.
-    lora: dict[str, Any] | None = None  # It has the first keys that the status has.
-    memory: MemoryFit | None = None  # It is that of the worker with the least to spare.
-    cautions: list[str] = field(default_factory=list)
-    saved_by_fp8: int | None = None
-    drafter_to_try: str | None = None
-
-
 def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
-    result = DryRun(gpu)
+    result = DryRun(gpu, "vLLM", str(releases.installed()))
     try:
         result.causes = list(releases.refusal_causes())
         if result.causes:
@@ -197,8 +163,7 @@ def _weight_bytes(graphs: list[Graph]) -> int:
 
 
 def _compiled(graph: Graph, config: Any, gpu: Gpu) -> list[Program]:
-    sms, target = gpu.sms - support.spare_sms(config), target_of(gpu)
-    return compile_programs(graph, sms, load_tuning(graph, gpu), target)
+    return programs_for(graph, gpu, support.spare_sms(config))
 
 
 def _add_rounds(result: DryRun, ranks: list[Traced], config: Any) -> str | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_mpk.engines.findings import Memory, kv_cache_bytes
 from vllm_mpk.engines.vllm.settings import PACK_FLAG
 from vllm_mpk.errors import describe_bytes
 from vllm_mpk.ir.graph import Graph
@@ -11,17 +12,13 @@ from vllm_mpk.targets.gpus import Gpu
 
 
 @dataclass(frozen=True)
-class MemoryFit:
-    """The bytes of one worker. Activations and CUDA graphs are left out, since only a start can
-    measure them. So what does not fit here cannot start, and what barely fits may not."""
-
-    usable_bytes: int
-    weight_bytes: int
+class MemoryFit(Memory):
     repacked_copy_bytes: int
     packed_copy_bytes: int
     request_bytes: int  # The KV cache must hold this: one request of the greatest length.
     given_cache_bytes: int  # This is --kv-cache-memory-bytes, or 0.
-    token_bytes: int  # A token takes this much KV in all layers, while it is inside their windows.
+
+    remedy_for_weights = "raise --tensor-parallel-size, or use smaller weights"
 
     @classmethod
     def of(
@@ -31,17 +28,13 @@ class MemoryFit:
         given = cache.kv_cache_memory_bytes or 0
         share = (not given and cache.gpu_memory_utilization) or 1.0
         is_fitted = model.original_max_model_len == -1  # vLLM then shortens the context to fit.
-        request = _cache_bytes(graph, 1 if is_fitted else model.max_model_len)
+        request = kv_cache_bytes(graph, 1 if is_fitted else model.max_model_len)
         usable = int(share * gpu.memory_bytes)
-        return cls(usable, weights, repacked, packed, request, given, _cache_bytes(graph, 1))
+        return cls(usable, weights, kv_cache_bytes(graph, 1), repacked, packed, request, given)
 
     @property
     def copied_bytes(self) -> int:
         return self.repacked_copy_bytes + self.packed_copy_bytes
-
-    @property
-    def left_bytes(self) -> int:
-        return self.usable_bytes - self.weight_bytes - self.copied_bytes
 
     @property
     def cache_bytes(self) -> int:
@@ -52,12 +45,9 @@ class MemoryFit:
         return self.left_bytes - max(self.request_bytes, self.given_cache_bytes)
 
     def causes(self) -> Iterator[str]:
-        usable, left = describe_bytes(self.usable_bytes), describe_bytes(max(0, self.left_bytes))
-        if self.weight_bytes > self.usable_bytes:
-            yield (
-                f"the weights take {describe_bytes(self.weight_bytes)} of a GPU that offers "
-                f"{usable} (raise --tensor-parallel-size, or use smaller weights)"
-            )
+        left = describe_bytes(max(0, self.left_bytes))
+        if too_heavy := [*super().causes()]:
+            yield from too_heavy
         elif self.spare_bytes < 0 <= self.spare_bytes + self.copied_bytes:
             is_packing = self.spare_bytes + self.packed_copy_bytes >= 0
             remedy = f"drop {PACK_FLAG}" if is_packing else "raise --tensor-parallel-size"
@@ -75,9 +65,3 @@ class MemoryFit:
                 f"the longest request needs {describe_bytes(self.request_bytes)} of KV cache, "
                 f"which gets at most {describe_bytes(self.cache_bytes)} (lower --max-model-len)"
             )
-
-
-def _cache_bytes(graph: Graph, context: int) -> int:
-    """Layers that share a cache count once."""
-    layers = {x.layer: x for x in graph.attentions}.values()
-    return sum(x.kv_elements(context) * graph.kv_dtype(x.layer).itemsize for x in layers)

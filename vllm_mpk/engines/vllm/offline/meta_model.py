@@ -9,11 +9,11 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
 from vllm.config import ParallelConfig, set_current_vllm_config
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from vllm_mpk.engines.meta_weights import WithoutValues
 from vllm_mpk.engines.vllm.flags import add_serve_flags
 from vllm_mpk.engines.vllm.support import adapter_causes, verification_only_causes
 from vllm_mpk.engines.vllm.worker import repacked, repacking
@@ -117,24 +117,9 @@ def _posing(group: Any, rank: int, size: int) -> TracePatches:
     return patches
 
 
-class _WithoutValues(TorchFunctionMode):
-    """Answers what vLLM asks about the scales that it loads. No answer changes a layout."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.Tensor.__bool__, torch.allclose) and args[0].is_meta:
-            return True
-        if func is torch.isnan:
-            return torch.zeros((), dtype=torch.bool, device="cpu")
-        if func is torch.unique:
-            return args[0][:1]
-        if func is torch.distributed.all_reduce:
-            return None
-        return func(*args, **kwargs or {})
-
-
 def _finish_loading(model: torch.nn.Module) -> None:
     """Has vLLM quantise, transpose and repack its weights, as it does once they have loaded."""
-    with _WithoutValues():
+    with WithoutValues():
         for module in model.modules():
             method = getattr(module, "quant_method", None)
             has_weights = repacked.of(module) or any(hasattr(module, x) for x in _WEIGHTS)

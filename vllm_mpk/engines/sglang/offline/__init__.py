@@ -1,0 +1,1 @@
+"""`check` and `build` for SGLang, which trace on the meta device."""
