@@ -107,9 +107,10 @@ def _fallbacks(
 
 def _untried(graph: Graph, gpu: Gpu) -> Iterator[str]:
     """This follows "Not run on a GPU" in docs/benchmarks.md."""
+    speculation = support.speculation()
     set_ups = {
-        "verification of drafts in SGLang": graph.max_queries > 1,
-        "an FP8 KV cache in SGLang": graph.kv_scales,
+        "an EAGLE drafter in SGLang": speculation and speculation["method"] != "standalone",
+        "an FP8 KV cache with a real model in SGLang": graph.kv_scales,
         f"the megakernel on the {gpu.name}": not gpu.is_tested,
     }
     return (name for name, used in set_ups.items() if used)
