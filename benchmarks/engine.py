@@ -101,6 +101,7 @@ def main() -> None:
     options.add_argument(
         "--no-mpk-penalties", dest="penalties", action="store_false", help="halves the builds"
     )
+    options.add_argument("--mpk-wide", action="store_true", help="as in vllm serve")
     options.add_argument("--first-token", action="store_true", help="also time the first token")
     options.add_argument("--max-model-len", type=int, help="a low one lets more engines fit")
     options.add_argument(

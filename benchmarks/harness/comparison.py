@@ -110,8 +110,8 @@ class Comparison:
         if arm == STOCK:
             return options
         chosen = {"force": self.args.force, "pack_weights": packs, "penalties": self.args.penalties}
-        # Without prefill, the megakernel's counters are those of the decode steps alone.
-        return options | vllm_mpk.engine_args(**chosen, lora=True, wide=True, prefill=False)
+        chosen |= {"wide": self.args.mpk_wide, "lora": bool(self.adapters)}
+        return options | vllm_mpk.engine_args(**chosen)
 
     def time(self, arms: dict[str, Remote], bandwidth: float) -> None:
         """Time one arm, or both alternately. Once both have been timed, the run is recorded."""
@@ -180,6 +180,8 @@ class Comparison:
         counters = counters_of(status)
         if dynamic_tasks := status["tasks"]["dynamic"]:
             counters["dynamic tasks"] = dynamic_tasks
+        if self.args.mpk_wide:
+            variant = ", ".join(filter(None, [variant, "wide steps"]))
         if self.adapters:
             variant = ", ".join(filter(None, [variant, str(self.adapters)]))
             counters["launches with an adapter"] = status.get("lora_launches", 0)

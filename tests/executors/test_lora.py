@@ -34,11 +34,6 @@ def worst_error(rig, pasts, turns=(2, 0, None), steps=1):
     return rig.worst_error(pasts, steps)
 
 
-def only_on_cpus(device):
-    if device == "cuda":
-        pytest.skip("the GPU tier has no time for these kernels")
-
-
 @pytest.mark.emulated
 def test_each_row_has_its_own_adapter_or_none(device):
     model = fused_model(device)
@@ -82,24 +77,25 @@ def test_a_burst_keeps_each_rows_adapter_and_follows_a_changed_slot(device):
 
 
 @pytest.mark.parametrize(("rank", "count", "sms"), [(8, 1, 2), (16, 9, 3), (64, 3, 40)])
+@pytest.mark.exhaustive
 def test_any_rank_and_number_of_slots_match_at_sizes_that_no_block_divides(
     device, rank, count, sms
 ):
-    only_on_cpus(device)
     model = make_model("qwen2", device, num_hidden_layers=1, **ODD)
     rig = AdaptedRig(model, seeded_slots(model, count, rank), sms=sms)
     for pasts in BATCHES[2:] if device != "cpu" else BATCHES[2:3]:
         assert worst_error(rig, pasts, turns=(*reversed(range(count)), None)) <= 1
 
 
+OTHER_FORMATS = FP8_BLOCKS, Machete.of(64, True), Int4.of(32, True), None
+
+
 @pytest.mark.parametrize(
     "format",
-    [FP8_ROWS, FP8_BLOCKS, Machete.of(64, True), Int4.of(32, True), None],
+    [FP8_ROWS, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in OTHER_FORMATS)],
     ids=lambda x: x.name if x else "packed",
 )
 def test_any_format_of_base_weights_matches(device, format):
-    if format is not FP8_ROWS:
-        only_on_cpus(device)
     model = fused_model(device, dtype=None if format else torch.bfloat16, num_hidden_layers=1)
     slots = seeded_slots(model, slices=FUSED)
     if format:
@@ -118,15 +114,15 @@ def test_any_format_of_base_weights_matches(device, format):
         ("glm4", ("_proj",), Tuning(fused_norms=False, polled=False)),  # One A serves gate and up.
     ],
 )
+@pytest.mark.exhaustive
 def test_scales_norms_and_counted_events_keep_their_meaning(device, family, targets, tuning):
-    only_on_cpus(device)
     model = make_other(family, device, num_hidden_layers=1)
     rig = AdaptedRig(model, seeded_slots(model, targets=targets), tuning=tuning)
     assert worst_error(rig, BATCHES[1]) <= 1
 
 
+@pytest.mark.exhaustive
 def test_a_row_without_an_adapter_has_the_bits_of_the_plain_program(device):
-    only_on_cpus(device)
     model = fused_model(device)
     rig = AdaptedRig(model, seeded_slots(model, slices=FUSED))
     rig.adapters = [0, None]

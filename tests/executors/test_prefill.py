@@ -15,16 +15,6 @@ from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.runtime.build import kernel_kinds
 
-# The GPU tier has no time for these kernels, so they run on the reference executor and emulator.
-off_the_gpu = pytest.mark.parametrize(
-    "device",
-    [
-        pytest.param("cpu", marks=pytest.mark.cpu),
-        pytest.param("cpu:0", marks=[pytest.mark.cpu, pytest.mark.slow], id="emulator"),
-    ],
-    indirect=True,
-)
-
 
 def prefiller(rig, sms=None):
     graph = rig.decoder.graph.for_prefill(_C.MAX_ROWS)
@@ -69,7 +59,7 @@ def test_the_wide_kernel_takes_few_rows_too(device):
         assert steps.start(pasts, counts).error(steps.step().hidden) <= 1
 
 
-@off_the_gpu
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("sms", [1, 16])
 def test_groups_of_any_size_match(device, sms):
     prefiller(shared_prefiller(device).rig, sms).require_match([29, 200], [21, 3])
@@ -90,7 +80,7 @@ RIGS = {
 }
 
 
-@off_the_gpu
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", RIGS)
 def test_other_forms_of_attention_match(device, name):
     prefiller(RIGS[name](device)).require_match([0, 27, SPLIT_FROM + 9], [13, 10, 1])

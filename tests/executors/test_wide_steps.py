@@ -94,10 +94,16 @@ def test_fp8_weights_match_in_up_to_64_rows(device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gemma2", "granite", "olmo2", "float16"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gemma2",
+        pytest.param("granite", marks=pytest.mark.exhaustive),
+        pytest.param("olmo2", marks=pytest.mark.exhaustive),
+        "float16",
+    ],
+)
 def test_other_epilogues_and_norms_match(device, name):
-    if device == "cuda" and name in ("granite", "olmo2"):
-        pytest.skip("the GPU tier has no time for these kernels")
     if name == "float16":
         model = make_model("qwen3", device, torch.float16, intermediate_size=256)
         quantize(model, lambda path: FP8_ROWS if "mlp" in path else None)
@@ -141,9 +147,8 @@ def test_fp8_experts_match(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt_oss", "olmoe", "gemma4"])
+@pytest.mark.exhaustive
 def test_other_mixtures_match(device, name):
-    if device == "cuda":
-        pytest.skip("the GPU tier has no time for these kernels")
     heads = {"head_dim": 64, "global_head_dim": 64, "attention_k_eq_v": False}
     is_gemma = name == "gemma4"
     model = make_gemma4(device, **GEMMA4_EXPERTS, **heads) if is_gemma else make_other(name, device)
@@ -200,11 +205,12 @@ def test_prompts_fill_a_wide_step(device):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("kind", ["autoregressive", pytest.param("ngram", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind",
+    ["autoregressive", pytest.param("ngram", marks=[pytest.mark.slow, pytest.mark.exhaustive])],
+)
 def test_rounds_accept_each_requests_own_drafts(device, kind):
     """Three rows a request do not divide 32. The first drafts come from earlier wide rounds."""
-    if device == "cuda" and kind == "ngram":
-        pytest.skip("the GPU tier has no time for this kernel")
     requests, greedy = 13, [Sampling(budget=100)] * 13
     speculator = Speculator(device, kind, 2, sms=SMS, takes_wide_steps=True)
     speculator.start(pasts_of(requests), 16).run([[-1, -1]] * requests, greedy, rounds=3)

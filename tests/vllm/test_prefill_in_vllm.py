@@ -24,7 +24,6 @@ from vllm_mpk.serving.metrics import Metrics
 pytestmark = pytest.mark.skipif(
     releases.series() < releases.FIRST_PREFILLING, reason="this vLLM's all run on stock"
 )
-only_on_the_cpu = pytest.mark.skipif(ON_GPU, reason="the GPU tier has no time for its kernels")
 prefilling = partial(bursting, prefill=True, **FEW)
 
 
@@ -164,7 +163,7 @@ def test_unfinished_chunks_make_no_token_and_preempted_requests_resume(checkpoin
 
 
 @pytest.mark.cpu
-@only_on_the_cpu
+@pytest.mark.exhaustive
 def test_a_wrong_kernel_leaves_only_the_prompts_to_stock(checkpoint, monkeypatch):
     def blind_to_its_siblings(body, tile, rows, tensors, run=PrefillAttention.run):
         run(body, tile, [row._replace(past=row.past - row.earlier) for row in rows], tensors)
@@ -206,7 +205,7 @@ def test_steps_take_the_path_that_was_timed_as_faster(checkpoint, tmp_path, monk
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["eagle3", pytest.param("dflash", marks=only_on_the_cpu)])
+@pytest.mark.parametrize("method", ["eagle3", pytest.param("dflash", marks=pytest.mark.exhaustive)])
 def test_a_drafter_fares_as_on_stock(method, tmp_path):
     pair = save_pair(method, tmp_path, eos_token_id=998)
     options = {"prefill": True, "max_num_batched_tokens": 24, **FEW}
@@ -219,7 +218,7 @@ def test_a_drafter_fares_as_on_stock(method, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.cpu
-@only_on_the_cpu
+@pytest.mark.exhaustive
 def test_an_image_keeps_its_prompt_on_stock_and_text_does_not(tmp_path):
     path, limits = save_multimodal("qwen3_vl", tmp_path), {"image": 1, "video": 0}
     inputs = [image_prompt("qwen3_vl", 2, [(16, 16)], 2), image_prompt("qwen3_vl", 9, [], 0)]
@@ -232,7 +231,7 @@ def test_an_image_keeps_its_prompt_on_stock_and_text_does_not(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.cpu
-@only_on_the_cpu
+@pytest.mark.exhaustive
 def test_a_model_with_recurrent_state_is_declined_by_name(tmp_path):
     with running(save(make_hybrid("lfm2"), tmp_path), {"prefill": True}, **OPTIONS) as engine:
         assert engine.status()["program"]["prefill"] == {

@@ -3,7 +3,7 @@
 import pytest
 from bursts import assert_greedy_for, bursting, generate
 from drafters import save_pair
-from engines import ON_GPU, inspect_models_in_this_process, prompts, running, save
+from engines import inspect_models_in_this_process, prompts, running, save
 from models import make_model
 from speculation import assert_as_stock, assert_partly_accepted, in_rounds, speculating, verified
 
@@ -11,8 +11,6 @@ from vllm_mpk import UnsupportedError
 from vllm_mpk.engines.vllm import releases
 from vllm_mpk.ops.wide_linear import WideLinear
 from vllm_mpk.targets.gpus import KNOWN
-
-only_on_the_cpu = pytest.mark.skipif(ON_GPU, reason="the GPU tier has no time for its kernels")
 
 
 @pytest.fixture(scope="session")
@@ -52,7 +50,7 @@ class TestOneEngine:
         assert_greedy_for(engine.path, requests)
 
 
-@only_on_the_cpu
+@pytest.mark.exhaustive
 def test_the_start_up_check_refuses_a_wrong_wide_kernel(checkpoint, monkeypatch):
     multiply = WideLinear.multiply
     monkeypatch.setattr(WideLinear, "multiply", lambda *args: multiply(*args).flip(0))
@@ -64,7 +62,7 @@ def test_the_start_up_check_refuses_a_wrong_wide_kernel(checkpoint, monkeypatch)
 
 
 @pytest.mark.slow
-@only_on_the_cpu
+@pytest.mark.exhaustive
 def test_ten_requests_with_three_drafts_fare_as_on_stock(tmp_path):
     pair = save_pair("eagle3", tmp_path)
     with speculating(pair.target, pair.config(3), wide=True, max_num_seqs=10) as engine:
@@ -75,7 +73,7 @@ def test_ten_requests_with_three_drafts_fare_as_on_stock(tmp_path):
         assert_partly_accepted(assert_as_stock(engine, in_rounds, ragged(10), max_tokens=6))
 
 
-@only_on_the_cpu
+@pytest.mark.exhaustive
 @pytest.mark.skipif(releases.series() < releases.FIRST_PREFILLING, reason="prompts run on stock")
 def test_a_prompt_of_100_tokens_runs_in_the_kernel(checkpoint):
     mpk = {"wide": True, "prefill": True}
@@ -84,7 +82,7 @@ def test_a_prompt_of_100_tokens_runs_in_the_kernel(checkpoint):
         assert engine.status()["prompt_tokens"] == 100 and engine.error(requests) <= 1
 
 
-@only_on_the_cpu
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("flags", "tokens"),
     [

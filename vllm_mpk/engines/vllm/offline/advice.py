@@ -28,13 +28,11 @@ def cautions(config: Any, gpu: Gpu, memory: MemoryFit, max_tokens: int) -> Itera
 
 def _untried(config: Any, gpu: Gpu) -> Iterator[str]:
     """This follows "Not run on a GPU" in docs/benchmarks.md."""
-    model, parallel = config.model_config, config.parallel_config
+    parallel = config.parallel_config
     set_ups = {
         "the megakernel's tensor parallelism across GPUs": parallel.tensor_parallel_size > 1,
         "the megakernel's pipeline parallelism across GPUs": parallel.pipeline_parallel_size > 1,
         "data parallelism with the plugin": parallel.data_parallel_size > 1,
-        "the plugin with a hybrid model": model.is_hybrid,
-        "the plugin with Gemma 4": model.hf_text_config.model_type.startswith("gemma4"),
         "--mpk-lora": config.lora_config and Settings.of(config).lora,
         "--mpk-itl-target": Settings.of(config).itl_target is not None,
         f"the megakernel on the {gpu.name}": not gpu.is_tested,
