@@ -28,13 +28,13 @@ def cautions(config: Any, gpu: Gpu, memory: MemoryFit, max_tokens: int) -> Itera
 
 def _untried(config: Any, gpu: Gpu) -> Iterator[str]:
     """This follows "Not run on a GPU" in docs/benchmarks.md."""
-    parallel = config.parallel_config
+    parallel, settings = config.parallel_config, Settings.of(config)
     set_ups = {
         "the megakernel's tensor parallelism across GPUs": parallel.tensor_parallel_size > 1,
         "the megakernel's pipeline parallelism across GPUs": parallel.pipeline_parallel_size > 1,
         "data parallelism with the plugin": parallel.data_parallel_size > 1,
-        "--mpk-lora": config.lora_config and Settings.of(config).lora,
-        "--mpk-itl-target": Settings.of(config).itl_target is not None,
+        "--mpk-lora with routing": config.lora_config and settings.lora and not settings.force,
+        "--mpk-itl-target": settings.itl_target is not None,
         f"the megakernel on the {gpu.name}": not gpu.is_tested,
     }
     return (name for name, used in set_ups.items() if used)
