@@ -41,12 +41,17 @@ extern "C" __global__ void stream(const Range range) {
 extern "C" __global__ void __launch_bounds__(1024) stream(const Range range) {
   using namespace mpk;
   const uint4* vectors = reinterpret_cast<const uint4*>(range.start);
+  constexpr int kInFlight = 4;
   const u64 threads = gridDim.x * blockDim.x;
+  const u64 end = range.bytes / 16 - (kInFlight - 1) * threads;
   u32 bits = 0;
-#pragma unroll 4
-  for (u64 i = blockIdx.x * blockDim.x + threadIdx.x; i < range.bytes / 16; i += threads) {
-    const uint4 vector = ptx::load_evict_first(vectors + i);
-    bits |= vector.x ^ vector.y ^ vector.z ^ vector.w;
+  for (u64 i = blockIdx.x * blockDim.x + threadIdx.x; i < end; i += kInFlight * threads) {
+    uint4 loaded[kInFlight];
+#pragma unroll
+    for (int j = 0; j < kInFlight; ++j)
+      loaded[j] = ptx::load_evict_first(vectors + i + j * threads);
+#pragma unroll
+    for (const uint4 vector : loaded) bits |= vector.x ^ vector.y ^ vector.z ^ vector.w;
   }
   if (bits && !range.start) __trap();
 }

@@ -8,7 +8,7 @@
 // int4.cuh, machete.cuh, fp4.cuh and packed.cuh. A format of rows also has:
 //
 //     Vector              eight neighbouring weights of a weight row, as they are stored
-//     widen(vector)       those weights in 16 bits, without their scales
+//     widen(vector)       those weights in 16 bits, without their scales and ptx::kFp8Shrinkage
 //     kScales             the number of scales that a ring stage holds beside its weights
 //     place_of(i)         where a stage's scale i is in the tensor of scales
 //     read(scales, ...)   the scales of a lane's two columns of an MMA tile
@@ -68,8 +68,8 @@ struct Fp8 : RowFormat<Format> {
   static constexpr bool kStacksOperands = true;
 
   static __device__ uint4 widen(Vector weights) {
-    const uint2 first = ptx::fp8_to_float16_pairs(weights.x);
-    const uint2 second = ptx::fp8_to_float16_pairs(weights.y);
+    const uint2 first = ptx::fp8_to_shrunk_pairs(weights.x);
+    const uint2 second = ptx::fp8_to_shrunk_pairs(weights.y);
     return {first.x, first.y, second.x, second.y};
   }
 };

@@ -142,6 +142,7 @@ struct RowFragments {
       if constexpr (kIsScaled) {
         scales[t] = Format::read(Stage::scales_in(stage), t, worker.warp, worker.lane);
         read_bits |= __float_as_uint(scales[t].x);
+        scales[t] = {scales[t].x * ptx::kFp8Shrinkage, scales[t].y * ptx::kFp8Shrinkage};
       }
     }
   }

@@ -49,7 +49,8 @@ __device__ inline void tma_prefetch_l2(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-constexpr u32 kLineBytes = 128;
+// One prefetch for each half of a cache line is faster than one for each line.
+constexpr u32 kPrefetchBytes = 64;
 
 // One thread prefetches the whole range.
 __device__ inline void prefetch_l2(const void* from, u32 bytes) {
@@ -57,7 +58,7 @@ __device__ inline void prefetch_l2(const void* from, u32 bytes) {
     tma_prefetch_l2(from, bytes);
   } else {
 #pragma unroll 1
-    for (u32 i = 0; i < bytes; i += kLineBytes) prefetch_l2(static_cast<const char*>(from) + i);
+    for (u32 i = 0; i < bytes; i += kPrefetchBytes) prefetch_l2(static_cast<const char*>(from) + i);
   }
 }
 

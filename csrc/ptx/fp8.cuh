@@ -17,6 +17,10 @@ __device__ inline uint2 fp8_to_float16_pairs(u32 bytes) {
   return pairs;
 }
 
+// This is the fastest widening. Its results are kFp8Shrinkage times too small.
+constexpr float kFp8Shrinkage = 1;
+__device__ inline uint2 fp8_to_shrunk_pairs(u32 bytes) { return fp8_to_float16_pairs(bytes); }
+
 // The conversion saturates at the largest finite value.
 __device__ inline unsigned char narrow_to_fp8(float value) {
   u16 bytes;
@@ -42,11 +46,16 @@ __device__ inline u32 multiply_float16_pairs(u32 a, u32 b) {
 //
 //     a byte, with its sign extended    s s s s s s s s s e e e e m m m
 //     float16                           s 0 e e e e m m m 0 0 0 0 0 0 0
-__device__ inline uint2 fp8_to_float16_pairs(u32 bytes) {
-  const auto widen = [](u32 extended) {
-    return multiply_float16_pairs(extended << 7 & 0xbf80bf80, 0x5c005c00);
-  };
+constexpr float kFp8Shrinkage = 256;
+__device__ inline uint2 fp8_to_shrunk_pairs(u32 bytes) {
+  const auto widen = [](u32 extended) { return extended << 7 & 0xbf80bf80; };
   return {widen(permute_with_signs(bytes, 0x9180)), widen(permute_with_signs(bytes, 0xb3a2))};
+}
+
+__device__ inline uint2 fp8_to_float16_pairs(u32 bytes) {
+  constexpr u32 kShrinkages = 0x5c005c00;
+  const auto [first, second] = fp8_to_shrunk_pairs(bytes);
+  return {multiply_float16_pairs(first, kShrinkages), multiply_float16_pairs(second, kShrinkages)};
 }
 
 // Adding 2^20 times the value's power of two rounds it to three bits of mantissa, or to fewer if it

@@ -33,8 +33,10 @@ struct Ranges {
 // exception is in ops/prefill_attention.cuh.
 struct Loader : Role {
   // Three stages in flight keep memory busy. A fourth only queues up ahead of the workers' reads,
-  // which costs an H200 up to 8%. A wide GEMM's stages are often a quarter empty.
-  static constexpr int kStagesInFlight = kWideSteps ? 4 : kStages < 3 ? kStages : 3;
+  // which costs an H200 up to 8%. A wide GEMM's stages are often a quarter empty, and a stage by
+  // cp.async takes longer to issue.
+  static constexpr int kMostInFlight = kWideSteps || !ptx::kHasTma ? 4 : 3;
+  static constexpr int kStagesInFlight = kStages < kMostInFlight ? kStages : kMostInFlight;
   // Workers that have yet to read this many stages are behind the loader.
   static constexpr int kBacklog = 4;
 
@@ -52,7 +54,7 @@ struct Loader : Role {
   template <int kMost, int kPitch, bool kIsNarrow, class CopyExtras>
   __device__ void load_stage(const Ranges& ranges, CopyExtras copy_extras) {
     char* stage = acquire_stage();
-    if constexpr (kIsNarrow && kBacklog < kStages) yield_to_workers();
+    if constexpr (kIsNarrow && ptx::kHasTma && kBacklog < kStages) yield_to_workers();
     ptx::Barrier& full = shared.full_barriers[ring.index];
     // The workers' reads of this stage, and any cp.async into it, used the generic proxy.
     ptx::fence_async_proxy();
@@ -150,7 +152,7 @@ struct Loader : Role {
   }
 
   // Workers are slow to catch up on narrow weights. While they are behind, one stage fewer is in
-  // flight, so that their activations come sooner.
+  // flight, so that their activations come sooner. By cp.async that would cost 6%.
   __device__ void yield_to_workers() {
     const auto earlier = ring.before(kBacklog);
     if (__any_sync(kAllLanes, shared.empty_barriers[earlier.index].test_wait(earlier.phase)))
@@ -211,12 +213,12 @@ struct Prefetcher : Role {
         ranges.for_each<kMost>(
             [&](int, const char* from) { ptx::tma_prefetch_l2(from, ranges.bytes); });
     } else {
-      // Each range has as many lanes, which take its lines in turn.
+      // Each range has as many lanes, which take its pieces in turn.
       constexpr u32 kLanes = 32 / kMost;
       const char* from = ranges.first + u64{lane / kLanes} * ranges.stride;
 #pragma unroll 1
-      for (u32 first = 0; first < ranges.bytes; first += kLanes * ptx::kLineBytes) {
-        const u32 at = first + lane % kLanes * ptx::kLineBytes;
+      for (u32 first = 0; first < ranges.bytes; first += kLanes * ptx::kPrefetchBytes) {
+        const u32 at = first + lane % kLanes * ptx::kPrefetchBytes;
         if (lane / kLanes < ranges.count && at < ranges.bytes) ptx::prefetch_l2(from + at);
       }
     }

@@ -102,8 +102,8 @@ def test_the_defaults_follow_the_formats():
     assert untuned(PackedWeights().pack(traced(plain, "auto"))).lookahead_stages == 8
 
 
-@pytest.mark.parametrize(("gpu", "lookahead"), [("h100", 4), ("h200", 0)])
-def test_only_slower_memory_gets_the_prefetch(gpu, lookahead):
+@pytest.mark.parametrize(("gpu", "lookahead"), [("h100", 4), ("h200", 0), ("a100", 0)])
+def test_only_a_hopper_with_slower_memory_gets_the_prefetch(gpu, lookahead):
     folder = Path(__file__).parents[2] / "benchmarks/models/qwen3-8b"
     graph = trace_causal_lm(random_model(str(folder), "meta", num_hidden_layers=1))
     assert load_tuning(graph, KNOWN[gpu]) == Tuning(lookahead_stages=lookahead)

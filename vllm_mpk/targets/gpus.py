@@ -53,7 +53,7 @@ class Gpu(NamedTuple):
         return 1e3 * bytes_read / (STREAMED_SHARE * self.peak_bytes_per_second)
 
 
-KNOWN = {  # The figures are from NVIDIA's data sheets. A driver offers a little less memory.
+KNOWN = {  # These are the cards' nominal figures. A driver offers a little less memory.
     "h100": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 3.352e12, 80 << 30),
     "h100-pcie": Gpu("NVIDIA H100 PCIe", (9, 0), 114, 2.0e12, 80 << 30),
     "h100-nvl": Gpu("NVIDIA H100 NVL", (9, 0), 132, 3.9e12, 94 << 30),
@@ -77,8 +77,8 @@ KNOWN = {  # The figures are from NVIDIA's data sheets. A driver offers a little
 def warn_once_if_untested(gpu: Gpu | None, logger: Logger) -> None:
     if gpu and not gpu.is_tested:
         logger.warning(
-            "The megakernel is untested on the %s. `vllm-mpk selftest` tries it in two minutes, "
-            "and prints a report that its maintainers would like to see.",
+            "The megakernel is untested on the %s. `vllm-mpk selftest` tries it, and prints "
+            "a report that its maintainers would like to see.",
             gpu.name,
         )
 
