@@ -53,6 +53,8 @@ def test_the_architecture_is_judged_behind_the_other_causes(answer, activation, 
     config.save_pretrained(tmp_path)
     report = answer(tmp_path, "--dtype", "bfloat16", "--enable-prompt-embeds")
     weights, embeddings, *others = report["causes"]
+    if releases.series() == releases.OLDEST:  # There, prompt embeddings also need the old runner.
+        assert "runner" in others.pop(0)
     assert "8-bit int weights (use" in weights and "(drop --enable-prompt-embeds)" in embeddings
     assert report["architecture"]["supported"] == (activation == "silu")
     assert ["aten.relu" in cause for cause in others] == [True] * (activation == "relu")
@@ -117,8 +119,8 @@ def test_a_server_that_does_not_fit_is_declined_and_ranks_share_the_weights(answ
 
 
 def test_cautions_and_gains_follow_the_deployment(answer, path):
-    plain = answer(path)
-    assert (plain["cautions"], plain["drafter_to_try"]) == ([], "ngram")
+    plain, method = answer(path), "ngram" if releases.series() > releases.OLDEST else None
+    assert (plain["cautions"], plain["drafter_to_try"]) == ([], method)
     needed = plain["memory"]["weight_bytes"] + 100 * TOKEN_BYTES
     gpu = GPU._replace(name="H100 NVL", peak_bytes_per_second=1e9, memory_bytes=needed)
     flags = "--max-model-len", "100", "--gpu-memory-utilization", "1"  # Its default has varied.
