@@ -240,7 +240,7 @@ class TestUnreadableTensors:
             ("weight", lambda x: x[:128], r"shape \[128, 256\], for 256 inputs"),
             ("weight_scale", lambda x: x.view(torch.int32), "scales of torch.int32"),
             ("weight_scale", lambda x: x.repeat(1, 8), r"scales of shape \[256, 8\]"),
-            ("weight_scale", torch.t, r"scales of shape \[1, 256\]"),
+            ("weight_scale", lambda x: x.view(2, 128), r"scales of shape \[2, 128\]"),
             ("weight_scale", lambda x: None, "not to scaled FP8 values"),
             ("weight_zero_point", lambda x: torch.ones(1), "weight_zero_point beside"),
         ],
