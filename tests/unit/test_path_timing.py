@@ -32,17 +32,20 @@ def simulated(rows, context):
     return Timing(rows, context, 5 + 0.06 * padded + 5.0e-5 * tokens, 6.4 + 4.6e-5 * tokens)
 
 
-def test_every_shape_is_within_two_percent_of_the_faster_path():
-    timings = measure(shapes_to_time(256, 40_000, 400_000), simulated, lambda value: value)
-    seeded, on_stock = random.Random(0), 0
+def assert_within_two_percent(shapes, timing, fewest_rows):
+    timings, seeded, on_stock = measure(shapes, timing, lambda value: value), random.Random(0), 0
     for _ in range(2000):
-        rows = seeded.randint(1, 32)
-        exact = simulated(rows, int(min(2 ** seeded.uniform(3, 15), 400_000 / rows)))
+        rows = seeded.randint(fewest_rows, max(shapes)[0])
+        exact = timing(rows, int(min(2 ** seeded.uniform(3, 15), 400_000 / rows)))
         stock_wins = timings.stock_wins(rows, rows * exact.context)
         chosen = exact.stock_ms if stock_wins else exact.megakernel_ms
         assert chosen <= 1.02 * min(exact.stock_ms, exact.megakernel_ms)
         on_stock += stock_wins
     assert 200 < on_stock < 1800
+
+
+def test_every_shape_is_within_two_percent_of_the_faster_path():
+    assert_within_two_percent(shapes_to_time(256, 40_000, 400_000), simulated, 1)
 
 
 @pytest.mark.parametrize("queries", [1, 4])
@@ -56,15 +59,7 @@ def test_wide_steps_are_within_two_percent_of_the_faster_path(queries):
 
     shapes = shapes_to_time(256, 40_000, 400_000, max_tokens=128, queries=queries)
     assert max(rows for rows, _ in shapes) * queries == 128
-    timings, seeded, on_stock = measure(shapes, timing, lambda value: value), random.Random(0), 0
-    for _ in range(2000):
-        rows = seeded.randint(32 // queries + 1, 128 // queries)
-        exact = timing(rows, int(min(2 ** seeded.uniform(3, 15), 400_000 / rows)))
-        stock_wins = timings.stock_wins(rows, rows * exact.context)
-        chosen = exact.stock_ms if stock_wins else exact.megakernel_ms
-        assert chosen <= 1.02 * min(exact.stock_ms, exact.megakernel_ms)
-        on_stock += stock_wins
-    assert 200 < on_stock < 1800
+    assert_within_two_percent(shapes, timing, 32 // queries + 1)
 
 
 def test_only_shapes_that_can_occur_are_timed():
