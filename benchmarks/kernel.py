@@ -13,7 +13,7 @@ from harness.tables import show
 from results import Row, record
 
 from vllm_mpk import _C
-from vllm_mpk.compiler.passes.widening import wide_from
+from vllm_mpk.compiler.passes.widening import WIDE_FROM
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.precision import Precision
 from vllm_mpk.measure.timing import bandwidth_bytes_per_ms, median_ms
@@ -38,7 +38,7 @@ def measure(
 ) -> None:
     graph = replace(random_graph(name, "cuda", precision), max_queries=drafts + 1)
     rows_a_step = max(case.rows for case in cases) * (drafts + 1)
-    graph = replace(graph, takes_wide_steps=rows_a_step >= wide_from(graph))
+    graph = replace(graph, takes_wide_steps=rows_a_step >= WIDE_FROM)
     allocated, started = torch.cuda.memory_allocated(), time.monotonic()
     with tempfile.TemporaryDirectory() as os.environ["MPK_CACHE_DIR"]:
         decoder = Decoder(graph)

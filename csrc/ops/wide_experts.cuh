@@ -91,7 +91,7 @@ struct WideExperts : Body {
       atomicAdd(dispatcher.launch.claims + 1, 1);
   }
 
-  // The loader streams the items. The prefetcher only counts their stages.
+  // The loader streams the items.
 
   static __device__ void gather(const Loader& loader, const Item& item, u32 k, char* slot) {
     const u32 end_k = loader.arguments().size;
@@ -147,13 +147,6 @@ struct WideExperts : Body {
         for (u32 matrix = 0; matrix <= is_gate_up(loader); ++matrix)
           load_stage(loader, item, matrix, k, slot);
       }
-    });
-  }
-
-  static __device__ void load(Prefetcher& prefetcher) {
-    const u32 stages = ceil_div(prefetcher.arguments().size, kStepK) << is_gate_up(prefetcher);
-    prefetcher.for_each_item([&](const Item&) {
-      for (u32 i = 0; i < stages; ++i) prefetcher.skip_stage();
     });
   }
 

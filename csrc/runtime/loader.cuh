@@ -178,11 +178,6 @@ struct Prefetcher : Role {
 
   template <int kMost>
   __device__ void prefetch_stage(const Ranges& ranges) {
-    prefetch_stage_by([&] { prefetch<kMost>(ranges); });
-  }
-
-  template <class Prefetch>
-  __device__ void prefetch_stage_by(Prefetch prefetch_next) {
     // Wait until the loader has started on the trailing stage.
     await_locally<kRingWait>(launch, [&] {
       const bool is_near = static_cast<int>(stage - shared.issued_stages) < kLookaheadStages;
@@ -195,7 +190,7 @@ struct Prefetcher : Role {
       return is_issued() || shared.full_barriers[ring.index].try_wait(ring.phase);
     });
 
-    if (__any_sync(kAllLanes, !is_issued())) prefetch_next();
+    if (__any_sync(kAllLanes, !is_issued())) prefetch<kMost>(ranges);
     __syncwarp();
     skip_stage();
   }

@@ -24,7 +24,7 @@ from verifier import Verifier
 from vllm_mpk import _C
 from vllm_mpk.compiler import compile_programs
 from vllm_mpk.compiler.passes.splitting import WIDE_SPANS
-from vllm_mpk.compiler.passes.widening import wide_from
+from vllm_mpk.compiler.passes.widening import WIDE_FROM
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ir.formats import FP8_BLOCKS, FP8_ROWS
@@ -56,7 +56,7 @@ def test_every_row_matches_with_the_same_bits_in_any_wide_batch(device):
     rig = shared_rig(device).start(pasts_of(_C.MAX_WIDE_ROWS))
     whole = rig.step()
     assert rig.error(whole) <= 1
-    for rows in (wide_from(rig.decoder.graph), 33, 64, 65, 97):
+    for rows in (WIDE_FROM, 33, 64, 65, 97):
         logits = rig.decoder.step(rows, 24).logits
         assert rig.decoder.executor(rows, 24).program.is_wide
         torch.testing.assert_close(logits, whole.logits[:rows], rtol=0, atol=2e-4 * rig.is_exact)
@@ -230,7 +230,7 @@ def test_what_has_no_wide_form_keeps_the_limit_of_32(lacking):
     if lacking == "format":
         quantize(model, lambda path: Int4.of(128, True) if "down_proj" in path else None)
     graph = replace(trace_causal_lm(model), takes_wide_steps=True, max_context=64)
-    graph = replace(graph, max_rows=wide_from(graph) - 1) if lacking == "rows" else graph
+    graph = replace(graph, max_rows=WIDE_FROM - 1) if lacking == "rows" else graph
     target = replace(SM90, wide_rows=0) if lacking == "wgmma" else SM90
     (program,) = compile_programs(graph, SMS, Tuning(), target)
     assert not program.is_wide and program.max_rows == min(graph.max_rows, _C.MAX_ROWS)

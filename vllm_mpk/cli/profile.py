@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from vllm_mpk.cli.common import plain_console, require_gpu
-from vllm_mpk.compiler.passes.widening import wide_from
+from vllm_mpk.compiler.passes.widening import WIDE_FROM
 from vllm_mpk.measure.case import Case
 from vllm_mpk.measure.precision import Precision
 from vllm_mpk.measure.timeline import Share, Timeline, write_picture, write_trace
@@ -26,7 +26,7 @@ def profile(model: str, precision: Precision, case: Case, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with console.status(Text(f"Compiling {model}")):
             graph = random_graph(model, "cuda", precision)
-            decoder = Decoder(replace(graph, takes_wide_steps=case.rows >= wide_from(graph)))
+            decoder = Decoder(replace(graph, takes_wide_steps=case.rows >= WIDE_FROM))
         bandwidth = bandwidth_bytes_per_ms()
         context = random_context(decoder.graph, case)
         context.bind(decoder)

@@ -24,7 +24,7 @@ from vllm_mpk.compiler.passes.prefill import store_before_attending
 from vllm_mpk.compiler.passes.residuals import carry_remainders
 from vllm_mpk.compiler.passes.sampler import add_sampler
 from vllm_mpk.compiler.passes.splitting import spans_of, split_attention
-from vllm_mpk.compiler.passes.widening import buffer_rows, wide_from, widen
+from vllm_mpk.compiler.passes.widening import WIDE_FROM, buffer_rows, widen
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.errors import UnsupportedError
@@ -90,12 +90,12 @@ def compile_programs(
 ) -> list[Program]:
     """Returns the programs for few rows, and then any for wide steps."""
     wide = []
-    if graph.takes_wide_steps and min(graph.max_rows, target.wide_rows) >= wide_from(graph):
+    if graph.takes_wide_steps and min(graph.max_rows, target.wide_rows) >= WIDE_FROM:
         try:
             wide = _compile_forms(graph, sms, tuning, target, is_wide=True)
             if graph.prefills:  # Its one kernel takes few rows too.
                 return wide
-            graph = replace(graph, max_rows=wide_from(graph) - 1)
+            graph = replace(graph, max_rows=WIDE_FROM - 1)
         except UnsupportedError as cause:
             logger.info("Steps have at most %d tokens: %s.", _C.MAX_ROWS, cause)
     return _compile_forms(graph, sms, tuning, target, is_wide=False) + wide

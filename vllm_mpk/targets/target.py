@@ -72,6 +72,7 @@ class Target:
         ring_bytes = self.shared_bytes - WIDE_SCRATCH_BYTES - WIDE_QUEUE_BYTES
         return {
             "MPK_WIDE": 1,
+            "MPK_LOOKAHEAD_STAGES": 0,  # Prefetching boxes into L2 costs an H200 2 to 10%.
             "MPK_STAGE_BYTES": WIDE_STAGE_BYTES,
             "MPK_SCRATCH_BYTES": WIDE_SCRATCH_BYTES,
             "MPK_RING_STAGES": ring_bytes // WIDE_STAGE_BYTES,

@@ -239,7 +239,6 @@ void tma_load_box_evict_first(void* to, const TensorMap* map, u32 x, u32 y, Barr
   tma_load_box(to, map, x, y, full);
 }
 
-void tma_prefetch_box(const TensorMap* map, u32, u32) { prefetch_tensor_map(map); }
 void prefetch_tensor_map(const TensorMap* map) { load(map->opaque); }
 void acquire_tensor_map(const TensorMap* map) { load(map->opaque); }
 void fence_async_proxy_global() {}
@@ -255,7 +254,13 @@ void wgmma(float* acc, uint4 a, u64 b) {
 }
 
 void wgmma_begin() {}
-void wgmma_finish() { emulator::wait_for_wgmmas(); }
+void wgmma_commit() { emulator::commit_wgmmas(); }
+
+template <int kPending>
+void wgmma_wait() {
+  emulator::wait_for_wgmmas(kPending);
+}
+
 void pin(float&) {}
 void pin(uint4&) {}
 u32 sign_extend_bytes(u32 two) { return pair_of((signed char)two, (signed char)(two >> 8)); }

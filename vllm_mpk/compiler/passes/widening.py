@@ -13,7 +13,7 @@ from dataclasses import fields, replace
 from vllm_mpk.compiler.passes.placement import shares_of
 from vllm_mpk.compiler.tasks import Partials
 from vllm_mpk.errors import UnsupportedError
-from vllm_mpk.ir.graph import Columns, Graph
+from vllm_mpk.ir.graph import Columns
 from vllm_mpk.ops.add_norm import AddNorm
 from vllm_mpk.ops.body import RESIDUAL_OPERANDS, Operand, Operator, ceil_div
 from vllm_mpk.ops.experts import Experts
@@ -24,10 +24,8 @@ from vllm_mpk.ops.route import ENTRY_WIDTH, Route
 from vllm_mpk.ops.wide_experts import WideExperts
 from vllm_mpk.ops.wide_linear import INPUT_BOX_ROWS, WideLinear, block_rows_for, splits_for
 
-
-def wide_from(graph: Graph) -> int:
-    """Where a graph has wide programs, they are the faster ones from so many rows on."""
-    return 33 if graph.mixtures else 17
+# From here on a wide kernel was measured to be as fast as the kernel for 32 rows, or far faster.
+WIDE_FROM = 17
 
 
 def buffer_rows(operators: list[Operator], most: int) -> int:
