@@ -124,7 +124,7 @@ def test_the_picture_shows_tasks(timeline, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [(["--case", "33x9"], "32 rows"), (["--case", "1x0"], "ROWSxTOKENS"), ([], "needs a GPU")],
+    [(["--case", "129x9"], "128 rows"), (["--case", "1x0"], "ROWSxTOKENS"), ([], "needs a GPU")],
 )
 def test_what_cannot_be_profiled_is_named(folder, arguments, cause, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

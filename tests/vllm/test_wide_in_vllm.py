@@ -1,4 +1,4 @@
-"""Steps of more than 32 tokens, through real vLLM."""
+"""Steps of up to 128 tokens, through real vLLM."""
 
 import pytest
 from bursts import assert_greedy_for, bursting, generate
@@ -10,7 +10,13 @@ from speculation import assert_as_stock, assert_partly_accepted, in_rounds, spec
 from vllm_mpk import UnsupportedError
 from vllm_mpk.engines.vllm import releases
 from vllm_mpk.ops.wide_linear import WideLinear
+from vllm_mpk.runtime.decoder import Decoder
+from vllm_mpk.serving import path_timing, supervisor
 from vllm_mpk.targets.gpus import KNOWN
+
+pytestmark = pytest.mark.skipif(
+    releases.series() < releases.FIRST_WIDE, reason="this vLLM takes no wide steps"
+)
 
 
 @pytest.fixture(scope="session")
@@ -73,8 +79,31 @@ def test_ten_requests_with_three_drafts_fare_as_on_stock(tmp_path):
         assert_partly_accepted(assert_as_stock(engine, in_rounds, ragged(10), max_tokens=6))
 
 
+@pytest.mark.slow
 @pytest.mark.exhaustive
-@pytest.mark.skipif(releases.series() < releases.FIRST_PREFILLING, reason="prompts run on stock")
+def test_wide_batches_are_timed_and_routed(checkpoint, tmp_path, monkeypatch):
+    """The widest batch is really timed. The times that decide are made up."""
+    from vllm_mpk.engines.vllm.worker.timed_steps import TimedSteps
+
+    time_shape = TimedSteps.time_shape
+
+    def made_up(steps, rows, context):
+        assert rows < 44 or time_shape(steps, rows, context).megakernel_ms > 0
+        return path_timing.Timing(rows, context, megakernel_ms=rows, stock_ms=40.5)
+
+    monkeypatch.setenv("MPK_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(Decoder, "is_timed", True)
+    monkeypatch.setattr(TimedSteps, "time_shape", made_up)
+    monkeypatch.setattr(path_timing, "CONTEXTS", (8,))
+    monkeypatch.setattr(supervisor, "WIDE_BUDGET_SECONDS", 1e6)
+    with bursting(checkpoint, False, force=False, wide=True, max_num_seqs=44) as engine:
+        for rows, counted in ((40, "tokens"), (41, "slower")):
+            with engine.counting() as counts:
+                generate(engine, ragged(rows), max_tokens=2)
+            assert counts == {counted: rows}
+
+
+@pytest.mark.exhaustive
 def test_a_prompt_of_100_tokens_runs_in_the_kernel(checkpoint):
     mpk = {"wide": True, "prefill": True}
     with running(checkpoint, mpk, max_model_len=256, max_num_seqs=4) as engine:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from vllm_mpk import _C
+from vllm_mpk.compiler.passes.widening import WIDE_FROM
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.ops.body import OUTPUTS, Row, Tile
 from vllm_mpk.ops.rounds import RequestRounds
@@ -47,7 +48,7 @@ class ReferenceExecutor(Executor):
         if program.prefills:
             self.row_limits = (program.max_rows,)
         elif program.is_wide:
-            self.row_limits = (_C.MAX_ROWS + 1,)
+            self.row_limits = (WIDE_FROM,)
         self._link: Link | None = None
         self._random = random.Random(seed)
         self.use_adapters(())

@@ -5,7 +5,6 @@ from typing import Any
 
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.serving import admin_key
-from vllm_mpk.serving.settings import ServingSettings
 
 
 def add_group(
@@ -44,7 +43,7 @@ def add_group(
         "--mpk-wide",
         action=argparse.BooleanOptionalAction,
         help="Take steps of up to 128 tokens, and not only of 32, with further kernels. "
-        f"It is {'on' if ServingSettings.wide else 'off'} by default.",
+        "It is on by default in vLLM, and off in SGLang.",
     )
     group.add_argument(
         "--mpk-start-disabled",

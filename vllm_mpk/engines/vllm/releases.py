@@ -18,6 +18,7 @@ FIRST_ADJUSTING = (0, 36)  # From here on the kernel reads the tables of vLLM's 
 FIRST_LORA = (0, 36)  # From here on it reads the slots of vLLM's adapters.
 FIRST_PACING = (0, 36)  # A latency target rests on the methods of this series' scheduler.
 FIRST_PREFILLING = (0, 36)  # From here on the kernel takes steps with prompt tokens.
+FIRST_WIDE = (0, 36)  # Wide steps are tested from this series on.
 TESTED = (OLDEST, (0, 33), (0, 34), (0, 35), (0, 36))
 
 # The forward pass rests on these: by module, each attribute and the parameters that it starts with.

@@ -15,6 +15,7 @@ _KEY = "mpk"
 
 @dataclass(frozen=True)
 class Settings(ServingSettings):
+    wide: bool = True
     base_scheduler: str | None = None
     pack_weights: bool = False
     penalties: bool = True

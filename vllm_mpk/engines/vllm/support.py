@@ -132,7 +132,8 @@ def adjusts_logits(config: Any) -> bool:
 
 def takes_wide_steps(config: Any) -> bool:
     """All of a server's workers must take the same steps, and no exchange has a wide form."""
-    return Settings.of(config).wide and config.parallel_config.world_size == 1
+    is_known = releases.is_tested() and releases.series() >= releases.FIRST_WIDE
+    return is_known and Settings.of(config).wide and config.parallel_config.world_size == 1
 
 
 def verification_only_causes(config: Any) -> Iterator[str]:
