@@ -10,6 +10,7 @@ from fp8_engines import assert_beats_stock, assert_matches, dense_and_experts, w
 from harness import checkpoints
 from harness.checkpoints import FORMS
 from models import make_model, make_other
+from safetensors.torch import load_file, save_file
 
 from vllm_mpk import UnsupportedError
 from vllm_mpk.engines.vllm import releases
@@ -97,6 +98,23 @@ def test_a_copy_keeps_the_scale_of_each_joined_layer_where_stock_does(tmp_path):
     with running(path, max_model_len=64, linear_backend="marlin", **FEW) as engine:
         program = engine.status()["program"]
     assert program["copied_bytes"]["fp8"] and program["fp8_check"]["probes"] < 1e-3
+
+
+@on_cpu
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_a_copy_is_rounded_to_one_scale_where_stock_does(tmp_path):
+    """Marlin ignores the activations' scales, even those that would clamp nearly every value."""
+    path, _, truth = write(dense_and_experts(), tmp_path, "modelopt-tensor")
+    tensors = load_file(file := f"{path}/model.safetensors")
+    for name in tensors:
+        if name.endswith("down_proj.input_scale"):
+            tensors[name] = tensors[name] / 1000
+    save_file(tensors, file)
+    marlin = {"linear_backend": "marlin", "moe_backend": "marlin"}
+    with running(path, max_model_len=64, **marlin, **FEW) as engine:
+        assert engine.status()["program"]["fp8_check"]["probes"] < 1e-3
+        assert_matches(engine, truth)
 
 
 @pytest.mark.cpu

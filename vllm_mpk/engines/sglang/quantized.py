@@ -29,7 +29,7 @@ def projections(model: nn.Module) -> Iterator[tuple[Any, Quantized]]:
             method = layer.scheme or layer.quant_method
             block = getattr(method, "weight_block_size", None)
             inputs = getattr(layer, "input_size_per_partition", layer.input_size)
-            yield layer, fp8_projection(name, layer, inputs, block, "an FP8 checkpoint")
+            yield layer, fp8_projection(name, layer, inputs, block, "a card from sm_89 on")
 
 
 def kv_scales(model: nn.Module) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:

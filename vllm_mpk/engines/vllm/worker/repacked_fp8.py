@@ -72,8 +72,32 @@ class Fp8Layer(RepackedLayer[Matrix]):
             scales = scales.reshape(shape) if is_whole else scales
         else:
             widths = [outputs // 2] * 2 if experts else layer.logical_widths
-            scales = _by_output(scales.reshape(*experts, -1), widths)
+            scales = scales.reshape(*experts, -1)
+            if scales.shape[-1] == len(widths) and (experts or _has_one_scale(layer)):
+                scales = _join_scales(values, scales, widths)
+            scales = _by_output(scales, widths)
         return Quantized.recognize("", values, scales, block)
+
+
+def _has_one_scale(layer: Any) -> bool:
+    """A repack may repeat, reorder and rescale the scales, and pad them with zeros."""
+    scales = getattr(layer, "weight_scale", None)
+    return scales is None or bool(((scales == scales.max()) | (scales == 0)).all())
+
+
+def _join_scales(values: torch.Tensor, scales: torch.Tensor, widths: list[int]) -> torch.Tensor:
+    """Rounds joined layers to their largest scale, in place, as vLLM did before its repack.
+
+    It does so for all experts, and for some methods' projections. That moves values by up to 6%.
+    """
+    from vllm.model_executor.layers.quantization.utils.w8a8_utils import requantize_with_max_scale
+
+    largest = scales.amax(-1, keepdim=True)
+    if not (scales == largest).all():
+        matrices = values.view(-1, *values.shape[-2:])
+        for matrix, own in zip(matrices, scales.view(-1, len(widths)), strict=True):
+            requantize_with_max_scale(matrix, own, widths)
+    return largest
 
 
 def _by_output(scales: torch.Tensor, widths: list[int]) -> torch.Tensor:

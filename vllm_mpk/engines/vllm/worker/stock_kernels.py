@@ -9,6 +9,7 @@ from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 
 from vllm_mpk import _C
+from vllm_mpk.engines.vllm.worker import repacked
 from vllm_mpk.ir.formats import FP8, PLAIN, Fp8
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.ir.packed import PACKED
@@ -48,7 +49,9 @@ def _errors(runner: Any, graph: Graph, max_rows: int) -> Iterator[float]:
     for node in graph.nodes:
         if isinstance(node, Mixture) and node.weight.format not in _UNROUNDED:
             experts = layers[module_of(node.weight).removesuffix(".w2_weight")].routed_experts
-            scaled = experts if isinstance(node.weight.format, Fp8) else None
+            # A kernel for repacked weights ignores the scales that are left for its activations.
+            is_scaled = isinstance(node.weight.format, Fp8) and not repacked.of(experts)
+            scaled = experts if is_scaled else None
             first, second = (getattr(scaled, f"{x}_input_scale", None) for x in ("w13", "w2"))
             yield probe_experts(graph, node, partial(_mix, experts), (first, second), max_rows)
     for attention in graph.attentions:
