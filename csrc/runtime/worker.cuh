@@ -68,16 +68,15 @@ struct Worker : Role {
     arrive_as_warp(shared.empty_barriers[ring.index + (read_bits & launch.zero)], is_done);
   }
 
-  // This waits for the next activations that the body's feed() streams (see feeder.cuh).
+  // These two take the next activations that the body's feed() streams (see feeder.cuh).
   __device__ void await_fed_inputs() {
     const Stopwatch waiting(trace.dependency_cycles);
     await_barrier<kRingWait>(launch, shared.inputs[input_queue.index()].full, input_queue.phase());
-    input_queue.advance();
   }
 
-  // Those that were awaited last have the age 1.
-  __device__ void release_fed_inputs(u32 age, bool exist = true) const {
-    arrive_as_warp(shared.inputs[(input_queue.count - age) % kInputQueueSize].empty, exist);
+  __device__ void release_fed_inputs() {
+    arrive_as_warp(shared.inputs[input_queue.index()].empty);
+    input_queue.advance();
   }
 
   // A body writes every activation with this, so that no reader can take one for the sentinel.

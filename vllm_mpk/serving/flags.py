@@ -42,8 +42,7 @@ def add_group(
     group.add_argument(
         "--mpk-wide",
         action=argparse.BooleanOptionalAction,
-        help="Take steps of up to 128 tokens, and not only of 32, with further kernels. "
-        "It is on by default in vLLM, and off in SGLang.",
+        help="Take steps of up to 128 tokens, and not only of 32, with kernels of their own.",
     )
     group.add_argument(
         "--mpk-start-disabled",

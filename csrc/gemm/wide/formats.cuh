@@ -6,7 +6,6 @@
 //     kScalesStages       whether the loader must put scales behind each stage, by copy_scales()
 //     multiply<kN>(...)   which adds a warpgroup's half of the next stage to its sums, and releases
 //                         the stage. `input` is the first of that half's boxes of activations.
-//     kCanOverlap         whether it also has start<kN>(...), which only commits those wgmmas
 #pragma once
 
 #include "gemm/formats.cuh"
@@ -30,7 +29,6 @@ __device__ u64 columns_of(u64 first_box, u32 j) {
 
 struct WideFormat {
   static constexpr float kSumScale = 1;
-  static constexpr bool kCanOverlap = false;
   static constexpr bool kScalesOutputs = false;
   static constexpr bool kScalesStages = false;
 };
@@ -50,23 +48,16 @@ struct Wide;
 template <>
 struct Wide<Plain> : WideFormat {
   static constexpr u32 kWeightBytes = sizeof(Half);
-  static constexpr bool kCanOverlap = true;
 
   template <u32 kN>
-  static __device__ void start(Worker& worker, u64 input, float* acc) {
+  static __device__ void multiply(Worker& worker, u64 input, float* acc) {
     const u64 weights = ptx::describe_box(worker.await_stage() + worker.warp / 4 * kHalfStageBytes);
+    pin_accumulators<kN>(acc);
     ptx::wgmma_begin();
 #pragma unroll
     for (u32 j = 0; j < kInputBoxK / WGMMA_K; ++j)
       ptx::wgmma<kN>(acc, columns_of<WGMMA_M>(weights, j), columns_of<kN>(input, j));
-    ptx::wgmma_commit();
-  }
-
-  template <u32 kN>
-  static __device__ void multiply(Worker& worker, u64 input, float* acc) {
-    pin_accumulators<kN>(acc);
-    start<kN>(worker, input, acc);
-    ptx::wgmma_wait<0>();
+    ptx::wgmma_finish();
     pin_accumulators<kN>(acc);
     worker.release_stage_after(0);
   }
@@ -112,8 +103,7 @@ struct WideFp8 : WideFormat {
       for (u32 j = first; j < first + kBatch; ++j)
         ptx::wgmma<kN>(acc, a[j], columns_of<kN>(input, j));
     }
-    ptx::wgmma_commit();
-    ptx::wgmma_wait<0>();
+    ptx::wgmma_finish();
     pin_accumulators<kN>(acc);
   }
 

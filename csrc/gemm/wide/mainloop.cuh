@@ -75,70 +75,29 @@ struct WideGemm {
     }
     InputSlots slots(kN, tile.step_k());
     const u32 own_offset = tile.is_deep() ? worker.warp / 4 * slots.bytes / 2 : 0;
-    const auto await_input = [&] {
-      const u64 input = ptx::describe_box(slots.next(worker.shared) + own_offset);
-      worker.await_fed_inputs();
-      return input;
-    };
-    const u32 steps = ptx::kept(ceil_div(tile.end_k - tile.first_k, tile.step_k()));
-    if constexpr (Format::kCanOverlap && kN <= kMostOverlapped)
-      multiply_overlapped<kN>(worker, steps, await_input, sums);
-    else
-      multiply_in_turn<kN>(worker, steps, await_input, sums);
-  }
-
- private:
-  // With more rows the two warpgroups keep the tensor cores busy by taking turns, and the slots are
-  // too few to hold one back.
-  static constexpr u32 kMostOverlapped = 64;
-
-  template <u32 kN, class AwaitInput>
-  static __device__ void multiply_in_turn(Worker& worker, u32 steps, AwaitInput await_input,
-                                          Sums& sums) {
     const bool has_up = ptx::kept(is_gated(worker));
 #pragma unroll 1
-    for (; steps; --steps) {
-      const u64 input = await_input();
+    for (u32 steps = ptx::kept(ceil_div(tile.end_k - tile.first_k, tile.step_k())); steps;
+         --steps) {
+      const u64 input = ptx::describe_box(slots.next(worker.shared) + own_offset);
+      worker.await_fed_inputs();
       Format::template multiply<kN>(worker, input, sums[0]);
       worker.ring.advance();
       if (has_up) {
         Format::template multiply<kN>(worker, input, sums[1]);
         worker.ring.advance();
       }
-      worker.release_fed_inputs(/*age=*/1);
+      worker.release_fed_inputs();
     }
   }
 
-  // A stage's wgmmas run while the warps wait for the next stage, and it is released only then.
-  template <u32 kN, class AwaitInput>
-  static __device__ void multiply_overlapped(Worker& worker, u32 steps, AwaitInput await_input,
-                                             Sums& sums) {
-    const auto release_previous_stage = [&](bool exists) {
-      worker.arrive_as_warp(worker.shared.empty_barriers[worker.ring.before(1).index], exists);
-    };
-    const auto start_stage = [&](u64 input, float* acc, bool follows_another) {
-      Format::template start<kN>(worker, input, acc);
-      ptx::wgmma_wait<1>();
-      release_previous_stage(follows_another);
-      worker.ring.advance();
-    };
-    const bool has_up = ptx::kept(is_gated(worker));
-    for (float* acc : sums) pin_accumulators<kN>(acc);
-#pragma unroll 1
-    for (u32 step = 0; step < steps; ++step) {
-      const u64 input = await_input();
-      start_stage(input, sums[0], step > 0);
-      worker.release_fed_inputs(/*age=*/2, step > 0);
-      if (has_up) start_stage(input, sums[1], true);
-    }
-    ptx::wgmma_wait<0>();
-    for (float* acc : sums) pin_accumulators<kN>(acc);
-    release_previous_stage(true);
-    worker.release_fed_inputs(/*age=*/1);
+ private:
+  static __device__ const TensorMap* weights_of(const Role& role, bool is_up) {
+    return role.operand<TensorMap>(is_up ? Op::up_weight : Op::weight);
   }
 
   static __device__ void load_stage(Loader& loader, const Tile& tile, bool is_up, u32 k) {
-    const TensorMap* map = loader.operand<TensorMap>(is_up ? Op::up_weight : Op::weight);
+    const TensorMap* map = weights_of(loader, is_up);
     const u32 x = k * Format::kWeightBytes;
     loader.fill_stage([&](char* stage, ptx::Barrier& full) {
       if constexpr (Format::kScalesStages) {

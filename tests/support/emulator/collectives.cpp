@@ -1,7 +1,6 @@
 // These are a warp's collectives. The layouts of the fragments are those of the PTX ISA.
 #include <string.h>
 
-#include <deque>
 #include <map>
 #include <utility>
 #include <vector>
@@ -91,12 +90,8 @@ struct Described {
 
 // These are what each warp's unfinished wgmmas have read. A warp is its shared memory and index.
 using Reads = std::vector<std::pair<Described, std::vector<unsigned short>>>;
-struct Unfinished {
-  Reads uncommitted;
-  std::deque<Reads> groups;
-};
-std::map<std::pair<const char*, u32>, Unfinished> unfinished;
-Unfinished& own_wgmmas() { return unfinished[{here.shared, here.thread / 32}]; }
+std::map<std::pair<const char*, u32>, Reads> unfinished;
+Reads& own_reads() { return unfinished[{here.shared, here.thread / 32}]; }
 
 }  // namespace
 
@@ -111,7 +106,7 @@ void wgmma(float* acc, u32 n, const u32* a_registers, u64 a, u64 b, bool in_floa
   collective(Operands{acc, n, a_registers, a, b, in_float16}, n, [](auto lanes) {
     const Operands first = lanes[0];
     const auto read = [&](Described matrix, auto set) {
-      const auto& elements = own_wgmmas().uncommitted.emplace_back(matrix, matrix.read()).second;
+      const auto& elements = own_reads().emplace_back(matrix, matrix.read()).second;
       for (u32 i = 0; i < elements.size(); ++i)
         set(i / 16, i % 16, widen(elements[i], first.in_float16));
     };
@@ -138,21 +133,14 @@ void wgmma(float* acc, u32 n, const u32* a_registers, u64 a, u64 b, bool in_floa
   });
 }
 
-void commit_wgmmas() {
-  collective(0, 0, [](auto) {
-    own_wgmmas().groups.push_back(std::exchange(own_wgmmas().uncommitted, {}));
-  });
-}
-
-void wait_for_wgmmas(u32 pending_groups) {
-  collective(pending_groups, 0, [](auto lanes) {
-    for (auto& groups = own_wgmmas().groups; groups.size() > lanes[0];) {
-      const Reads reads = std::move(groups.front());
-      groups.pop_front();
-      for (const auto& [matrix, elements] : reads)
-        require(matrix.read() == elements, "shared memory changed while a wgmma was reading it");
-    }
-  });
+void wait_for_wgmmas() {
+  meet(
+      nullptr,
+      [](void* const*) {
+        for (const auto& [matrix, elements] : std::exchange(own_reads(), {}))
+          require(matrix.read() == elements, "shared memory changed while a wgmma was reading it");
+      },
+      0);
 }
 
 void sync_warp(int line) {

@@ -68,8 +68,7 @@ void mma(float* acc, const u32* a, u32 b0, u32 b1, bool in_float16);
 // A is in `a_registers` unless that is null. The wgmma takes effect at once. Its wait then fails if
 // anything has overwritten the shared memory that it read.
 void wgmma(float* acc, u32 n, const u32* a_registers, u64 a, u64 b, bool in_float16);
-void commit_wgmmas();
-void wait_for_wgmmas(u32 pending_groups);
+void wait_for_wgmmas();
 u32 transpose(u32 pair);
 void load_matrices(u32* matrices, const void* row, bool transposed);
 

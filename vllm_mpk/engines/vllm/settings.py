@@ -15,7 +15,6 @@ _KEY = "mpk"
 
 @dataclass(frozen=True)
 class Settings(ServingSettings):
-    wide: bool = True
     base_scheduler: str | None = None
     pack_weights: bool = False
     penalties: bool = True
