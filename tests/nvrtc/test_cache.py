@@ -35,6 +35,7 @@ def small_kernel(scale=1.0, must_store=False, target=SM90, **choices):
         target=target,
         max_queries=1,
         drafts=0,
+        is_wide=False,
     )
     return build.build(program, 8, must_store=must_store)
 

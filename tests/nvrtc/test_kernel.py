@@ -400,7 +400,8 @@ def test_only_bodies_whose_output_is_no_activation_store_it_directly():
     files = [path for path in build.SOURCES.rglob("*.cuh") if "ptx::store(" in path.read_text()]
     bodies = {"partial_argmax", "ngram", "reset_sentinels"}
     parts = {"adjust", "elements"}  # These store the partial argmax's scores, and recurrent state.
-    assert {path.stem for path in files} == {"worker", *bodies, *parts}
+    wide = {"wide_linear", "wide_experts", "routes"}  # A wide program polls nothing.
+    assert {path.stem for path in files} == {"worker", *bodies, *parts, *wide}
 
 
 def test_the_kernel_with_injected_delays_compiles():
