@@ -8,7 +8,6 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from vllm_mpk.compiler.tuning import Tuning
-from vllm_mpk.measure.quantizing import matrices
 
 SPLIT_FROM = Tuning().split_from
 # No block divides these, and a weight row ends in the middle of 16 bytes.
@@ -263,6 +262,8 @@ def error_ratio(ours, exact, stock=None):
 
 def with_uneven_blocks(model):
     """Gives each block and each output its own magnitude, so that a misread scale shows."""
+    from vllm_mpk.measure.quantizing import matrices  # A test checks that `compile` needs none.
+
     generator = torch.Generator(model.device).manual_seed(1)
     for _, module, name in matrices(model):
         weight = getattr(module, name)
