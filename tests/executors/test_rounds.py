@@ -201,7 +201,9 @@ def test_synthetic_acceptance_has_its_rates_and_never_takes_a_missing_draft(devi
 def test_delays_change_no_bit_of_a_launch(device, kind, monkeypatch):
     """On a GPU warps sleep at random. The other executors take a new order each time."""
     source = build.kernel_source
-    monkeypatch.setattr(build, "kernel_source", lambda *x: f"#define MPK_JITTER 4\n{source(*x)}")
+    monkeypatch.setattr(
+        build, "kernel_source", lambda *x, **y: f"#define MPK_JITTER 4\n{source(*x, **y)}"
+    )
     speculator = Speculator(device, kind, 3).start(PASTS, 16)
     first = speculator.run([[5, 6, 7]] * 4, SAMPLED, 4, (0.7,) * 3)
     expected = first.accepted, first.drafts, first.last.logits.clone()

@@ -111,7 +111,7 @@ def test_a_prompt_of_100_tokens_runs_in_the_kernel(checkpoint):
         assert engine.status()["prompt_tokens"] == 100 and engine.error(requests) <= 1
 
 
-@pytest.mark.exhaustive
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     ("flags", "tokens"),
     [

@@ -27,6 +27,7 @@ def selftest() -> int:
         print(*describe(Gpu.of(torch.cuda.get_device_properties(device))), sep="\n", flush=True)
     except UnsupportedError as cause:
         sys.exit(f"vllm-mpk: {cause}.")
+    torch.set_num_threads(1)  # The reference's tasks are tiny, and the builds need the cores.
     has_passed = run_trials(device)
     try:
         step_ms, floor_ms, rate = measure_speed()
