@@ -426,11 +426,9 @@ class Experts(Gemm):
         return dict.fromkeys(by_expert, range(self.router.experts))
 
     def experts_counted(self, tile: Tile, rows: list[Row], tensors: Tensors) -> int:
-        return (
-            len(choices_by_expert(self.router, rows, tensors["logits"]))
-            if self.gated and not tile.part
-            else 0
-        )
+        if not self.gated or tile.part:
+            return 0
+        return len(choices_by_expert(self.router, rows, tensors["logits"]))
 
     def run(self, tile: Tile, rows: list[Row], tensors: Tensors) -> None:
         chosen = choices_by_expert(self.router, rows, tensors["logits"])
