@@ -1,8 +1,6 @@
 """Ranks whose programs do not fit together are rejected, and a lost peer is named."""
 
 import multiprocessing
-import subprocess
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
@@ -16,7 +14,7 @@ from models import make_model
 from programs import edited
 from rank_process import run_rank
 from rig import rig_of
-from servers import SUPPORT
+from trapping import run_apart
 
 from vllm_mpk import UnsupportedError
 from vllm_mpk.compiler import compile_program
@@ -232,15 +230,7 @@ LOSSES = {
 @pytest.mark.traps
 @pytest.mark.parametrize("awaited", LOSSES)
 def test_a_lost_peer_ends_in_a_named_time_out(device, awaited):
-    # The trap costs a process its CUDA context, so it gets one of its own.
-    command = [sys.executable, "-c", LOST_PEER.format(device=device, loss=LOSSES[awaited])]
-    done = subprocess.run(
-        command,
-        cwd=SUPPORT,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+    done = run_apart(LOST_PEER.format(device=device, loss=LOSSES[awaited]))
     assert f"of rank 0 waited for rank 1 {awaited}" in done.stdout, done.stderr
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from models import make_model
 from rig import Rig
-from servers import SUPPORT
+from trapping import run_apart
 
 from vllm_mpk import UnsupportedError
 
@@ -37,15 +37,7 @@ except RuntimeError:
 @pytest.mark.traps
 @pytest.mark.parametrize("drop", DROPS.values(), ids=DROPS)
 def test_a_dropped_dependency_ends_in_a_named_time_out(drop):
-    # The trap costs a process its CUDA context, so it gets one of its own.
-    command = [sys.executable, "-c", DROPPED_DEPENDENCY.format(drop=drop)]
-    done = subprocess.run(
-        command,
-        cwd=SUPPORT,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+    done = run_apart(DROPPED_DEPENDENCY.format(drop=drop))
     assert "The megakernel timed out: SM" in done.stdout, done.stderr
     assert "waited for event" in done.stdout
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch.nn.functional import linear
@@ -31,7 +31,7 @@ from vllm_mpk.ops.elementwise import SigmoidGate, peel_scale
 from vllm_mpk.ops.gemm import PREFIXES, Gemm
 from vllm_mpk.ops.norm import norm_fields, peel_norm, rms_norm
 from vllm_mpk.ops.registry import Context, Stage, lowering, residual_lowering, rule
-from vllm_mpk.ops.router import Router, router_part, token_rows
+from vllm_mpk.ops.router import Choice, Router, choices_by_expert, router_part, token_rows
 from vllm_mpk.targets.target import BLOCK_K, Target
 
 MAX_EXPERTS, MAX_TOP_K = 512, 12  # The dispatcher's registers hold no more.
@@ -299,28 +299,6 @@ def lower_mixture(x: Columns, residual: Columns | None, context: Context) -> Ope
             residual=residual,
         )
     return None
-
-
-class Choice(NamedTuple):
-    row: int
-    place: int  # It counts the row's experts from the best.
-    weight: float
-
-
-def choices_by_expert(
-    router: Router, rows: list[Row], logits: torch.Tensor
-) -> dict[int, list[Choice]]:
-    """Lists the choices by ascending expert. Of equal logits, the lower expert wins."""
-    logits = logits.float()
-    picks = logits.argsort(dim=-1, descending=True, stable=True)[:, : router.top_k]
-    weights = (logits.sigmoid() if router.sigmoid else logits.softmax(-1)).gather(-1, picks)
-    if router.renormalized:
-        weights /= weights.sum(-1, keepdim=True)
-    chosen: dict[int, list[Choice]] = {}
-    for index, row in enumerate(rows):
-        for place, expert in enumerate(picks[index].tolist() if row.slot >= 0 else []):
-            chosen.setdefault(expert, []).append(Choice(index, place, weights[index, place].item()))
-    return dict(sorted(chosen.items()))
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ import torch
 
 from vllm_mpk import _C
 from vllm_mpk.ops.body import Body, Regions, Row, Tensors, Tile
-from vllm_mpk.ops.experts import Choice, choices_by_expert
-from vllm_mpk.ops.router import Router
+from vllm_mpk.ops.router import Choice, Router, choices_by_expert
 
 ENTRY_WIDTH = 2  # A row's entry for an expert is its place, or -1, and then its weight.
 

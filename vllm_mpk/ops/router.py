@@ -1,11 +1,12 @@
 """Traces a mixture's router as PyTorch spells it: scores, their top k, and any renormalisation.
 
 A router makes no node. Its settings reach the experts, which route by its logits (see experts.py).
+`choices_by_expert` is the reference for that routing.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +14,7 @@ from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.builder import Builder
 from vllm_mpk.ir.graph import Columns, Node, Weight
 from vllm_mpk.ir.values import TOKENS, Apply, Elements, Intermediate, commuted, describe, vector
+from vllm_mpk.ops.body import Row
 from vllm_mpk.ops.registry import pattern, rule
 
 
@@ -24,6 +26,28 @@ class Router:
     top_k: int
     sigmoid: bool  # Otherwise the scores are a softmax.
     renormalized: bool  # A token's weights sum to 1.
+
+
+class Choice(NamedTuple):
+    row: int
+    place: int  # It counts the row's experts from the best.
+    weight: float
+
+
+def choices_by_expert(
+    router: Router, rows: list[Row], logits: torch.Tensor
+) -> dict[int, list[Choice]]:
+    """Lists the choices by ascending expert. Of equal logits, the lower expert wins."""
+    logits = logits.float()
+    picks = logits.argsort(dim=-1, descending=True, stable=True)[:, : router.top_k]
+    weights = (logits.sigmoid() if router.sigmoid else logits.softmax(-1)).gather(-1, picks)
+    if router.renormalized:
+        weights /= weights.sum(-1, keepdim=True)
+    chosen: dict[int, list[Choice]] = {}
+    for index, row in enumerate(rows):
+        for place, expert in enumerate(picks[index].tolist() if row.slot >= 0 else []):
+            chosen.setdefault(expert, []).append(Choice(index, place, weights[index, place].item()))
+    return dict(sorted(chosen.items()))
 
 
 @dataclass(frozen=True)

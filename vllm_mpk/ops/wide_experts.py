@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from vllm_mpk.ops.body import Regions, Row, Tensors, Tile, ceil_div
-from vllm_mpk.ops.experts import Choice, Experts
+from vllm_mpk.ops.experts import Experts
 from vllm_mpk.ops.gemm import PREFIXES
 from vllm_mpk.ops.route import ENTRY_WIDTH, routed_to
+from vllm_mpk.ops.router import Choice
 from vllm_mpk.ops.wide_linear import MOST_BLOCK_ROWS
 
 
