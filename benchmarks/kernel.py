@@ -42,7 +42,10 @@ def measure(
     allocated, started = torch.cuda.memory_allocated(), time.monotonic()
     with tempfile.TemporaryDirectory() as os.environ["MPK_CACHE_DIR"]:
         decoder = Decoder(graph)
+    program = decoder.executors[0].program
     details: Row = {
+        "target": program.target.name,
+        "sms": program.count("sms"),
         "bandwidth_tb_s": bandwidth / 1e9,
         "compile_seconds": time.monotonic() - started,
         "weights_gb": decoder.graph.weight_bytes / 1e9,

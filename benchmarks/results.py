@@ -23,11 +23,14 @@ from typing import Any
 
 from filelock import FileLock
 
+from vllm_mpk.targets.gpus import PRETEND, Gpu
+
 FORMAT = 1
 ROOT = Path(__file__).resolve().parents[1]
 COMMITTED = ROOT / "benchmarks/results.json"
 PACKAGES = ("vllm", "sglang", "transformers", "torch", "flashinfer-python")
 MEASURED_CODE = ("vllm_mpk", "csrc", "benchmarks", ":!benchmarks/results.json")
+WORKLOAD = ("case", "sampling", "rate", "cache")  # These fields tell the rows of a run apart.
 
 Row = dict[str, Any]
 
@@ -51,12 +54,17 @@ class Run:
     def __post_init__(self) -> None:
         if not self.rows:
             raise ValueError(f"{self} has no rows")
-        if min(self.counters.values(), default=0) <= 0:
+        if min(self.counters.values(), default=0) <= 0 and not self.details.get("is_stock"):
             raise ValueError(f"{self} does not show that the megakernel ran: {self.counters}")
 
     @property
     def key(self) -> tuple[str, str, str, str]:
         return self.benchmark, self.model, self.variant, self.card
+
+    @property
+    def workloads(self) -> set[str]:
+        """Names what each row measured."""
+        return {", ".join(f"{x} {row[x]}" for x in WORKLOAD if x in row) for row in self.rows}
 
     def __str__(self) -> str:
         return f"the run of {', '.join(filter(None, self.key))} on {self.date}"
@@ -133,15 +141,16 @@ def merge(source: Path, path: Path, commit: str | None = None) -> None:
     runs = [replace(run, commit=run.commit or commit) for run in load(source)]
     if unknown := [run for run in runs if not run.commit]:
         raise ValueError(f"{unknown[0]} names no commit; give it with --commit")
+    earlier = {run.key: run.workloads for run in load(path)} if path.exists() else {}
     stored = store(runs, path, only_later=True)
     for run in runs:
         print(f"Took {run}." if run in stored else f"Skipped {run}, which is not the later one.")
+        if run in stored and (lost := earlier.get(run.key, set()) - run.workloads):
+            print(f"  It lacks these rows of the run that it replaced: {'; '.join(sorted(lost))}.")
 
 
 def _card() -> str:
     import torch  # It is slow to import, and only a benchmark needs it.
-
-    from vllm_mpk.targets.gpus import Gpu
 
     return Gpu.of(torch.cuda.get_device_properties()).name if torch.cuda.is_available() else "CPU"
 
@@ -163,7 +172,8 @@ def _command() -> str:
     """An absolute path means nothing on another machine, so only its last part is kept."""
     script, *arguments = sys.argv
     arguments = [Path(text).name if text.startswith("/") else text for text in arguments]
-    return shlex.join(["python", f"benchmarks/{Path(script).name}", *arguments])
+    pretending = [f"{PRETEND}={card}"] if (card := os.getenv(PRETEND)) else []
+    return shlex.join([*pretending, "python", f"benchmarks/{Path(script).name}", *arguments])
 
 
 def _versions() -> dict[str, str]:

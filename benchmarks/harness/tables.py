@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from results import Row, Run
 
 TIMES = "\N{MULTIPLICATION SIGN}"
+NO_RUN = "No run of this benchmark is recorded."
 PACKAGES = {"vllm": "vLLM", "sglang": "SGLang", "flashinfer-python": "FlashInfer"}
-HEADLINE_CASES = ("1 x 39", "8 x 39", "8 x 4096")
+THROUGH_VLLM = ("engine", "experts", "speculation")  # engine.py records one of these for a model.
 # In these benchmarks a variant is a precision, which is shown as part of the model's name.
-WITH_PRECISION = ("engine", "experts", "first_token", "kernel", "speculation")
+WITH_PRECISION = (*THROUGH_VLLM, "first_token", "sweep", "turns", "start_up", "kernel")
 
 # A column's title maps to a format string over a row's fields, or to a function of them.
 Columns = dict[str, str | Callable[[Row], str]]
@@ -23,7 +24,6 @@ class Layout(NamedTuple):
     details: Columns | None = None  # They make a second table, with one line for each run.
 
 
-_CARD: Columns = {"Card": "{card}"}
 _MODEL: Columns = {"Model": "{model}"}
 _PROMPT: Columns = {**_MODEL, f"Batch {TIMES} prompt": "{case}"}
 _CONTEXT: Columns = {f"Batch {TIMES} context": "{case}"}
@@ -34,14 +34,11 @@ _SHARE: Columns = {"Tokens from the megakernel": "{megakernel_share:.1%}"}
 _VLLM = ("vllm", "flashinfer-python")
 _ENGINES: Columns = {
     **_MODEL,
-    "Usual burst": "{usual_burst}",
-    "Tokens on stock": "{tokens_on_stock:,}",
-    "Start-up check's worst error": "{startup_error:.1%}",
+    "Steps were": "{routing}",
     "Plugin's GPU memory, MB": "{plugin_mb:.0f}",
     "Stock's FP8 GEMM": "`{linear_backend}`",
     "Stock's 4-bit GEMM": "`{four_bit_backend}`",
     "Stock's MoE back end": "`{moe_backend}`",
-    "Stock's attention": "`{attention_backend}`",
 }
 
 LAYOUTS = {
@@ -90,13 +87,14 @@ LAYOUTS = {
         {
             **_MODEL,
             "Requests a second": "{rate:g}",
-            "Server": "{arm}",
+            "Server": "{variant}",
             "Median TPOT": "{median_tpot_ms:.2f}",
             "p99 ITL": "{p99_itl_ms:.1f}",
             "Median TTFT": "{median_ttft_ms:.0f}",
             "p99 TTFT": "{p99_ttft_ms:.0f}",
             "Decode-only tokens from the megakernel": "{megakernel_share:.1%}",
             "Mixed steps over the target": "{missed:,} of {mixed:,}",
+            "Requests cut off": "{unfinished} of {requests}",
         },
         _VLLM,
     ),
@@ -108,6 +106,28 @@ LAYOUTS = {
             "Speed-up": "{speedup:.3f}",
             "Spread of the starts": "{spread:.1%}",
             **_SHARE,
+        },
+        _VLLM,
+    ),
+    "turns": Layout(
+        {
+            **_MODEL,
+            "Cached tokens": "{cached:,}",
+            "New tokens": "{new}",
+            "Stock": "{stock_ms:.2f}",
+            "With the plugin": "{megakernel_ms:.2f}",
+            **_SPEEDUP,
+            "Prompt tokens that the megakernel took": "{megakernel_share:.0%}",
+        },
+        _VLLM,
+    ),
+    "start_up": Layout(
+        {
+            **_MODEL,
+            "Cache": "{cache}",
+            "Kernels compiled": "{compiled}",
+            "Seconds that the plugin adds": "{seconds:.1f}",
+            "Plugin's GPU memory, MB": "{plugin_mb:.0f}",
         },
         _VLLM,
     ),
@@ -171,11 +191,17 @@ LAYOUTS = {
         ("transformers",),
     ),
     "stress": Layout(
-        {"Ranks": "{ranks}", "Steps": "{steps:,}", "Launches with other bits": "{wrong_launches}"}
+        {
+            "With": lambda x: "" if x["variant"].startswith("tp=") else x["variant"],
+            "Ranks": "{ranks}",
+            "Steps": "{steps:,}",
+            "Launches with other bits": "{wrong_launches}",
+        }
     ),
     "soak": Layout(
         {
             **_MODEL,
+            "With": "{variant}",
             "Seconds": "{seconds:.0f}",
             "Requests finished": "{whole:,}",
             "Aborted on purpose": "{aborted:,}",
@@ -216,51 +242,43 @@ LAYOUTS = {
 
 
 def show(run: Run) -> None:
-    print(f"\n{section([run])}\n", flush=True)
+    layout = LAYOUTS[run.benchmark]
+    parts = [table(layout.columns, rows_of([run])), *_details([run], layout)]
+    print("", *parts, _origin(run, layout.packages), "", sep="\n\n", flush=True)
 
 
 def section(runs: Sequence[Run]) -> str:
-    """Lay out one benchmark's runs: their commands, their tables, and where they come from."""
+    """Lay out one benchmark's runs, and where they come from."""
     if not runs:
-        return "No run of this benchmark is recorded."
+        return NO_RUN
     layout = LAYOUTS[runs[0].benchmark]
+    figures = table({**_card_column(runs), **layout.columns}, rows_of(runs))
+    return f"{figures}\n\n{sources(runs, layout.packages, _details(runs, layout))}"
+
+
+def sources(runs: Sequence[Run], packages: tuple[str, ...], more: Sequence[str] = ()) -> str:
+    """Fold the runs' commands and origins away, under the names of their cards."""
+    cards = _join(sorted({short_name(run.card).partition(" as ")[0] for run in runs}))
     commands = "\n".join(dict.fromkeys(_wrap_command(run.command) for run in runs))
-    card = _CARD if len({run.card for run in runs}) > 1 else {}
-    parts = [f"```bash\n{commands}\n```", _table({**card, **layout.columns}, rows_of(runs))]
-    if layout.details:
-        parts.append(_table({**card, **layout.details}, [_fields(run, {}) for run in runs]))
-    by_origin: dict[str, list[Run]] = {}
-    for run in runs:
-        by_origin.setdefault(_origin(run, layout.packages), []).append(run)
-    for origin, own in by_origin.items():
-        counts = "; ".join(_counts(run, is_named=len(runs) > 1) for run in own)
-        parts.append(_wrap(f"{origin} The megakernel's counters: {counts}."))
-    return "\n\n".join(parts)
+    origins = dict.fromkeys(_wrap(_origin(run, packages)) for run in runs)
+    title = f"<details><summary>Measured on the {cards}: commands and versions</summary>"
+    return "\n\n".join([title, f"```bash\n{commands}\n```", *more, *origins, "</details>"])
 
 
-def headline(runs: Sequence[Run]) -> str:
-    """The README shows a few greedy cases through vLLM, and batch 1 through the other engines."""
-    engines = {"engine": "vLLM", "experts": "vLLM", "sglang": "SGLang", "generate": "transformers"}
-    chosen = [
-        (run, {**_fields(run, row), "engine": engine})
-        for benchmark, engine in engines.items()
-        for run in runs
-        if run.benchmark == benchmark
-        for row in run.rows
-        if row["case"] in (HEADLINE_CASES if engine == "vLLM" else HEADLINE_CASES[:1])
-        and row.get("sampling", "greedy") == "greedy"
-        and row.get("span") != "all"
-    ]
-    columns: Columns = {
-        "Engine": "{engine}",
-        **_CARD,
-        **_PROMPT,
-        "Stock": "{stock_ms:.2f}",
-        "Megakernel": "**{megakernel_ms:.2f}**",
-        "Floor": "{floor_ms:.2f}",
-        **_SPEEDUP,
-    }
-    return f"{_table(columns, [fields for _, fields in chosen])}\n\nTimes are in ms per token."
+def short_name(card: str) -> str:
+    """A Hopper GPU that ran another card's code is, say, an "H200 as A100"."""
+    names = (re.sub(r"NVIDIA |GeForce |-SXM.*| \d+GB.*", "", x) for x in card.split(" as "))
+    return " as ".join(names)
+
+
+def _card_column(runs: Sequence[Run]) -> Columns:
+    return {"Card": "{card}"} if len({run.card for run in runs}) > 1 else {}
+
+
+def _details(runs: Sequence[Run], layout: Layout) -> list[str]:
+    if not layout.details:
+        return []
+    return [table({**_card_column(runs), **layout.details}, [_fields(run, {}) for run in runs])]
 
 
 def rows_of(runs: Iterable[Run]) -> list[Row]:
@@ -269,7 +287,7 @@ def rows_of(runs: Iterable[Run]) -> list[Row]:
 
 def _fields(run: Run, row: Row) -> Row:
     fields: dict[str, Any] = {"model": _model(run), "variant": run.variant, **run.details, **row}
-    fields["card"] = run.card.removeprefix("NVIDIA ").split()[0]
+    fields["card"] = short_name(run.card)
     if "stock_ms" in row:
         fields.setdefault("speedup", row["stock_ms"] / row["megakernel_ms"])
     if "case" in row:
@@ -286,7 +304,7 @@ def _model(run: Run) -> str:
     return f"{name} ({run.variant})" if run.variant and run.benchmark in WITH_PRECISION else name
 
 
-def _table(columns: Columns, rows: Sequence[Row]) -> str:
+def table(columns: Columns, rows: Sequence[Row]) -> str:
     def cell(column: str | Callable[[Row], str], row: Row) -> str:
         try:
             return column.format_map(row) if isinstance(column, str) else column(row)
@@ -306,18 +324,10 @@ def _origin(run: Run, packages: tuple[str, ...]) -> str:
         else f"no {PACKAGES.get(name, name)}"
         for name in (*packages, "torch")
     ]
-    bandwidth = run.details.get("bandwidth_tb_s")
-    card = f"{run.card} ({bandwidth:.2f} TB/s)" if bandwidth else run.card
-    origin = (
-        f"Measured on the {card} at `{run.commit}`, on {run.date[:10]}, with {_join(versions)}."
-    )
+    bandwidth, card = run.details.get("bandwidth_tb_s"), short_name(run.card)
+    card += f" ({bandwidth:.2f} TB/s)" if bandwidth else ""
+    origin = f"{card} at `{run.commit}`, on {run.date[:10]}, with {_join(versions)}."
     return " ".join(filter(None, [origin, run.details.get("note")]))
-
-
-def _counts(run: Run, is_named: bool) -> str:
-    counts = _join([f"{count:,} {name}" for name, count in run.counters.items()])
-    name = _model(run) if run.benchmark in WITH_PRECISION else run.variant or _model(run)
-    return f"{counts} for {name}" if is_named else counts
 
 
 def _join(items: list[str]) -> str:

@@ -57,6 +57,14 @@ def test_a_merge_keeps_the_later_run(path, tmp_path):
     assert results.load(path) == [ours[0], theirs[1]]
 
 
+def test_a_merge_names_the_rows_that_it_loses(path, tmp_path, capsys):
+    rows = [{"case": "1 x 39"}, {"case": "8 x 39"}]
+    later = replace(results.record("engine", "a", rows, {"tokens": 8}), date="3000", rows=rows[:1])
+    results.store([later], source := tmp_path / "theirs.json", only_later=False)
+    results.merge(source, path)
+    assert "that it replaced: case 8 x 39." in capsys.readouterr().out
+
+
 def test_a_run_from_a_tree_without_git_gets_its_commit_when_merged(path, tmp_path, monkeypatch):
     monkeypatch.delenv("MPK_COMMIT")
     monkeypatch.setattr(results, "ROOT", tmp_path)
