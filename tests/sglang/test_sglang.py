@@ -191,7 +191,7 @@ def test_it_starts_with_a_float32_rope_table_and_leaves_a_large_batch_to_stock(t
 
 def test_an_unsupported_flag_stops_start_up_by_name(tmp_path):
     log = refusal(make_model(), tmp_path, f"{MPK} --enable-fp32-lm-head")
-    assert "a float32 head (--enable-fp32-lm-head) is not supported in SGLang" in log
+    assert "a float32 head is not supported in SGLang (drop --enable-fp32-lm-head)" in log
     assert "To serve on stock SGLang instead, add --mpk-fallback" in log
 
 

@@ -132,7 +132,7 @@ class TestDryRun:
         result = self.of(str(tmp_path))
         assert not result.causes and f"{nightly} is untested" in result.without_bursts[0]
         monkeypatch.setattr(releases, "installed", lambda: Version("0.25.1"))
-        assert self.of(str(tmp_path)).causes == ["vLLM 0.25.1 is older than 0.26"]
+        assert self.of(str(tmp_path)).causes == ["vLLM 0.25.1 is older than 0.26 (use vLLM 0.36)"]
 
     def test_a_float32_head_is_left_to_vllm_and_counted_in_the_floor(self, tmp_path):
         usual = self.of(config_only(tmp_path, vocab_size=1024))

@@ -35,7 +35,8 @@ def judged(family, folder, *flags, **overrides):
 def test_an_older_release_declines_them_by_name(tmp_path, monkeypatch):
     monkeypatch.setattr(releases, "FIRST_HYBRID", (99, 0))
     cause = judged("lfm2", tmp_path).causes[0]
-    assert cause == f"a model with recurrent state is not supported on vLLM {releases.installed()}"
+    release = f"vLLM {releases.installed()} (use vLLM 0.36)"
+    assert cause == f"a model with recurrent state is not supported on {release}"
 
 
 @needs_hybrids

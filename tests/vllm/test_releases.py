@@ -26,7 +26,7 @@ def pose_as(monkeypatch, version):
     [
         *((x, "all") for x in ("0.26.0", "0.33.0", "0.34.2", "0.35.1.post1", "0.36.0+cu129")),
         *((x, "forward") for x in ("0.27.1", "0.32.0", "0.36.1rc1.dev5+g1", "0.37.0", "1.0.0")),
-        ("0.25.1", "vLLM 0.25.1 is older than 0.26"),
+        ("0.25.1", "vLLM 0.25.1 is older than 0.26 (use vLLM 0.36)"),
     ],
 )
 def test_what_a_release_gets(version, gets, monkeypatch):

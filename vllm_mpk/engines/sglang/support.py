@@ -55,7 +55,7 @@ def argument_causes() -> Iterator[str]:
     if given["kv_cache_dtype"] == "mxfp8":
         used["kv_cache_dtype"] = "an MXFP8 KV cache"
     for name, feature in used.items():
-        yield f"{feature} (--{name.replace('_', '-')}) is not supported in SGLang"
+        yield f"{feature} is not supported in SGLang (drop --{name.replace('_', '-')})"
     if given["speculative_algorithm"]:
         yield from _speculation_causes(given)
 

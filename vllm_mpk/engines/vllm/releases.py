@@ -20,6 +20,7 @@ FIRST_PACING = (0, 36)  # A latency target rests on the methods of this series' 
 FIRST_PREFILLING = (0, 36)  # From here on the kernel takes steps with prompt tokens.
 FIRST_WIDE = (0, 36)  # Wide steps are tested from this series on.
 TESTED = (OLDEST, (0, 33), (0, 34), (0, 35), (0, 36))
+_REMEDY = "use vLLM {}.{}".format(*TESTED[-1])
 
 # The forward pass rests on these: by module, each attribute and the parameters that it starts with.
 _HOOKS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -101,10 +102,15 @@ def forward_only_cause() -> str | None:
 def refusal_causes() -> Iterator[str]:
     """Probes an untested release. The start-up check later runs a step through these hooks."""
     if series() < OLDEST:
-        yield f"vLLM {installed()} is older than {OLDEST[0]}.{OLDEST[1]}"
+        yield f"vLLM {installed()} is older than {OLDEST[0]}.{OLDEST[1]} ({_REMEDY})"
     elif untested := forward_only_cause():
         flaws = *_missing_step_fields(), *changes_from(_HOOKS)
         yield from (f"{untested}, and {flaw}" for flaw in flaws)
+
+
+def lacking(feature: str) -> str:
+    """Returns the cause for a feature that the installed release does not get."""
+    return f"{feature} is not supported on vLLM {installed()} ({_REMEDY})"
 
 
 def has_known_steps() -> bool:

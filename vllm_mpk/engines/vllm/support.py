@@ -261,7 +261,7 @@ def _targets_experts(config: Any) -> bool:
 
 def _speculation_causes(config: Any) -> Iterator[str]:
     if not releases.is_tested() or releases.series() == releases.OLDEST:
-        yield f"speculative decoding is not supported on vLLM {releases.installed()}"
+        yield releases.lacking("speculative decoding")
     if config.parallel_config.pipeline_parallel_size > 1:
         yield "speculative decoding with pipeline parallelism is not supported (drop either)"
     drafts = num_drafts(config)
@@ -282,7 +282,7 @@ def _speculation_causes(config: Any) -> Iterator[str]:
 def _hybrid_causes(config: Any) -> Iterator[str]:
     """The trace judges the layers themselves."""
     if not releases.takes_hybrid_models():
-        yield f"a model with recurrent state is not supported on vLLM {releases.installed()}"
+        yield releases.lacking("a model with recurrent state")
         return
     text, stages = config.model_config.hf_text_config, config.parallel_config.pipeline_parallel_size
     features = {
@@ -296,7 +296,7 @@ def _hybrid_causes(config: Any) -> Iterator[str]:
 def _multimodal_causes(config: Any) -> Iterator[str]:
     """The megakernel decodes from token ids and the KV cache, so media must end with the prompt."""
     if not releases.is_tested() or releases.series() < releases.FIRST_MULTIMODAL:
-        yield f"a multimodal model is not supported on vLLM {releases.installed()}"
+        yield releases.lacking("a multimodal model")
         return
     model, speculation = config.model_config, config.speculative_config
     model_class, _ = model.registry.resolve_model_cls(model.architectures, model)

@@ -40,7 +40,8 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
         *support.model_causes(runner.model_config, runner.kv_cache_dtype),
     ]
     if runner.model_config.quantization and gpu.capability < _FIRST_WITH_FP8:
-        result.causes.append(f"on the {gpu.name}, SGLang repacks quantized weights for Marlin")
+        cause = f"on the {gpu.name}, SGLang repacks quantized weights for Marlin"
+        result.causes.append(f"{cause} (use weights in 16 bits)")
     try:
         target_of(gpu)
         if result.causes:
