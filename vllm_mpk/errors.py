@@ -16,6 +16,11 @@ def refuse_used(name: str, features: Mapping[str, object]) -> None:
             raise UnsupportedError(f"{name} uses {feature}")
 
 
+def first_line(error: Exception) -> str:
+    """A compiler's report would spread a cause over many lines of the log."""
+    return str(error).partition("\n")[0].removesuffix(":")
+
+
 def describe_bytes(count: float) -> str:
     """Errors, the log and `check` all give sizes so."""
     return f"{count / 1e9:.2f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"

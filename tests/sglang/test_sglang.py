@@ -29,7 +29,8 @@ def model():
 
 @pytest.fixture(scope="class")
 def server(model, tmp_path_factory):
-    flags = f"{MPK} --mpk-wide --api-key secret --admin-api-key admin --enable-return-hidden-states"
+    flags = "--executor mpk --mpk-force --api-key secret --admin-api-key admin"
+    flags += " --enable-return-hidden-states"
     flags += " --mpk-admin-key ours --mpk-start-disabled --mpk-max-burst 4 --enable-metrics"
     with serve(model, tmp_path_factory.mktemp("sglang"), flags, **{forking.VARIABLE: ""}) as client:
         assert not status(client)["enabled"]
@@ -180,7 +181,7 @@ def test_a_family_matches_beside_prompts_in_larger_pages(name, tmp_path):
 
 
 def test_it_starts_with_a_float32_rope_table_and_leaves_a_large_batch_to_stock(tmp_path):
-    flags = f"{MPK} --no-mpk-wide --dtype bfloat16 --tokenizer-worker-num 2 --skip-server-warmup"
+    flags = f"{MPK} --dtype bfloat16 --tokenizer-worker-num 2 --skip-server-warmup"
     with serve(make_model("qwen2"), tmp_path, flags, SGLANG_ROPE_CACHE_FP32="1") as server:
         generate(server, prompts(5), 3)
         assert all(status(server)["tokens"] for _ in range(8))

@@ -57,7 +57,7 @@ def test_the_figures_are_the_checkpoints(answer, model, path):
     assert report["memory"]["usable_bytes"] == KNOWN["h100"].memory_bytes // 2
     (cause,) = answer(path, "--mem-fraction-static 0.00001")["causes"]
     assert cause.startswith("the weights take")
-    narrow, wide = (answer(path, x)["fallbacks"] for x in ("--no-mpk-wide", "--mpk-wide"))
+    narrow, wide = (answer(path, x)["fallbacks"] for x in ("--no-mpk-wide", "--mpk-force"))
     assert "than 32 tokens" in narrow["batch_size"] and "than 128 tokens" in wide["batch_size"]
 
 

@@ -48,14 +48,17 @@ def as_inputs(token_lists):
 
 
 @contextmanager
-def running(path, mpk=None, **options):
+def running(path, mpk=None, has_defaults=False, **options):
+    """Unless it `has_defaults`, the engine builds only what most tests need, and times nothing."""
     import vllm
 
     inspect_models_in_this_process()
     settings = {**SMALL_ENGINE, "dtype": "bfloat16" if ON_GPU else "float32", **options}
     settings = {name: value for name, value in settings.items() if value is not None}
     # Penalties double a GPU's builds. Without prefill, a prompt's step is stock's own reference.
-    mpk = {"force": True, "penalties": not ON_GPU, "prefill": False, "wide": False, **(mpk or {})}
+    extras = dict.fromkeys(("prefill", "wide", "lora"), False)
+    lean = {} if has_defaults else {"force": True, "penalties": not ON_GPU, **extras}
+    mpk = lean | (mpk or {})
     start = vllm.LLM  # This imports it before the heap is frozen.
     with heap.collected():
         try:

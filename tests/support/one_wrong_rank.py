@@ -2,9 +2,9 @@
 
 from vllm.distributed import get_tensor_model_parallel_rank
 
-from vllm_mpk.serving import supervisor
+from vllm_mpk.serving.start_up import checking
 
-run_check = supervisor.run_check
+run_check = checking.run_check
 
 
 def run_wrong_check(decoder, caches, inputs, stock, *rest):
@@ -12,7 +12,7 @@ def run_wrong_check(decoder, caches, inputs, stock, *rest):
     return run_check(decoder, caches, inputs, {name: sign * x for name, x in stock.items()}, *rest)
 
 
-supervisor.run_check = run_wrong_check
+checking.run_check = run_wrong_check
 
 
 class Extension:

@@ -3,12 +3,13 @@
 import json
 
 from vllm_mpk.cli import check
+from vllm_mpk.runtime.kernel_build import build_nothing
 from vllm_mpk.targets.gpus import KNOWN
 
 
 def answer_to(arguments, gpu):
     """Returns the JSON of `check`, with the bytes that its floors are rounded from."""
-    result = check._dry_run(arguments, KNOWN[gpu])
+    result = check._dry_run(arguments, KNOWN[gpu], build_nothing)
     report = check._report(result, False, check._architecture(result, arguments))
     sizes = {x: getattr(result, x) for x in ("weight_bytes", "position_bytes", "saved_by_fp8")}
     return json.loads(json.dumps(report)) | sizes

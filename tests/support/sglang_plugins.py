@@ -45,7 +45,7 @@ def made_up_times():
 
     Decoder.is_timed, Decoder.token_seconds = True, property(lambda _: 1e-6, lambda *_: None)
     path_timing.BATCH_SIZES, path_timing.CONTEXTS = (1, 4, 8), (8, 80)
-    path_timing.BUDGET_SECONDS = path_timing.WIDE_BUDGET_SECONDS = 1e6
+    path_timing.BUDGET_SECONDS = 1e6
     TimedSteps.time_shape = made_up
 
 

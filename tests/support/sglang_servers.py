@@ -21,7 +21,7 @@ else:
     # This back end is slow here, but it can do what the GPU's can.
     ON_TRITON = " --attention-backend triton --triton-attention-num-kv-splits 1"
     INTERPRETED = {"TRITON_INTERPRET": "1"}
-ROUTED = "--executor mpk"
+ROUTED = "--executor mpk --no-mpk-wide"  # Few tests need the further kernels.
 MPK = f"{ROUTED} --mpk-force"
 ADMIN = {"Authorization": "Bearer admin"}
 

@@ -9,6 +9,7 @@ from vllm_mpk import UnsupportedError
 from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.measure.specimens import SPECIMENS
+from vllm_mpk.serving.start_up import compiling
 from vllm_mpk.serving.supervisor import Supervisor
 from vllm_mpk.targets import SM80, SM90, TARGETS, target_of
 from vllm_mpk.targets.gpus import KNOWN, PRETEND, Gpu
@@ -54,10 +55,10 @@ def test_only_hopper_pretends_and_only_to_be_a_known_card(monkeypatch):
 def test_the_log_says_once_that_a_card_is_untested(card, warnings, monkeypatch, caplog):
     graph, logger = SPECIMENS[-1].graph("meta"), logging.getLogger(f"engine on {card}")
     decoder = SimpleNamespace(backend="cuda", graph=graph)
-    monkeypatch.setattr(Supervisor, "_compiled", lambda *_, **__: (decoder, {}))
+    monkeypatch.setattr(compiling, "Decoder", lambda *_, **__: decoder)
     monkeypatch.setattr(Gpu, "at", lambda device: KNOWN[card])
     for _ in range(2):
-        Supervisor("vLLM", logger, None).compile(lambda: graph)
+        compiling.compile_step(Supervisor("vLLM", logger, None), lambda: graph)
     assert caplog.text.count(f"untested on the {KNOWN[card].name}. `vllm-mpk selftest`") == warnings
 
 

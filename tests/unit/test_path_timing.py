@@ -33,7 +33,11 @@ def simulated(rows, context):
 
 
 def assert_within_two_percent(shapes, timing, fewest_rows):
-    timings, seeded, on_stock = measure(shapes, timing, lambda value: value), random.Random(0), 0
+    timings, seeded, on_stock = (
+        measure(shapes, timing, lambda value: value, 1e6),
+        random.Random(0),
+        0,
+    )
     for _ in range(2000):
         rows = seeded.randint(fewest_rows, max(shapes)[0])
         exact = timing(rows, int(min(2 ** seeded.uniform(3, 15), 400_000 / rows)))
@@ -62,6 +66,33 @@ def test_wide_steps_are_within_two_percent_of_the_faster_path(queries):
     assert_within_two_percent(shapes, timing, 32 // queries + 1)
 
 
+def test_wherever_the_budget_ends_no_shape_is_slower_than_stock():
+    """The megakernel loses with 17 to 32 rows, and with long contexts."""
+
+    def timing(rows, context):
+        kv, is_hurt = rows * context, 16 < rows <= 32
+        return Timing(rows, context, 5 + 2 * is_hurt + 6e-5 * kv, 6.4 + 4.6e-5 * kv)
+
+    shapes, seeded = shapes_to_time(256, 130_000, 900_000, max_tokens=128), random.Random(0)
+    for reached in range(1, len(shapes) + 1):
+        timed = (timing(*shape) for shape in shapes[:reached])
+        timings = PathTimings(timed, sizes=(rows for rows, _ in shapes))
+        for _ in range(200):
+            exact = timing(round(2 ** seeded.uniform(0, 7)), int(2 ** seeded.uniform(3, 17)))
+            if not timings.stock_wins(exact.rows, exact.rows * exact.context):
+                assert exact.megakernel_ms <= 1.02 * exact.stock_ms
+        assert not timings.stock_wins(1, 100)
+        assert timings.stock_wins(8, 8 * 8000) == (reached < shapes.index((8, 4096)) + 1)
+
+
+def test_all_shapes_of_an_8b_model_fit_the_budget():
+    """These are an H200's times, with a fifth more for the host's setting up."""
+    shapes = shapes_to_time(1024, 40_000, 800_000, max_tokens=128)
+    steps = 2 * (path_timing.WARM_UP_STEPS + path_timing.TIMED_STEPS) + 1
+    total_ms = sum(steps * (5 + 0.025 * rows + 4e-5 * rows * context) for rows, context in shapes)
+    assert 1.2e-3 * total_ms < 0.8 * path_timing.BUDGET_SECONDS
+
+
 def test_only_shapes_that_can_occur_are_timed():
     shapes = shapes_to_time(max_rows=6, max_context=3000, capacity=9000)
     assert len(shapes) == len(set(shapes)) and {rows for rows, _ in shapes} == {1, 2, 4, 6}
@@ -79,7 +110,7 @@ def test_timing_ends_within_its_budget(step_ms, monkeypatch):
 
     monkeypatch.setattr(path_timing.time, "monotonic", lambda: clock[0])
     shapes = shapes_to_time(256, 10**5, 10**6)
-    timed = {timing[:2] for timing in measure(shapes, time_shape, lambda value: value).timings}
+    timed = {timing[:2] for timing in measure(shapes, time_shape, lambda x: x, 15).timings}
     assert clock[0] <= 15 and {(1, 256), (32, 256), (8, 256)} < timed
     assert (timed == set(shapes)) == (step_ms == 1)
 
@@ -93,7 +124,7 @@ def test_a_slow_first_shape_does_not_end_the_timing(monkeypatch):
 
     monkeypatch.setattr(path_timing.time, "monotonic", lambda: clock[0])
     shapes = shapes_to_time(256, 10**5, 10**6)
-    assert len(measure(shapes, time_shape, lambda value: value).timings) == len(shapes)
+    assert len(measure(shapes, time_shape, lambda x: x, 15).timings) == len(shapes)
 
 
 def test_timings_that_were_cut_short_are_used_but_not_kept(caplog):

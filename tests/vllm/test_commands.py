@@ -12,6 +12,7 @@ from servers import VLLM, VLLM_MPK, run, serving, status
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from vllm_mpk.cli.main import DEMO_MODEL
+from vllm_mpk.engines.vllm import releases
 from vllm_mpk.engines.vllm.environment import CPU_VARIABLES
 
 pytestmark = pytest.mark.slow
@@ -50,8 +51,7 @@ def test_smollm2_gives_transformers_greedy_tokens():
 def test_vllm_serve_answers_vllm_bench_serve(checkpoint, tmp_path):
     config = tmp_path / "config.yaml"
     config.write_text(
-        "executor: mpk\nmpk-force: true\nmpk-prefill: false\n"
-        "max-model-len: 512\nmax-num-seqs: 16\n"
+        "executor: mpk\nmpk-force: true\nmax-model-len: 384\n"
         "kv-cache-memory-bytes: 100000000\ngpu-memory-utilization: 0.02\n"
     )
     variables = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", forking.VARIABLE: ""}
@@ -73,6 +73,8 @@ def test_vllm_serve_answers_vllm_bench_serve(checkpoint, tmp_path):
     assert (report["completed"], report["total_output_tokens"]) == (8, 8 * 16)
     assert counters["backend"] == ("cuda" if ON_GPU else "reference")
     assert counters["tokens"] > 8 * 15 / 2 and counters["bursts"]
+    if releases.series() >= releases.FIRST_WIDE:
+        assert counters["program"]["max_tokens"] == 128 and counters["prompt_tokens"] >= 8
 
 
 def test_the_demo_shows_text_graph_and_counters(checkpoint):

@@ -225,14 +225,17 @@ def test_preempted_requests_match(checkpoint):
 @pytest.mark.gpu
 def test_default_cache_sizing_and_compilation_match(checkpoint):
     defaults = dict.fromkeys(SMALL_ENGINE.keys() - {"logprobs_mode", "max_logprobs"})
-    with running(checkpoint, {"force": False}, **defaults) as engine:
+    with running(checkpoint, has_defaults=True, **defaults) as engine:
         config = engine.llm.llm_engine.vllm_config
         assert config.cache_config.enable_extensible_kv_cache
         assert config.scheduler_config.async_scheduling
-        assert len(engine.status()["program"]["routing"]["timings"]) > 7
+        program = engine.status()["program"]
+        assert len(program["routing"]["timings"]) > 7 and program["max_tokens"] == 128
+        assert all(program["prefill"]["routing"][kind] for kind in ("lone", "crowded"))
         with engine.counting() as counts:
             requests = engine.generate(prompts(39, 1200, 70), 8)
         assert counts["tokens"] + counts.get("slower", 0) == 21
+        engine.enable(False)  # The allowance comes from stock's own steps with prompts.
         assert engine.error(requests) <= 1
 
 
@@ -250,7 +253,7 @@ def test_a_float32_head_gives_float32_logits(checkpoint):
 
 
 def test_a_step_left_to_stock_gives_the_device_no_more_work(checkpoint, monkeypatch):
-    from vllm_mpk.serving.supervisor import Supervisor
+    from vllm_mpk.serving.start_up import compiling
 
     def operators():
         batch = prompts(*[3] * 33)
@@ -263,7 +266,7 @@ def test_a_step_left_to_stock_gives_the_device_no_more_work(checkpoint, monkeypa
         return run.calls
 
     with_megakernel = operators()
-    monkeypatch.setattr(Supervisor, "compile", lambda *_: None)  # Nothing then takes over.
+    monkeypatch.setattr(compiling, "compile_step", lambda *_: None)  # Nothing then takes over.
     assert len(with_megakernel) > 100 and with_megakernel == operators()
 
 

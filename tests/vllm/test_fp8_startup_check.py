@@ -96,12 +96,12 @@ def test_an_engine_refuses_one_layers_wrong_scales(
     is_probed, change, figures, tmp_path, monkeypatch
 ):
     from vllm_mpk.engines.vllm.worker import worker  # noqa: I001 (it must patch vLLM first)
-    from vllm_mpk.engines.vllm.worker import stock_kernels
+    from vllm_mpk.engines.vllm.worker import start_up
 
     trace = worker.MpkWorker._trace
     monkeypatch.setattr(worker.MpkWorker, "_trace", lambda x: changed(trace(x), O_PROJ, change))
     if not is_probed:
-        monkeypatch.setattr(stock_kernels, "probe_layers", lambda *_: 0.0)
+        monkeypatch.setattr(start_up, "probe_layers", lambda *_: 0.0)
     path, _, _ = write(make_model(), tmp_path, "fp8-block")
     with pytest.raises(UnsupportedError, match=figures), running(path, **SHORT):
         pass
@@ -127,7 +127,7 @@ def test_stocks_rounding_passes_where_the_fixed_limits_would_refuse_it(tmp_path,
         refusals.append(refusal)
         return run_check(*args)
 
-    monkeypatch.setattr("vllm_mpk.serving.supervisor.run_check", check_twice)
+    monkeypatch.setattr("vllm_mpk.serving.start_up.checking.run_check", check_twice)
     path, _, _ = write(model, tmp_path, "fp8-static")
     with running(path, kv_cache_dtype="fp8", **SHORT) as engine:
         program = engine.status()["program"]

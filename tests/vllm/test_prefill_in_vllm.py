@@ -190,7 +190,7 @@ def test_steps_take_the_path_that_was_timed_as_faster(checkpoint, tmp_path, monk
     monkeypatch.setattr(path_timing, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(Decoder, "is_timed", True)
     monkeypatch.setattr(prefill_routing, "CONTEXTS", (12, 40))
-    monkeypatch.setattr("vllm_mpk.serving.supervisor.BUDGET_SECONDS", 1e6)
+    monkeypatch.setattr(prefill_routing, "BUDGET_SECONDS", 1e6)
     monkeypatch.setattr(TimedSteps, "shapes", lambda *_: [])
     monkeypatch.setattr(TimedPrefill, "_time", made_up)
     options = {"force": False, "max_num_seqs": 3, "max_num_batched_tokens": 12}

@@ -19,7 +19,7 @@ from vllm_mpk.ops.attention import Attention
 from vllm_mpk.ops.merge import Merge
 from vllm_mpk.ops.rotary import Rotary
 from vllm_mpk.ops.sample import Sample
-from vllm_mpk.runtime import decoder
+from vllm_mpk.runtime import decoder, kernel_build
 from vllm_mpk.runtime.startup_check import run_check
 
 # A body, and the constants that a toolchain might get wrong.
@@ -32,7 +32,7 @@ MISCOMPILES = {
 
 def miscompile(monkeypatch, kind, constants):
     """Both executors take their code from a program's variants."""
-    compile_programs = decoder.compile_programs
+    compile_programs = kernel_build.compile_programs
 
     def wrong(program: Program):
         variants = (
@@ -41,7 +41,9 @@ def miscompile(monkeypatch, kind, constants):
         )
         return replace(program, variants=tuple(variants))
 
-    monkeypatch.setattr(decoder, "compile_programs", lambda *x: [*map(wrong, compile_programs(*x))])
+    monkeypatch.setattr(
+        kernel_build, "compile_programs", lambda *x: [*map(wrong, compile_programs(*x))]
+    )
 
 
 def check(device, model=None, spoil=lambda logits: logits):

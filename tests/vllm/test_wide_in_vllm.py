@@ -7,11 +7,9 @@ from engines import inspect_models_in_this_process, prompts, running, save
 from models import make_model
 from speculation import assert_as_stock, assert_partly_accepted, in_rounds, speculating, verified
 
-from vllm_mpk import UnsupportedError
 from vllm_mpk.engines.vllm import releases
-from vllm_mpk.ops.wide_linear import WideLinear
 from vllm_mpk.runtime.decoder import Decoder
-from vllm_mpk.serving import path_timing, supervisor
+from vllm_mpk.serving import path_timing
 from vllm_mpk.targets.gpus import KNOWN
 
 pytestmark = pytest.mark.skipif(
@@ -56,17 +54,6 @@ class TestOneEngine:
         assert_greedy_for(engine.path, requests)
 
 
-@pytest.mark.exhaustive
-def test_the_start_up_check_refuses_a_wrong_wide_kernel(checkpoint, monkeypatch):
-    multiply = WideLinear.multiply
-    monkeypatch.setattr(WideLinear, "multiply", lambda *args: multiply(*args).flip(0))
-    with (
-        pytest.raises(UnsupportedError, match="the start-up check failed"),
-        running(checkpoint, {"wide": True}, max_model_len=64),
-    ):
-        pass
-
-
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_ten_requests_with_three_drafts_fare_as_on_stock(tmp_path):
@@ -95,7 +82,7 @@ def test_wide_batches_are_timed_and_routed(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(Decoder, "is_timed", True)
     monkeypatch.setattr(TimedSteps, "time_shape", made_up)
     monkeypatch.setattr(path_timing, "CONTEXTS", (8,))
-    monkeypatch.setattr(supervisor, "WIDE_BUDGET_SECONDS", 1e6)
+    monkeypatch.setattr(path_timing, "BUDGET_SECONDS", 1e6)
     with bursting(checkpoint, False, force=False, wide=True, max_num_seqs=44) as engine:
         for rows, counted in ((40, "tokens"), (41, "slower")):
             with engine.counting() as counts:

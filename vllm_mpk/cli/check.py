@@ -16,7 +16,9 @@ from vllm_mpk.runtime.cache import cache_folder
 from vllm_mpk.targets.gpus import KNOWN, Gpu, find_gpu
 
 if TYPE_CHECKING:
+    from vllm_mpk.compiler.program import Program
     from vllm_mpk.engines.findings import DryRun
+    from vllm_mpk.runtime.kernel_build import Builder, Cubins
 
 DECLINED, FAILED = 1, 2  # These are exit statuses.
 USUAL_GPU = "h100"
@@ -30,7 +32,7 @@ SGLANG_VARIABLES = {
 def check(arguments: Sequence[str], gpu_name: str | None, as_json: bool) -> int:
     gpu = KNOWN[gpu_name] if gpu_name else find_gpu()
     try:
-        result = _dry_run(arguments, gpu or KNOWN[USUAL_GPU])
+        result = _dry_run(arguments, gpu or KNOWN[USUAL_GPU], _build_wide)
         with _stdout_to_stderr():
             architecture = _architecture(result, arguments)
         report = _report(result, gpu is None, architecture)
@@ -46,26 +48,39 @@ def check(arguments: Sequence[str], gpu_name: str | None, as_json: bool) -> int:
 
 
 def build(arguments: Sequence[str], gpu_name: str | None) -> int:
-    from vllm_mpk.runtime.build import ROW_LIMITS, build_all, count_kernels, kernel_source
+    from vllm_mpk.runtime.build import build_all
+
+    was_cached: dict[bytes, bool] = {}  # The ranks of one model may share their kernels.
+
+    def build_and_count(programs: Sequence["Program"]) -> "Cubins":
+        built = build_all(programs, must_store=True)
+        for cubin in (cubin for own in built for cubin in own.values()):
+            was_cached.setdefault(cubin.code, cubin.was_cached)
+        return built
 
     if not (gpu := KNOWN[gpu_name] if gpu_name else find_gpu()):
         return _fail(FAILED, f"no GPU was found, so name one, as in --gpu {USUAL_GPU}")
     try:
-        result = _dry_run(arguments, gpu)
+        result = _dry_run(arguments, gpu, build_and_count)
         if result.causes:
             raise UnsupportedError("; ".join(result.causes))
-        # The ranks of one model may share their kernels.
-        distinct = {kernel_source(x, ROW_LIMITS[0]): x for x in result.programs}
-        counts = count_kernels(build_all([*distinct.values()], must_store=True))
     except UnsupportedError as cause:
         return _fail(DECLINED, f"the megakernel cannot run this: {cause}")
     except Exception as error:
         return _fail(FAILED, f"could not build this: {error}")
+    cached = sum(was_cached.values())
     print(
         f"{cache_folder()} holds the kernels of {result.model} for the {gpu.name}: "
-        f"{counts['compiled']} compiled, {counts['cached']} already there."
+        f"{len(was_cached) - cached} compiled, {cached} already there."
     )
     return 0
+
+
+def _build_wide(programs: Sequence["Program"]) -> "Cubins":
+    """A step's limit rests on whether these kernels spill. A server finds them in the cache."""
+    from vllm_mpk.runtime.build import build_all
+
+    return build_all([x for x in programs if x.is_wide])
 
 
 def _fail(status: int, message: str) -> int:
@@ -73,7 +88,7 @@ def _fail(status: int, message: str) -> int:
     return status
 
 
-def _dry_run(arguments: Sequence[str], gpu: Gpu) -> "DryRun":
+def _dry_run(arguments: Sequence[str], gpu: Gpu, builder: "Builder") -> "DryRun":
     if not importlib.util.find_spec(engine := _engine_of(arguments)):
         extra = " The extra [vllm] brings it." * (engine == "vllm")
         raise ModuleNotFoundError(f"{engine} is not installed.{extra}")
@@ -83,7 +98,7 @@ def _dry_run(arguments: Sequence[str], gpu: Gpu) -> "DryRun":
     else:
         os.environ.update(SGLANG_VARIABLES)
     with _stdout_to_stderr():
-        return _adapter(engine).dry_run(arguments, gpu)
+        return _adapter(engine).dry_run(arguments, gpu, builder)
 
 
 def _engine_of(arguments: Sequence[str]) -> str:

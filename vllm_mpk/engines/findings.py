@@ -1,17 +1,20 @@
 """What a dry run finds out about a server, in any engine. `check` and `build` report it."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from vllm_mpk import _C
-from vllm_mpk.compiler import compile_programs
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.errors import describe_bytes
 from vllm_mpk.ir.graph import Graph
+from vllm_mpk.runtime.kernel_build import Builder, KernelBuild, build_nothing
 from vllm_mpk.runtime.tunings import load_tuning
 from vllm_mpk.targets import target_of
 from vllm_mpk.targets.gpus import Gpu
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -76,8 +79,17 @@ class DryRun:
     drafter_to_try: str | None = None
 
 
-def programs_for(graph: Graph, gpu: Gpu, spare_sms: int = 0) -> list[Program]:
-    return compile_programs(graph, gpu.sms - spare_sms, load_tuning(graph, gpu), target_of(gpu))
+def programs_for(
+    graph: Graph, gpu: Gpu, spare_sms: int = 0, builder: Builder = build_nothing
+) -> list[Program]:
+    """Returns the programs that a server would end up with."""
+    build = KernelBuild(
+        graph, gpu.sms - spare_sms, load_tuning(graph, gpu), target_of(gpu), builder
+    )
+    build.wait()
+    if build.wide_failure:
+        logger.warning("A wide kernel cannot be built: %s.", build.wide_failure)
+    return build.programs
 
 
 def kv_cache_bytes(graph: Graph, context: int) -> int:

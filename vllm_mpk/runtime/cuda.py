@@ -82,9 +82,13 @@ class CudaExecutor(Executor):
         self._launch["end_count"] = np.count_nonzero(sections.signals == end)
         self._timer = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         self._bursts = self._timed_iterations = 0
-        self._kernels = {kind: self._load(cubin, ENTRY) for kind, cubin in cubins.items()}
         self._traced_kernels: dict[int, Kernel] = {}
-        if self.shared:
+        self.load(cubins)
+
+    def load(self, cubins: Mapping[KernelKind, Cubin]) -> None:
+        """An executor may be made with none, while they are still being built."""
+        self._kernels = {kind: self._load(cubin, ENTRY) for kind, cubin in cubins.items()}
+        if self.shared and cubins:
             self._probe = self._load(cubins[KernelKind(self.row_limits[-1])], PROBE_ENTRY)
 
     @property

@@ -4,21 +4,19 @@ import hashlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from vllm_mpk import _C
-from vllm_mpk.compiler import compile_programs
 from vllm_mpk.compiler.passes.splitting import spans_of
-from vllm_mpk.compiler.program import Program, check_together
+from vllm_mpk.compiler.program import check_together
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.errors import KernelTimeoutError, UnsupportedError
 from vllm_mpk.ir.graph import AttentionShape, Graph
 from vllm_mpk.ops.body import EngineTensor
 from vllm_mpk.ops.sampling import AdjustmentTables, Sampling
-from vllm_mpk.runtime.build import LocalMemoryError, build_all, count_kernels
+from vllm_mpk.runtime.build import build_all, count_kernels
 from vllm_mpk.runtime.cuda import CudaExecutor
 from vllm_mpk.runtime.executor import (
     INPUT_DTYPES,
@@ -29,6 +27,7 @@ from vllm_mpk.runtime.executor import (
     RoundSettings,
     StepInputs,
 )
+from vllm_mpk.runtime.kernel_build import KernelBuild, build_nothing
 from vllm_mpk.runtime.peers import Peers
 from vllm_mpk.runtime.reference import ReferenceExecutor
 from vllm_mpk.runtime.state import LayerState, require_fitting
@@ -64,55 +63,77 @@ def require_dtype(dtype: torch.dtype, device_type: str) -> None:
         raise UnsupportedError(f"the model's dtype is {dtype}, not {supported}")
 
 
-def _workspaces(programs: Sequence[Program], device: torch.device) -> list[torch.Tensor | None]:
-    """The wide programs share one. The others make their own."""
-    size = max((x.count("workspace_bytes") for x in programs if x.is_wide), default=0)
-    shared = torch.empty(size, dtype=torch.uint8, device=device)
-    return [shared if x.is_wide else None for x in programs]
-
-
 class Decoder:
     """Runs on the device that holds the weights: the megakernel, or the reference executor."""
 
     def __init__(
-        self, graph: Graph, sms: int | None = None, tuning: Tuning | None = None, spare_sms: int = 0
+        self,
+        graph: Graph,
+        sms: int | None = None,
+        tuning: Tuning | None = None,
+        spare_sms: int = 0,
+        workspace: torch.Tensor | None = None,
+        waits: bool = True,
     ) -> None:
         """Without a tuning, it takes the one stored for these shapes and this device.
 
-        Without `sms`, it takes all of the device's but `spare_sms`.
+        Without `sms`, it takes all of the device's but `spare_sms`. Its wide programs use another
+        decoder's `workspace`, if that is large enough. Unless it `waits`, it only takes its
+        memory, and the kernels build in the background until `load_kernels`.
         """
         device = graph.device
         require_dtype(graph.dtype, device.type)
         self.graph, self.tuning = graph, tuning or load_tuning(graph)
-        self.executors: list[Executor]
         target = target_of(gpu := Gpu.at(device))
         sms = sms or (gpu.sms if gpu else REFERENCE_SMS) - spare_sms
-        programs = compile_programs(graph, sms, self.tuning, target)
-        if gpu:
-            try:
-                cubins = build_all(programs)
-            except LocalMemoryError:
-                if not programs[-1].is_wide:
-                    raise
-                logger.warning("A kernel would spill, so the model takes no wide steps.")
-                narrow = replace(graph, takes_wide_steps=False)
-                cubins = build_all(programs := compile_programs(narrow, sms, self.tuning, target))
-            own = zip(programs, cubins, _workspaces(programs, device), strict=True)
-            self.backend = "cuda"
-            self.executors = [CudaExecutor(x, built, device, memory) for x, built, memory in own]
-        else:
-            self.backend, cubins = "reference", []
-            shared = zip(programs, _workspaces(programs, device), strict=True)
-            self.executors = [ReferenceExecutor(x, workspace=memory) for x, memory in shared]
-        self.kernels = count_kernels(cubins)
-        code = b"".join(cubin.code for by_rows in cubins for cubin in by_rows.values())
-        self.digest = hashlib.sha256(code).hexdigest()[:16]  # It names this build of the kernels.
+        self.backend = "cuda" if gpu else "reference"
+        builder = build_all if gpu else build_nothing
+        self._build = KernelBuild(graph, sms, self.tuning, target, builder)
+        self.wide_workspace = workspace
+        self.executors = self._new_executors()
         self._max_rows = self._max_requests = 0
-        are_built = all(kind._replace(adjusts=True) in own for own in cubins for kind in own)
-        self._can_adjust = graph.adjusts_logits and are_built
         self.tables: AdjustmentTables | None = None  # Only with these may a burst have adjustments.
         self._is_connected = graph.rank.count == 1
         self.token_seconds: float | None = None  # It was measured on a recent burst.
+        if waits and (failure := self.load_kernels()):
+            logger.warning("The model takes no wide steps: %s.", failure)
+
+    def load_kernels(self) -> str | None:
+        """Returns why a wide kernel could not be built, if others have taken its place."""
+        cubins = self._build.wait()
+        if self._build.wide_failure:
+            self.executors, self.wide_workspace = [], None  # The new ones can have their memory.
+            self.executors = self._new_executors()
+        for executor, own in zip(self.executors, cubins, strict=False):
+            assert isinstance(executor, CudaExecutor)
+            executor.load(own)
+        self.kernels = count_kernels(cubins)
+        code = b"".join(cubin.code for by_rows in cubins for cubin in by_rows.values())
+        self.digest = hashlib.sha256(code).hexdigest()[:16]  # It names this build of the kernels.
+        are_built = all(kind._replace(adjusts=True) in own for own in cubins for kind in own)
+        self._can_adjust = self.graph.adjusts_logits and are_built
+        return self._build.wide_failure
+
+    def _new_executors(self) -> list[Executor]:
+        """The wide programs share one workspace. The others make their own."""
+        programs, device = self._build.programs, self.graph.device
+        size = max((x.count("workspace_bytes") for x in programs if x.is_wide), default=0)
+        if self.wide_workspace is None or len(self.wide_workspace) < size:
+            self.wide_workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        pairs = [(x, self.wide_workspace if x.is_wide else None) for x in programs]
+        if self.backend == "cuda":
+            return [CudaExecutor(x, {}, device, memory) for x, memory in pairs]
+        return [ReferenceExecutor(x, workspace=memory) for x, memory in pairs]
+
+    @property
+    def can_drop_wide(self) -> bool:
+        """The programs for few rows must hold a request of their own."""
+        first, last = self.executors[0].program, self.executors[-1].program
+        return last.is_wide and not first.is_wide and first.max_rows >= self.graph.max_queries
+
+    def drop_wide(self) -> None:
+        self.executors = [x for x in self.executors if not x.program.is_wide]
+        self._max_rows, self.wide_workspace = min(self._max_rows, self.max_rows), None
 
     def connect(self, peers: Peers) -> None:
         """With several ranks, all call this once, before `bind`. They then take the same steps.

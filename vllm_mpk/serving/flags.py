@@ -42,7 +42,8 @@ def add_group(
     group.add_argument(
         "--mpk-wide",
         action=argparse.BooleanOptionalAction,
-        help="Take steps of up to 128 tokens, and not only of 32, with kernels of their own.",
+        help="Take steps of up to 128 tokens with kernels of their own, which is the default. "
+        "Without this, a step has at most 32.",
     )
     group.add_argument(
         "--mpk-start-disabled",

@@ -95,10 +95,10 @@ def _combine(engines: list[Status]) -> Status:
             counts.update(engine[key])
         return dict(counts)
 
-    counters = ("flips", "tokens", "prompt_tokens", "launches", "experts")
+    counters = ("flips", "tokens", "prompt_tokens", "launches", "wide_steps", "experts")
     return {
         **{key: engines[0][key] for key in ("backend", "device", "forward_only", "program")},
-        **{key: engines[0].get(key) for key in ("versions", "settings")},
+        **{key: engines[0].get(key) for key in ("versions", "settings", "start_up")},
         **{key: all(engine[key] for engine in engines) for key in ("enabled", "configured")},
         "declined": next(filter(None, (engine["declined"] for engine in engines)), None),
         **{key: sum(engine[key] for engine in engines) for key in counters},

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
@@ -13,14 +14,17 @@ from vllm_mpk import _C
 from vllm_mpk.runtime.cache import cache_folder, write_atomically, write_unless_present
 
 FORMAT = 1
-BUDGET_SECONDS = 15
-WIDE_BUDGET_SECONDS = 25
+BUDGET_SECONDS = 18
 WARM_UP_STEPS, TIMED_STEPS = 2, 5  # Each path takes these at each shape.
 # Both paths pad a batch to these sizes. The most telling come first, in case time runs out.
 BATCH_SIZES = (8, 16, 4, 24, 2, _C.MAX_ROWS)
 # These count tokens. A wide GEMM's time rises at each multiple of 32, and stock's at each of 8.
 WIDE_SIZES = (128, 64, 40, 96, 72, 104, 48, 80, 112)
-CONTEXTS = (256, 4096, 1024, 16384, 65536)
+CONTEXTS = (256, 4096, 65536, 1024, 16384)  # The first two give each batch size its line.
+MOST_POSITIONS = 2**18  # With so many cached tokens a step is mostly attention, and slow to time.
+# Past the longest timed context, the line through two timings holds for this many times their
+# distance, which keeps their noise small. A timing also stands for a few positions more.
+REACH, NEAR_POSITIONS = 3, 64
 _LARGEST_GROWTH = 5  # A shape is assumed to take at most this many times as long as any before it.
 _FEWEST_TO_KEEP = 3  # Fewer shapes in the whole budget mean that something else held the GPU.
 
@@ -48,28 +52,51 @@ class PathTimings:
         timings: Iterable[Timing] = (),
         adapted: "PathTimings | None" = None,
         adapted_rows: int = 0,
+        sizes: Iterable[int] = (),
     ) -> None:
-        """`adapted` is for the steps with a LoRA adapter, of at most `adapted_rows` rows."""
+        """`adapted` is for the steps with a LoRA adapter, of at most `adapted_rows` rows.
+
+        `sizes` are the batch sizes that were to be timed, since the budget may have left some out.
+        """
         self.timings = tuple(sorted(timings))
         self.adapted, self.adapted_rows = adapted, adapted_rows
-        self._batch_sizes = sorted({timing.rows for timing in self.timings})
+        self._batch_sizes = sorted({*sizes, *(timing.rows for timing in self.timings)})
         self._by_batch_size = {
             rows: [timing for timing in self.timings if timing.rows == rows]
             for rows in self._batch_sizes
         }
 
     def stock_wins(self, rows: int, total_length: int) -> bool:
-        """Takes the next larger timed batch, and interpolates to as many cached tokens in all."""
+        """Takes the next larger timed batch, and interpolates to as many cached tokens in all.
+
+        What the timings say nothing about is left to stock.
+        """
         if not self.timings:
             return False
-        padded = next((size for size in self._batch_sizes if size >= rows), self._batch_sizes[-1])
-        timings, context = self._by_batch_size[padded], total_length / padded
-        above = bisect_left(timings, context, key=lambda timing: timing.context)
-        if above in (0, len(timings)):
-            return timings[max(0, above - 1)].excess_ms > 0
-        low, high = timings[above - 1], timings[above]
-        share = (context - low.context) / (high.context - low.context)
-        return (1 - share) * low.excess_ms + share * high.excess_ms > 0
+        padded = next((size for size in self._batch_sizes if size >= rows), 0)
+        if not (timings := self._by_batch_size.get(padded)):
+            return True
+        return _excess_ms(timings, total_length / padded) > 0
+
+
+def _excess_ms(timings: list[Timing], context: float) -> float:
+    """Both paths' times grow about linearly with the context."""
+    above, last = bisect_left(timings, context, key=lambda timing: timing.context), timings[-1]
+    if not above:
+        return timings[0].excess_ms
+    if above < len(timings):
+        return _on_line(timings[above - 1], timings[above], context)
+    if context <= last.context + NEAR_POSITIONS:
+        return last.excess_ms
+    for low in reversed(timings[:-1]):
+        if context - last.context <= REACH * (last.context - low.context):
+            return max(last.excess_ms, _on_line(low, last, context))
+    return math.inf
+
+
+def _on_line(low: Timing, high: Timing, context: float) -> float:
+    share = (context - low.context) / (high.context - low.context)
+    return (1 - share) * low.excess_ms + share * high.excess_ms
 
 
 def shapes_to_time(
@@ -81,10 +108,14 @@ def shapes_to_time(
     """
     most = min(max_rows, max_tokens // queries)
     wide = [size // queries for size in WIDE_SIZES if max_tokens > _C.MAX_ROWS]
-    sizes = [1, most, min(max_tokens, _C.MAX_ROWS) // queries, *BATCH_SIZES, *wide]
+    narrow = [1, min(max_tokens, _C.MAX_ROWS) // queries, *BATCH_SIZES]
+    # The common shapes come first, in case time runs out: few rows, and a lone long request.
+    groups = [(narrow, CONTEXTS[:2]), ([1], CONTEXTS[2:3]), ([most, *wide], CONTEXTS[:2])]
+    groups += [(narrow, CONTEXTS[2:]), ([most, *wide], CONTEXTS[2:])]
     shapes = (
-        (rows, min(context, max_context, capacity // rows))
-        for context in CONTEXTS
+        (rows, min(context, max_context, min(capacity, MOST_POSITIONS) // rows))
+        for sizes, contexts in groups
+        for context in contexts
         for rows in (min(size, most) for size in sizes)
     )
     return [shape for shape in dict.fromkeys(shapes) if shape[1] > 0]
@@ -94,7 +125,7 @@ def measure(
     shapes: Iterable[tuple[int, int]],
     time_shape: Callable[[int, int], Timing],
     from_leader: Callable[[Any], Any],
-    seconds: float | None = None,
+    seconds: float,
 ) -> PathTimings:
     """Times the shapes in order, for as long as the budget allows.
 
@@ -103,7 +134,7 @@ def measure(
     """
     timings: list[Timing] = []
     slowest = 0.0
-    deadline = time.monotonic() + (seconds or BUDGET_SECONDS)
+    deadline = time.monotonic() + seconds
     for shape in shapes:
         started = time.monotonic()
         timings.append(time_shape(*shape))

@@ -10,7 +10,7 @@ from vllm_mpk.serving.path_choice import Batch
 from vllm_mpk.serving.path_timing import Timing
 
 CONTEXTS = (256, 4096, 32768)
-BUDGET_SECONDS = 5  # Each of the two kinds of step is timed for at most this long.
+BUDGET_SECONDS = 4  # Each of the two kinds of step is timed for at most this long.
 FEWEST_TOKENS = 2
 SIZES = (FEWEST_TOKENS, 17, 32, 64, 65)  # Our time jumps at 17 rows, and in wide steps at 65.
 

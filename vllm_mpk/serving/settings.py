@@ -10,7 +10,7 @@ class ServingSettings:
     fallback: bool = False
     max_burst: int | None = None
     force: bool = False
-    wide: bool = False
+    wide: bool = True
     start_disabled: bool = False
 
     def __post_init__(self) -> None:

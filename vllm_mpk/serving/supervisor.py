@@ -1,55 +1,29 @@
-"""Compiles, checks, times or declines the megakernel in one engine process, and counts."""
+"""Holds one engine process's decoders and its switch, declines what cannot serve, and counts."""
 
 import functools
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass, field, replace
-from logging import INFO, WARNING, Logger, LoggerAdapter
+from dataclasses import dataclass, field
+from logging import WARNING, Logger, LoggerAdapter
 from typing import Any
 
 import torch
 
 from vllm_mpk import _C
-from vllm_mpk.compiler.tuning import untuned
-from vllm_mpk.errors import KernelTimeoutError, UnsupportedError
-from vllm_mpk.ir.graph import Graph
-from vllm_mpk.runtime.decoder import Decoder, LayerCache, naming_faults
-from vllm_mpk.runtime.executor import StepInputs
-from vllm_mpk.runtime.startup_check import (
-    CheckedState,
-    Noise,
-    Results,
-    measure_noise,
-    require_same_result,
-    run_check,
-)
+from vllm_mpk.errors import KernelTimeoutError, UnsupportedError, first_line
+from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.serving.path_choice import Batch
-from vllm_mpk.serving.path_timing import (
-    WIDE_BUDGET_SECONDS,
-    PathTimings,
-    Timing,
-    load_timings,
-    measure,
-    store_timings,
-)
-from vllm_mpk.serving.prefill_routing import BUDGET_SECONDS, PrefillRouting
+from vllm_mpk.serving.path_timing import PathTimings
+from vllm_mpk.serving.prefill_routing import PrefillRouting
+from vllm_mpk.serving.start_up.phases import Phases
 from vllm_mpk.serving.step_clock import StepClock
-from vllm_mpk.targets.gpus import Gpu, warn_once_if_untested
-
-# These are shapes of step, and what times one of them on both paths.
-TimedShapes = tuple[list[tuple[int, int]], Callable[[int, int], Timing]]
+from vllm_mpk.targets.gpus import Gpu
 
 
 @functools.cache
-def _name_of(device: torch.device) -> str:
+def device_name(device: torch.device) -> str:
     return gpu.name if (gpu := Gpu.at(device)) else device.type
-
-
-class _AboutAdapters(LoggerAdapter[Any]):
-    def process(self, msg: Any, kwargs: Any) -> Any:
-        return f"Steps with LoRA adapters: {msg}", kwargs
 
 
 @dataclass
@@ -60,6 +34,7 @@ class Supervisor:
     # This takes a process's own cause to decline, and returns the one that all of its peers give.
     agree: Callable[[str | None], str | None] = lambda cause: cause
     untested: str | None = None  # It says that the engine's release is untested, if so.
+    is_optional: bool = False  # It has only some of the steps, and the server can do without it.
 
     decoder: Decoder | None = None
     rounds: Decoder | None = None  # It runs whole speculative rounds, where `decoder` verifies.
@@ -71,9 +46,10 @@ class Supervisor:
     declined: str | None = None
     enabled: bool = True
     clock: StepClock = field(default_factory=StepClock)
+    phases: Phases = field(default_factory=Phases)
+    program: dict[str, Any] = field(default_factory=dict)  # Start-up leaves its figures here.
     _configured: bool = field(init=False)  # The last unconditional flip put the switch here.
     _flips: int = 0  # This counts accepted flips, including those that changed nothing.
-    _program: dict[str, Any] = field(default_factory=dict)
     _fallbacks: Counter[str] = field(default_factory=Counter)
     _stock_steps: Counter[str] = field(default_factory=Counter)
     _engine_sampled: Counter[str] = field(default_factory=Counter)
@@ -85,31 +61,23 @@ class Supervisor:
     def __post_init__(self) -> None:
         self._configured = self.enabled
 
-    @contextmanager
-    def declining(self) -> Iterator[None]:
+    def declining(self) -> AbstractContextManager[None]:
         """Turns an UnsupportedError in the block into a refusal, or into serving on stock.
 
         If one process declines, all do. So all must enter each block, and a block that needs its
         peers midway must not decline before that.
         """
-        cause = None
-        try:
-            yield
-        except UnsupportedError as error:
-            cause = str(error)
-        except Exception as error:
-            # On an untested release, any failure of the plugin means that a hook has changed.
-            if not self.untested or isinstance(error, KernelTimeoutError):
-                raise
-            self.logger.debug("The plugin failed on an untested release.", exc_info=True)
-            cause = f"{self.untested}, and the plugin failed on it with {error!r}"
-        if not (cause := self.agree(cause)):
-            return
-        if self.refusal:
-            raise self.refusal(UnsupportedError(cause))
-        self.logger.warning("Serving on stock %s, without the megakernel: %s.", self.engine, cause)
-        self.declined, self.enabled, self._program = cause, False, {}
-        self.decoder = self.rounds = self.prefill = self.adapted = None
+
+        def decline(cause: str) -> None:
+            if self.refusal:
+                raise self.refusal(UnsupportedError(cause))
+            self.logger.warning(
+                "Serving on stock %s, without the megakernel: %s.", self.engine, cause
+            )
+            self.declined, self.enabled, self.program = cause, False, {}
+            self.decoder = self.rounds = self.prefill = self.adapted = None
+
+        return self._declining_by(decline, self.is_optional)
 
     def declining_rounds(self) -> AbstractContextManager[None]:
         """An UnsupportedError in the block leaves the megakernel with verification only."""
@@ -119,27 +87,39 @@ class Supervisor:
                 "The megakernel verifies drafts, and %s accepts and drafts: %s.", self.engine, cause
             )
             self.rounds = None
-            self._program["speculation"].update(verification_only=cause, round=None)
+            self.program["speculation"].update(verification_only=cause, round=None)
 
-        return self._declining_by(decline)
+        return self._declining_by(decline, is_optional=False)
 
-    def declining_prefill(self, level: int = INFO) -> AbstractContextManager[None]:
-        """An UnsupportedError in the block leaves every step with prompt tokens to stock."""
+    def declining_prefill(self, level: int = WARNING) -> AbstractContextManager[None]:
+        """A failure in the block leaves every step with prompt tokens to stock."""
 
         def decline(cause: str) -> None:
             self.logger.log(level, "Steps with prompt tokens run on stock: %s.", cause)
-            self.prefill = self.prefill_routing = None
-            self._program["prefill"] = {"declined": cause}
+            self.drop_prefill(cause)
 
-        return self._declining_by(decline)
+        return self._declining_by(decline, is_optional=True)
+
+    def drop_prefill(self, cause: str) -> None:
+        self.prefill = self.prefill_routing = None
+        self.program["prefill"] = {"declined": cause}
 
     @contextmanager
-    def _declining_by(self, decline: Callable[[str], None]) -> Iterator[None]:
+    def _declining_by(self, decline: Callable[[str], None], is_optional: bool) -> Iterator[None]:
+        """No failure of an optional part stops a start, but for a time-out, which ruins CUDA."""
         cause = None
         try:
             yield
         except UnsupportedError as error:
-            cause = str(error)
+            cause = first_line(error) if is_optional else str(error)
+        except Exception as error:
+            # On an untested release, any failure of the plugin means that a hook has changed.
+            if not (is_optional or self.untested) or isinstance(error, KernelTimeoutError):
+                raise
+            self.logger.debug("The plugin failed.", exc_info=True)
+            cause = f"the plugin failed with {type(error).__name__} ({first_line(error)})"
+            if self.untested:
+                cause = f"{self.untested}, and the plugin failed on it with {error!r}"
         if cause := self.agree(cause):
             decline(cause)
 
@@ -152,12 +132,12 @@ class Supervisor:
     def note_copies(self, sizes: Mapping[str, int]) -> None:
         """Takes the bytes of each kind of copy of the weights, for the status."""
         if sizes:
-            self._program["copied_bytes"] = dict(sizes)
+            self.program["copied_bytes"] = dict(sizes)
 
     def note_speculation(self, method: str, drafts: int, verification_only: str) -> None:
         """Takes the place of `compile_rounds`, in an engine that never gets whole rounds."""
         speculation = {"method": method, "drafts": drafts, "verification_only": verification_only}
-        self._program["speculation"] = {**speculation, "round": None}
+        self.program["speculation"] = {**speculation, "round": None}
 
     @property
     def decoders(self) -> list[Decoder]:
@@ -169,224 +149,17 @@ class Supervisor:
         """A decode step with more tokens runs on stock."""
         return min((x.max_rows for x in (self.decoder, self.rounds) if x), default=_C.MAX_ROWS)
 
-    def compile(self, trace: Callable[[], Graph], spare_sms: int = 0) -> None:
-        """Call it before the engine sizes its KV cache from the memory that is left."""
-        if self.declined:
-            return
-        with self.declining():
-            self.decoder, self._program = self._compiled("the decode step", trace, spare_sms)
-            if self.decoder.backend == "reference":
-                self.logger.warning("No GPU: the reference executor shows correctness, not speed.")
-            if self.decoder.graph.rank.index == 0:
-                warn_once_if_untested(Gpu.at(self.decoder.graph.device), self.logger)
-
-    def compile_rounds(self, method: str, drafts: int, trace: Callable[[], Graph]) -> None:
-        """Call it right after `compile`, if the engine has a drafter."""
-        speculation = {"method": method, "drafts": drafts, "verification_only": None}
-        self._program["speculation"] = speculation
-        with self.declining_rounds():
-            self.rounds, speculation["round"] = self._compiled("a speculative round", trace)
-
-    def compile_prefill(self, graph: Callable[[], Graph]) -> None:
-        """Call it after `compile`, if the engine can launch steps with prompt tokens."""
-        with self.declining_prefill():
-            self.prefill, figures = self._compiled("a step with prompt tokens", graph)
-            self._program["prefill"] = {"declined": None, **figures}
-
-    def compile_adapted(self, with_slots: Callable[[Graph], Graph], spare_sms: int) -> None:
-        """Call it after `compile`, if the engine takes LoRA adapters."""
-        assert self.decoder is not None
-        self.adapted = Supervisor(self.engine, _AboutAdapters(self.logger), None, self.agree)
-        self.adapted.compile(functools.partial(with_slots, self.decoder.graph), spare_sms)
-
-    def start_adapted(self, check_and_time: Callable[["Supervisor"], None]) -> None:
-        """Call it after `time_paths`. Only from here on may a step with an adapter be ours."""
+    def admit_adapted(self) -> None:
+        """Call it once all timing is done. Only from here on may a step with an adapter be ours."""
         assert self.adapted is not None
-        if self.adapted.decoder:
-            check_and_time(self.adapted)
         rows = self.adapted.decoder.max_rows if self.adapted.decoder else 0
-        self.timings = PathTimings(self.timings.timings, self.adapted.timings, rows)
+        self.timings.adapted, self.timings.adapted_rows = self.adapted.timings, rows
         verdict = {"declined": self.adapted.declined, "max_tokens": rows}
-        self._program["lora"] = verdict | self.adapted._program
+        self.program["lora"] = verdict | self.adapted.program
 
-    def _compiled(
-        self, name: str, trace: Callable[[], Graph], spare_sms: int = 0
-    ) -> tuple[Decoder, Any]:
-        """Returns the decoder, and its figures for the status."""
-        started = time.monotonic()
-        decoder = Decoder(trace(), spare_sms=spare_sms)
-        program = decoder.executors[0].program
-        figures = {
-            **program.size,
-            "max_tokens": decoder.max_rows,
-            "kernels": decoder.kernels,
-            "compile_seconds": round(time.monotonic() - started, 1),
-            "tuning": program.tuning.changes_from(untuned(decoder.graph)),
-        }
-        self.logger.info(
-            "Compiled %(name)s for the %(backend)s executor in %(compile_seconds)s s: "
-            "%(operators)d operators, %(tasks)d tasks, %(events)d events, %(sms)d SMs; "
-            "%(compiled)d kernels compiled, %(cached)d from the cache.",
-            {"name": name, "backend": decoder.backend, **figures, **decoder.kernels},
-        )
-        return decoder, figures
-
-    def probe(self, probe_layers: Callable[[Graph], float]) -> None:
-        """Runs the start-up check's probes of the quantised layers."""
-        assert self.decoder is not None
-        with self.declining():
-            started, error = time.monotonic(), probe_layers(self.decoder.graph)
-            self._program["fp8_check"] = {"probes": round(error, 4)}
-            self.logger.info(
-                "The probes of quantised layers passed in %.1f s. Worst error against stock: %.4f",
-                time.monotonic() - started,
-                error,
-            )
-
-    def check(
-        self,
-        caches: Mapping[str, LayerCache],
-        inputs: StepInputs,
-        decode_on_stock: Callable[[Decoder], Results],
-        decode_on_megakernel: Callable[[], Results | None] | None = None,
-        repeat_on_stock: Callable[[], Results] | None = None,
-        check_rounds: Callable[[Decoder, Noise | None], dict[str, float]] | None = None,
-        state: CheckedState | None = None,
-    ) -> None:
-        """Runs the start-up check.
-
-        `decode_on_stock` runs a step that suits the decoder, and leaves its inputs and KV in place.
-        `decode_on_megakernel` repeats that step through the engine's hooks, which checks those too.
-        `repeat_on_stock` repeats it on stock, which shows the noise of an engine that has FP8.
-        `check_rounds` does the same for whole rounds, and returns its worst errors.
-        Each of these must start from the same recurrent state, which `state` can restore.
-        """
-        decoder = self.decoder
-        assert decoder is not None
-        with self.declining(), naming_faults(decoder):
-            stock, noise = decode_on_stock(decoder), None
-            if repeat_on_stock:
-                stock, noise = measure_noise(caches, inputs, stock, repeat_on_stock, state)
-                worst = round(max(x.worst.max().item() for x in noise.values()), 4)
-                self._program.setdefault("fp8_check", {})["stock_noise"] = worst
-            errors = run_check(decoder, caches, inputs, stock, noise, state)
-            self._program["self_check"] = errors
-        if self.decoder and decode_on_megakernel:
-            with self.declining(), naming_faults(decoder):
-                require_same_result(decoder, decode_on_megakernel(), stock, noise)
-                decoder.forget()
-        if (rounds := self.rounds) and check_rounds:
-            with self.declining(), naming_faults(rounds):
-                self._program["speculation"]["round"]["self_check"] = check_rounds(rounds, noise)
-                rounds.forget()
-        if not self.decoder:
-            return
-        self.logger.info("The start-up check passed. Worst errors against stock: %s", errors)
-        if self.untested:
-            self.logger.warning(
-                "%s. It gets the megakernel's forward pass, with its own scheduler and sampler.",
-                self.untested,
-            )
-
-    def check_prefill(
-        self,
-        caches: Mapping[str, LayerCache],
-        inputs: StepInputs,
-        run_on_stock: Callable[[Decoder], Results],
-        run_on_megakernel: Callable[[], Results | None],
-        repeat_on_stock: Callable[[], Results] | None,
-    ) -> None:
-        """Checks steps with prompt tokens as `check` does."""
-        decoder = self.prefill
-        assert decoder is not None
-        with self.declining_prefill(WARNING), naming_faults(decoder):
-            stock, noise = run_on_stock(decoder), None
-            if repeat_on_stock:
-                stock, noise = measure_noise(caches, inputs, stock, repeat_on_stock)
-            errors = run_check(decoder, caches, inputs, stock, noise)
-        if not self.prefill:
-            return
-        with self.declining_prefill(WARNING), naming_faults(decoder):
-            require_same_result(decoder, run_on_megakernel(), stock, noise)
-            decoder.forget()
-            self.prefill_routing = PrefillRouting(decoder.max_rows)
-            self._program["prefill"]["self_check"] = errors
-
-    def time_prefill(
-        self,
-        engine_key: Callable[[], dict[str, Any]],
-        lone: TimedShapes,
-        crowded: TimedShapes,
-        from_leader: Callable[[Any], Any],
-    ) -> None:
-        """Fixes the path of every step with prompt tokens, as `time_paths` does for the others."""
-        decoder, routing = self.prefill, self.prefill_routing
-        assert decoder is not None and routing is not None
-        if not decoder.is_timed:
-            return
-        started, found = time.monotonic(), {}
-        with naming_faults(*self.decoders):
-            for kind, (shapes, time_shape) in {"lone": lone, "crowded": crowded}.items():
-                key = from_leader({**self._timing_key(engine_key()), "prefill": [kind, shapes]})
-                timings = from_leader(load_timings(key)) if shapes else PathTimings()
-                if timings is None:
-                    timings = measure(shapes, time_shape, from_leader, BUDGET_SECONDS)
-                    timings = from_leader(store_timings(key, timings, len(shapes)))
-                found[kind] = timings.timings
-        for each in self.decoders:
-            each.forget()
-        self.prefill_routing = replace(routing, lone=found["lone"], crowded=found["crowded"])
-        listed = {kind: [x._asdict() for x in timings] for kind, timings in found.items()}
-        seconds = round(time.monotonic() - started, 1)
-        self._program["prefill"]["routing"] = {"seconds": seconds, **listed}
-
-    def _timing_key(self, engine_key: dict[str, Any]) -> dict[str, Any]:
-        decoder = self.decoder
-        assert decoder is not None
-        return {
-            **engine_key,
-            "device": _name_of(decoder.graph.device),
-            "torch": str(torch.__version__),
-            "program": decoder.executors[0].program.size,
-            "tuning": asdict(decoder.tuning),
-            "kernels": "".join(x.digest for x in self.decoders),
-        }
-
-    def time_paths(
-        self,
-        engine_key: Callable[[], dict[str, Any]],
-        shapes: list[tuple[int, int]],
-        time_shape: Callable[[int, int], Timing],
-        from_leader: Callable[[Any], Any],
-    ) -> None:
-        """Fixes the path of every shape of step, for as long as this process lives."""
-        decoder = self.decoder
-        assert decoder is not None
-        if not (decoder.is_timed and shapes):
-            return
-        with self.declining(), naming_faults(*self.decoders):
-            started = time.monotonic()
-            key = from_leader(self._timing_key(engine_key()))
-            cached = from_leader(load_timings(key))
-            budget = WIDE_BUDGET_SECONDS if self.max_tokens > _C.MAX_ROWS else None
-            self.timings = cached or from_leader(
-                store_timings(key, measure(shapes, time_shape, from_leader, budget), len(shapes))
-            )
-            for each in self.decoders:
-                each.forget()
-            seconds = round(time.monotonic() - started, 1)
-            timings = self.timings.timings
-            self._program["routing"] = {
-                "cached": bool(cached),
-                "seconds": seconds,
-                "timings": [timing._asdict() for timing in timings],
-            }
-            self.logger.info(
-                "The megakernel is faster than stock at %d of %d shapes of step (%s).",
-                sum(timing.excess_ms <= 0 for timing in timings),
-                len(timings),
-                "from the cache" if cached else f"timed in {seconds} s",
-            )
+    def log_start_up(self) -> None:
+        if self.decoder:
+            self.logger.info("The megakernel added %s to this start.", self.phases)
 
     def count_stock_step(self, reason: str | None, decoding: int) -> str:
         """`reason` would keep the step on stock if the switch were on. Returns the one counted."""
@@ -439,7 +212,7 @@ class Supervisor:
             "configured": self._configured and not self.declined,
             "flips": self._flips,
             "backend": decoder and decoder.backend,
-            "device": _name_of(device),
+            "device": device_name(device),
             "declined": self.declined,
             "forward_only": decoder and self.untested,
             **{"bursts": {}, **counts},
@@ -450,5 +223,6 @@ class Supervisor:
             "stock_steps": dict(self._stock_steps),
             "engine_sampled": dict(self._engine_sampled + self._engine_accepted.copy()),
             **self.clock.status(),
-            "program": self._program,
+            "start_up": self.phases.status(),
+            "program": self.program,
         }

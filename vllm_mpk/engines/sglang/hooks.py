@@ -15,6 +15,7 @@ from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.decoder import naming_faults
 from vllm_mpk.serving import flags
 from vllm_mpk.serving.settings import ServingSettings
+from vllm_mpk.serving.start_up.compiling import compile_step
 from vllm_mpk.serving.supervisor import Supervisor
 
 # The status and the switch travel as SGLang's internal state, and so arrive between steps.
@@ -55,7 +56,7 @@ def _compile_and_size_pools(
     settings: ServingSettings, size_pools: Callable[[Any], None], scheduler: Any
 ) -> None:
     supervisor = scheduler.mpk_supervisor
-    supervisor.compile(partial(trace_model, scheduler.tp_worker.model_runner, settings))
+    compile_step(supervisor, partial(trace_model, scheduler.tp_worker.model_runner, settings))
     if supervisor.decoder and (speculation := support.speculation()):
         supervisor.note_speculation(**speculation)
     size_pools(scheduler)

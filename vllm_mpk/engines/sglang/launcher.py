@@ -31,7 +31,7 @@ class Launcher:
 
     def __init__(self, runner: Any, decoder: Decoder) -> None:
         self.decoder, self._runner, graph = decoder, runner, decoder.graph
-        self.max_rows, self.queries = decoder.max_rows, graph.max_queries
+        self.queries = graph.max_queries
         self._request_slots = runner.req_to_token_pool.req_to_token
         self.inputs = StepInputs.empty(self._request_slots.shape[1], graph.device, self.max_rows)
         if self.queries > 1:
@@ -47,6 +47,10 @@ class Launcher:
         shape = self.max_rows, graph.logits.size
         self._logits = torch.empty(shape, dtype=torch.float32, device=graph.device)
         decoder.bind(self.caches, self.inputs)
+
+    @property
+    def max_rows(self) -> int:
+        return self.decoder.max_rows
 
     @contextmanager
     def in_place_of_stock(self, launch: Launch) -> Iterator[None]:

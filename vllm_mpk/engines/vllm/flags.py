@@ -34,13 +34,13 @@ def add_flags(parser: argparse.ArgumentParser, has_executor: bool) -> None:
         "--mpk-prefill",
         action=argparse.BooleanOptionalAction,
         help="Run short prompts, and chunks beside decoding requests, in the kernel too, if the "
-        f"step's tokens fit. It is {'on' if Settings.prefill else 'off'} by default.",
+        "step's tokens fit. This is the default.",
     )
     group.add_argument(
         "--mpk-lora",
         action=argparse.BooleanOptionalAction,
-        help="With --enable-lora, decode the steps that have adapters too, which doubles the "
-        f"kernels and their workspace. It is {'on' if Settings.lora else 'off'} by default.",
+        help="With --enable-lora, decode the steps that have adapters too, with kernels and a "
+        "workspace of their own. This is the default.",
     )
     group.add_argument(
         ITL_FLAG,

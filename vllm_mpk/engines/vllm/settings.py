@@ -18,8 +18,8 @@ class Settings(ServingSettings):
     base_scheduler: str | None = None
     pack_weights: bool = False
     penalties: bool = True
-    prefill: bool = False
-    lora: bool = False
+    prefill: bool = True
+    lora: bool = True
     itl_target: float | None = None
 
     def __post_init__(self) -> None:
@@ -84,8 +84,8 @@ def engine_args(
         penalties: Sample penalties, logit_bias and min_tokens in the kernel, and give logprobs in
             bursts. Without this, vLLM samples those, and half as many kernels are compiled.
         prefill: Run the steps with prompt tokens in the kernel too, if their tokens fit.
-        lora: With `enable_lora`, decode the steps that have adapters too. That doubles the kernels
-            and their workspace.
+        lora: With `enable_lora`, decode the steps that have adapters too, with kernels and a
+            workspace of their own.
         wide: Take steps of up to 128 tokens, and not only of 32, with further kernels.
         start_disabled: Compile and check the megakernel, but start with its switch off.
         itl_target: While requests decode, feed prompts in chunks that keep a step within so many

@@ -10,6 +10,7 @@ from vllm_mpk.engines.findings import DryRun, Memory, kv_cache_bytes, programs_f
 from vllm_mpk.engines.sglang import releases, support
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.graph import Graph
+from vllm_mpk.runtime.kernel_build import Builder, build_nothing
 from vllm_mpk.serving.path_choice import REASONS
 from vllm_mpk.serving.settings import ServingSettings
 from vllm_mpk.targets import target_of
@@ -23,7 +24,7 @@ _WITHOUT_BURSTS = [
 ]
 
 
-def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
+def dry_run(arguments: Sequence[str], gpu: Gpu, builder: Builder = build_nothing) -> DryRun:
     # SGLang's warnings would be about the CPU, which the server will not run on.
     logging.getLogger("sglang").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="sglang")
@@ -47,7 +48,7 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
         if result.causes:
             return result
         graph = _trace(runner, settings)
-        result.programs = programs_for(graph, gpu)
+        result.programs = programs_for(graph, gpu, builder=builder)
     except UnsupportedError as cause:
         result.causes.append(str(cause))
         return result
@@ -107,7 +108,7 @@ def _fallbacks(
 
 
 def _untried(graph: Graph, gpu: Gpu) -> Iterator[str]:
-    """This follows "Not run on a GPU" in docs/benchmarks.md."""
+    """This follows docs/tested.md."""
     speculation = support.speculation()
     set_ups = {
         "an EAGLE drafter in SGLang": speculation and speculation["method"] != "standalone",

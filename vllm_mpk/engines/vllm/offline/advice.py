@@ -27,7 +27,7 @@ def cautions(config: Any, gpu: Gpu, memory: MemoryFit, max_tokens: int) -> Itera
 
 
 def _untried(config: Any, gpu: Gpu) -> Iterator[str]:
-    """This follows "Not run on a GPU" in docs/benchmarks.md."""
+    """This follows docs/tested.md."""
     parallel, settings = config.parallel_config, Settings.of(config)
     set_ups = {
         "the megakernel's tensor parallelism across GPUs": parallel.tensor_parallel_size > 1,

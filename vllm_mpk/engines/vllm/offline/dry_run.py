@@ -1,7 +1,8 @@
 """Finds out what a server would do with a model, its flags and a GPU, without starting one."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from vllm_mpk.compiler.program import Program
@@ -19,14 +20,16 @@ from vllm_mpk.engines.vllm.settings import Settings
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.ir.packed import PACKED
+from vllm_mpk.runtime.kernel_build import Builder, build_nothing
 from vllm_mpk.runtime.packing import PackedWeights
 from vllm_mpk.serving.path_choice import REASONS
 from vllm_mpk.targets.gpus import KNOWN, Gpu
 
 _NEUTRAL_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+Compiler = Callable[[Graph], list[Program]]
 
 
-def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
+def dry_run(arguments: Sequence[str], gpu: Gpu, builder: Builder = build_nothing) -> DryRun:
     result = DryRun(gpu, "vLLM", str(releases.installed()))
     try:
         result.causes = list(releases.refusal_causes())
@@ -38,18 +41,20 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
         result.causes = list(support.causes(config, (gpu.name, gpu.capability)))
         if result.causes:
             return result
+        spare_sms = support.spare_sms(config)
+        compile_graph = partial(programs_for, gpu=gpu, spare_sms=spare_sms, builder=builder)
         plain = trace_on_meta(config)
         packed, packed_bytes = _packed(plain)
         stages = packed if Settings.of(config).pack_weights else plain
         for traced in itertools.chain(*stages):
-            result.programs += _compiled(traced.step, config, gpu)
+            result.programs += compile_graph(traced.step)
     except UnsupportedError as cause:
         result.causes.append(str(cause))
         return result
     has_rounds, result.max_tokens = False, result.programs[-1].max_rows
     if speculation := config.speculative_config:
         (ranks,) = stages
-        why = _add_rounds(result, ranks, config)
+        why = _add_rounds(result, ranks, compile_graph)
         has_rounds = not why
         result.max_tokens = min(result.max_tokens, result.programs[-1].max_rows)
         drafts = speculation.num_speculative_tokens
@@ -58,9 +63,9 @@ def dry_run(arguments: Sequence[str], gpu: Gpu) -> DryRun:
             "drafts": drafts,
             "verification_only": why,
         }
-    result.prefill_declined = _add_prefill(result, stages, config)
+    result.prefill_declined = _add_prefill(result, stages, config, compile_graph)
     if config.lora_config:
-        result.lora = _add_adapted_steps(result, stages, config)
+        result.lora = _add_adapted_steps(result, stages, config, compile_graph)
     graphs = _leading_graphs(stages, has_rounds)
     result.weight_bytes = _weight_bytes(graphs)
     result.copied_bytes = max(x.copied_bytes for x in itertools.chain(*stages))
@@ -124,7 +129,7 @@ def architecture_cause(arguments: Sequence[str]) -> str | None:
 def _cause_in(config: Any) -> str | None:
     try:
         ((traced,),) = trace_on_meta(config)
-        _compiled(traced.step, config, KNOWN["h100"])
+        programs_for(traced.step, KNOWN["h100"])
     except UnsupportedError as cause:
         return str(cause)
     return None
@@ -162,43 +167,43 @@ def _weight_bytes(graphs: list[Graph]) -> int:
     return sum(graph.weight_bytes + graph.state_bytes for graph in graphs)
 
 
-def _compiled(graph: Graph, config: Any, gpu: Gpu) -> list[Program]:
-    return programs_for(graph, gpu, support.spare_sms(config))
-
-
-def _add_rounds(result: DryRun, ranks: list[Traced], config: Any) -> str | None:
+def _add_rounds(result: DryRun, ranks: list[Traced], compile_graph: Compiler) -> str | None:
     """Adds the programs of whole rounds, or returns why the server gets only verification."""
     programs = []
     for traced in ranks:
         if not traced.round:
             return traced.verification_only
         try:
-            programs += _compiled(traced.round, config, result.gpu)
+            programs += compile_graph(traced.round)
         except UnsupportedError as cause:
             return str(cause)
     result.programs += programs
     return None
 
 
-def _add_prefill(result: DryRun, stages: list[list[Traced]], config: Any) -> str | None:
+def _add_prefill(
+    result: DryRun, stages: list[list[Traced]], config: Any, compile_graph: Compiler
+) -> str | None:
     """Adds the programs of steps with prompt tokens, or returns why the server has none."""
     if not Settings.of(config).prefill:
         return None
     try:
         graphs = [support.prefill_graph(x.step, config) for x in itertools.chain(*stages)]
-        result.programs += [x for graph in graphs for x in _compiled(graph, config, result.gpu)]
+        result.programs += [x for graph in graphs for x in compile_graph(graph)]
     except UnsupportedError as cause:
         return str(cause)
     return None
 
 
-def _add_adapted_steps(result: DryRun, stages: list[list[Traced]], config: Any) -> dict[str, Any]:
+def _add_adapted_steps(
+    result: DryRun, stages: list[list[Traced]], config: Any, compile_graph: Compiler
+) -> dict[str, Any]:
     """Adds the programs of steps with LoRA adapters, or says why those stay on stock."""
     from vllm_mpk.engines.vllm.worker.lora_slots import adapted_graph
 
     try:
         graphs = [adapted_graph(x.step, x.model, config) for x in itertools.chain(*stages)]
-        result.programs += [x for graph in graphs for x in _compiled(graph, config, result.gpu)]
+        result.programs += [x for graph in graphs for x in compile_graph(graph)]
     except UnsupportedError as cause:
         return {"declined": str(cause), "max_tokens": 0}
     return {"declined": None, "max_tokens": result.programs[-1].max_rows}

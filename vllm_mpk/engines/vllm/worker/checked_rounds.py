@@ -27,12 +27,12 @@ ACCEPTANCE = 0.7  # The drafts are random, so synthetic acceptance makes the req
 class CheckedRounds(CheckedSteps):
     _written: NewEntries
     _ours: Rounds
-    _made_right_tokens = True  # Those are the accepted drafts, and then the best of the logits.
+    _made_right_tokens: bool  # Those are the accepted drafts, and then the best of the logits.
 
     @torch.inference_mode()
     def check(self, decoder: Decoder, noise: Noise | None) -> dict[str, float]:
         """Returns the worst errors, or raises UnsupportedError with them."""
-        limits = decoder.row_limits
+        limits, self._made_right_tokens = decoder.row_limits, True
         counts = {min(max(1, rows // self._queries), self._max_requests) for rows in limits}
         requests = self._prefilled(decoder, max(counts))
         runs = [  # All runs come first, since peers wait for each.

@@ -22,6 +22,8 @@ from vllm_mpk.ir.graph import Graph
 from vllm_mpk.ops.linear import Project
 from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.runtime.startup_check import Results
+from vllm_mpk.serving.start_up.checking import Comparison, check_step
+from vllm_mpk.serving.start_up.timing import TimedShapes, time_steps
 from vllm_mpk.serving.supervisor import Supervisor
 
 # A made-up adapter changes each product by this share. One that is left out or misread then
@@ -63,7 +65,8 @@ class _TimedSteps(_WithAdapters, TimedSteps):
 def start_adapted_steps(worker: Any, launcher: Launcher, supervisor: Supervisor) -> None:
     """Binds, checks and times the supervisor's decoder. The launcher gets it if all that passes."""
     runner, decoder = worker.model_runner, supervisor.decoder
-    assert decoder is not None
+    if not decoder:
+        return
     with supervisor.declining():
         caches = memory.layer_caches(runner, decoder.graph)
         inputs = memory.step_inputs(runner, decoder.graph)
@@ -75,16 +78,16 @@ def start_adapted_steps(worker: Any, launcher: Launcher, supervisor: Supervisor)
     if not supervisor.decoder:
         return
     launcher.adapted = decoder
-    with _made_up_adapters(runner, decoder.graph) as adapters:
+    with supervisor.declining(), _made_up_adapters(runner, decoder.graph) as adapters:
         turns = [*islice(cycle(reversed(adapters)), CHECKED_TURNS), None]
         checked = _CheckedSteps(worker, launcher, turns)
         is_noisy = support.may_round_activations(runner.vllm_config)
-        repeat = checked.repeat_on_stock if is_noisy else None
-        steps = checked.decode_on_stock, checked.decode_on_megakernel, repeat
-        supervisor.check(caches, inputs, *steps, state=checked.state)
+        check_step(supervisor, Comparison(caches, inputs, checked, is_noisy, checked.state))
         if supervisor.decoder and not Settings.of(runner.vllm_config).force:
-            timed = _TimedSteps(worker, launcher, [*adapters])
-            supervisor.time_paths(timed.key, timed.shapes(), timed.time_shape, from_leader)
+            with supervisor.phases.timing("timing"):
+                timed = _TimedSteps(worker, launcher, [*adapters])
+                shapes = TimedShapes(timed.shapes(), timed.time_shape)
+                time_steps(supervisor, timed.key, shapes, from_leader)
     launcher.adapted = supervisor.decoder
 
 

@@ -2,7 +2,8 @@
 
 from contextlib import nullcontext
 from functools import partial
-from logging import Logger
+from logging import Logger, LoggerAdapter
+from typing import Any
 
 from vllm_mpk.engines.vllm.worker.ranks import from_leader
 from vllm_mpk.engines.vllm.worker.timed_prefill import TimedPrefill
@@ -14,7 +15,9 @@ LONG_CONTEXT, DECODING = 8192, 8  # The cost of context is timed with at most th
 
 
 class TimedPrompts(TimedPrefill):
-    def costs(self, target_ms: float, routing: PrefillRouting | None, logger: Logger) -> StepCosts:
+    def costs(
+        self, target_ms: float, routing: PrefillRouting | None, logger: Logger | LoggerAdapter[Any]
+    ) -> StepCosts:
         """All workers get the leader's times, so that they go on to time the same chunks."""
         runner = self._runner
         positions = min(LONG_CONTEXT, runner.max_model_len, self._blocks * self._block_size)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
@@ -16,18 +16,14 @@ from vllm_mpk.engines.vllm.worker.paths import PathSelector
 from vllm_mpk.engines.vllm.worker.weight_copies import WeightCopies
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.graph import Graph
-from vllm_mpk.runtime.decoder import Decoder, LayerCache, naming_faults
-from vllm_mpk.serving.step_costs import StepCosts
+from vllm_mpk.runtime.decoder import Decoder, naming_faults
+from vllm_mpk.serving.start_up import compiling
 from vllm_mpk.serving.supervisor import Supervisor
 
 if current_platform.is_cpu():
     from vllm_mpk.engines.vllm.worker.cpu import Worker
 else:
     from vllm.v1.worker.gpu_worker import Worker
-
-if TYPE_CHECKING:
-    from vllm_mpk.engines.vllm.worker.prefill import PrefillLauncher
-    from vllm_mpk.engines.vllm.worker.runner import Launcher
 
 logger = init_logger("vllm.mpk")  # vLLM prints only its own loggers.
 
@@ -52,9 +48,7 @@ class MpkWorker(Worker):
             enabled=not self._settings.start_disabled,
         )
         self._selector: PathSelector | None = None  # Steps before it exists are warm-ups.
-        self._prefill: PrefillLauncher | None = None
         self._copies = WeightCopies(logger)
-        self._step_costs: StepCosts | None = None
 
     # Start-up, in the order in which vLLM calls it.
 
@@ -77,14 +71,21 @@ class MpkWorker(Worker):
         with self._loading():
             super().load_model(*args, **kwargs)
         spare_sms = support.spare_sms(self.vllm_config)
-        self._supervisor.compile(self._trace, spare_sms)
+        supervisor = self._supervisor
+        compiling.compile_step(supervisor, self._trace, spare_sms)
         if self._decoder and (speculation := self.vllm_config.speculative_config):
             drafts = speculation.num_speculative_tokens
-            self._supervisor.compile_rounds(speculation.method, drafts, self._trace_round)
+            compiling.compile_rounds(supervisor, speculation.method, drafts, self._trace_round)
         if self._decoder and self._settings.prefill:
-            self._supervisor.compile_prefill(self._prefill_graph)
+            prefill_graph = partial(support.prefill_graph, config=self.vllm_config)
+            compiling.compile_prefill(supervisor, prefill_graph)
         if self._decoder and self.vllm_config.lora_config:
-            self._supervisor.compile_adapted(self._adapted_graph, spare_sms)
+            compiling.compile_adapted(supervisor, self._adapted_graph, spare_sms)
+        self._release_unread_copies()
+
+    def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
+        """vLLM has compiled its model by now, beside NVRTC, and may still resize its KV cache."""
+        compiling.load_kernels(self._supervisor)
         if self._decoder and self._has_peers:
             from vllm_mpk.engines.vllm.worker.ranks import connect
 
@@ -95,8 +96,6 @@ class MpkWorker(Worker):
         self._release_unread_copies()
         self._copies.log()
         self._supervisor.note_copies(self._copies.sizes)
-
-    def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
         if self._decoder and releases.is_tested() and not self.model_runner.use_pp:
             self.model_runner.warm_up_bursts()
         times = super().compile_or_warm_up_model(*args, **kwargs)
@@ -151,7 +150,7 @@ class MpkWorker(Worker):
             if fault := decoder.fault():
                 logger.error(fault)
         self._supervisor.decoder = self._supervisor.rounds = self._supervisor.prefill = None
-        self._supervisor.adapted = self._selector = self._prefill = None
+        self._supervisor.adapted = self._selector = None
         self._copies.release()
         super().shutdown()
 
@@ -231,10 +230,6 @@ class MpkWorker(Worker):
             raise UnsupportedError("vLLM's sampler is not its ordinary one")
         return self._packed(trace_round(runner.get_model(), runner.speculator, self.vllm_config))
 
-    def _prefill_graph(self) -> Graph:
-        assert self._decoder is not None
-        return support.prefill_graph(self._decoder.graph, self.vllm_config)
-
     def _adapted_graph(self, graph: Graph) -> Graph:
         from vllm_mpk.engines.vllm.worker.lora_slots import adapted_graph
 
@@ -266,108 +261,16 @@ class MpkWorker(Worker):
 
     def _finish_start_up(self) -> None:
         """The KV cache now has its final size and place."""
-        self._selector = self._prefill = None
-        launcher = self._checked_launcher() if self._decoder else None
+        supervisor, self._selector = self._supervisor, None
+        launcher = prefill = costs = None
+        if self._decoder:
+            with supervisor.declining():
+                from vllm_mpk.engines.vllm.worker.start_up import start_launchers
+        if self._decoder:
+            launcher, prefill, costs = start_launchers(self, supervisor, self._settings)
         self._release_unread_copies()
-        self._selector = PathSelector(self._supervisor, launcher, self.vllm_config, self._prefill)
-        self._selector.step_costs = self._step_costs
+        self._selector = PathSelector(supervisor, launcher, self.vllm_config, prefill)
+        self._selector.step_costs = costs
+        supervisor.log_start_up()
         if self._settings.itl_target and not launcher:
             logger.warning("%s has no effect, since stock serves.", ITL_FLAG)
-
-    def _checked_launcher(self) -> "Launcher | None":
-        """Binds, checks and times the megakernel. Each stage may decline, on all workers."""
-        supervisor, runner, decoder = self._supervisor, self.model_runner, self._decoder
-        assert decoder is not None
-        with supervisor.declining():
-            from vllm_mpk.engines.vllm.worker import memory
-            from vllm_mpk.engines.vllm.worker.checked_rounds import CheckedRounds
-            from vllm_mpk.engines.vllm.worker.checked_steps import CheckedSteps
-            from vllm_mpk.engines.vllm.worker.ranks import from_leader
-            from vllm_mpk.engines.vllm.worker.runner import Launcher
-            from vllm_mpk.engines.vllm.worker.speculation import SpeculativeLauncher
-            from vllm_mpk.engines.vllm.worker.stock_kernels import probe_layers
-            from vllm_mpk.engines.vllm.worker.timed_prompts import TimedPrompts
-            from vllm_mpk.engines.vllm.worker.timed_steps import TimedSteps
-
-            caches = memory.layer_caches(runner, decoder.graph)
-            inputs = memory.step_inputs(runner, decoder.graph)
-            states = memory.layer_states(runner, decoder.graph)
-            adjustments = runner.adjustments(decoder)
-            tables = adjustments and adjustments.tables
-            decoder.bind(caches, inputs, memory.received(runner), states, tables)
-        if rounds := supervisor.rounds:
-            with supervisor.declining_rounds():
-                with_drafters = memory.layer_caches(runner, rounds.graph)
-                rounds.bind(with_drafters, inputs, memory.history(runner), states)
-        if not self._decoder:
-            return None
-        with supervisor.declining():
-            launcher = (
-                SpeculativeLauncher(runner, decoder, supervisor.rounds)
-                if runner.speculator
-                else Launcher(runner, decoder)
-            )
-            checked, timed = CheckedSteps(self, launcher), TimedSteps(self, launcher)
-        # A pipeline stage may have no quantised layer, but it takes the same steps as the others.
-        if self._decoder and support.is_quantized(self.vllm_config):
-            supervisor.probe(partial(probe_layers, runner))
-        if self._decoder:
-            is_noisy = support.may_round_activations(self.vllm_config)
-            repeat = checked.repeat_on_stock if is_noisy else None
-            supervisor.check(
-                caches,
-                inputs,
-                checked.decode_on_stock,
-                checked.decode_on_megakernel,
-                repeat,
-                CheckedRounds(self, launcher).check,
-                checked.state,
-            )
-        if supervisor.prefill:
-            self._prefill = self._checked_prefill(launcher, caches)
-        if self._decoder and not self._settings.force:
-            shapes = timed.shapes(supervisor.max_tokens)
-            supervisor.time_paths(timed.key, shapes, timed.time_shape, from_leader)
-        if self._decoder and supervisor.adapted:
-            from vllm_mpk.engines.vllm.worker.lora_steps import start_adapted_steps
-
-            supervisor.start_adapted(partial(start_adapted_steps, self, launcher))
-        if self._decoder and (target_ms := self._settings.itl_target):
-            prompts = TimedPrompts(self, launcher, self._prefill)
-            self._step_costs = prompts.costs(target_ms, supervisor.prefill_routing, logger)
-        if hasattr(runner.speculator, "reset_state"):  # It may have learnt from made-up requests.
-            runner.speculator.reset_state()
-        if not self._decoder:
-            return None
-        launcher.reset_counts()
-        return launcher
-
-    def _checked_prefill(
-        self, launcher: "Launcher", caches: dict[str, LayerCache]
-    ) -> "PrefillLauncher | None":
-        """Binds, checks and times the kernel for steps with prompt tokens."""
-        from vllm_mpk.engines.vllm.worker import memory
-        from vllm_mpk.engines.vllm.worker.checked_prefill import CheckedPrefill
-        from vllm_mpk.engines.vllm.worker.prefill import PrefillLauncher
-        from vllm_mpk.engines.vllm.worker.ranks import from_leader
-        from vllm_mpk.engines.vllm.worker.timed_prefill import TimedPrefill
-
-        supervisor, decoder = self._supervisor, self._supervisor.prefill
-        assert decoder is not None
-        inputs = memory.step_inputs(self.model_runner, decoder.graph)
-        decoder.bind(caches, inputs)
-        prefill = PrefillLauncher(self.model_runner, decoder)
-        checked = CheckedPrefill(self, launcher, prefill)
-        is_noisy = support.may_round_activations(self.vllm_config)
-        runs = checked.decode_on_stock, checked.decode_on_megakernel
-        supervisor.check_prefill(
-            caches, inputs, *runs, checked.repeat_on_stock if is_noisy else None
-        )
-        if not (routing := supervisor.prefill_routing):
-            return None
-        if not self._settings.force:
-            timed = TimedPrefill(self, launcher, prefill)
-            lone = timed.lone_shapes(routing.max_tokens), timed.time_lone
-            crowded = timed.crowded_shapes(routing.max_tokens), timed.time_crowded
-            supervisor.time_prefill(timed.key, lone, crowded, from_leader)
-        return prefill

@@ -1,0 +1,1 @@
+"""What an engine's adapter does to its supervisor before serving: compile, check, then time."""
