@@ -45,11 +45,12 @@ struct DecodeAttention {
   }
 
   // This leaves the warp's softmax over its own slices in the scratch space.
-  static __device__ void attend_past(Worker& worker, const Item& item, float key_scale) {
+  static __device__ void attend_past(Worker& worker, const Item& item,
+                                     const typename Softmax::StoredQuery* stored, float key_scale) {
     // Load the queries of all heads as B operands.
     Scratch& scratch = worker.scratch<Scratch>();
     const u32 lane = worker.lane;
-    const typename Softmax::template Queries<kStoredQueries> queries(scratch.queries, lane);
+    const typename Softmax::template Queries<kStoredQueries> queries(stored, lane);
 
     // Main loop: every warp awaits and releases each stage, and one of them reads each slice.
     Softmax softmax;
@@ -64,6 +65,8 @@ struct DecodeAttention {
         const char* from = stage + slice * 2 * Cache::kHeadBytes;
         const u32 positions = item.end - own;
         const auto locate = [&](int t, u32 i, u32 byte) {
+          if constexpr (!Cache::kPadsSlices)
+            return from + (min(MMA_M * t + i, positions - 1) * Cache::kPitch + byte);
           return from + MMA_M * t * Cache::kPitch + (i * Cache::kPitch + byte);
         };
         const auto is_visible = [&](u32 i, int) { return positions > i && own + i >= start; };
@@ -89,7 +92,7 @@ struct DecodeAttention {
       const OwnToken own = item.row == row ? OwnToken{} : begin_row(worker, item, head, scales);
       row = item.row;
       worker.sync();  // The queries are stored, and the previous item's softmaxes have been read.
-      attend_past(worker, item, scales.key);
+      attend_past(worker, item, worker.scratch<Scratch>().queries, scales.key);
       worker.sync();  // The softmaxes are stored, and the queries have been read.
       if (tile.begin + worker.warp < tile.end)
         worker.scratch<Scratch>().softmaxes.finish(worker, item.row, head, item.split, own.score,

@@ -27,6 +27,9 @@ struct KvCache {
   static constexpr int kSlices = sizeof(Half) / kElementBytes;
   static constexpr int kStagePositions = kSlices * kPositions;
   static constexpr int kPitch = kSlices * 2 * kHeadBytes + 16;
+  // Slots past an item's end may hold NaN, so its last position stands in for them. The loader
+  // repeats it, but in a wide step of decoding, which the loader bounds, the workers do.
+  static constexpr bool kPadsSlices = !kWideSteps || kMaxQueries > 1;
   static_assert(kPositions <= 32, "a lane finds the address of each position");
   static_assert(kPositions * kPitch <= kStageBytes);
 
@@ -89,16 +92,16 @@ struct KvCache {
 
   // The key and the value come from as_stored. The row's slot refers to the step's block table. In
   // a layer's own table, the block's id differs. So does the position in it, if its size does.
-  static __device__ void append(Worker& worker, u32 row, i64 slot, const Head<Op>& key,
+  static __device__ void append(const Role& role, u32 row, i64 slot, const Head<Op>& key,
                                 const Head<Op>& value) {
-    const u32 block_size = KvCache::block_size(worker);
+    const u32 block_size = KvCache::block_size(role);
     u32 block_id = u32(slot) / block_size;  // A slot fits in 32 bits, but an offset does not.
     if constexpr (Op::block_table != kAbsent)
-      block_id = ptx::load(block_table(worker, row) + worker.shared.rows[row].past / block_size);
-    const u32 position = Op::kHasOwnBlockSize ? worker.shared.rows[row].past : u32(slot);
-    const i64 offset = offset_of(worker, block_id, position % block_size);
-    store(key, worker.operand<char>(Op::key_cache) + offset);
-    store(value, worker.operand<char>(Op::value_cache) + offset);
+      block_id = ptx::load(block_table(role, row) + role.shared.rows[row].past / block_size);
+    const u32 position = Op::kHasOwnBlockSize ? role.shared.rows[row].past : u32(slot);
+    const i64 offset = offset_of(role, block_id, position % block_size);
+    store(key, role.operand<char>(Op::key_cache) + offset);
+    store(value, role.operand<char>(Op::value_cache) + offset);
   }
 
   // The head comes from as_stored, so nothing is rounded.

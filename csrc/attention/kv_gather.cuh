@@ -39,8 +39,9 @@ class KvGather {
       const i64 offset = locate_slice(first);
       const i64 second_offset = has_second ? locate_slice(first + kPositions) : 0;
       loader.cp_async_stage([&](char* stage) {
-        copy_slice(stage, offset);
-        if (has_second) copy_slice(stage + 2 * kHeadBytes, second_offset);
+        copy_slice(stage, offset, item.end - first);
+        if (has_second)
+          copy_slice(stage + 2 * kHeadBytes, second_offset, item.end - first - kPositions);
       });
     }
   }
@@ -74,7 +75,7 @@ class KvGather {
     return Cache::offset_of(loader, own_block, position % block_size);
   }
 
-  __device__ void copy_slice(char* slice, i64 offset) const {
+  __device__ void copy_slice(char* slice, i64 offset, u32 positions_left) const {
     char* own = slice + lane / kGroupLanes * kGroupLanes * Cache::kPitch + column(0);
     const u32 to = ptx::cp_async_destination(own, lane);
     const auto offset_at = [&](int i) { return __shfl_sync(kAllLanes, offset, i, kGroupLanes); };
@@ -92,8 +93,9 @@ class KvGather {
         for (int i = 0; i < kRun; ++i) copy_position(to, run + i, start + i * position_stride);
       }
     } else {
+      const int count = Cache::kPadsSlices ? kGroupPositions : min(positions_left, kGroupPositions);
 #pragma unroll 8
-      for (int i = 0; i < kGroupPositions; ++i) copy_position(to, i, offset_at(i));
+      for (int i = 0; i < count; ++i) copy_position(to, i, offset_at(i));
     }
   }
 

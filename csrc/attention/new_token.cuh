@@ -13,27 +13,27 @@ struct NewToken {
   Head<Op> value;
 
   // This waits for them, and applies the QK norm and RoPE. Query i is that of head `head_of(i)`.
-  template <class HeadOf>
-  __device__ NewToken(Worker& worker, u32 row, HeadOf head_of) {
-    const u32 kv_head = KvCache<Op>::kv_head(worker);
+  template <class Warp, class HeadOf>
+  __device__ NewToken(Warp& warp, u32 row, HeadOf head_of) {
+    const u32 kv_head = KvCache<Op>::kv_head(warp);
     const auto load = [&](int operand, u32 head, u32 pitch = 0) {
-      return Head<Op>::load(worker.operand(operand, row) + head * (pitch ? pitch : Op::kHeadSize));
+      return Head<Op>::load(warp.operand(operand, row) + head * (pitch ? pitch : Op::kHeadSize));
     };
     Head<Op> query_norm{};
     Head<Op> key_norm{};
     Head<Op> cos_sin{};
     if constexpr (Op::query_norm != kAbsent) {
-      query_norm = Head<Op>::load(worker.operand(Op::query_norm));
-      key_norm = Head<Op>::load(worker.operand(Op::key_norm));
+      query_norm = Head<Op>::load(warp.operand(Op::query_norm));
+      key_norm = Head<Op>::load(warp.operand(Op::key_norm));
     }
 
-    worker.poll([&] {
+    warp.poll([&] {
 #pragma unroll
       for (u32 i = 0; i < kHeads; ++i) queries[i] = load(Op::query, head_of(i), Op::kQueryPitch);
       key = load(Op::key, kv_head);
       value = load(Op::value, kv_head);
       if constexpr (Op::rotary != kAbsent) {
-        const float* angles = worker.operand<float>(Op::rotary, row);
+        const float* angles = warp.template operand<float>(Op::rotary, row);
         cos_sin = Head<Op>::template load<Op::kRotaryWidth>(angles);
       }
       Written written;
@@ -64,7 +64,7 @@ struct NewToken {
 
     // Scale the queries by their position (see ops/position_scale.py).
     if constexpr (Op::kPositionBeta != 0) {
-      const u32 periods = u32(worker.shared.rows[row].position) / Op::kPositionPeriod;
+      const u32 periods = u32(warp.shared.rows[row].position) / Op::kPositionPeriod;
       const float scale = fmaf(Op::kPositionBeta / kLog2E, __log2f(1.f + periods), 1);
 #pragma unroll
       for (Head<Op>& query : queries) query = query.scaled_and_rounded(scale);

@@ -11,6 +11,7 @@
 
 #include "attention/append.cuh"
 #include "attention/decode.cuh"
+#include "attention/fed.cuh"
 #include "attention/kv_gather.cuh"
 #include "runtime/body.cuh"
 
@@ -94,10 +95,21 @@ struct Attention : Body {
     });
   }
 
-  // The workers run the rest.
+  // The workers run the rest, in a wide step with the feeder's help.
+
+  static constexpr bool kIsFed = kWideSteps && kMaxQueries == 1 && Op::kHeadSize <= kLargestFedHead;
+
+  static __device__ void feed(Feeder& feeder) {
+    if constexpr (kIsFed)
+      FedAttention<Op>::feed(feeder);
+    else
+      feeder.start_task_with_items();
+  }
 
   static __device__ void run(Worker& worker) {
-    if constexpr (kMaxQueries == 1)
+    if constexpr (kIsFed)
+      FedAttention<Op>::run(worker);
+    else if constexpr (kMaxQueries == 1)
       DecodeAttention<Op>::run(worker);
     else
       AppendAttention<Op>::run(worker);

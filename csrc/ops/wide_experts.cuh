@@ -91,6 +91,8 @@ struct WideExperts : Body {
       atomicAdd(dispatcher.launch.claims + 1, 1);
   }
 
+  static __device__ void feed(Feeder& feeder) { feeder.start_task_with_items(); }
+
   // The loader streams the items.
 
   static __device__ void gather(const Loader& loader, const Item& item, u32 k, char* slot) {
@@ -204,12 +206,12 @@ struct WideExperts : Body {
       const u64 input = ptx::describe_box(worker.shared.scratch + step % kSlots * kSlotBytes);
       worker.await_stage();
       ptx::fence_async_proxy();  // The gather wrote through the generic proxy.
-      Format::template multiply<kItemChoices>(worker, input, sums[0]);
-      worker.ring.advance();
-      if (is_gated) {
-        Format::template multiply<kItemChoices>(worker, input, sums[1]);
-        worker.ring.advance();
-      }
+      auto weights = Format::take(worker);
+      decltype(weights) up;
+      Format::template multiply<kItemChoices>(worker, weights, input, sums[0], [&] {
+        if (is_gated) up = Format::take(worker);
+      });
+      if (is_gated) Format::template multiply<kItemChoices>(worker, up, input, sums[1], [] {});
     }
 
 #pragma unroll

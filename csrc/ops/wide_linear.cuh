@@ -87,40 +87,62 @@ struct WideLinear : WideGemm<Op> {
                   ptx::widen(coefficients.biases[matrix][j]));
   }
 
-  // A buffer's rows are padded, so a lane may store past the last output.
-  static __device__ void write_rows(const Worker& worker, Transposed& from, u32 first_row,
-                                    bool is_deep, const Coefficients& coefficients) {
-    const u32 column = worker.tile().begin + kLaneOutputs * worker.lane;
-#pragma unroll
-    for (u32 i = 0; i < kInputBoxRows / kWorkerWarps; ++i) {
-      const u32 row = worker.warp + kWorkerWarps * i;
-      float y[kLaneOutputs];
-      read_products(worker, from, 0, row, is_deep, coefficients, y);
-      if (Gemm::is_gated(worker)) {
-        float up[kLaneOutputs];
-        read_products(worker, from, 1, row, is_deep, coefficients, up);
-#pragma unroll
-        for (u32 j = 0; j < kLaneOutputs; ++j) y[j] = silu_or_gelu<Op>(worker, y[j]) * up[j];
-      }
-#pragma unroll
-      for (float& value : y) value = scale_and_cap<Op>(worker, value);
+  // This is where a lane stores its outputs. A buffer's rows are padded, so that may be past the
+  // last.
+  struct Destination {
+    char* first;
+    u32 pitch;
+    u32 rows;  // The lane stores none from this row on.
 
-      if (first_row + row >= worker.rows() || column >= worker.tile().end) continue;
-      if (Op::splits(worker.body())) {
-        float* to = worker.operand<float>(Op::output, first_row + row) + column;
-        uint4 bits;
-        memcpy(&bits, y, sizeof(bits));
-        ptx::store(reinterpret_cast<uint4*>(to), bits);
-      } else {
-        Half* to = worker.operand(Op::output, first_row + row) + column;
-        worker.write(reinterpret_cast<u64*>(to), narrow_four(y));
+    __device__ explicit Destination(const Worker& worker) {
+      const u32 size = Op::splits(worker.body()) ? sizeof(float) : sizeof(Half);
+      const u32 column = worker.tile().begin + kLaneOutputs * worker.lane;
+      first = worker.operand<char>(Op::output) + column * size;
+      pitch = worker.stride(Op::output, 0) * size;
+      rows = column < worker.tile().end ? worker.rows() : 0;
+    }
+  };
+
+  // Each step takes all of the warp's rows, so that their latencies overlap.
+  static __device__ void write_rows(const Worker& worker, Transposed& from, u32 first_row,
+                                    bool is_deep, const Coefficients& coefficients,
+                                    const Destination& to) {
+    constexpr u32 kRows = kInputBoxRows / kWorkerWarps;
+    const auto own_row = [&](u32 i) { return worker.warp + kWorkerWarps * i; };
+    const bool is_split = Op::splits(worker.body());
+    float y[kRows][kLaneOutputs];
+#pragma unroll
+    for (u32 i = 0; i < kRows; ++i)
+      read_products(worker, from, 0, own_row(i), is_deep, coefficients, y[i]);
+    if (Gemm::is_gated(worker)) {
+#pragma unroll
+      for (u32 i = 0; i < kRows; ++i) {
+        float up[kLaneOutputs];
+        read_products(worker, from, 1, own_row(i), is_deep, coefficients, up);
+#pragma unroll
+        for (u32 j = 0; j < kLaneOutputs; ++j) y[i][j] = silu_or_gelu<Op>(worker, y[i][j]) * up[j];
       }
+    }
+    for (auto& row : y) {
+      for (float& value : row) value = scale_and_cap<Op>(worker, value);
+    }
+
+#pragma unroll
+    for (u32 i = 0; i < kRows; ++i) {
+      const u32 row = first_row + own_row(i);
+      char* output = to.first + u64{row} * to.pitch;
+      uint4 bits;
+      memcpy(&bits, y[i], sizeof(bits));
+      const u64 narrowed = narrow_four(y[i]);
+      if (row < to.rows && is_split) ptx::store(reinterpret_cast<uint4*>(output), bits);
+      if (row < to.rows && !is_split) worker.write(reinterpret_cast<u64*>(output), narrowed);
     }
   }
 
   static __device__ void run(Worker& worker) {
     const WideTile<Op> tile(worker);
     const Coefficients coefficients = fetch_coefficients(worker, tile);
+    const Destination destination(worker);
     Sums sums = {};
     worker.await_inputs();
     Gemm::multiply(worker, tile, sums);
@@ -132,7 +154,7 @@ struct WideLinear : WideGemm<Op> {
       store_next_rows(worker, transposed, 0, sums[0]);
       if (Gemm::is_gated(worker)) store_next_rows(worker, transposed, 1, sums[1]);
       worker.sync();  // These sums are stored, and the previous ones have been read.
-      write_rows(worker, transposed, first_row, tile.is_deep(), coefficients);
+      write_rows(worker, transposed, first_row, tile.is_deep(), coefficients, destination);
       __syncwarp();
     }
   }

@@ -1,6 +1,6 @@
 // The scheduler warp would idle while a task runs, and is the first to know that its inputs are
-// written. In a wide kernel it therefore runs a body's feed(), which streams activations into the
-// scratch space by TMA. The input queue holds only the barriers, and the body decides the places.
+// written. In a wide kernel it therefore runs a body's feed(), which brings activations into the
+// scratch space. The input queue holds only the barriers, and the body decides the places.
 #pragma once
 
 #include "ptx/copy.cuh"
@@ -39,6 +39,18 @@ struct Feeder : Role {
     }
     __syncwarp();
     input_queue.advance();
+  }
+
+  // The warp has written the next entry's inputs itself.
+  __device__ void hand_over() {
+    arrive_as_warp(shared.inputs[input_queue.index()].full);
+    input_queue.advance();
+  }
+
+  // The feeder must leave every item, so a body that has items and feeds nothing calls this.
+  __device__ void start_task_with_items() {
+    start_task();
+    for_each_item([](const Item&) {});
   }
 };
 

@@ -35,7 +35,7 @@ struct Loader : Role {
   // Three stages in flight keep memory busy. A fourth only queues up ahead of the workers' reads,
   // which costs an H200 up to 8%. A wide GEMM's stages are often a quarter empty, and a stage by
   // cp.async takes longer to issue.
-  static constexpr int kMostInFlight = kWideSteps || !ptx::kHasTma ? 4 : 3;
+  static constexpr int kMostInFlight = kWideSteps ? 6 : ptx::kHasTma ? 3 : 4;
   static constexpr int kStagesInFlight = kStages < kMostInFlight ? kStages : kMostInFlight;
   // Workers that have yet to read this many stages are behind the loader.
   static constexpr int kBacklog = 4;

@@ -48,6 +48,12 @@ struct Role {
     return reinterpret_cast<T*>(current().operands[id].address) + index * stride(id, 0);
   }
 
+  template <class T>
+  __device__ T& scratch() const {
+    static_assert(sizeof(T) <= kScratchBytes);
+    return *reinterpret_cast<T*>(shared.scratch);
+  }
+
   __device__ void begin_task() {
     await_barrier<kQueueWait>(launch, current().full, task_queue.phase());
     lane = ptx::lane();

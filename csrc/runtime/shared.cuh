@@ -71,14 +71,14 @@ struct QueuedItem {
   ptx::Barrier full;
   // The loader has issued all of the item's copies, so the dispatcher may claim another for it.
   ptx::Barrier issued;
-  // The loader, the prefetcher and every worker have left the item, so the entry may be reused.
+  // Every warp that reads items has left this one, so the entry may be reused.
   ptx::Barrier empty;
 };
 
 struct QueuedInputs {
-  // The activations of a k-step have landed in the scratch space.
+  // The activations of a k-step, or of an item, are in the scratch space.
   ptx::Barrier full;
-  // Every worker has multiplied by them.
+  // Every worker has used them.
   ptx::Barrier empty;
 };
 
@@ -119,8 +119,9 @@ struct Shared {
 
   // One thread calls this before any warp uses a barrier. A warp counts as one arrival.
   __device__ void init_barriers() {
-    constexpr int kItemConsumers = kWorkerWarps + 1 + (kLookaheadStages > 0);
-    constexpr int kTaskConsumers = kItemConsumers + 1;  // The dispatcher reads tasks too.
+    constexpr int kConsumers = kWorkerWarps + 1 + (kLookaheadStages > 0);
+    constexpr int kTaskConsumers = kConsumers + 1;           // The dispatcher reads tasks too.
+    constexpr int kItemConsumers = kConsumers + kWideSteps;  // The feeder reads items too.
     for (int i = 0; i < kStages; ++i) {
       full_barriers[i].init(1);
       empty_barriers[i].init(kWorkerWarps);

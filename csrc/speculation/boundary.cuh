@@ -18,6 +18,7 @@ constexpr u32 kRoundRows = kDrafts + 1;
 // of the bodies between them, and spilled.
 struct Boundary : Body {
   static __device__ void dispatch(Dispatcher& dispatcher) { dispatcher.end_items_and_wait(); }
+  static __device__ void feed(Feeder& feeder) { feeder.start_task_with_items(); }
 
   template <class Consumer>
   static __device__ void load(Consumer& consumer) {
