@@ -75,3 +75,26 @@ def test_the_correction_ignores_a_few_stalls_and_follows_a_lasting_change():
         for _ in range(WINDOW):
             sizer.observe(load, ms)
         assert sizer.correction == ms / 10
+
+
+def test_slow_small_steps_that_meet_the_target_leave_the_chunks_alone():
+    """A prompt's last piece is timed on the megakernel, but beside decoding it may go to stock."""
+    sizer = ChunkSizer(12, COSTS)
+    usual = sizer.fitting(Load(), 0, 1000, MIN_CHUNK)
+    for _ in range(WINDOW):
+        sizer.observe(Load(usual), COSTS.ms(Load(usual)))
+        sizer.observe(Load(60), 10, held_back=False)
+    assert sizer.fitting(Load(), 0, 1000, MIN_CHUNK) == usual
+
+
+def test_chunks_that_stalls_have_pushed_below_a_jump_in_the_costs_grow_again():
+    costs = StepCosts((16, 128, 129, 512), (6.0, 6.5, 9.5, 14.0))
+    sizer = ChunkSizer(12, costs)
+    usual = sizer.fitting(Load(), 0, 1000, MIN_CHUNK)
+    for _ in range(OUTLIERS + 1):
+        sizer.observe(Load(usual), 18)
+    assert sizer.fitting(Load(), 0, 1000, MIN_CHUNK) == 128
+    for _ in range(3 * WINDOW):
+        load = Load(sizer.fitting(Load(), 0, 1000, MIN_CHUNK))
+        sizer.observe(load, max(9.5, costs.ms(load)))  # All of them run on stock.
+    assert sizer.fitting(Load(), 0, 1000, MIN_CHUNK) == usual

@@ -179,7 +179,8 @@ def test_every_family_compiles_for_ranks_and_stages(name, tmp_path, monkeypatch)
 @pytest.mark.slow
 class TestCheck:
     def test_a_supported_model_gets_its_floor(self):
-        done = run([*VLLM_MPK, "check", QWEN3_8B, "--json", "--gpu-memory-utilization", "0.9"])
+        flags = "--json --gpu-memory-utilization 0.9 --no-mpk-wide"
+        done = run([*VLLM_MPK, "check", QWEN3_8B, *flags.split()])
         report = json.loads(done.stdout)
         assert done.returncode == 0 and report["supported"] and report["gpu_assumed"] != ON_GPU
         rate = 3.23 * THIS_GPU.peak_bytes_per_second / KNOWN["h100"].peak_bytes_per_second

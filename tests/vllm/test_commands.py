@@ -37,7 +37,8 @@ def test_smollm2_gives_transformers_greedy_tokens():
         model.generate(torch.tensor([p]), do_sample=False, max_new_tokens=20)[0, len(p) :].tolist()
         for p in prompts
     ]
-    with serving([*VLLM_MPK, "serve", DEMO_MODEL, "--mpk-max-burst", "7"]) as client:
+    flags = "--mpk-max-burst 7 --no-mpk-wide --no-mpk-prefill"
+    with serving([*VLLM_MPK, "serve", DEMO_MODEL, *flags.split()]) as client:
         request = {"prompt": prompts, "temperature": 0, "max_tokens": 20, "return_token_ids": True}
         choices = client.post("/v1/completions", json=request).json()["choices"]
         counters = status(client)

@@ -4,17 +4,17 @@ import logging
 from contextlib import contextmanager
 
 import pytest
-from engines import inspect_models_in_this_process, prompts, running, save
+from engines import ON_GPU, inspect_models_in_this_process, prompts, running, save
 from lora_engines import Adapter, adapter_for, assert_matches
 from models import make_model
 
 from vllm_mpk import UnsupportedError
+from vllm_mpk.cli import check
 from vllm_mpk.engines.vllm import releases
 from vllm_mpk.ops.attention import Attention
 from vllm_mpk.ops.wide_linear import WideLinear
-from vllm_mpk.runtime import decoder, kernel_build
+from vllm_mpk.runtime import build, decoder
 from vllm_mpk.runtime.build import LocalMemoryError
-from vllm_mpk.targets.gpus import KNOWN
 
 pytestmark = [
     pytest.mark.skipif(releases.series() < releases.FIRST_WIDE, reason="this vLLM has none"),
@@ -58,12 +58,15 @@ def warnings_in(caplog):
 
 
 def failing(error, has_fault):
-    def build(programs):
+    def builder(programs):
         if any(map(has_fault, programs)):
             raise error
         return []
 
-    return build
+    return builder
+
+
+SPILLING = failing(LocalMemoryError("it spills:\nthe report"), lambda x: x.is_wide)
 
 
 def test_all_three_are_on_and_the_start_is_accounted_for(model, checkpoint, tmp_path, caplog_vllm):
@@ -100,13 +103,8 @@ def test_a_fault_that_all_kernels_share_still_stops_the_start(checkpoint, monkey
         pass
 
 
-def test_a_wide_kernel_that_spills_gives_way_in_a_server_and_in_check(
-    checkpoint, monkeypatch, caplog_vllm
-):
-    from vllm_mpk.engines.vllm.offline.dry_run import dry_run
-
-    spills = failing(LocalMemoryError("it spills:\nthe report"), lambda x: x.is_wide)
-    monkeypatch.setattr(decoder, "build_nothing", spills)
+def test_a_wide_kernel_that_spills_gives_way_to_others(checkpoint, monkeypatch, caplog_vllm):
+    monkeypatch.setattr(decoder, "build_nothing", SPILLING)
     with by_default(checkpoint) as engine:
         assert decode(engine, 20) == {"tokens": 20}
         status = engine.status()
@@ -114,10 +112,23 @@ def test_a_wide_kernel_that_spills_gives_way_in_a_server_and_in_check(
     assert [x.endswith("cannot be built: it spills.") for x in warnings_in(caplog_vllm)] == [
         True
     ] * 2
+
+
+@pytest.mark.skipif(ON_GPU, reason="it needs vLLM on its CPU platform, as the command has it")
+def test_check_and_build_meet_the_same_spill(checkpoint, monkeypatch, capfd):
+    built = []
+
+    def build_all(programs, must_store=False):
+        SPILLING(programs)
+        built.extend(x.max_rows for x in programs)
+        return []
+
     inspect_models_in_this_process()
-    arguments = [checkpoint, "--dtype", "bfloat16", "--max-num-seqs", "64"]
-    builders = spills, kernel_build.build_nothing
-    assert [dry_run(arguments, KNOWN["h100"], x).max_tokens for x in builders] == [32, 64]
+    monkeypatch.setattr(build, "build_all", build_all)
+    arguments = f"{checkpoint} --dtype bfloat16 --max-num-seqs 64 --max-model-len 64".split()
+    assert check.check(arguments, "h100", as_json=True) == 0 and not built
+    assert "it has more than 32 tokens" in capfd.readouterr().out
+    assert check.build(arguments, "h100") == 0 and built == [32, 32]
 
 
 @pytest.mark.slow

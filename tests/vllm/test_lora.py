@@ -155,7 +155,7 @@ def test_steps_with_adapters_are_routed_by_their_own_times(served, tmp_path, mon
 @takes_adapters
 @pytest.mark.slow
 @pytest.mark.cpu
-@pytest.mark.parametrize("fault", ["a slice", "the slots"])
+@pytest.mark.parametrize("fault", ["a slice", "the slots", "the engine's slots"])
 def test_a_kernel_that_misreads_adapters_leaves_those_to_stock(served, fault, monkeypatch):
     from vllm_mpk.engines.vllm.worker import lora_slots
 
@@ -166,8 +166,13 @@ def test_a_kernel_that_misreads_adapters_leaves_those_to_stock(served, fault, mo
 
     if fault == "a slice":
         monkeypatch.setattr(lora_slots, "_slots_of", with_the_first_a)
-    else:
-        monkeypatch.setattr(Decoder, "use_adapters", lambda x, y: use_adapters(x, [0] * len(y)))
+    else:  # The check's first call is for the kernels alone, and the next is the engine's.
+        right = [True] * (fault != "the slots")
+
+        def with_one_slot(decoder, slots):
+            use_adapters(decoder, slots if right and right.pop() else [0] * len(slots))
+
+        monkeypatch.setattr(Decoder, "use_adapters", with_one_slot)
     with running(served.base.merged, ON, **LORA) as engine:
         assert "the start-up check failed" in declined(engine)
         assert_matches(engine, [served.first, served.base], {"lora": 6})

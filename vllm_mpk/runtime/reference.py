@@ -46,7 +46,7 @@ class ReferenceExecutor(Executor):
             program, torch.device("cpu"), HostMemory(size) if size else None, workspace
         )
         if program.prefills:
-            self.row_limits = (program.max_rows,)
+            self.row_limits = (min(program.max_rows, _C.MAX_ROWS),)
         elif program.is_wide:
             self.row_limits = (WIDE_FROM,)
         self._link: Link | None = None

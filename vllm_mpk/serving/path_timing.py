@@ -20,7 +20,8 @@ WARM_UP_STEPS, TIMED_STEPS = 2, 5  # Each path takes these at each shape.
 BATCH_SIZES = (8, 16, 4, 24, 2, _C.MAX_ROWS)
 # These count tokens. A wide GEMM's time rises at each multiple of 32, and stock's at each of 8.
 WIDE_SIZES = (128, 64, 40, 96, 72, 104, 48, 80, 112)
-CONTEXTS = (256, 4096, 65536, 1024, 16384)  # The first two give each batch size its line.
+# The first two give each batch size its line. 1,032 is just past where wide attention splits.
+CONTEXTS = (256, 4096, 65536, 1032, 16384)
 MOST_POSITIONS = 2**18  # With so many cached tokens a step is mostly attention, and slow to time.
 # Past the longest timed context, the line through two timings holds for this many times their
 # distance, which keeps their noise small. A timing also stands for a few positions more.

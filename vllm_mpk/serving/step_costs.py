@@ -83,8 +83,16 @@ class ChunkSizer:
         self._ratios = deque([1.0] * WINDOW, maxlen=WINDOW)
         self.correction = 1.0
 
-    def observe(self, load: Load, ms: float) -> None:
-        self._ratios.append(ms / self._costs.ms(load))
+    def observe(self, load: Load, ms: float, held_back: bool = True) -> None:
+        """A small step may be bound by the host, or run on another path than the one timed.
+
+        If it met the target, its ratio must not shrink the chunks, or all steps would become small.
+        """
+        predicted, allowed = self._costs.ms(load), self._target_ms / self.correction
+        ratio = ms / predicted
+        if predicted < ms <= self._target_ms and OVERRUN * predicted < allowed:
+            ratio = max(1, ms / allowed) if held_back else min(ratio, self.correction)
+        self._ratios.append(ratio)
         self.correction = sorted(self._ratios)[-1 - OUTLIERS]
 
     def fitting(self, load: Load, start: int, wanted: int, least: int) -> int:

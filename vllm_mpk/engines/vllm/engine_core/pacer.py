@@ -72,6 +72,7 @@ class Pacer(Planner):
             self._stats = self._stats._replace(held=self._stats.held + 1)
         self._choose_next_in_line(held, fed)
         step.mpk_load = paced.load if decoding and fed else None
+        step.mpk_held_back = bool(held)
         step.mpk_pacing = self._stats
         return step
 
@@ -172,7 +173,7 @@ class Pacer(Planner):
         if self._sizer and step.mpk_load and earlier is not None:
             ms, stats = 1e3 * (self._last_output - earlier), self._stats
             if not step.scheduled_encoder_inputs:  # An encoder's time says nothing about chunks.
-                self._sizer.observe(step.mpk_load, ms)
+                self._sizer.observe(step.mpk_load, ms, step.mpk_held_back)
             missed = stats.missed + (ms > self._target_ms)
             self._stats = PacingStats(stats.mixed + 1, missed, stats.held, self._sizer.correction)
         return plan

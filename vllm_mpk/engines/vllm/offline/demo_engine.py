@@ -11,7 +11,7 @@ from vllm_mpk.engines.vllm.settings import engine_args
 
 class DemoEngine:
     def __init__(self, model: str) -> None:
-        # One short request needs neither captured graphs nor most of the GPU's memory.
+        # One short request needs no captured graphs, kernel for prompts or large KV cache.
         self._llm = vllm.LLM(
             model,
             enforce_eager=True,
@@ -19,7 +19,7 @@ class DemoEngine:
             max_model_len=-1,
             kv_cache_memory_bytes=1 << 30,
             gpu_memory_utilization=0.1,
-            **engine_args(force=True),
+            **engine_args(force=True, prefill=False),
         )
 
     def answer(self, prompt: str, max_tokens: int) -> Iterator[str]:

@@ -180,13 +180,14 @@ class Launcher:
 
     def run_fullgraph(self, descriptor: Any) -> Any:
         self.launches += 1
+        self._decoder = self.decoders[0]
         if self.adapted:
             self._choose_by_adapters(self.adapted)
         return self._burst() if self._budgets else self._forward(descriptor.num_reqs)
 
     def _choose_by_adapters(self, adapted: Decoder) -> None:
         """A step without adapters takes the very kernels of a server without LoRA."""
-        slots, self._decoder = self._runner.adapter_slots(), self.decoders[0]
+        slots = self._runner.adapter_slots()
         if any(slot is not None for slot in slots):
             adapted.use_adapters(slots)
             self._decoder = adapted

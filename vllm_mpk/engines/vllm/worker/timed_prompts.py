@@ -12,6 +12,7 @@ from vllm_mpk.serving.prefill_routing import PrefillRouting
 from vllm_mpk.serving.step_costs import MIN_CHUNK, Load, StepCosts, measure_costs
 
 LONG_CONTEXT, DECODING = 8192, 8  # The cost of context is timed with at most these.
+TILE_ENDS = (128, 256, 384, 512)  # A GEMM pads its rows to these.
 
 
 class TimedPrompts(TimedPrefill):
@@ -21,14 +22,16 @@ class TimedPrompts(TimedPrefill):
         """All workers get the leader's times, so that they go on to time the same chunks."""
         runner = self._runner
         positions = min(LONG_CONTEXT, runner.max_model_len, self._blocks * self._block_size)
+        # The time jumps past a tile of stock's, its largest CUDA graph and the megakernel's steps.
+        graphed = runner.compilation_config.max_cudagraph_capture_size
+        edges = *TILE_ENDS, graphed, routing and routing.max_tokens
         costs = measure_costs(
             target_ms,
             runner.max_num_tokens - runner.vllm_config.num_lookahead_tokens,
             max(1, positions - 2 * self._queries),  # The drafts need positions too.
             lambda start, tokens: from_leader(self._routed_chunk_ms(routing, start, tokens)),
             from_leader(self._position_ms()),
-            # The time jumps where the megakernel's steps end.
-            (routing.max_tokens, routing.max_tokens + 1) if routing else (),
+            tuple(size + past for size in edges if size for past in (0, 1)),
         )
         least_ms = costs.ms(Load(self._queries + MIN_CHUNK))
         if least_ms > target_ms:
