@@ -8,77 +8,69 @@ import copy
 import shlex
 import sys
 import tempfile
-import time
 import traceback
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from harness.adapters import Adapters
 from harness.cases import SAMPLINGS, parser
-from harness.comparison import ARMS, MEGAKERNEL, Comparison
-from harness.remote import Remote
+from harness.comparison import Comparison
+from harness.memory import waves
+from harness.remote import MEGAKERNEL, STOCK, Remote
+from harness.shapes import Shapes
 from harness.speculation import Speculation
+from harness.starting import finish_starting, held_in, own_cache
 
 from vllm_mpk.measure.precision import Precision
 from vllm_mpk.measure.timing import bandwidth_bytes_per_ms
 
-Arms = dict[str, Remote]
 
-
-class Turn(NamedTuple):
-    """These arms of a comparison are timed together."""
-
+class Engine(NamedTuple):
     comparison: Comparison
-    arms: Arms
+    arm: str
+    remote: Remote
+    restart: Remote | None = None  # It starts when `remote` has ended, and finds its caches.
 
-    @property
-    def bytes(self) -> float:
-        return len(self.arms) * self.comparison.engine_bytes
-
-
-def waves(pairs: Sequence[Turn], free_bytes: float) -> list[list[Turn]]:
-    """Put each pair in the first wave that has room. A pair that fits none is split."""
-    result: list[list[Turn]] = []
-    for pair in pairs:
-        alone = [Turn(pair.comparison, {name: arm}) for name, arm in pair.arms.items()]
-        for turn in [pair] if pair.bytes <= free_bytes else alone:
-            fitting = (x for x in result if sum(y.bytes for y in (*x, turn)) <= free_bytes)
-            if (wave := next(fitting, None)) is None:
-                result.append(wave := [])
-            wave.append(turn)
-    return result
+    def start(self, remote: Remote) -> Remote:
+        return remote.start(self.comparison.model, self.comparison.options(self.arm))
 
 
-def run_wave(wave: list[Turn], bandwidth: float, start_seconds: float) -> Iterator[str]:
+def run_wave(wave: list[Engine], bandwidth: float, start_seconds: float) -> Iterator[str]:
     """Yield the models that failed. The others are still timed and recorded."""
-    started = time.monotonic()
-    engines = [
-        arm.start(comparison.model, comparison.options(name))
-        for comparison, arms in wave
-        for name, arm in arms.items()
-    ]
-    # An engine that is still starting would disturb a timing.
-    _, late = wait([arm.started for arm in engines], start_seconds)
-    close([arm for arm in engines if arm.started in late])
-    print(f"{len(engines)} engines took {time.monotonic() - started:.0f} s to start", flush=True)
-    for comparison, arms in wave:
-        try:
-            if any(arm.started in late for arm in arms.values()):
-                raise TimeoutError(f"an engine did not start in {start_seconds} s")
-            comparison.time(arms, bandwidth)
-        except Exception:
-            traceback.print_exc()
-            yield comparison.model
-    close(engines)
+    finish_starting(remotes := [x.start(x.remote) for x in wave], start_seconds)
+    for comparison, own in groupby(wave, lambda engine: engine.comparison):
+        arms = {engine.arm: engine.remote for engine in own}
+        yield from attempt(comparison, partial(comparison.time, arms, bandwidth))
+    close(remotes)
 
 
-def close(engines: list[Remote]) -> None:
+def run_restarts(wave: list[Engine], start_seconds: float) -> Iterator[str]:
+    """A warm start times nothing, so these may start side by side."""
+    restarts = {x.comparison: x.start(x.restart) for x in wave if x.restart}
+    if restarts:
+        finish_starting([*restarts.values()], start_seconds)
+    for comparison, remote in restarts.items():
+        yield from attempt(comparison, partial(comparison.record_start_up, remote))
+    close([*restarts.values()])
+
+
+def attempt(comparison: Comparison, work: Callable[[], None]) -> Iterator[str]:
+    try:
+        work()
+    except Exception:
+        traceback.print_exc()
+        yield comparison.model
+
+
+def close(remotes: list[Remote]) -> None:
     with ThreadPoolExecutor() as threads:
-        list(threads.map(Remote.close, engines))
+        list(threads.map(Remote.close, remotes))
 
 
 def measure_gpu() -> tuple[float, int]:
@@ -95,13 +87,17 @@ def own_arguments(options: ArgumentParser, shared: Namespace, model: str) -> Nam
 
 def main() -> None:
     options = parser(__doc__, "1x39", repeats=True)
-    options.add_argument("--samplings", nargs="+", choices=SAMPLINGS, default=list(SAMPLINGS))
+    options.add_argument("--samplings", nargs="+", choices=SAMPLINGS, default=["greedy", "chat"])
     options.add_argument("--force", action="store_true", help="as with --mpk-force")
     options.add_argument("--mpk-pack-weights", action="store_true", help="as in vllm serve")
     options.add_argument(
         "--no-mpk-penalties", dest="penalties", action="store_false", help="halves the builds"
     )
-    options.add_argument("--mpk-wide", action="store_true", help="as in vllm serve")
+    options.add_argument(
+        "--restart",
+        action="store_true",
+        help="record what the plugin adds to a start, and a restart",
+    )
     options.add_argument("--first-token", action="store_true", help="also time the first token")
     options.add_argument("--max-model-len", type=int, help="a low one lets more engines fit")
     options.add_argument(
@@ -113,22 +109,31 @@ def main() -> None:
     Precision.add_kv_flag(options)
     Speculation.add_flags(options)
     Adapters.add_flags(options)
+    Shapes.add_flags(options)
     args = options.parse_args()
     settings = [own_arguments(options, args, model) for model in args.models]
     with ExitStack() as stack:
 
-        def remote(arm: str) -> Remote:
-            # The compile is cold, and two engines of one model do not write the same cache files.
-            scratch = stack.enter_context(tempfile.TemporaryDirectory())
-            own_caches = {"MPK_CACHE_DIR": scratch, "VLLM_CACHE_ROOT": scratch}
-            return stack.enter_context(closing(Remote(own_caches if arm == MEGAKERNEL else {})))
+        def remote(environment: dict[str, str]) -> Remote:
+            return stack.enter_context(closing(Remote(environment)))
 
-        remotes = [{arm: remote(arm) for arm in ARMS} for _ in settings]
-        comparisons = [Comparison(own.models[0], own) for own in settings]
+        def remotes_of(own: Namespace) -> tuple[Remote, Remote, Remote | None]:
+            """The plugin's compile is cold. With --force it times nothing, and is not held."""
+            scratch = stack.enter_context(tempfile.TemporaryDirectory())
+            caches = {"MPK_CACHE_DIR": scratch, **own_cache(scratch)}
+            plugin = remote(caches if own.force else caches | held_in(scratch))
+            return remote({}), plugin, remote(caches) if own.restart else None
+
+        pairs = []
+        for own, (stock, plugin, restart) in [(own, remotes_of(own)) for own in settings]:
+            comparison = Comparison(own.models[0], own)
+            ours = Engine(comparison, MEGAKERNEL, plugin, restart)
+            pairs.append([Engine(comparison, STOCK, stock), ours])
         bandwidth, free_bytes = measure_gpu()
         failed: list[str] = []
-        for wave in waves([*map(Turn, comparisons, remotes)], free_bytes):
+        for wave in waves(pairs, lambda engine: engine.comparison.engine_bytes, free_bytes):
             failed += run_wave(wave, bandwidth, args.start_timeout)
+            failed += run_restarts(wave, args.start_timeout)
     if failed:
         sys.exit(f"These failed, as shown above: {', '.join(failed)}")
 

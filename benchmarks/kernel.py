@@ -4,6 +4,7 @@ import gc
 import os
 import tempfile
 import time
+from argparse import Namespace
 from dataclasses import replace
 from functools import partial
 
@@ -33,21 +34,22 @@ def time_case(decoder: Decoder, case: Case, bandwidth: float) -> Row:
     return {"case": str(case), "megakernel_ms": median_ms(step), "floor_ms": step_bytes / bandwidth}
 
 
-def measure(
-    name: str, precision: Precision, drafts: int, cases: list[Case], bandwidth: float
-) -> None:
+def measure(name: str, args: Namespace, bandwidth: float) -> None:
+    precision, drafts, cases = Precision.of(args), args.drafts, args.cases
     graph = replace(random_graph(name, "cuda", precision), max_queries=drafts + 1)
     rows_a_step = max(case.rows for case in cases) * (drafts + 1)
     graph = replace(graph, takes_wide_steps=rows_a_step >= WIDE_FROM)
     allocated, started = torch.cuda.memory_allocated(), time.monotonic()
-    with tempfile.TemporaryDirectory() as os.environ["MPK_CACHE_DIR"]:
+    with tempfile.TemporaryDirectory() as empty:
+        if not args.cached:
+            os.environ["MPK_CACHE_DIR"] = empty
         decoder = Decoder(graph)
     program = decoder.executors[0].program
     details: Row = {
         "target": program.target.name,
         "sms": program.count("sms"),
         "bandwidth_tb_s": bandwidth / 1e9,
-        "compile_seconds": time.monotonic() - started,
+        **({} if args.cached else {"compile_seconds": time.monotonic() - started}),
         "weights_gb": decoder.graph.weight_bytes / 1e9,
         "workspace_mb": (torch.cuda.memory_allocated() - allocated) / 1e6,
     }
@@ -70,6 +72,7 @@ def main() -> None:
     options = parser(__doc__, "1x295 8x295 16x295 32x295 1x8192 8x4096")
     Precision.add_flags(options)
     options.add_argument("--drafts", type=int, default=0, help="verify so many for each request")
+    options.add_argument("--cached", action="store_true", help="use the cache of kernels")
     args = options.parse_args()
     if max(case.rows for case in args.cases) * (args.drafts + 1) > _C.MAX_WIDE_ROWS:
         options.error(f"a step holds {_C.MAX_WIDE_ROWS} tokens; choose --cases with fewer requests")
@@ -77,7 +80,7 @@ def main() -> None:
     for name in args.models:
         gc.collect()  # The last model's weights and this one's may not fit together.
         torch.cuda.empty_cache()
-        measure(name, Precision.of(args), args.drafts, args.cases, bandwidth)
+        measure(name, args, bandwidth)
 
 
 if __name__ == "__main__":

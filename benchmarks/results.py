@@ -104,6 +104,12 @@ def counters_of(status: dict[str, Any]) -> dict[str, int]:
     return {name: status[name] for name in ("tokens", "launches")}
 
 
+def share_of_tokens(before: dict[str, Any], after: dict[str, Any]) -> float:
+    """Give the megakernel's share of the tokens that were decoded between two statuses."""
+    ours = after["tokens"] - before["tokens"]
+    return ours / (ours + sum(after["fallbacks"].values()) - sum(before["fallbacks"].values()))
+
+
 def destination() -> Path:
     return Path(os.getenv("MPK_RESULTS") or COMMITTED)
 

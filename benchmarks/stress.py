@@ -2,13 +2,15 @@
 that wrap around. Every result must have the bits that the ordinary kernel gave, on every rank."""
 
 import argparse
+import math
 import random
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +23,16 @@ from results import record
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vllm_mpk import _C
+from vllm_mpk.compiler.program import Program
 from vllm_mpk.ir.formats import FP8_BLOCKS, FP8_ROWS, WeightFormat
 from vllm_mpk.ir.fp4 import NVFP4
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.ir.int4 import Int4, Machete
 from vllm_mpk.measure.quantizing import quantize
 from vllm_mpk.measure.workload import traced
-from vllm_mpk.runtime.build import Cubin, KernelKind, compile_to_fit, kernel_source
+from vllm_mpk.runtime.build import Cubin, KernelKind, compile_to_fit, kernel_source, row_limits
 from vllm_mpk.runtime.cuda import CudaExecutor
 from vllm_mpk.runtime.decoder import Decoder
-from vllm_mpk.runtime.executor import Executor
 from vllm_mpk.runtime.packing import PackedWeights
 
 SHAPES = Path(__file__).parent / "models/qwen3-0.6b"
@@ -48,8 +50,8 @@ VARIANTS = {  # Each option adds this to the name of its run.
 }
 ITERATIONS_TO_WRAP = 1000
 LATE_CYCLES = 400_000  # This is a few steps' time.
-REPORT_EVERY_STEPS = 50_000
-RECORD_FROM_STEPS = 100_000  # A shorter run is a smoke test, and must not replace a long one.
+REPORT_EVERY_STEPS = 5000
+RECORD_FROM_STEPS = 5000  # A shorter run is a smoke test, and is not recorded.
 # Each MPK_JITTER gets this share of the launches. Rare delays leave a few warps far behind.
 # Frequent ones shuffle every dependency, but make a step several times as long.
 JITTERS = {12: 0.95, 4: 0.05}
@@ -57,33 +59,54 @@ JITTERS = {12: 0.95, 4: 0.05}
 NARROW: dict[str, WeightFormat] = {"o_proj": NVFP4, "down_proj": Int4.of(32, has_zeros=True)}
 NARROW |= dict.fromkeys(("gate_proj", "up_proj"), Machete.of(128, has_zeros=True))
 
+Cubins = dict[KernelKind, Cubin]
 
-compile_once = cache(compile_to_fit)  # The ranks share their kernels.
 
+def delayed_cubins(programs: Sequence[Program]) -> Callable[[Program, int], Cubins]:
+    """Compiles each program's kernels for each jitter, all side by side. Ranks share theirs."""
 
-def delayed(executor: Executor, jitter: int, device: torch.device) -> CudaExecutor:
-    program, define = executor.program, f"#define MPK_JITTER {jitter}\n"
-    sources = (define + kernel_source(program, rows) for rows in executor.row_limits)
+    def sources(program: Program, jitter: int) -> dict[KernelKind, str]:
+        define = f"#define MPK_JITTER {jitter}\n"
+        return {KernelKind(x): define + kernel_source(program, x) for x in row_limits(program)}
+
+    distinct = {x for each in product(programs, JITTERS) for x in sources(*each).values()}
     with ThreadPoolExecutor() as threads:
-        codes = threads.map(partial(compile_once, target=program.target), sources)
-        compiled = zip(map(KernelKind, executor.row_limits), codes, strict=True)
-    cubins = {rows: Cubin(code, False) for rows, (code, _) in compiled}
-    result, iterations = CudaExecutor(program, cubins, device), 2**32 - ITERATIONS_TO_WRAP
+        built = {x: threads.submit(compile_to_fit, x, programs[0].target) for x in distinct}
+    return lambda *each: {
+        kind: Cubin(built[source].result()[0], False) for kind, source in sources(*each).items()
+    }
+
+
+def about_to_wrap(executor: CudaExecutor) -> CudaExecutor:
+    """Sets a new executor's counters as if it had run almost 2^32 iterations."""
+    program, iterations = executor.program, 2**32 - ITERATIONS_TO_WRAP
     counts = np.bincount(program.sections.signals)[: program.count("counted_events")]
     counters = np.repeat(counts * iterations % 2**32, _C.COUNTER_STRIDE)
     for name, values in (
         ("counters", counters),
         ("epochs", np.full(program.count("sms"), iterations)),
     ):
-        result.memory[name].copy_(torch.from_numpy(values.astype(np.uint32).view(np.uint8)))
-    if result.shared:
-        result.arrivals.view(torch.int32).fill_(-ITERATIONS_TO_WRAP)
-    return result
+        executor.memory[name].copy_(torch.from_numpy(values.astype(np.uint32).view(np.uint8)))
+    if executor.shared:
+        executor.arrivals.view(torch.int32).fill_(-ITERATIONS_TO_WRAP)
+    return executor
+
+
+def delay(decoders: Sequence[Decoder]) -> None:
+    """Replaces each decoder's executors by those of the first jitter, and then the second's."""
+    cubins = delayed_cubins([x.program for decoder in decoders for x in decoder.executors])
+    for decoder in decoders:
+        programs, device = [x.program for x in decoder.executors], decoder.graph.device
+        decoder.executors = [
+            about_to_wrap(CudaExecutor(program, cubins(program, jitter), device))
+            for jitter, program in product(JITTERS, programs)
+        ]
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10**6)
+    parser.add_argument("--seconds", type=float, default=math.inf, help="stop early after these")
     parser.add_argument("--no-delays", action="store_true", help="for compute-sanitizer")
     parser.add_argument("--ranks", type=int, default=1, help="side by side, each late at times")
     parser.add_argument("--wide", action="store_true", help="the programs for up to 128 rows")
@@ -169,16 +192,14 @@ def main(arguments: Sequence[str] | None = None, device: str = "cuda") -> None:
     largest = (Launch(x, launches.requests, n) for x in range(forms) for n in launches.bursts)
     expected = {launch: run_all(launch)[0] for launch in largest}
     if not args.no_delays:
-        for decoder in ranks.decoders:
-            usual = decoder.executors
-            decoder.executors = [delayed(x, each, model.device) for each in JITTERS for x in usual]
+        delay(ranks.decoders)
         ranks.connect()
         bind()
 
     steps, started = 0, time.monotonic()
     wrong = torch.zeros((), dtype=torch.int64, device=model.device)
     shares = [1.0] if args.no_delays else [*JITTERS.values()]
-    while steps < args.steps:
+    while steps < args.steps and time.monotonic() - started < args.seconds:
         whole = draw.choice([*expected])
         launch = whole._replace(requests=draw.randint(1, whole.requests))
         (jitter,) = draw.choices(range(len(shares)), shares)
@@ -190,7 +211,8 @@ def main(arguments: Sequence[str] | None = None, device: str = "cuda") -> None:
     if wrong:
         sys.exit(f"{int(wrong):,} launches gave other results.")
     seconds, tasks = time.monotonic() - started, ranks.decoders[0].tasks_run()
-    print(f"At least {args.steps:,} steps, all bit-identical, in {seconds:.0f} s. Tasks: {tasks}")
+    done = min(steps, args.steps)
+    print(f"At least {done:,} steps, all bit-identical, in {seconds:.0f} s. Tasks: {tasks}")
     if steps >= RECORD_FROM_STEPS and not args.no_delays:
         row = {"ranks": args.ranks, "steps": steps, "wrong_launches": int(wrong)}
         counters = {f"{kind} tasks": count for kind, count in tasks.items() if count}

@@ -30,7 +30,7 @@ class Timing(NamedTuple):
 
 
 def time_engine(model: str, has_plugin: bool, cases: list[Case], tokens: int) -> dict[Case, Timing]:
-    timings, options = {}, HEADROOM | (vllm_mpk.engine_args(prefill=False) if has_plugin else {})
+    timings, options = {}, HEADROOM | (vllm_mpk.engine_args() if has_plugin else {})
     with closing(Remote({}).start(model, options)) as arm:
 
         def counters() -> Counter[str]:

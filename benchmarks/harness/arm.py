@@ -42,7 +42,8 @@ class Arm:
             arguments, usage_context=UsageContext.OPENAI_API_SERVER
         )
         self._run = asyncio.Runner().run
-        self._requests = itertools.count()
+        self._requests, self._turns = itertools.count(), itertools.count(1)
+        self._cached = 0  # The last turn had a prefix of this length.
         gc.freeze()  # The API server does this too, since a full collection stalls the outputs.
 
     def holds(self, case: Case) -> bool:
@@ -60,19 +61,32 @@ class Arm:
         """
 
         async def batch(count: int) -> list[list[float]]:
-            rows = enumerate(case.contexts)
-            return await asyncio.gather(*(self._request(*row, count, sampling) for row in rows))
+            requests = (self._request(*row, count, sampling) for row in enumerate(prompts))
+            return await asyncio.gather(*requests)
 
+        prompts = [self._prompt(*row) for row in enumerate(case.contexts)]
         self._run(batch(1))
         first, *later = max(self._run(batch(1 + tokens)))
         return (later[-1] - first) / sum(arrival > first for arrival in later) * 1e3
+
+    def turn_ms(self, cached: int, new: int) -> float:
+        """Time the first token of a lone request that has new tokens after a cached prefix."""
+        prefix = self._prompt(0, cached)
+        if cached != self._cached:
+            self._run(self._request(0, prefix, 1, "greedy"))
+            self._cached = cached
+        prompt = prefix + self._prompt(cached + next(self._turns), new)  # No earlier turn has it.
+        started = time.perf_counter()
+        (first,) = self._run(self._request(0, prompt, 1, "greedy"))
+        return (first - started) * 1e3
 
     def median_first_token_ms(self) -> float:
         """Requests arrive at seeded times, while earlier ones are still decoding."""
 
         async def wait(name: int) -> float:
             started = time.perf_counter()
-            first, *_ = await self._request(name, ARRIVAL_PROMPT, ARRIVAL_TOKENS, "greedy")
+            prompt = self._prompt(name, ARRIVAL_PROMPT)
+            first, *_ = await self._request(name, prompt, ARRIVAL_TOKENS, "greedy")
             return first - started
 
         async def stream() -> list[float]:
@@ -99,16 +113,20 @@ class Arm:
     def close(self) -> None:
         self._engine.shutdown()
 
-    async def _request(self, start: int, context: int, tokens: int, sampling: str) -> list[float]:
-        """Return when each token came. Prompts with different starts share no KV."""
-        if start + context > len(self._text):
+    def _prompt(self, start: int, length: int) -> list[int]:
+        """Prompts with different starts share no KV."""
+        if start + length > len(self._text):
             raise ValueError(f"the text has {len(self._text)} tokens, too few for this prompt")
-        prompt = {"prompt_token_ids": list(self._text[start : start + context])}
+        return list(self._text[start : start + length])
+
+    async def _request(self, row: int, ids: list[int], tokens: int, sampling: str) -> list[float]:
+        """Return when each token came. The rows take the adapters in turn."""
+        prompt = {"prompt_token_ids": ids}
         delta = vllm.sampling_params.RequestOutputKind.DELTA
         settings = vllm.SamplingParams(
             max_tokens=tokens, ignore_eos=True, output_kind=delta, **SAMPLINGS[sampling]
         )
-        adapter = self._adapters[start % len(self._adapters)] if self._adapters else None
+        adapter = self._adapters[row % len(self._adapters)] if self._adapters else None
         name, arrivals = str(next(self._requests)), []
         async for output in self._engine.generate(prompt, settings, name, lora_request=adapter):
             arrivals += [time.perf_counter()] * len(output.outputs[0].token_ids)

@@ -13,11 +13,12 @@ SPARE_POSITIONS = 64  # A request's last block is partly empty.
 SAMPLINGS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
     "chat": {"temperature": 0.7, "top_p": 0.8, "top_k": 20},
+    "penalty": {"temperature": 0, "repetition_penalty": 1.05},  # Qwen2.5 sets this penalty.
 }
 
 
-def positions_needed(case: Case) -> int:
-    return sum(case.contexts) + case.rows * (OUTPUT_TOKENS + SPARE_POSITIONS)
+def positions_needed(case: Case, tokens: int = OUTPUT_TOKENS) -> int:
+    return sum(case.contexts) + case.rows * (tokens + SPARE_POSITIONS)
 
 
 def halfway(case: Case) -> Case:

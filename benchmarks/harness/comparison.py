@@ -2,16 +2,19 @@
 
 from argparse import Namespace
 from collections import defaultdict
+from itertools import starmap
 from typing import Any
 
-from results import Row, counters_of, record
+from results import Row, counters_of, record, share_of_tokens
 from transformers import AutoConfig
 
 import vllm_mpk
 from harness.adapters import Adapters
-from harness.cases import mean_kv_bytes, positions_needed, variant_of
+from harness.cases import OUTPUT_TOKENS, mean_kv_bytes, positions_needed, variant_of
 from harness.fp8_attention import fp8_attention_options
-from harness.remote import Remote, median_ms_per_token
+from harness.memory import LEAN_OVERHEAD_BYTES, OVERHEAD_BYTES, SPARE_KV_POSITIONS, weight_bytes
+from harness.remote import ARMS, MEGAKERNEL, STOCK, Remote, median_ms_per_token
+from harness.shapes import Shapes
 from harness.speculation import Speculation
 from harness.stock_kernels import delta_net_options
 from harness.tables import show
@@ -23,14 +26,9 @@ from vllm_mpk.measure.workload import random_graph
 from vllm_mpk.ops.linear import Project
 from vllm_mpk.runtime.packing import PackedWeights
 
-STOCK, MEGAKERNEL = ARMS = "stock", "megakernel"
 LEAN = {"max_num_seqs": 32, "max_num_batched_tokens": 2048}
 LEAN_CONTEXT = 4096
-SPARE_KV_POSITIONS = 1024
 STATES_A_REQUEST = 4
-# An engine takes about this much beside its weights and KV cache, for its CUDA context, graphs,
-# activations and logits.
-OVERHEAD_BYTES, LEAN_OVERHEAD_BYTES = 5.5e9, 2.8e9
 
 
 class Comparison:
@@ -39,9 +37,7 @@ class Comparison:
         self.graph = random_graph(model, "meta", Precision(kv_cache_dtype=args.kv_cache_dtype))
         self.adapters = Adapters.of(model, args)
         self._copied_bytes = _four_bit_copies(self.graph)
-        self._weight_bytes = self.graph.weight_bytes_with(
-            sum(x.experts for x in self.graph.mixtures)
-        )
+        self._weight_bytes = weight_bytes(self.graph)
         if args.mpk_pack_weights:
             self.graph = (copies := PackedWeights()).pack(self.graph)
             self._copied_bytes += copies.bytes
@@ -51,14 +47,21 @@ class Comparison:
         self._stock_kernels: dict[str, str] = {}
         self._status: dict[str, Any] = {}
 
+        self._shapes = Shapes.of(args)
+
+        sized = [(case, OUTPUT_TOKENS) for case in args.cases]
+        sized += (
+            [(case, self._shapes.tokens) for case in self._shapes.cases] if self._shapes else []
+        )
+        self._most_rows = max(case.rows for case, _ in sized)
         config = AutoConfig.from_pretrained(model)
         self._has_tower = hasattr(config, "vision_config")
         context = config.get_text_config().max_position_embeddings
         if args.lean:
-            needed = (positions_needed(Case(((1, case.longest),))) for case in args.cases)
+            needed = (positions_needed(Case(((1, case.longest),)), n) for case, n in sized)
             context = min(context, max(LEAN_CONTEXT, *needed))
         self._max_model_len = args.max_model_len or context
-        positions = max(self._max_model_len, *map(positions_needed, args.cases))
+        positions = max(self._max_model_len, *starmap(positions_needed, sized))
         speculation = self.speculation
         self._drafter_bytes, kv = speculation.drafter_bytes(model) if speculation else (0, 0)
         self._kv_bytes = (positions + SPARE_KV_POSITIONS) * (self.graph.kv_bytes(1) + kv)
@@ -67,21 +70,18 @@ class Comparison:
     def _state_pool_bytes(self) -> int:
         """vLLM wants a block for each request that it could run, and a block holds some layers'
         states. A running request has a state for each draft, and more for the prefix cache."""
-        rows = max(case.rows for case in self.args.cases)
         drafts = self.speculation.drafts if self.speculation else 0
-        states = LEAN["max_num_seqs"] // 2 + rows * (drafts + STATES_A_REQUEST)
+        states = LEAN["max_num_seqs"] // 2 + self._most_rows * (drafts + STATES_A_REQUEST)
         return states * self.graph.state_bytes // 2  # A step both reads and writes a state.
 
     @property
     def engine_bytes(self) -> float:
         """Estimate the mean GPU memory of the two engines. Only one of them holds copies."""
-        graph = self.graph
         weights = self._weight_bytes + self._copied_bytes / len(ARMS)
-        embedding = graph.logits.size * graph.hidden.size * graph.dtype.itemsize
         overhead = LEAN_OVERHEAD_BYTES if self.args.lean else OVERHEAD_BYTES
         if self.adapters:
             overhead += self.adapters.count * self.adapters.bytes_each
-        return weights + embedding + self._drafter_bytes + self._kv_bytes + overhead
+        return weights + self._drafter_bytes + self._kv_bytes + overhead
 
     def options(self, arm: str) -> dict[str, Any]:
         """The KV cache just holds the cases, so that engines can share the GPU."""
@@ -99,7 +99,7 @@ class Comparison:
             options |= self.adapters.options()
         if self._has_tower:
             options["language_model_only"] = True
-        rows = max(LEAN["max_num_seqs"], *(case.rows for case in self.args.cases))
+        rows = max(LEAN["max_num_seqs"], self._most_rows)
         if self.graph.states:
             options |= {"max_num_seqs": rows, **delta_net_options()}
         if self.args.lean:
@@ -110,7 +110,6 @@ class Comparison:
         if arm == STOCK:
             return options
         chosen = {"force": self.args.force, "pack_weights": packs, "penalties": self.args.penalties}
-        chosen |= {"wide": self.args.mpk_wide, "lora": bool(self.adapters)}
         return options | vllm_mpk.engine_args(**chosen)
 
     def time(self, arms: dict[str, Remote], bandwidth: float) -> None:
@@ -135,6 +134,25 @@ class Comparison:
                 self._first_token[f"{name}_ms"] = arm("median_first_token_ms")
         if len(self._tensor_bytes) == len(ARMS):
             self._record(bandwidth)
+        if self._shapes:
+            self._shapes.time(arms, self.args.repeats, self.model, self.variant)
+
+    def record_start_up(self, plugin: Remote) -> None:
+        """Takes a second engine with the plugin, which has found the first one's caches."""
+        rows = [_start_up(self._status), _start_up(plugin("status"))]
+        print(*rows, sep="\n", flush=True)
+        counters, memory = counters_of(self._status), self._plugin_mb
+        show(record("start_up", self.model, rows, counters, self.variant, plugin_mb=memory))
+
+    @property
+    def variant(self) -> str:
+        precision = variant_of(self.graph, "packed" * self.args.mpk_pack_weights)
+        return ", ".join(str(x) for x in (precision, self.adapters, self.speculation) if x)
+
+    @property
+    def _plugin_mb(self) -> float:
+        pairs = zip(self._tensor_bytes[STOCK], self._tensor_bytes[MEGAKERNEL], strict=True)
+        return max(ours - stock for stock, ours in pairs) / 1e6
 
     def _time_case(
         self, arms: dict[str, Remote], case: Case, sampling: str, bandwidth: float
@@ -149,51 +167,53 @@ class Comparison:
             row[f"{name}_length"] = 1 + (all_accepted - accepted) / (all_rounds - rounds)
         if not plugin:
             return row
-        after, weight_bytes = plugin("status"), float(graph.weight_bytes)
+        after, step_bytes = plugin("status"), float(graph.weight_bytes)
+        row["megakernel_share"] = share_of_tokens(before, after)
         if self.speculation:
-            ours = after["tokens"] - before["tokens"]
-            on_stock = sum(after["fallbacks"].values()) - sum(before["fallbacks"].values())
-            return row | {"megakernel_share": ours / (ours + on_stock)}
+            return row
         if graph.mixtures and (tokens := after["tokens"] - before["tokens"]):
             experts = (after["experts"] - before["experts"]) / (tokens / case.rows)
             row["experts_per_layer"] = experts / len(graph.mixtures)
-            weight_bytes = graph.weight_bytes_with(experts)
+            step_bytes = graph.weight_bytes_with(experts)
         if self.adapters:
-            weight_bytes += min(case.rows, self.adapters.count) * self.adapters.bytes_each
+            step_bytes += min(case.rows, self.adapters.count) * self.adapters.bytes_each
         context_bytes = mean_kv_bytes(graph, case) + case.rows * graph.state_bytes
-        return row | {"floor_ms": (weight_bytes + context_bytes) / bandwidth}
+        return row | {"floor_ms": (step_bytes + context_bytes) / bandwidth}
 
     def _record(self, bandwidth: float) -> None:
-        status, variant = (
-            self._status,
-            variant_of(self.graph, "packed" * self.args.mpk_pack_weights),
-        )
-        pairs = zip(self._tensor_bytes[STOCK], self._tensor_bytes[MEGAKERNEL], strict=True)
+        status, variant = self._status, self.variant
         details = {
             "bandwidth_tb_s": bandwidth / 1e9,
             "usual_burst": max(status["bursts"], key=status["bursts"].get, default=None),
             "tokens_on_stock": sum(status["fallbacks"].values()),
             "startup_error": max(status["program"]["self_check"].values()),
-            "plugin_mb": max(ours - stock for stock, ours in pairs) / 1e6,
+            "routing": "forced" if self.args.force else "routed",
+            "plugin_mb": self._plugin_mb,
             **{f"{kind}_backend": names for kind, names in self._stock_kernels.items()},
         }
         counters = counters_of(status)
         if dynamic_tasks := status["tasks"]["dynamic"]:
             counters["dynamic tasks"] = dynamic_tasks
-        if self.args.mpk_wide:
-            variant = ", ".join(filter(None, [variant, "wide steps"]))
         if self.adapters:
-            variant = ", ".join(filter(None, [variant, str(self.adapters)]))
             counters["launches with an adapter"] = status.get("lora_launches", 0)
         benchmark = "experts" if self.graph.mixtures else "engine"
         if self.speculation:
             benchmark = "speculation"
-            variant = ", ".join(filter(None, [variant, str(self.speculation)]))
             details["acceptance"] = self.speculation.acceptance
             counters["launches that drafted"] = sum(status["bursts"].values())
         show(record(benchmark, self.model, [*self._rows.values()], counters, variant, **details))
         if self._first_token:
             show(record("first_token", self.model, [self._first_token], counters, variant))
+
+
+def _start_up(status: dict[str, Any]) -> Row:
+    """The plugin times the phases that it adds to a start."""
+    phases, is_cold = status["start_up"], status["program"]["kernels"]["compiled"] > 0
+    return {
+        "cache": "cold" if is_cold else "warm",
+        "seconds": sum(phases.values()),
+        "phases": phases,
+    }
 
 
 def _four_bit_copies(graph: Graph) -> int:

@@ -14,6 +14,7 @@ import psutil
 from harness.cases import OUTPUT_TOKENS, WARM_UP_TOKENS
 from vllm_mpk.measure.case import Case
 
+STOCK, MEGAKERNEL = ARMS = "stock", "megakernel"
 CLOSING_SECONDS = 15
 
 _arm: Any = None  # Only the child process sets it.
@@ -55,7 +56,7 @@ class Remote:
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self._pid = self._process.submit(_set_environment, environment)
         self._process.submit(_import_vllm)
-        self._is_closed = False
+        self.environment, self._is_closed = environment, False
 
     def start(self, model: str, options: dict[str, Any]) -> Self:
         """The engine starts in the background, and the first call waits for it."""
@@ -63,6 +64,8 @@ class Remote:
         return self
 
     def __call__(self, method: str, *args: Any) -> Any:
+        if self._is_closed:
+            raise RuntimeError("the engine was closed")
         self.started.result()
         return self._process.submit(_plainly, _call, method, *args).result()
 
@@ -81,13 +84,15 @@ class Remote:
         self._process.shutdown()
 
 
+def alternating(arms: Sequence[Remote], repeats: int, method: str, *args: Any) -> list[float]:
+    """Returns each arm's median. They alternate, so that a card that drifts favours none."""
+    times = [[arm(method, *args) for arm in arms] for _ in range(repeats)]
+    return [statistics.median(own) for own in zip(*times, strict=True)]
+
+
 def median_ms_per_token(
     arms: Sequence[Remote], case: Case, sampling: str, repeats: int
 ) -> list[float]:
-    """After a warm-up the arms alternate, so that a card that drifts favours none of them."""
     for arm in arms:
         arm("ms_per_token", case, sampling, WARM_UP_TOKENS)
-    times = [
-        [arm("ms_per_token", case, sampling, OUTPUT_TOKENS) for arm in arms] for _ in range(repeats)
-    ]
-    return [statistics.median(own) for own in zip(*times, strict=True)]
+    return alternating(arms, repeats, "ms_per_token", case, sampling, OUTPUT_TOKENS)

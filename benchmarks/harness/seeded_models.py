@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 VOCABULARY = 4096
 _SIZES = {
@@ -43,6 +44,14 @@ def write(name: str, folder: Path) -> str:
         weight.copy_(values)
     model.save_pretrained(folder)
     return str(folder)
+
+
+def write_tokenizer(folder: Path) -> None:
+    """Each token is a word. A server needs a tokenizer for stop strings and logprobs."""
+    words = {f"w{x}": x for x in range(VOCABULARY)}
+    tokenizer = Tokenizer(models.WordLevel(words, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
 
 
 def prompts(count: int) -> list[list[int]]:

@@ -22,6 +22,7 @@ class Layout(NamedTuple):
     columns: Columns
     packages: tuple[str, ...] = ()  # The caption gives their versions, and torch's.
     details: Columns | None = None  # They make a second table, with one line for each run.
+    order: tuple[str, ...] = ()  # The rows of all runs are sorted by these fields.
 
 
 _MODEL: Columns = {"Model": "{model}"}
@@ -97,6 +98,7 @@ LAYOUTS = {
             "Requests cut off": "{unfinished} of {requests}",
         },
         _VLLM,
+        order=("card", "model", "rate"),
     ),
     "sweep": Layout(
         {
@@ -125,8 +127,8 @@ LAYOUTS = {
         {
             **_MODEL,
             "Cache": "{cache}",
-            "Kernels compiled": "{compiled}",
             "Seconds that the plugin adds": "{seconds:.1f}",
+            "By phase": lambda x: ", ".join(f"{name} {s:.1f}" for name, s in x["phases"].items()),
             "Plugin's GPU memory, MB": "{plugin_mb:.0f}",
         },
         _VLLM,
@@ -252,7 +254,8 @@ def section(runs: Sequence[Run]) -> str:
     if not runs:
         return NO_RUN
     layout = LAYOUTS[runs[0].benchmark]
-    figures = table({**_card_column(runs), **layout.columns}, rows_of(runs))
+    rows = sorted(rows_of(runs), key=lambda row: [row[field] for field in layout.order])
+    figures = table({**_card_column(runs), **layout.columns}, rows)
     return f"{figures}\n\n{sources(runs, layout.packages, _details(runs, layout))}"
 
 

@@ -13,6 +13,7 @@ from vllm import model_inspection
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
+from harness.starting import hold_after_warm_up
 from vllm_mpk.engines.vllm.worker.checkpoint_layouts import roles
 from vllm_mpk.engines.vllm.worker.four_bit import inputs_of_matrices
 from vllm_mpk.ir.formats import FP8, FP8_MAX, to_fp8
@@ -120,6 +121,10 @@ def _by_ending(table: dict[str, float], name: str) -> float | None:
 
 class Extension:
     model_runner: Any
+
+    def init_worker_extension(self) -> None:
+        """vLLM calls this before it loads the model."""
+        hold_after_warm_up(self)
 
     def sharpen_attention(self) -> None:
         """Even attention adds almost nothing, which would make the expert prefetch perfect.

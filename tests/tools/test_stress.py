@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from emulator import emulating
+from emulator import EmulatedExecutor, emulating
 
 pytestmark = [pytest.mark.slow, pytest.mark.cpu]
 SMALL = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 256, "head_dim": 64}
@@ -25,8 +25,15 @@ def stress(monkeypatch):
 
 
 @pytest.mark.parametrize("options", ["--mixed --wide", "--drafts 3 --experts"])
-def test_smaller_batches_repeat_the_bits_of_the_largest(stress, options, capsys):
-    stress.main([*options.split(), "--no-delays", "--steps=4"], "cpu")
+def test_smaller_batches_repeat_the_bits_of_the_largest_as_counters_wrap(
+    stress, options, monkeypatch, capsys
+):
+    # The emulator has delays of its own, and builds a program's kernels from their source.
+    monkeypatch.setattr(stress, "compile_to_fit", lambda source, target: (b"", ""))
+    monkeypatch.setattr(stress, "CudaExecutor", lambda program, *_: EmulatedExecutor(program))
+    monkeypatch.setattr(stress, "JITTERS", {4: 1.0})
+    monkeypatch.setattr(stress, "ITERATIONS_TO_WRAP", 1)
+    stress.main([*options.split(), "--steps=4"], "cpu")
     assert "all bit-identical" in capsys.readouterr().out
 
 

@@ -12,9 +12,10 @@ import torch
 from drafters import save_pair
 from engines import logits_of, prompts, running, save
 from four_bit_engines import worker_of, write_gpt_oss
-from harness import comparison, four_bit, remote
+from harness import comparison, four_bit, remote, shapes
 from harness.cases import MODELS
 from harness.checkpoints import write_fp8
+from harness.memory import waves
 from hybrids import needs_hybrids
 from models import make_model, make_other
 from servers import path_with
@@ -42,12 +43,8 @@ def folder(tmp_path_factory):
 
 
 def test_pairs_share_a_wave_while_they_fit_and_one_that_cannot_is_split():
-    pairs = [
-        engine.Turn(SimpleNamespace(engine_bytes=size), {"stock": None, "megakernel": None})
-        for size in (12, 33, 14, 60, 20)
-    ]
-    sizes = [[turn.bytes for turn in wave] for wave in engine.waves(pairs, 78)]
-    assert sizes == [[24, 28], [66], [60], [60], [40]]
+    pairs = [[size, size] for size in (12, 33, 14, 60, 20)]
+    assert waves(pairs, float, 78) == [[12, 12, 14, 14], [33, 33], [60], [60], [20, 20]]
 
 
 @pytest.fixture(scope="module", params=["dense", "mixture"])
@@ -134,9 +131,7 @@ def on_the_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr(
         comparison.Comparison,
         "options",
-        lambda self, arm: (
-            vllm_mpk.engine_args(prefill=False) | options(self, arm) | {"dtype": "bfloat16"}
-        ),
+        lambda self, arm: vllm_mpk.engine_args() | options(self, arm) | {"dtype": "bfloat16"},
     )
     monkeypatch.setattr(engine, "measure_gpu", lambda: (1e6, 20 << 30))
     monkeypatch.setattr(remote, "OUTPUT_TOKENS", 4)
@@ -151,16 +146,23 @@ def test_each_model_gets_its_own_options_and_outlives_anothers_failure(
 ):
     models = [
         f"{folder}/dense --max-model-len 100000",
-        f"{folder}/mixture --kv-cache-dtype fp8 --cases 2x9",
+        f"{folder}/mixture --kv-cache-dtype fp8 --cases 2x9 --sweep 2x40 --restart",
     ]
-    flags = "--lean --repeats 1 --samplings greedy --cases 1x5"
+    for name, value in {"CACHED_TOKENS": (128,), "NEW_TOKENS": (5, 200), "TURNS": 1}.items():
+        monkeypatch.setattr(shapes, name, value)
+    flags = "--lean --repeats 1 --samplings greedy --cases 1x5 --sweep-tokens 4"
     monkeypatch.setattr(sys, "argv", ["engine.py", *models, *flags.split()])
     with pytest.raises(SystemExit, match=r"above: \S+/dense$"):
         engine.main()
 
-    assert re.search(r"(?s)the engine failed: .*100000", capfd.readouterr().err)
+    printed, errors = capfd.readouterr()
+    assert re.search(r"(?s)the engine failed: .*100000", errors)
+    assert printed.count("s more, alone") == 1
 
-    (run,) = results.load(tmp_path / "results.json")
+    run, start_up, sweep, turns = results.load(tmp_path / "results.json")
+    assert [x["seconds"] > 0 for x in start_up.rows] == [True, True]
+    assert [(x["case"], x["megakernel_share"] > 0) for x in sweep.rows] == [("2 x 40", True)]
+    assert [(x["new"], x["megakernel_share"]) for x in turns.rows] == [(5, 1), (200, 0)]
     assert run.key[:3] == ("experts", "mixture", "FP8 KV") and run.details["moe_backend"]
     (row,) = run.rows
     experts = row["experts_per_layer"]
@@ -234,6 +236,7 @@ def test_a_seeded_qwen3_5_keeps_a_finite_state_and_has_a_random_models_tuning(
     args = SimpleNamespace(method=method, drafter=None, drafts=3, synthetic_length=method and 2.8)
     args.kv_cache_dtype, args.mpk_pack_weights, args.lean = "auto", False, True
     args.cases, args.max_model_len, args.adapters = [Case.parse("1x39")], None, None
+    args.sweep = None
     options = comparison.Comparison(path, args).options(comparison.STOCK)
     with running(path, skip_tokenizer_init=True, **options | seeded_options) as served:
         graph = served.llm.collective_rpc(lambda worker: worker._decoder.graph)[0]
