@@ -1,4 +1,4 @@
-"""The folder that holds compiled kernels, tunings and timings. It has no locks to go stale."""
+"""The folder that holds kernels, programs, tunings and timings. It has no locks to go stale."""
 
 import hashlib
 import os

@@ -73,13 +73,13 @@ class Decoder:
         tuning: Tuning | None = None,
         spare_sms: int = 0,
         workspace: torch.Tensor | None = None,
-        waits: bool = True,
+        for_server: bool = False,
     ) -> None:
         """Without a tuning, it takes the one stored for these shapes and this device.
 
         Without `sms`, it takes all of the device's but `spare_sms`. Its wide programs use another
-        decoder's `workspace`, if that is large enough. Unless it `waits`, it only takes its
-        memory, and the kernels build in the background until `load_kernels`.
+        decoder's `workspace`, if that is large enough. One `for_server` keeps its programs
+        for a restart, and its kernels build in the background until `load_kernels`.
         """
         device = graph.device
         require_dtype(graph.dtype, device.type)
@@ -88,14 +88,14 @@ class Decoder:
         sms = sms or (gpu.sms if gpu else REFERENCE_SMS) - spare_sms
         self.backend = "cuda" if gpu else "reference"
         builder = build_all if gpu else build_nothing
-        self._build = KernelBuild(graph, sms, self.tuning, target, builder)
+        self._build = KernelBuild(graph, sms, self.tuning, target, builder, for_server)
         self.wide_workspace = workspace
         self.executors = self._new_executors()
         self._max_rows = self._max_requests = 0
         self.tables: AdjustmentTables | None = None  # Only with these may a burst have adjustments.
         self._is_connected = graph.rank.count == 1
         self.token_seconds: float | None = None  # It was measured on a recent burst.
-        if waits and (failure := self.load_kernels()):
+        if not for_server and (failure := self.load_kernels()):
             logger.warning("The model takes no wide steps: %s.", failure)
 
     def load_kernels(self) -> str | None:

@@ -11,6 +11,7 @@ from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.errors import UnsupportedError, first_line
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.build import Cubin, KernelKind, LocalMemoryError
+from vllm_mpk.runtime.program_cache import Compiler, stored_or_compiled
 from vllm_mpk.targets.target import Target
 
 Cubins = list[dict[KernelKind, Cubin]]  # It has an entry for each program that was built.
@@ -25,14 +26,22 @@ class KernelBuild:
     """The programs are there at once. NVRTC runs in the background, until `wait`."""
 
     def __init__(
-        self, graph: Graph, sms: int, tuning: Tuning, target: Target, builder: Builder
+        self,
+        graph: Graph,
+        sms: int,
+        tuning: Tuning,
+        target: Target,
+        builder: Builder,
+        stores_programs: bool = False,
     ) -> None:
+        stored: Compiler = partial(stored_or_compiled, compile_programs)
+        compiler = stored if stores_programs else compile_programs
         narrow = replace(graph, takes_wide_steps=False)
-        self._compile_narrow = partial(compile_programs, narrow, sms, tuning, target)
+        self._compile_narrow = partial(compiler, narrow, sms, tuning, target)
         self._builder = builder
         self.wide_failure: str | None = None
         try:
-            self.programs = compile_programs(graph, sms, tuning, target)
+            self.programs = compiler(graph, sms, tuning, target)
         except ValueError as flaw:  # A verifier may reject only the wide form.
             if isinstance(flaw, UnsupportedError) or not graph.takes_wide_steps:
                 raise

@@ -93,7 +93,7 @@ def _started(
     with phases.timing("trace"):
         graph = trace()
     with phases.timing("compile"):
-        decoder = Decoder(graph, waits=False, **options)
+        decoder = Decoder(graph, for_server=True, **options)
     figures["compile_seconds"] = phases.total - earlier
     return decoder
 
