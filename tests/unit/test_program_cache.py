@@ -1,15 +1,21 @@
 """A restart takes its programs from disk, and never those of another graph."""
 
+import os
+import pickle
 from dataclasses import replace
 
 import pytest
 import torch
+from harness.sharding import trace_shard
 from models import make_model
 
 from vllm_mpk.compiler import compile_programs
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.frontend.transformers import trace_causal_lm
+from vllm_mpk.ir.graph import Rank
+from vllm_mpk.measure.specimens import SPECIMENS
 from vllm_mpk.runtime import program_cache
+from vllm_mpk.runtime.cache import write_sealed
 from vllm_mpk.targets import SM80, SM90
 
 
@@ -61,3 +67,36 @@ def test_a_damaged_file_or_an_unwritable_folder_costs_only_time(compiles, tmp_pa
     path.parent.rmdir()
     path.parent.touch()
     assert compiles(graph) and "A restart will compile" in caplog.text
+
+
+@pytest.mark.parametrize("specimen", SPECIMENS, ids=lambda x: x.name)
+def test_every_kind_of_program_comes_back(compiles, specimen):
+    graph = replace(specimen.graph("meta"), max_rows=32, max_context=64, takes_wide_steps=True)
+    assert compiles(graph, sms=2) and not compiles(graph, sms=2)
+
+
+def test_a_ranks_programs_come_back(compiles):
+    graph = trace_shard(make_model("qwen3", num_hidden_layers=1), Rank(1, 2))
+    assert compiles(graph) and not compiles(graph)
+
+
+class Calling:
+    def __init__(self, *call):
+        self._call = call
+
+    def __reduce__(self):
+        return self._call
+
+
+@pytest.mark.parametrize("content", ["a library's call", "our own call", "no program"])
+def test_a_file_can_run_no_code(compiles, content, tmp_path, caplog):
+    assert compiles(graph := graph_of())
+    (path,), made = tmp_path.glob("programs/*"), tmp_path / "made"
+    contents = {
+        "a library's call": Calling(os.mkdir, (str(made),)),
+        "our own call": Calling(compile_programs, ()),
+        "no program": [Tuning()],
+    }
+    write_sealed(path, pickle.dumps(contents[content]))
+    assert compiles(graph) and not made.exists() and not compiles(graph)
+    assert ("something else" if content == "no program" else "no part of a program") in caplog.text

@@ -102,10 +102,10 @@ def test_a_prompt_of_100_tokens_runs_in_the_kernel(checkpoint):
 @pytest.mark.parametrize(
     ("flags", "tokens"),
     [
-        ("--mpk-wide", 128),
-        ("--mpk-wide --quantization fp8", 64),
+        ("", 128),
+        ("--quantization fp8", 64),
         ("--no-mpk-wide", 32),
-        pytest.param("--mpk-wide --tensor-parallel-size 2", 32, marks=pytest.mark.slow),
+        pytest.param("--tensor-parallel-size 2", 32, marks=pytest.mark.slow),
     ],
 )
 def test_check_gives_the_most_tokens_of_a_step(checkpoint, flags, tokens):
@@ -115,3 +115,4 @@ def test_check_gives_the_most_tokens_of_a_step(checkpoint, flags, tokens):
     arguments = f"{checkpoint} --dtype bfloat16 --max-num-seqs 256 {flags}"
     result = dry_run(arguments.split(), KNOWN["h100"])
     assert result.fallbacks["batch_size"] == f"it has more than {tokens} tokens"
+    assert f"and more than {tokens} tokens in all" in result.fallbacks["mixed"]

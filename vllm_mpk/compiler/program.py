@@ -50,6 +50,10 @@ class Program:
         check_hazards(self.sections, accesses, self.results)
         object.__setattr__(self, "exchanges", find_exchanges(self.sections, accesses))
 
+    def __getstate__(self) -> dict[str, object]:
+        """The sections are views of the code, so a pickle leaves them out."""
+        return {name: value for name, value in vars(self).items() if name != "sections"}
+
     @cached_property
     def sections(self) -> Sections:
         return Sections.from_bytes(self.code)

@@ -71,7 +71,6 @@ class DryRun:
     fallbacks: dict[str, str] = field(default_factory=dict)  # These steps would run on stock.
     without_bursts: list[str] = field(default_factory=list)  # The engine samples these.
     speculation: dict[str, Any] | None = None  # It has the keys that the status has.
-    prefill_declined: str | None = None  # For this, every step with a prompt runs on stock.
     lora: dict[str, Any] | None = None  # It has the first keys that the status has.
     memory: Memory | None = None  # It is that of the worker with the least to spare.
     cautions: list[str] = field(default_factory=list)

@@ -6,8 +6,10 @@ import inspect
 import io
 import logging
 import pickle
+import sys
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +19,16 @@ import torch
 from vllm_mpk import _C
 from vllm_mpk.compiler.program import Program
 from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.ir.formats import WeightFormat
 from vllm_mpk.ir.graph import Graph
+from vllm_mpk.ops.body import Body
 from vllm_mpk.runtime.cache import cache_folder, read_sealed, write_sealed
 from vllm_mpk.targets.target import Target
 
 Compiler = Callable[[Graph, int, Tuning, Target], list[Program]]
 PACKAGE = Path(__file__).parents[1]
 FEWEST_NODES = 100  # A smaller graph, of some five layers, compiles in a moment.
+_FOLDERS = ("compiler", "ir", "ops", "targets")  # A program rests on these sources.
 
 logger = logging.getLogger(__name__)
 
@@ -36,13 +41,38 @@ def stored_or_compiled(
         return compiler(graph, sms, tuning, target)
     path = cache_folder() / "programs" / key
     if stored := read_sealed(path):
-        return pickle.loads(stored)
+        try:
+            return _load(stored)
+        except Exception as error:  # A pickle can fail in almost any way.
+            logger.warning("Ignoring the programs in %s: %r", path, error)
     programs = compiler(graph, sms, tuning, target)
     try:
         write_sealed(path, pickle.dumps(programs))
     except (OSError, AttributeError, pickle.PicklingError) as error:
         logger.warning("A restart will compile the programs again: %s", error)
     return programs
+
+
+def _load(stored: bytes) -> list[Program]:
+    programs = _ProgramUnpickler(io.BytesIO(stored)).load()
+    if type(programs) is not list or {*map(type, programs)} != {Program}:
+        raise TypeError("the file holds something else")
+    return programs
+
+
+class _ProgramUnpickler(pickle.Unpickler):
+    """The folder may be shared, so a file can only name records and dtypes, and runs no code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = getattr(sys.modules.get(module), "__dict__", {}).get(name)  # Nothing is imported.
+        if isinstance(found, torch.dtype):
+            return found
+        if isinstance(found, type):
+            is_ours = found.__module__.startswith(tuple(f"vllm_mpk.{x}" for x in _FOLDERS))
+            is_record = is_dataclass(found) or issubclass(found, tuple | Enum)
+            if (is_ours and is_record) or issubclass(found, Body | WeightFormat):
+                return found
+        raise pickle.UnpicklingError(f"{module}.{name} is no part of a program")
 
 
 class _GraphPickler(pickle.Pickler):
@@ -71,7 +101,7 @@ def _key(graph: Graph, *choices: Any) -> str | None:
 @functools.cache
 def _sources() -> bytes:
     digest = hashlib.sha256(f"{np.__version__}{torch.__version__}".encode())
-    folders = (PACKAGE / name for name in ("compiler", "ir", "ops", "targets"))
+    folders = (PACKAGE / name for name in _FOLDERS)
     for path in [Path(_C.__file__), *sorted(x for each in folders for x in each.rglob("*.py"))]:
         digest.update(path.read_bytes())
     return digest.digest()

@@ -63,7 +63,7 @@ def dry_run(arguments: Sequence[str], gpu: Gpu, builder: Builder = build_nothing
             "drafts": drafts,
             "verification_only": why,
         }
-    result.prefill_declined = _add_prefill(result, stages, config, compile_graph)
+    which_prompts = _add_prefill(result, stages, config, compile_graph)
     if config.lora_config:
         result.lora = _add_adapted_steps(result, stages, config, compile_graph)
     graphs = _leading_graphs(stages, has_rounds)
@@ -78,9 +78,8 @@ def dry_run(arguments: Sequence[str], gpu: Gpu, builder: Builder = build_nothing
     result.fallbacks = {reason: REASONS[reason] for reason in _reasons(config, result)}
     if "batch_size" in result.fallbacks:
         result.fallbacks["batch_size"] = f"it has more than {result.max_tokens} tokens"
-    if result.prefill_declined:
-        for reason in ("prefill", "mixed"):
-            result.fallbacks[reason] += f", however few ({result.prefill_declined})"
+    for reason in ("prefill", "mixed"):
+        result.fallbacks[reason] += which_prompts
     result.without_bursts = list(_without_bursts(config, result.speculation))
     result.memory = _tightest_fit(config, gpu, stages, packed_bytes if stages is packed else 0)
     result.cautions = list(advice.cautions(config, gpu, result.memory, result.max_tokens))
@@ -183,16 +182,17 @@ def _add_rounds(result: DryRun, ranks: list[Traced], compile_graph: Compiler) ->
 
 def _add_prefill(
     result: DryRun, stages: list[list[Traced]], config: Any, compile_graph: Compiler
-) -> str | None:
-    """Adds the programs of steps with prompt tokens, or returns why the server has none."""
+) -> str:
+    """Adds the programs of steps with prompt tokens. Returns which such steps stay on stock."""
     if not Settings.of(config).prefill:
-        return None
+        return ""
     try:
         graphs = [support.prefill_graph(x.step, config) for x in itertools.chain(*stages)]
         result.programs += [x for graph in graphs for x in compile_graph(graph)]
     except UnsupportedError as cause:
-        return str(cause)
-    return None
+        return f", however few ({cause})"
+    slower = "" if Settings.of(config).force else ", or stock was timed as faster"
+    return f", and more than {result.programs[-1].max_rows} tokens in all{slower}"
 
 
 def _add_adapted_steps(
