@@ -59,15 +59,12 @@ class Arm:
 
         The prompts are put in the prefix cache first, so that the requests start together.
         """
-
-        async def batch(count: int) -> list[list[float]]:
-            requests = (self._request(*row, count, sampling) for row in enumerate(prompts))
-            return await asyncio.gather(*requests)
-
-        prompts = [self._prompt(*row) for row in enumerate(case.contexts)]
-        self._run(batch(1))
-        first, *later = max(self._run(batch(1 + tokens)))
+        self.send_prompts(case, sampling)
+        first, *later = max(self._run(self._batch(case, sampling, 1 + tokens)))
         return (later[-1] - first) / sum(arrival > first for arrival in later) * 1e3
+
+    def send_prompts(self, case: Case, sampling: str = "greedy") -> None:
+        self._run(self._batch(case, sampling, 1))
 
     def turn_ms(self, cached: int, new: int) -> float:
         """Time the first token of a lone request that has new tokens after a cached prefix."""
@@ -118,6 +115,10 @@ class Arm:
         if start + length > len(self._text):
             raise ValueError(f"the text has {len(self._text)} tokens, too few for this prompt")
         return list(self._text[start : start + length])
+
+    async def _batch(self, case: Case, sampling: str, tokens: int) -> list[list[float]]:
+        prompts = enumerate([self._prompt(*row) for row in enumerate(case.contexts)])
+        return await asyncio.gather(*(self._request(*row, tokens, sampling) for row in prompts))
 
     async def _request(self, row: int, ids: list[int], tokens: int, sampling: str) -> list[float]:
         """Return when each token came. The rows take the adapters in turn."""

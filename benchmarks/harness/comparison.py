@@ -158,6 +158,7 @@ class Comparison:
         self, arms: dict[str, Remote], case: Case, sampling: str, bandwidth: float
     ) -> Row:
         graph, plugin = self.graph, arms.get(MEGAKERNEL)
+        prompts = _experts_for_prompts(plugin, case) if plugin and graph.mixtures else 0
         before = plugin("status") if plugin else {}
         earlier = {name: arm("acceptance") for name, arm in arms.items() if self.speculation}
         times = median_ms_per_token([*arms.values()], case, sampling, self.args.repeats)
@@ -172,7 +173,9 @@ class Comparison:
         if self.speculation:
             return row
         if graph.mixtures and (tokens := after["tokens"] - before["tokens"]):
-            experts = (after["experts"] - before["experts"]) / (tokens / case.rows)
+            # The warm-up and each repeat send the prompts twice.
+            read = after["experts"] - before["experts"] - 2 * (1 + self.args.repeats) * prompts
+            experts = read / (tokens / case.rows)
             row["experts_per_layer"] = experts / len(graph.mixtures)
             step_bytes = graph.weight_bytes_with(experts)
         if self.adapters:
@@ -204,6 +207,14 @@ class Comparison:
         show(record(benchmark, self.model, [*self._rows.values()], counters, variant, **details))
         if self._first_token:
             show(record("first_token", self.model, [self._first_token], counters, variant))
+
+
+def _experts_for_prompts(plugin: Remote, case: Case) -> int:
+    """Counts the experts that the megakernel reads for prompts that hit the prefix cache."""
+    plugin("send_prompts", case)
+    before = plugin("status")["experts"]
+    plugin("send_prompts", case)
+    return plugin("status")["experts"] - before
 
 
 def _start_up(status: dict[str, Any]) -> Row:
