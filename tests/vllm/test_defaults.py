@@ -4,6 +4,7 @@ import logging
 from contextlib import contextmanager
 
 import pytest
+from bursts import assert_greedy_for, generate
 from engines import ON_GPU, inspect_models_in_this_process, prompts, running, save
 from lora_engines import Adapter, adapter_for, assert_matches
 from models import make_model
@@ -155,3 +156,32 @@ def test_any_failure_with_prompts_or_adapters_costs_only_those(
     prompts_line, adapters_line = warnings_in(caplog_vllm)
     assert "prompt tokens" in prompts_line and "LoRA" in adapters_line
     assert all("RuntimeError (it broke)" in x for x in (prompts_line, adapters_line))
+
+
+@pytest.mark.slow
+def test_rounds_go_on_without_a_wrong_wide_kernel(checkpoint, monkeypatch):
+    multiply = WideLinear.multiply
+    monkeypatch.setattr(WideLinear, "multiply", lambda *args: multiply(*args).flip(0))
+    drafter = {"method": "ngram_gpu", "num_speculative_tokens": 3}
+    with by_default(checkpoint, speculative_config=drafter) as engine:
+        for rows, counted in ((4, "tokens"), (5, "batch_size")):
+            with engine.counting() as counts:
+                requests = generate(engine, [[7, 8] * 2] * rows, max_tokens=3, temperature=0)
+            assert counted in counts
+            assert_greedy_for(checkpoint, requests)
+        status = engine.status()
+    assert status["program"]["speculation"]["round"]["max_tokens"] == 16
+    assert status["bursts"] and not status["wide_steps"]
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_request_may_have_more_drafts_than_the_kernels_for_few_rows_hold(checkpoint):
+    options = {"max_num_seqs": 2, "max_model_len": 128}
+    drafter = {"method": "ngram_gpu", "num_speculative_tokens": 19}
+    with running(checkpoint, has_defaults=True, speculative_config=drafter, **options) as engine:
+        requests = generate(engine, [[7, 8] * 2] * 2, max_tokens=5, temperature=0)
+        status = engine.status()
+    assert_greedy_for(checkpoint, requests)
+    assert status["program"]["speculation"]["round"]["max_tokens"] == 40
+    assert status["bursts"] and status["prompt_tokens"] == 8 and not status["stock_steps"]
