@@ -79,7 +79,8 @@ def load(runs: Sequence[Run]) -> str:
     }
     caption = (
         "The model is Qwen3-8B in bf16 unless a row says otherwise. Times are in ms. A batch has\n"
-        "prompts of 39 tokens, and its time is per token. Arrivals take 1,024 in and 256 out."
+        "prompts of 39 tokens, and its time is per token. Arrivals take 1,024 in and 256 out,\n"
+        "and their share of tokens is that of the steps without a prompt."
     )
     origins = sources([run for _, own in lines for run in own], ("vllm", "flashinfer-python"))
     return "\n\n".join([table(columns, [row for row, _ in lines]), caption, origins])
