@@ -206,12 +206,12 @@ struct WideExperts : Body {
       const u64 input = ptx::describe_box(worker.shared.scratch + step % kSlots * kSlotBytes);
       worker.await_stage();
       ptx::fence_async_proxy();  // The gather wrote through the generic proxy.
-      auto weights = Format::take(worker);
-      decltype(weights) up;
-      Format::template multiply<kItemChoices>(worker, weights, input, sums[0], [&] {
-        if (is_gated) up = Format::take(worker);
-      });
-      if (is_gated) Format::template multiply<kItemChoices>(worker, up, input, sums[1], [] {});
+      Format::template multiply<kItemChoices>(worker, input, sums[0]);
+      worker.ring.advance();
+      if (is_gated) {
+        Format::template multiply<kItemChoices>(worker, input, sums[1]);
+        worker.ring.advance();
+      }
     }
 
 #pragma unroll

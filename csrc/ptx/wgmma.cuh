@@ -87,7 +87,7 @@ __device__ inline u64 describe_box(const void* first) {
 // registers has that layout too.
 //
 // They run asynchronously: wgmma_begin() must follow the last write of their registers, and neither
-// those nor their boxes may be touched again until wgmma_commit() and then wgmma_wait().
+// those nor their boxes may be touched again until wgmma_finish().
 
 #define MPK_4(acc, i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3])
 #define MPK_16(acc, i) MPK_4(acc, i), MPK_4(acc, i + 4), MPK_4(acc, i + 8), MPK_4(acc, i + 12)
@@ -136,12 +136,8 @@ __device__ void wgmma(float* acc, uint4 a, u64 b) {
 
 __device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-__device__ inline void wgmma_commit() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-__device__ inline void wgmma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+__device__ inline void wgmma_finish() {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
 
 // The compiler moves no other access to a pinned register past this point, and so none in among

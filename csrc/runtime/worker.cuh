@@ -68,10 +68,6 @@ struct Worker : Role {
     arrive_as_warp(shared.empty_barriers[ring.index + (read_bits & launch.zero)], is_done);
   }
 
-  __device__ void release_earlier_stage(u32 index, u32 read_bits = 0) const {
-    arrive_as_warp(shared.empty_barriers[index + (read_bits & launch.zero)]);
-  }
-
   // These two take the next activations that the body's feed() streams (see feeder.cuh).
   __device__ void await_fed_inputs() {
     const Stopwatch waiting(trace.dependency_cycles);

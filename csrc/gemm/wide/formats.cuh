@@ -4,10 +4,8 @@
 //     kSumScale           what the epilogue must first multiply each sum by
 //     kScalesOutputs      whether the epilogue must multiply each output by a scale
 //     kScalesStages       whether the loader must put scales behind each stage, by copy_scales()
-//     take(worker)        which returns what the registers must hold of the next stage
-//     multiply<kN>(...)   which adds a warpgroup's half of that stage to its sums, and releases it.
-//                         It calls `meanwhile` while the tensor cores work. `input` is the first of
-//                         that half's boxes of activations.
+//     multiply<kN>(...)   which adds a warpgroup's half of the next stage to its sums, and releases
+//                         the stage. `input` is the first of that half's boxes of activations.
 #pragma once
 
 #include "gemm/formats.cuh"
@@ -51,25 +49,17 @@ template <>
 struct Wide<Plain> : WideFormat {
   static constexpr u32 kWeightBytes = sizeof(Half);
 
-  struct Weights {};
-
-  static __device__ Weights take(Worker&) { return {}; }
-
-  template <u32 kN, class Meanwhile>
-  static __device__ void multiply(Worker& worker, Weights, u64 input, float* acc,
-                                  Meanwhile meanwhile) {
+  template <u32 kN>
+  static __device__ void multiply(Worker& worker, u64 input, float* acc) {
     const u64 weights = ptx::describe_box(worker.await_stage() + worker.warp / 4 * kHalfStageBytes);
     pin_accumulators<kN>(acc);
     ptx::wgmma_begin();
 #pragma unroll
     for (u32 j = 0; j < kInputBoxK / WGMMA_K; ++j)
       ptx::wgmma<kN>(acc, columns_of<WGMMA_M>(weights, j), columns_of<kN>(input, j));
-    ptx::wgmma_commit();
-    meanwhile();
-    ptx::wgmma_wait();
+    ptx::wgmma_finish();
     pin_accumulators<kN>(acc);
     worker.release_stage_after(0);
-    worker.ring.advance();
   }
 };
 
@@ -81,43 +71,29 @@ struct WideFp8 : WideFormat {
   static constexpr u32 kWeightBytes = 1;
   static constexpr float kShortfall = kFloat16 ? 1 : 0x1p60f;
 
-  static constexpr u32 kSteps = kBoxRowBytes / WGMMA_K;
-
-  struct Weights {
-    u32 stage;
-    uint4 a[kSteps];
-  };
-
  protected:
-  static __device__ Weights widen_stage(Worker& worker, const char* stage) {
+  template <u32 kN>
+  static __device__ void multiply_unscaled(const Worker& worker, const char* stage, u64 input,
+                                           float* acc) {
+    constexpr u32 kSteps = kBoxRowBytes / WGMMA_K;
     const u32 row = 16 * worker.warp + worker.lane / 4;
     const char* own = stage + row * kBoxRowBytes + worker.lane % 4 * 2;
-    Weights weights{worker.ring.index};
+    uint4 a[kSteps];
 #pragma unroll
     for (u32 j = 0; j < kSteps; ++j) {
       const auto pair = [&](u32 offset) {
         return widen(*reinterpret_cast<const u16*>(own + 16 * (j ^ row % 8) + offset));
       };
-      uint4& a = weights.a[j];
-      a = {pair(0), pair(kSwizzleBytes), pair(8), pair(kSwizzleBytes + 8)};
-      ptx::pin(a);
+      a[j] = {pair(0), pair(kSwizzleBytes), pair(8), pair(kSwizzleBytes + 8)};
+      ptx::pin(a[j]);
     }
-    worker.ring.advance();
-    return weights;
-  }
 
-  template <u32 kN, class Meanwhile>
-  static __device__ void multiply_unscaled(Weights& weights, u64 input, float* acc,
-                                           Meanwhile meanwhile) {
     pin_accumulators<kN>(acc);
     ptx::wgmma_begin();
 #pragma unroll
-    for (u32 j = 0; j < kSteps; ++j) ptx::wgmma<kN>(acc, weights.a[j], columns_of<kN>(input, j));
-    ptx::wgmma_commit();
-    meanwhile();
-    ptx::wgmma_wait();
+    for (u32 j = 0; j < kSteps; ++j) ptx::wgmma<kN>(acc, a[j], columns_of<kN>(input, j));
+    ptx::wgmma_finish();
     pin_accumulators<kN>(acc);
-    for (uint4& a : weights.a) ptx::pin(a);
   }
 
  private:
@@ -136,15 +112,10 @@ struct Wide<Fp8Rows> : WideFp8 {
   static constexpr float kSumScale = kShortfall * kShortfall;
   static constexpr bool kScalesOutputs = true;
 
-  static __device__ Weights take(Worker& worker) {
-    return widen_stage(worker, worker.await_stage());
-  }
-
-  template <u32 kN, class Meanwhile>
-  static __device__ void multiply(Worker& worker, Weights& weights, u64 input, float* acc,
-                                  Meanwhile meanwhile) {
-    multiply_unscaled<kN>(weights, input, acc, meanwhile);
-    worker.release_earlier_stage(weights.stage);  // The wgmmas have used every read.
+  template <u32 kN>
+  static __device__ void multiply(Worker& worker, u64 input, float* acc) {
+    multiply_unscaled<kN>(worker, worker.await_stage(), input, acc);
+    worker.release_stage_after(0);  // The wgmmas have used every read.
   }
 };
 
@@ -174,30 +145,16 @@ struct Wide<Fp8Blocks> : WideFp8 {
     full.track_cp_async();
   }
 
-  struct Weights : WideFp8::Weights {
-    float2 scales;
-  };
-
-  static __device__ Weights take(Worker& worker) {
+  template <u32 kN>
+  static __device__ void multiply(Worker& worker, u64 input, float* acc) {
     const char* stage = worker.await_stage();
     const float2 scales = reinterpret_cast<const float2*>(scales_in(stage))[worker.warp];
-    return {widen_stage(worker, stage), scales};
-  }
-
-  template <u32 kN, class Meanwhile>
-  static __device__ void multiply(Worker& worker, Weights& weights, u64 input, float* acc,
-                                  Meanwhile meanwhile) {
     float products[kN / 2] = {};
-    constexpr bool kHasRegisters = kN == kInputBoxRows;  // They must hold two stages.
-    multiply_unscaled<kN>(weights, input, products, [&] {
-      if constexpr (kHasRegisters) meanwhile();
-    });
-    worker.release_earlier_stage(weights.stage, __float_as_uint(weights.scales.x));
+    multiply_unscaled<kN>(worker, stage, input, products);
+    worker.release_stage_after(__float_as_uint(scales.x));
 #pragma unroll
     for (u32 i = 0; i < kN / 2; ++i)
-      acc[i] =
-          fmaf(products[i], (i & 2 ? weights.scales.y : weights.scales.x) * kShortfall, acc[i]);
-    if constexpr (!kHasRegisters) meanwhile();
+      acc[i] = fmaf(products[i], (i & 2 ? scales.y : scales.x) * kShortfall, acc[i]);
   }
 };
 

@@ -75,35 +75,19 @@ struct WideGemm {
     }
     InputSlots slots(kN, tile.step_k());
     const u32 own_offset = tile.is_deep() ? worker.warp / 4 * slots.bytes / 2 : 0;
-    const auto await_input = [&] {
+    const bool has_up = ptx::kept(is_gated(worker));
+#pragma unroll 1
+    for (u32 steps = ptx::kept(ceil_div(tile.end_k - tile.first_k, tile.step_k())); steps;
+         --steps) {
       const u64 input = ptx::describe_box(slots.next(worker.shared) + own_offset);
       worker.await_fed_inputs();
-      return input;
-    };
-
-    // Main loop: the stages alternate between the two sums, and each is taken while the tensor
-    // cores multiply the one before.
-    const bool has_up = ptx::kept(is_gated(worker));
-    u32 stages = ptx::kept(ceil_div(tile.end_k - tile.first_k, tile.step_k()) << has_up);
-    using Weights = typename Format::Weights;
-    const auto take_any = [&] { return --stages ? Format::take(worker) : Weights{}; };
-    Weights even = Format::take(worker);
-    Weights odd;
-#pragma unroll 1
-    while (stages) {
-      u64 input = await_input();
-      Format::template multiply<kN>(worker, even, input, sums[0], [&] { odd = take_any(); });
-      if (!has_up) {
-        worker.release_fed_inputs();
-        if (!stages) break;
-        input = await_input();
+      Format::template multiply<kN>(worker, input, sums[0]);
+      worker.ring.advance();
+      if (has_up) {
+        Format::template multiply<kN>(worker, input, sums[1]);
+        worker.ring.advance();
       }
-      Format::template multiply<kN>(worker, odd, input, sums[1], [&] { even = take_any(); });
       worker.release_fed_inputs();
-    }
-    if (!has_up) {
-#pragma unroll
-      for (u32 i = 0; i < kN / 2; ++i) sums[0][i] += sums[1][i];
     }
   }
 

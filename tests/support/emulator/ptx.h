@@ -254,8 +254,7 @@ void wgmma(float* acc, uint4 a, u64 b) {
 }
 
 void wgmma_begin() {}
-void wgmma_commit() {}
-void wgmma_wait() { emulator::wait_for_wgmmas(); }
+void wgmma_finish() { emulator::wait_for_wgmmas(); }
 void pin(float&) {}
 void pin(uint4&) {}
 u32 sign_extend_bytes(u32 two) { return pair_of((signed char)two, (signed char)(two >> 8)); }

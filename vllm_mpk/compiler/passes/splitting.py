@@ -16,7 +16,7 @@ class Spans(NamedTuple):
 
 
 # A wide step's rows alone fill the SMs, so splits only even out the longest rows.
-WIDE_SPANS = Spans(split_from=1024, min_span=512)
+WIDE_SPANS = Spans(split_from=768, min_span=384)
 
 
 def spans_of(tuning: Tuning, is_wide: bool) -> Spans:
