@@ -43,7 +43,6 @@ class Arm:
         )
         self._run = asyncio.Runner().run
         self._requests, self._turns = itertools.count(), itertools.count(1)
-        self._cached = 0  # The last turn had a prefix of this length.
         gc.freeze()  # The API server does this too, since a full collection stalls the outputs.
 
     def holds(self, case: Case) -> bool:
@@ -59,20 +58,14 @@ class Arm:
 
         The prompts are put in the prefix cache first, so that the requests start together.
         """
-        self.send_prompts(case, sampling)
+        self._run(self._batch(case, sampling, 1))
         first, *later = max(self._run(self._batch(case, sampling, 1 + tokens)))
         return (later[-1] - first) / sum(arrival > first for arrival in later) * 1e3
 
-    def send_prompts(self, case: Case, sampling: str = "greedy") -> None:
-        self._run(self._batch(case, sampling, 1))
-
     def turn_ms(self, cached: int, new: int) -> float:
-        """Time the first token of a lone request that has new tokens after a cached prefix."""
-        prefix = self._prompt(0, cached)
-        if cached != self._cached:
-            self._run(self._request(0, prefix, 1, "greedy"))
-            self._cached = cached
-        prompt = prefix + self._prompt(cached + next(self._turns), new)  # No earlier turn has it.
+        """Time the first token of a lone request that has new tokens after the turns' prefix."""
+        own = self._prompt(cached + next(self._turns), new)  # No earlier turn has these.
+        prompt = self._prompt(0, cached) + own
         started = time.perf_counter()
         (first,) = self._run(self._request(0, prompt, 1, "greedy"))
         return (first - started) * 1e3

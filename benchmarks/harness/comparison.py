@@ -1,7 +1,7 @@
 """A comparison is one model's stock engine and its engine with the plugin, and their figures."""
 
 from argparse import Namespace
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import starmap
 from typing import Any
 
@@ -47,12 +47,10 @@ class Comparison:
         self._stock_kernels: dict[str, str] = {}
         self._status: dict[str, Any] = {}
 
-        self._shapes = Shapes.of(args)
+        self._shapes = Shapes(args)
 
         sized = [(case, OUTPUT_TOKENS) for case in args.cases]
-        sized += (
-            [(case, self._shapes.tokens) for case in self._shapes.cases] if self._shapes else []
-        )
+        sized += [(case, self._shapes.tokens) for case in self._shapes.cases]
         self._most_rows = max(case.rows for case, _ in sized)
         config = AutoConfig.from_pretrained(model)
         self._has_tower = hasattr(config, "vision_config")
@@ -134,8 +132,7 @@ class Comparison:
                 self._first_token[f"{name}_ms"] = arm("median_first_token_ms")
         if len(self._tensor_bytes) == len(ARMS):
             self._record(bandwidth)
-        if self._shapes:
-            self._shapes.time(arms, self.args.repeats, self.model, self.variant)
+        self._shapes.time(arms, self.args.repeats, self.model, self.variant)
 
     def record_start_up(self, plugin: Remote) -> None:
         """Takes a second engine with the plugin, which has found the first one's caches."""
@@ -158,7 +155,7 @@ class Comparison:
         self, arms: dict[str, Remote], case: Case, sampling: str, bandwidth: float
     ) -> Row:
         graph, plugin = self.graph, arms.get(MEGAKERNEL)
-        prompts = _experts_for_prompts(plugin, case) if plugin and graph.mixtures else 0
+        earlier_work = _decode_work(plugin) if plugin and graph.mixtures else Counter[str]()
         before = plugin("status") if plugin else {}
         earlier = {name: arm("acceptance") for name, arm in arms.items() if self.speculation}
         times = median_ms_per_token([*arms.values()], case, sampling, self.args.repeats)
@@ -172,10 +169,8 @@ class Comparison:
         row["megakernel_share"] = share_of_tokens(before, after)
         if self.speculation:
             return row
-        if graph.mixtures and (tokens := after["tokens"] - before["tokens"]):
-            # The warm-up and each repeat send the prompts twice.
-            read = after["experts"] - before["experts"] - 2 * (1 + self.args.repeats) * prompts
-            experts = read / (tokens / case.rows)
+        if graph.mixtures and (work := _decode_work(plugin) - earlier_work)["tokens"]:
+            experts = work["experts"] / (work["tokens"] / case.rows)
             row["experts_per_layer"] = experts / len(graph.mixtures)
             step_bytes = graph.weight_bytes_with(experts)
         if self.adapters:
@@ -209,12 +204,13 @@ class Comparison:
             show(record("first_token", self.model, [self._first_token], counters, variant))
 
 
-def _experts_for_prompts(plugin: Remote, case: Case) -> int:
-    """Counts the experts that the megakernel reads for prompts that hit the prefix cache."""
-    plugin("send_prompts", case)
-    before = plugin("status")["experts"]
-    plugin("send_prompts", case)
-    return plugin("status")["experts"] - before
+def _decode_work(plugin: Remote) -> Counter[str]:
+    """Counts the megakernel's tokens and experts, but for those of the steps with a prompt."""
+    status = plugin("status")
+    return Counter(
+        tokens=status["tokens"] - status["engine_sampled"].get("prompt", 0),
+        experts=status["experts"] - plugin("call_worker", "experts_for_prompts"),
+    )
 
 
 def _start_up(status: dict[str, Any]) -> Row:

@@ -119,6 +119,7 @@ LAYOUTS = {
             "Stock": "{stock_ms:.2f}",
             "With the plugin": "{megakernel_ms:.2f}",
             **_SPEEDUP,
+            "Medians": "{stock_median_ms:.2f} and {megakernel_median_ms:.2f}",
             "Prompt tokens that the megakernel took": "{megakernel_share:.0%}",
         },
         _VLLM,

@@ -121,6 +121,7 @@ def _by_ending(table: dict[str, float], name: str) -> float | None:
 
 class Extension:
     model_runner: Any
+    _supervisor: Any  # Only the plugin's worker has it.
 
     def init_worker_extension(self) -> None:
         """vLLM calls this before it loads the model."""
@@ -151,6 +152,11 @@ class Extension:
                 is_four_bit = layers.kind == "linear" and not has_fp8
                 names["four_bit" if is_four_bit else layers.kind].add(layers.backend)
         return {kind: ", ".join(sorted(own)) for kind, own in names.items()}
+
+    def experts_for_prompts(self) -> int:
+        """Count the experts that the megakernel has read in steps with prompt tokens."""
+        decoder = self._supervisor.prefill
+        return decoder.experts_read() if decoder else 0
 
     def tensor_bytes(self) -> int:
         """Return the GPU memory in tensors. What torch only caches goes back to the driver."""

@@ -146,9 +146,9 @@ def test_each_model_gets_its_own_options_and_outlives_anothers_failure(
 ):
     models = [
         f"{folder}/dense --max-model-len 100000",
-        f"{folder}/mixture --kv-cache-dtype fp8 --cases 2x9 --sweep 2x40 --restart",
+        f"{folder}/mixture --kv-cache-dtype fp8 --cases 2x9 --sweep 2x40 --turns --restart",
     ]
-    for name, value in {"CACHED_TOKENS": (128,), "NEW_TOKENS": (5, 200), "TURNS": 1}.items():
+    for name, value in {"CACHED_TOKENS": (128,), "NEW_TOKENS": (5, 200), "ROUNDS": 1}.items():
         monkeypatch.setattr(shapes, name, value)
     flags = "--lean --repeats 1 --samplings greedy --cases 1x5 --sweep-tokens 4"
     monkeypatch.setattr(sys, "argv", ["engine.py", *models, *flags.split()])
@@ -236,7 +236,7 @@ def test_a_seeded_qwen3_5_keeps_a_finite_state_and_has_a_random_models_tuning(
     args = SimpleNamespace(method=method, drafter=None, drafts=3, synthetic_length=method and 2.8)
     args.kv_cache_dtype, args.mpk_pack_weights, args.lean = "auto", False, True
     args.cases, args.max_model_len, args.adapters = [Case.parse("1x39")], None, None
-    args.sweep = None
+    args.sweep, args.sweep_tokens, args.turns = None, 0, False
     options = comparison.Comparison(path, args).options(comparison.STOCK)
     with running(path, skip_tokenizer_init=True, **options | seeded_options) as served:
         graph = served.llm.collective_rpc(lambda worker: worker._decoder.graph)[0]
