@@ -49,11 +49,11 @@ class Simulation:
             block_size=BLOCK,
         )
         init_none_hash(sha256)
-        monkeypatch.setattr(pacer, "perf_counter", lambda: self._seconds)
+        monkeypatch.setattr(pacer, "perf_counter", lambda: self.seconds)
         self.worker = worker or WorkerStats(step_costs=COSTS)
         self.slowdown, self.steps, self.stats = 1, [], None
         self._overlaps = config.scheduler_config.async_scheduling
-        self._seconds, self._pending, self._serial = 0.0, deque(), count(1)
+        self.seconds, self._pending, self._serial = 0.0, deque(), count(1)
 
     def add(self, name, prompt, tokens=1, priority=0, word=None):
         """Prompts that are given the same word share a prefix."""
@@ -76,10 +76,10 @@ class Simulation:
         self.step()
 
     def step(self):
-        self._pending.append(self._start(self.scheduler.schedule()))
+        self._pending.append(self.start(self.scheduler.schedule()))
         if len(self._pending) > self._overlaps:
             step, output, ms = self._pending.popleft()
-            self._seconds += ms / 1e3
+            self.seconds += ms / 1e3
             self.scheduler.update_from_output(step, output)
         return self.steps[-1]
 
@@ -91,7 +91,7 @@ class Simulation:
             self.step()
         return self.steps[first:]
 
-    def _start(self, step):
+    def start(self, step):
         scheduled, cached = step.num_scheduled_tokens, step.scheduled_cached_reqs
         starts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
         starts |= {x.req_id: x.num_computed_tokens for x in step.scheduled_new_reqs}

@@ -1,4 +1,5 @@
 import pytest
+from h200_times import ROUTING
 
 from vllm_mpk.serving.path_choice import Batch
 from vllm_mpk.serving.path_timing import Timing
@@ -17,25 +18,23 @@ def batch(*requests, **changes):
         "decoding": sum(tokens == 1 for tokens, _ in requests),
         "tokens": sum(tokens for tokens, _ in requests),
         "total_length": sum(length for _, length in requests),
-        "pairs": sum(tokens * length for tokens, length in requests),
+        "pairs": sum(tokens * length for tokens, length in requests if tokens > 1),
     }
     return Batch(**fields | changes)
-
-
-# A lone prompt loses past 2,000 positions, and beside others past 1,000.
-ROUTING = PrefillRouting(128, timings(lambda _, x: (x, 2000)), timings(lambda _, x: (x, 1000)))
 
 
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
         (batch((20, 20)), None),
-        (batch((128, 1990)), None),
+        (batch((128, 500)), None),
         (batch((129, 129)), "prefill"),
-        (batch((20, 2010)), "prefill"),
-        (batch((1, 900), (20, 900)), None),
-        (batch((1, 2500), (20, 20)), "mixed"),
-        (batch((1, 5), (20, 1100)), "mixed"),
+        (batch((128, 2176)), "prefill"),
+        (batch((20, 20_000)), None),
+        (batch(*[(1, 1150)] * 20, (108, 300)), None),
+        (batch(*[(1, 1150)] * 20, (44, 1024)), None),
+        (batch(*[(1, 8000)] * 20, (44, 44)), "mixed"),
+        (batch(*[(2, 4000)] * 40), "prefill"),
         (batch((1, 5), (1, 5), decoding=1), "mixed"),
         (batch((20, 20), has_lora=True), "prefill"),
         (batch((20, 20), unfit_prompt="media"), "media"),
@@ -43,6 +42,17 @@ ROUTING = PrefillRouting(128, timings(lambda _, x: (x, 2000)), timings(lambda _,
 )
 def test_what_runs_on_stock(step, reason):
     assert ROUTING.stock_reason(step) == reason
+
+
+def test_the_price_of_a_crowded_step_is_near_its_time():
+    for tokens, context, ms, _ in ROUTING.crowded:
+        priced = ROUTING.kernel_ms(tokens, 2, context, (tokens - 2) * context)
+        assert priced == pytest.approx(ms, rel=0.04)
+
+
+def test_a_step_that_the_pacer_wants_on_the_kernel_must_still_fit_it():
+    steps = batch((128, 2176)), batch((129, 129)), batch((9, 9), unfit_prompt="media")
+    assert [ROUTING.stock_reason(x, is_wanted=True) for x in steps] == [None, "prefill", "media"]
 
 
 def test_the_kernel_takes_only_sizes_between_two_at_which_it_won():

@@ -3,16 +3,10 @@
 import random
 
 import pytest
+from h200_times import ROUTING, STOCK
 
-from vllm_mpk.serving.step_costs import (
-    MIN_CHUNK,
-    OUTLIERS,
-    WINDOW,
-    ChunkSizer,
-    Load,
-    StepCosts,
-    measure_costs,
-)
+from vllm_mpk.serving.chunk_sizer import FORGETTING, OUTLIERS, WINDOW, ChunkSizer
+from vllm_mpk.serving.step_costs import MIN_CHUNK, Load, StepCosts, measure_costs
 
 COSTS = StepCosts((16, 128, 256, 512), (6.0, 6.5, 10.0, 20.0), position_ms=1e-4, pair_ms=1e-6)
 
@@ -70,31 +64,42 @@ def test_the_correction_ignores_a_few_stalls_and_follows_a_lasting_change():
     sizer, load = ChunkSizer(12, COSTS), Load(256)
     for _ in range(OUTLIERS):
         sizer.observe(load, 1000)
-    assert sizer.correction == 1
+    assert sizer.on_stock.factor == 1
     for ms in (20, 5):
         for _ in range(WINDOW):
             sizer.observe(load, ms)
-        assert sizer.correction == ms / 10
+        assert sizer.on_stock.factor == ms / 10
 
 
-def test_slow_small_steps_that_meet_the_target_leave_the_chunks_alone():
-    """A prompt's last piece is timed on the megakernel, but beside decoding it may go to stock."""
-    sizer = ChunkSizer(12, COSTS)
-    usual = sizer.fitting(Load(), 0, 1000, MIN_CHUNK)
+def chunk(sizer, kernel=ROUTING, **options):
+    return sizer.fitting(Load(20, 23_000), 500, 1000, MIN_CHUNK, kernel, **options)
+
+
+@pytest.mark.parametrize(("target", "on_kernel"), [(3, True), (12, True), (19, False)])
+def test_stock_gets_chunks_only_where_the_target_has_room_for_its_jitter(target, on_kernel):
+    sizer = ChunkSizer(target, STOCK)
+    load = Load(20, 23_000).with_chunk(500, tokens := chunk(sizer))
+    assert sizer.prefers_kernel(load, ROUTING) == on_kernel == (tokens <= 108)
+    assert target < 12 or tokens == (108 if on_kernel else 492)
+
+
+def test_without_the_kernel_a_chunk_does_not_shrink_where_that_buys_no_time():
+    sizer = ChunkSizer(12, STOCK)
     for _ in range(WINDOW):
-        sizer.observe(Load(usual), COSTS.ms(Load(usual)))
-        sizer.observe(Load(60), 10, held_back=False)
-    assert sizer.fitting(Load(), 0, 1000, MIN_CHUNK) == usual
+        sizer.observe(Load(200), 27)
+    assert chunk(sizer, kernel=None) > 300
 
 
-def test_chunks_that_stalls_have_pushed_below_a_jump_in_the_costs_grow_again():
-    costs = StepCosts((16, 128, 129, 512), (6.0, 6.5, 9.5, 14.0))
-    sizer = ChunkSizer(12, costs)
-    usual = sizer.fitting(Load(), 0, 1000, MIN_CHUNK)
+def test_each_path_has_its_own_correction_and_stocks_stalls_are_forgotten():
+    sizer, load = ChunkSizer(19, STOCK), Load(20, 23_000).with_chunk(500, 108)
     for _ in range(OUTLIERS + 1):
-        sizer.observe(Load(usual), 18)
-    assert sizer.fitting(Load(), 0, 1000, MIN_CHUNK) == 128
-    for _ in range(3 * WINDOW):
-        load = Load(sizer.fitting(Load(), 0, 1000, MIN_CHUNK))
-        sizer.observe(load, max(9.5, costs.ms(load)))  # All of them run on stock.
-    assert sizer.fitting(Load(), 0, 1000, MIN_CHUNK) == usual
+        sizer.observe(Load(512), 60)
+    assert chunk(sizer) == 108 and sizer.on_kernel.factor == 1
+    for _ in range(WINDOW * FORGETTING):
+        sizer.observe(load, 9, ROUTING)
+    assert chunk(sizer) == 492 and 1 < sizer.on_kernel.factor < 1.2
+
+
+def test_overload_passes_the_target_only_for_a_large_gain():
+    assert chunk(ChunkSizer(12, STOCK), is_overloaded=True) == 492
+    assert chunk(sizer := ChunkSizer(12, COSTS), None) == chunk(sizer, None, is_overloaded=True)

@@ -15,11 +15,13 @@ from vllm_mpk import UnsupportedError, engine_args
 from vllm_mpk.engines.vllm import releases
 from vllm_mpk.engines.vllm.settings import Settings
 from vllm_mpk.serving import path_choice
-from vllm_mpk.serving.step_costs import MIN_CHUNK, OUTLIERS
+from vllm_mpk.serving.chunk_sizer import OUTLIERS
+from vllm_mpk.serving.step_costs import MIN_CHUNK
 
 if releases.series() < releases.FIRST_PACING:
     pytest.skip("this vLLM's target is declined", allow_module_level=True)
 
+from arriving import under_arrivals
 from pacing import COSTS, TARGET, Simulation
 
 from vllm_mpk.engines.vllm.engine_core.pacer import PATIENCE
@@ -274,3 +276,10 @@ def test_a_server_that_fell_back_to_stock_is_not_paced(simulate):
     simulation.stream()
     simulation.add("prompt", 2000)
     assert chunks_of("prompt", simulation.finish("prompt")) == [2000]
+
+
+@pytest.mark.parametrize("simulate", [True], ids=["async"], indirect=True)
+@pytest.mark.parametrize(("rate", "itl_ms", "ttft_ms"), [(8, TARGET, 250), (16, 20, 600)])
+def test_an_h200_meets_the_target_and_keeps_up_with_overload(simulate, rate, itl_ms, ttft_ms):
+    result = under_arrivals(simulate(blocks=10_000), rate, requests=80)
+    assert result.p99_itl_ms <= itl_ms and result.median_ttft_ms <= ttft_ms

@@ -19,8 +19,11 @@ from vllm.engine.arg_utils import EngineArgs
 import vllm_mpk
 from vllm_mpk.engines.vllm import releases
 from vllm_mpk.engines.vllm.engine_core import pacer
+from vllm_mpk.runtime.decoder import Decoder
+from vllm_mpk.serving import chunk_sizer
 from vllm_mpk.serving.metrics import Metrics
-from vllm_mpk.serving.step_costs import ChunkSizer, StepCosts
+from vllm_mpk.serving.path_timing import Timing
+from vllm_mpk.serving.step_costs import StepCosts
 
 pytestmark = [
     pytest.mark.slow,
@@ -110,8 +113,7 @@ def test_the_megakernel_takes_the_paced_chunks(tmp_path):
         status = engine.status()
     assert chunks == [[16, 23, 23, 8]]  # The costs come with the first output.
     assert status["prompt_tokens"] == 73 and not status["stock_steps"]
-    limit = status["program"]["prefill"]["max_tokens"]
-    assert {limit, limit + 1} < set(status["itl"]["costs"]["sizes"])
+    assert status["itl"]["costs"]["host_ms"] > 0
     assert_greedy_for(path, outputs)
 
 
@@ -157,7 +159,7 @@ def test_an_image_stays_whole_and_a_target_out_of_reach_is_said(tmp_path, caplog
 
     with paced(path, overlapped=False, target=5, **limits) as engine:
         assert chunks_with_whole_images(12)[0] > 17  # Text alone would get 17 tokens a step.
-        scheduler_of(engine)._sizer = ChunkSizer(STEP, StepCosts((1,), (1.0,)))
+        scheduler_of(engine)._sizer = chunk_sizer.ChunkSizer(STEP, StepCosts((1,), (1.0,)))
         assert chunks_with_whole_images(19)[0] == 19
     (warning,) = {x for x in caplog_vllm.records if "--mpk-itl-target" in x.getMessage()}
     assert warning.levelno == logging.WARNING
@@ -168,3 +170,21 @@ def test_whole_images_with_a_hybrid_models_prefix_cache_are_refused(tmp_path):
     options = {"disable_chunked_mm_input": True, **vllm_mpk.engine_args(itl_target=STEP)}
     with pytest.raises(vllm_mpk.UnsupportedError, match=r"--mpk-itl-target is not .* hybrid"):
         EngineArgs(save_with_tower(tmp_path), max_model_len=256, **options).create_engine_config()
+
+
+def test_the_kernel_takes_the_chunks_that_were_sized_for_it(tmp_path, monkeypatch):
+    """By the given times stock is the faster path, but its host is too slow for the target."""
+    from vllm_mpk.engines.vllm.worker.timed_prefill import TimedPrefill
+    from vllm_mpk.engines.vllm.worker.timed_steps import TimedSteps
+
+    monkeypatch.setenv("MPK_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(Decoder, "is_timed", True)
+    monkeypatch.setattr(TimedSteps, "shapes", lambda *_: [])
+    monkeypatch.setattr(TimedPrefill, "_time", lambda _, *shape: Timing(*shape[:2], 2, 1))
+    monkeypatch.setattr(chunk_sizer, "HOST_JITTER", 1e6)
+    path, options = save(make_model("qwen3"), tmp_path), {"prefill": True, "force": False}
+    with paced(path, overlapped=True, max_model_len=128, **options) as engine:
+        outputs, chunks = beside_a_stream(engine, prompts(80), 16)
+        status = engine.status()
+    assert chunks == [[16, 31, 31, 2]] and status["prompt_tokens"] == 64
+    assert_greedy_for(path, outputs)

@@ -49,7 +49,7 @@ class Batch:
     total_length: int = 0
     has_lora: bool = False
     has_layerwise_connector: bool = False
-    pairs: int = 0  # This sums each request's tokens times its length.
+    pairs: int = 0  # This sums each prompt's tokens times its length.
     unfit_prompt: str | None = None  # A prompt needs stock for this reason (see `REASONS`).
 
 

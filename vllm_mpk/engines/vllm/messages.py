@@ -1,6 +1,5 @@
 """What the scheduler and the worker tell each other, on vLLM's own step and output."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 from vllm_mpk import _C
 from vllm_mpk.serving.path_choice import Batch
 from vllm_mpk.serving.path_timing import PathTimings
+from vllm_mpk.serving.prefill_routing import PrefillRouting
 from vllm_mpk.serving.step_costs import StepCosts
 
 
@@ -36,7 +36,8 @@ class PacingStats(NamedTuple):
     mixed: int = 0  # So many steps had prompt tokens beside decoding requests.
     missed: int = 0  # So many of those took longer than the target.
     held: int = 0  # So many steps held back some of a prompt.
-    correction: float = 1.0  # Real steps take this many times what start-up measured.
+    correction: float = 1.0  # Real steps on stock take this many times what start-up measured.
+    kernel_correction: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class WorkerStats:
     max_tokens: int = _C.MAX_ROWS  # The megakernel takes no step with more.
     timings: PathTimings = field(default_factory=PathTimings)
     step_costs: StepCosts | None = None  # These are measured only for a latency target.
+    prefill: PrefillRouting | None = (
+        None  # With a target, it is set while the kernel takes prompts.
+    )
+    took_prompts: bool = False  # The kernel ran this step, which has prompt tokens.
 
 
 class BatchReader:
@@ -92,15 +97,20 @@ class BatchReader:
             total_length=sum(lengths),
             has_lora=not self._with_lora.isdisjoint(scheduled),
             has_layerwise_connector=self._has_layerwise_connector,
-            pairs=sum(map(operator.mul, lengths, scheduled.values())) if prompts else 0,
+            pairs=sum(scheduled[x] * (computed[x] + scheduled[x]) for x in prompts),
             unfit_prompt=next(filter(None, map(self._unfit.get, prompts)), None),
         )
 
 
-def _unfit_reason(request: Any, prompt: Sequence[int], vocabulary: int) -> str | None:
-    """vLLM admits any token that the tokenizer has, and the kernel would look it up unchecked."""
+def needs_stock(request: Any) -> str | None:
+    """Says why the kernel cannot take this prompt. Both of vLLM's forms of a request will do."""
     settings = request.sampling_params
     if settings.prompt_logprobs is not None or settings.prompt_logprob_token_ids is not None:
         return "prompt_logprobs"
+    return "media" if request.mm_features else None
+
+
+def _unfit_reason(request: Any, prompt: Sequence[int], vocabulary: int) -> str | None:
+    """vLLM admits any token that the tokenizer has, and the kernel would look it up unchecked."""
     highest = max(prompt[request.num_computed_tokens :], default=0)
-    return "media" if request.mm_features or highest >= vocabulary else None
+    return needs_stock(request) or ("media" if highest >= vocabulary else None)

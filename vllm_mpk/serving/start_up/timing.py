@@ -54,8 +54,10 @@ def time_prefill(
     engine_key: EngineKey,
     lone: TimedShapes,
     crowded: TimedShapes,
+    most_decoding: Callable[[int], int],
     from_leader: FromLeader,
 ) -> None:
+    """A crowded step of so many tokens has `most_decoding` requests beside its prompt."""
     decoder, routing = supervisor.prefill, supervisor.prefill_routing
     assert decoder is not None and routing is not None
     if not decoder.is_timed:
@@ -63,9 +65,15 @@ def time_prefill(
     with supervisor.declining_prefill():
         started, found, budget = time.monotonic(), {}, prefill_routing.BUDGET_SECONDS
         for kind, timed in {"lone": lone, "crowded": crowded}.items():
-            key = {**_key(supervisor, engine_key()), "prefill": [kind, routing.max_tokens]}
+            key = {
+                **_key(supervisor, engine_key()),
+                "prefill": [kind, routing.max_tokens, prefill_routing.CONTEXTS],
+            }
             found[kind], _ = _timings(supervisor, key, timed, budget, from_leader)
-        supervisor.prefill_routing = replace(routing, lone=found["lone"], crowded=found["crowded"])
+        decoding = {x.rows: most_decoding(x.rows) for x in found["crowded"]}
+        supervisor.prefill_routing = replace(
+            routing, lone=found["lone"], crowded=found["crowded"], decoding=decoding
+        )
         listed = {kind: [x._asdict() for x in timings] for kind, timings in found.items()}
         seconds = round(time.monotonic() - started, 1)
         supervisor.program["prefill"]["routing"] = {"seconds": seconds, **listed}

@@ -13,12 +13,15 @@ from vllm.v1.core.sched.request_queue import SchedulingPolicy
 from vllm.v1.request import RequestStatus
 
 from vllm_mpk.engines.vllm.engine_core.planner import Planner
-from vllm_mpk.engines.vllm.messages import BurstPlan, PacingStats
+from vllm_mpk.engines.vllm.messages import BurstPlan, PacingStats, needs_stock
 from vllm_mpk.engines.vllm.settings import Settings
 from vllm_mpk.engines.vllm.support import has_unsplittable_media
-from vllm_mpk.serving.step_costs import MIN_CHUNK, ChunkSizer, Load
+from vllm_mpk.serving.chunk_sizer import ChunkSizer
+from vllm_mpk.serving.prefill_routing import PrefillRouting
+from vllm_mpk.serving.step_costs import MIN_CHUNK, Load
 
 PATIENCE = 7  # After so many steps that passed a prompt over, the oldest such prompt gets one.
+BACKLOG = 6  # With so many prompts in the queue behind a held one, the server is overloaded.
 Span = tuple[int, int]
 
 
@@ -29,6 +32,8 @@ class _Step:
     decoding: set[Any]
     priority: float  # This is the highest among the decoding requests, so the lowest number.
     load: Load
+    kernel: PrefillRouting | None = None  # It is None once the step cannot be the megakernel's.
+    is_overloaded: bool = False
     fed: set[Any] = field(default_factory=set)
     shortened: set[Any] = field(default_factory=set)
     refused: set[Any] = field(default_factory=set)
@@ -55,6 +60,9 @@ class Pacer(Planner):
         self._step = _Step(set(), float("inf"), Load())
         self._next_in_line: Any = None  # Of the prompts that were held back, this one goes first.
         self._steps_passing_over = 0
+        self._is_launching_on_stock = (
+            False  # The latest step has prompts, and is not for the kernel.
+        )
         self._stats = PacingStats()
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
@@ -64,7 +72,11 @@ class Pacer(Planner):
         tokens = sum(1 + len(x.spec_token_ids) for x in decoding)
         load = Load(tokens, sum(x.num_computed_tokens for x in decoding))
         priority = min(map(self._priority, decoding), default=float("inf"))
-        self._step = paced = _Step(decoding, priority, load)
+        kernel = None if any(x.lora_request for x in decoding) else self._worker.prefill
+        running, waiting = self.get_request_counts()
+        is_held = self._next_in_line is not None and running < self._max_running
+        is_overloaded = is_held and waiting >= BACKLOG
+        self._step = paced = _Step(decoding, priority, load, kernel, is_overloaded)
         step = super().schedule(*args, **kwargs)
         # A prompt that was offered tokens may still have found no blocks.
         fed = {x for x in paced.fed if x.request_id in step.num_scheduled_tokens}
@@ -72,7 +84,10 @@ class Pacer(Planner):
             self._stats = self._stats._replace(held=self._stats.held + 1)
         self._choose_next_in_line(held, fed)
         step.mpk_load = paced.load if decoding and fed else None
-        step.mpk_held_back = bool(held)
+        step.mpk_for_kernel = bool(
+            step.mpk_load and self._sizer and self._sizer.prefers_kernel(paced.load, paced.kernel)
+        )
+        self._is_launching_on_stock = bool(fed) and not step.mpk_for_kernel
         step.mpk_pacing = self._stats
         return step
 
@@ -94,6 +109,7 @@ class Pacer(Planner):
         tokens, step = super()._clip_prefill_chunk_end(request, start, tokens), self._step
         if tokens and request not in step.decoding:
             step.load = step.load.with_chunk(start, tokens)
+            step.kernel = self._kernel_with(request)
             step.fed.add(request)
         return tokens
 
@@ -110,10 +126,16 @@ class Pacer(Planner):
         must_advance = not step.fed or (self._is_overdue and request is self._next_in_line)
         tokens = floor = least if must_advance else 0
         if self._sizer:  # The costs come with the first output.
-            tokens = self._sizer.fitting(step.load, start, wanted, floor)
+            kernel = self._kernel_with(request)
+            tokens = self._sizer.fitting(
+                step.load, start, wanted, floor, kernel, step.is_overloaded
+            )
         if tokens < wanted:
             tokens = max(floor, _round_down(start + tokens, spans) - start)
         return tokens if tokens >= least else 0
+
+    def _kernel_with(self, request: Any) -> PrefillRouting | None:
+        return None if request.lora_request or needs_stock(request) else self._step.kernel
 
     def _priority(self, request: Any) -> int:
         return request.priority if self.policy == SchedulingPolicy.PRIORITY else 0
@@ -171,12 +193,21 @@ class Pacer(Planner):
         if not self._sizer and self._worker.step_costs:
             self._sizer = ChunkSizer(self._target_ms, self._worker.step_costs)
         if self._sizer and step.mpk_load and earlier is not None:
-            ms, stats = 1e3 * (self._last_output - earlier), self._stats
-            if not step.scheduled_encoder_inputs:  # An encoder's time says nothing about chunks.
-                self._sizer.observe(step.mpk_load, ms, step.mpk_held_back)
-            missed = stats.missed + (ms > self._target_ms)
-            self._stats = PacingStats(stats.mixed + 1, missed, stats.held, self._sizer.correction)
+            self._observe(self._sizer, step, 1e3 * (self._last_output - earlier))
         return plan
+
+    def _observe(self, sizer: ChunkSizer, step: Any, ms: float) -> None:
+        """With overlap, an output waits for the next step's launch, which is slow on stock."""
+        kernel = self._worker.prefill if self._worker.took_prompts else None
+        was_delayed = kernel and self._overlapped and self._is_launching_on_stock
+        if not (was_delayed or step.scheduled_encoder_inputs):  # Those say nothing about chunks.
+            sizer.observe(step.mpk_load, ms, kernel)
+        self._stats = self._stats._replace(
+            mixed=self._stats.mixed + 1,
+            missed=self._stats.missed + (ms > self._target_ms),
+            correction=sizer.on_stock.factor,
+            kernel_correction=sizer.on_kernel.factor,
+        )
 
 
 def _round_up(end: int, spans: list[Span]) -> int:

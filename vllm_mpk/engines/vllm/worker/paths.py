@@ -76,7 +76,7 @@ class PathSelector:
         self._path, self._step_started = "megakernel" if launcher else path, started
         self._is_prefill = False
         if path == "prefill" and self._prefill and (routing := supervisor.prefill_routing):
-            reason = routing.stock_reason(batch)
+            reason = routing.stock_reason(batch, getattr(step, "mpk_for_kernel", False))
             if supervisor.enabled and not reason:
                 self._is_prefill, self._stock_reason, self._sampler_reason = True, None, "prompt"
                 supervisor.count_prefill_step(batch)
@@ -106,8 +106,9 @@ class PathSelector:
         from vllm_mpk.engines.vllm.worker.outputs import TimedOutput
 
         started, self._launch_started = self._launch_started, None
+        is_on, is_paced = self._supervisor.enabled, self.step_costs is not None
         stats = WorkerStats(
-            can_burst=self._supervisor.enabled and launcher.can_sample,
+            can_burst=is_on and launcher.can_sample,
             can_adjust=launcher.adjustments is not None,
             is_reference=not decoder.is_timed,
             token_seconds=launcher.token_seconds,
@@ -115,6 +116,8 @@ class PathSelector:
             max_tokens=self._supervisor.max_tokens,
             timings=self._supervisor.timings,
             step_costs=self.step_costs,
+            prefill=self._supervisor.prefill_routing if is_paced and is_on else None,
+            took_prompts=self._is_prefill,
         )
         wrap = (self._prefill if self._is_prefill and self._prefill else launcher).wrap_output
         output = wrap(output, stats if self._has_our_scheduler else None)

@@ -1,5 +1,6 @@
 """Binds, checks and times the decoders, once vLLM's KV cache has its final size and place."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -37,9 +38,13 @@ def start_launchers(worker: Any, supervisor: Supervisor, settings: Settings) -> 
         if not (launcher := _checked_launcher(worker, supervisor)):
             return Started()
         prefill = _checked_prefill(worker, supervisor, launcher) if supervisor.prefill else None
-    if not settings.force:
-        with supervisor.phases.timing("timing"):
-            _time(worker, supervisor, launcher, prefill)
+    with supervisor.phases.timing("timing"):
+        if not settings.force:
+            _time_steps(worker, supervisor, launcher)
+        if prefill and supervisor.prefill and (settings.itl_target or not settings.force):
+            _time_prefill(worker, supervisor, launcher, prefill)
+    if routing := supervisor.prefill_routing:
+        supervisor.prefill_routing = replace(routing, is_forced=settings.force)
     if supervisor.adapted:
         from vllm_mpk.engines.vllm.worker.lora_steps import start_adapted_steps
 
@@ -51,7 +56,7 @@ def start_launchers(worker: Any, supervisor: Supervisor, settings: Settings) -> 
     prefill = prefill if supervisor.prefill else None
     if settings.itl_target:
         with supervisor.phases.timing("timing"):
-            prompts, routing = TimedPrompts(worker, launcher, prefill), supervisor.prefill_routing
+            prompts, routing = TimedPrompts(worker, launcher, None), supervisor.prefill_routing
             costs = prompts.costs(settings.itl_target, routing, supervisor.logger)
     if hasattr(runner.speculator, "reset_state"):  # It may have learnt from made-up requests.
         runner.speculator.reset_state()
@@ -111,14 +116,16 @@ def _checked_prefill(
     return prefill if supervisor.prefill else None
 
 
-def _time(
-    worker: Any, supervisor: Supervisor, launcher: Launcher, prefill: PrefillLauncher | None
-) -> None:
+def _time_steps(worker: Any, supervisor: Supervisor, launcher: Launcher) -> None:
     steps = TimedSteps(worker, launcher)
-    decoding = TimedShapes(steps.shapes(supervisor.max_tokens), steps.time_shape)
-    timing.time_steps(supervisor, steps.key, decoding, from_leader)
-    if prefill and supervisor.prefill:
-        prompts, most = TimedPrefill(worker, launcher, prefill), prefill.decoder.max_rows
-        lone = TimedShapes(prompts.lone_shapes(most), prompts.time_lone)
-        crowded = TimedShapes(prompts.crowded_shapes(most), prompts.time_crowded)
-        timing.time_prefill(supervisor, prompts.key, lone, crowded, from_leader)
+    timed = TimedShapes(steps.shapes(supervisor.max_tokens), steps.time_shape)
+    timing.time_steps(supervisor, steps.key, timed, from_leader)
+
+
+def _time_prefill(
+    worker: Any, supervisor: Supervisor, launcher: Launcher, prefill: PrefillLauncher
+) -> None:
+    steps, most = TimedPrefill(worker, launcher, prefill), prefill.decoder.max_rows
+    lone = TimedShapes(steps.lone_shapes(most), steps.time_lone)
+    crowded = TimedShapes(steps.crowded_shapes(most), steps.time_crowded)
+    timing.time_prefill(supervisor, steps.key, lone, crowded, steps.most_decoding, from_leader)

@@ -29,7 +29,7 @@ class TimedPrefill(TimedSteps):
         """The requests' contexts must fit the KV cache together."""
         capacity = self._blocks * self._block_size
         shapes = (
-            (tokens, min(context, capacity // (1 + self._most_decoding(tokens))))
+            (tokens, min(context, capacity // (1 + self.most_decoding(tokens))))
             for tokens, context in self.lone_shapes(max_tokens)
         )
         return [(tokens, context) for tokens, context in dict.fromkeys(shapes) if context >= tokens]
@@ -38,12 +38,12 @@ class TimedPrefill(TimedSteps):
         return self._time(tokens, context, [])
 
     def time_crowded(self, tokens: int, context: int) -> Timing:
-        if not (count := self._most_decoding(tokens)):
+        if not (count := self.most_decoding(tokens)):
             return self.time_lone(tokens, context)
         with self._decoding(count, context) as names:
             return self._time(tokens, context, names)
 
-    def _most_decoding(self, tokens: int) -> int:
+    def most_decoding(self, tokens: int) -> int:
         count = min(self._max_requests - 1, (tokens - FEWEST_TOKENS) // self._queries)
         spare = self._runner.max_num_tokens - tokens
         return min(count, spare - 1) if self._draft_slots else count

@@ -1,39 +1,47 @@
-"""Times made-up prompt chunks, for `--mpk-itl-target`."""
+"""Times made-up prompt chunks on stock, for `--mpk-itl-target`."""
 
+import statistics
+import time
 from contextlib import nullcontext
-from functools import partial
+from dataclasses import replace
 from logging import Logger, LoggerAdapter
 from typing import Any
 
 from vllm_mpk.engines.vllm.worker.ranks import from_leader
 from vllm_mpk.engines.vllm.worker.timed_prefill import TimedPrefill
-from vllm_mpk.serving.path_choice import Batch
 from vllm_mpk.serving.prefill_routing import PrefillRouting
-from vllm_mpk.serving.step_costs import MIN_CHUNK, Load, StepCosts, measure_costs
+from vllm_mpk.serving.step_costs import MIN_CHUNK, Load, StepCosts, kernel_ms, measure_costs
 
 LONG_CONTEXT, DECODING = 8192, 8  # The cost of context is timed with at most these.
 TILE_ENDS = (128, 256, 384, 512)  # A GEMM pads its rows to these.
 
 
 class TimedPrompts(TimedPrefill):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._host_ms: list[float] = []  # Each step took the host so long to launch.
+
     def costs(
         self, target_ms: float, routing: PrefillRouting | None, logger: Logger | LoggerAdapter[Any]
     ) -> StepCosts:
         """All workers get the leader's times, so that they go on to time the same chunks."""
         runner = self._runner
         positions = min(LONG_CONTEXT, runner.max_model_len, self._blocks * self._block_size)
-        # The time jumps past a tile of stock's, its largest CUDA graph and the megakernel's steps.
-        graphed = runner.compilation_config.max_cudagraph_capture_size
-        edges = *TILE_ENDS, graphed, routing and routing.max_tokens
+        position_ms = from_leader(self._position_ms())
+        self._host_ms.clear()
+        # The time jumps past a tile of the GEMMs, and past the largest CUDA graph.
+        edges = *TILE_ENDS, runner.compilation_config.max_cudagraph_capture_size
         costs = measure_costs(
             target_ms,
             runner.max_num_tokens - runner.vllm_config.num_lookahead_tokens,
             max(1, positions - 2 * self._queries),  # The drafts need positions too.
-            lambda start, tokens: from_leader(self._routed_chunk_ms(routing, start, tokens)),
-            from_leader(self._position_ms()),
+            lambda start, tokens: from_leader(self._chunk_ms(start, tokens, nullcontext)),
+            position_ms,
             tuple(size + past for size in edges if size for past in (0, 1)),
         )
-        least_ms = costs.ms(Load(self._queries + MIN_CHUNK))
+        costs = replace(costs, host_ms=from_leader(statistics.median(self._host_ms)))
+        least = Load(self._queries).with_chunk(0, MIN_CHUNK)
+        least_ms = min(costs.ms(least), kernel_ms(routing, least))
         if least_ms > target_ms:
             logger.warning(
                 "--mpk-itl-target %g cannot be met: a step with one decoding request and the "
@@ -50,13 +58,10 @@ class TimedPrompts(TimedPrefill):
             )
         return costs
 
-    def _routed_chunk_ms(self, routing: PrefillRouting | None, start: int, tokens: int) -> float:
-        """Times the chunk on the path that a step of it alone would take."""
-        length = start + tokens
-        batch = Batch(1, 0, tokens, longest=length, total_length=length, pairs=tokens * length)
-        if self._prefill and routing and not routing.stock_reason(batch):
-            return self._chunk_ms(start, tokens, partial(self._prefill.step, length))
-        return self._chunk_ms(start, tokens, nullcontext)
+    def _submit(self, *args: Any) -> Any:
+        started, output = time.perf_counter(), super()._submit(*args)
+        self._host_ms.append(1e3 * (time.perf_counter() - started))
+        return output
 
     def _position_ms(self) -> float:
         """Compares decode steps with a long context and with almost none."""
