@@ -139,10 +139,12 @@ def soak(args: argparse.Namespace, client: httpx.Client, server: psutil.Process)
 
         def user(seed: int) -> Counter[str]:
             draw, own = random.Random(seed), Counter[str]()
-            for age in ages():
-                own[ask(client, args, draw, age)] += 1
-                if own["lost"]:
-                    has_lost.set()
+            # Threads that share httpx's pool can close a socket that another has just taken.
+            with httpx.Client(base_url=client.base_url, timeout=client.timeout) as connection:
+                for age in ages():
+                    own[ask(connection, args, draw, age)] += 1
+                    if own["lost"]:
+                        has_lost.set()
             return own
 
         users = threads.map(user, range(args.users))

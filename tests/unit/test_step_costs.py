@@ -98,8 +98,3 @@ def test_each_path_has_its_own_correction_and_stocks_stalls_are_forgotten():
     for _ in range(WINDOW * FORGETTING):
         sizer.observe(load, 9, ROUTING)
     assert chunk(sizer) == 492 and 1 < sizer.on_kernel.factor < 1.2
-
-
-def test_overload_passes_the_target_only_for_a_large_gain():
-    assert chunk(ChunkSizer(12, STOCK), is_overloaded=True) == 492
-    assert chunk(sizer := ChunkSizer(12, COSTS), None) == chunk(sizer, None, is_overloaded=True)

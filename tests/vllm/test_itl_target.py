@@ -279,7 +279,7 @@ def test_a_server_that_fell_back_to_stock_is_not_paced(simulate):
 
 
 @pytest.mark.parametrize("simulate", [True], ids=["async"], indirect=True)
-@pytest.mark.parametrize(("rate", "itl_ms", "ttft_ms"), [(8, TARGET, 250), (16, 20, 600)])
-def test_an_h200_meets_the_target_and_keeps_up_with_overload(simulate, rate, itl_ms, ttft_ms):
+@pytest.mark.parametrize(("rate", "ttft_ms"), [(8, 250), (16, 2500)])
+def test_an_h200_meets_the_target_even_when_prompts_pile_up(simulate, rate, ttft_ms):
     result = under_arrivals(simulate(blocks=10_000), rate, requests=80)
-    assert result.p99_itl_ms <= itl_ms and result.median_ttft_ms <= ttft_ms
+    assert result.p99_itl_ms <= TARGET and result.median_ttft_ms <= ttft_ms

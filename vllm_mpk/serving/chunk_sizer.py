@@ -16,8 +16,6 @@ OVERRUN = 1.1
 # Stock launches such a step layer by layer, and the slowest launches take this many times the
 # usual. The kernel's one launch hides behind the step before it.
 HOST_JITTER = 2.0
-# While prompts pile up, a step may take this many targets, if they then advance so much faster.
-OVERLOAD_OVERRUN, OVERLOAD_GAIN = 1.5, 1.5
 FORGETTING = 16  # So many steps on the kernel stand for one on stock that went as timed.
 
 
@@ -54,13 +52,7 @@ class ChunkSizer:
         return self._kernel_ms(load, kernel) <= self._unlucky_stock_ms(load)
 
     def fitting(
-        self,
-        load: Load,
-        start: int,
-        wanted: int,
-        least: int,
-        kernel: PrefillRouting | None = None,
-        is_overloaded: bool = False,
+        self, load: Load, start: int, wanted: int, least: int, kernel: PrefillRouting | None = None
     ) -> int:
         """Returns how many of a prompt's `wanted` tokens the step takes, and at least `least`."""
 
@@ -75,12 +67,7 @@ class ChunkSizer:
         limit = self._target_ms
         if least and (least_ms := min(ms(smallest) for ms in paths)) > limit:
             limit = OVERRUN * least_ms
-        tokens = max(longest(ms, limit) for ms in paths)
-        if not is_overloaded:
-            return tokens
-        more = longest(self._costs.ms, OVERLOAD_OVERRUN * self._target_ms)
-        paced, hurried = (self._rate(load.with_chunk(start, x), kernel) for x in (tokens, more))
-        return more if more > tokens and hurried >= OVERLOAD_GAIN * paced else tokens
+        return max(longest(ms, limit) for ms in paths)
 
     def _stock_ms(self, load: Load) -> float:
         return self.on_stock.factor * self._costs.ms(load)
@@ -90,6 +77,3 @@ class ChunkSizer:
 
     def _kernel_ms(self, load: Load, kernel: PrefillRouting | None) -> float:
         return self.on_kernel.factor * kernel_ms(kernel, load)
-
-    def _rate(self, load: Load, kernel: PrefillRouting | None) -> float:
-        return load.prompt_tokens / min(self._costs.ms(load), kernel_ms(kernel, load))

@@ -21,7 +21,6 @@ from vllm_mpk.serving.prefill_routing import PrefillRouting
 from vllm_mpk.serving.step_costs import MIN_CHUNK, Load
 
 PATIENCE = 7  # After so many steps that passed a prompt over, the oldest such prompt gets one.
-BACKLOG = 6  # With so many prompts in the queue behind a held one, the server is overloaded.
 Span = tuple[int, int]
 
 
@@ -33,7 +32,6 @@ class _Step:
     priority: float  # This is the highest among the decoding requests, so the lowest number.
     load: Load
     kernel: PrefillRouting | None = None  # It is None once the step cannot be the megakernel's.
-    is_overloaded: bool = False
     fed: set[Any] = field(default_factory=set)
     shortened: set[Any] = field(default_factory=set)
     refused: set[Any] = field(default_factory=set)
@@ -60,9 +58,7 @@ class Pacer(Planner):
         self._step = _Step(set(), float("inf"), Load())
         self._next_in_line: Any = None  # Of the prompts that were held back, this one goes first.
         self._steps_passing_over = 0
-        self._is_launching_on_stock = (
-            False  # The latest step has prompts, and is not for the kernel.
-        )
+        self._is_launching_on_stock = False  # The latest step has prompts for stock.
         self._stats = PacingStats()
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
@@ -73,10 +69,7 @@ class Pacer(Planner):
         load = Load(tokens, sum(x.num_computed_tokens for x in decoding))
         priority = min(map(self._priority, decoding), default=float("inf"))
         kernel = None if any(x.lora_request for x in decoding) else self._worker.prefill
-        running, waiting = self.get_request_counts()
-        is_held = self._next_in_line is not None and running < self._max_running
-        is_overloaded = is_held and waiting >= BACKLOG
-        self._step = paced = _Step(decoding, priority, load, kernel, is_overloaded)
+        self._step = paced = _Step(decoding, priority, load, kernel)
         step = super().schedule(*args, **kwargs)
         # A prompt that was offered tokens may still have found no blocks.
         fed = {x for x in paced.fed if x.request_id in step.num_scheduled_tokens}
@@ -127,9 +120,7 @@ class Pacer(Planner):
         tokens = floor = least if must_advance else 0
         if self._sizer:  # The costs come with the first output.
             kernel = self._kernel_with(request)
-            tokens = self._sizer.fitting(
-                step.load, start, wanted, floor, kernel, step.is_overloaded
-            )
+            tokens = self._sizer.fitting(step.load, start, wanted, floor, kernel)
         if tokens < wanted:
             tokens = max(floor, _round_down(start + tokens, spans) - start)
         return tokens if tokens >= least else 0
