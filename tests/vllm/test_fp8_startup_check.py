@@ -69,7 +69,6 @@ class TestProbes:
         [
             (O_PROJ, torch.t, "layers.1.self_attn.o_proj"),
             (O_PROJ, one_block_times(1.1), "layers.1.self_attn.o_proj"),
-            (O_PROJ, one_block_times(torch.nan), "layers.1.self_attn.o_proj"),
             (f"{GATE_UP}:gate:scales", lambda x: x.mT, EXPERTS),
             (f"{GATE_UP}:up:scales", lambda x: x.roll(1, 0), EXPERTS),
             (f"{DOWN}:runs:scales", lambda x: x.mT, EXPERTS),
@@ -81,6 +80,18 @@ class TestProbes:
     def test_a_wrong_scale_is_refused_by_its_layer(self, worker, name, change, layer):
         with pytest.raises(UnsupportedError, match=rf"{layer} differs from stock by \S+%"):
             self.probe(worker, changed(worker._decoder.graph, name, change))
+
+    @pytest.mark.parametrize(
+        "name", [O_PROJ, O_PROJ.removesuffix(":scales"), f"{GATE_UP}:up", f"{DOWN}:runs"]
+    )
+    def test_one_nan_is_refused_even_if_stock_reads_it_as_a_number(self, worker, name):
+        """Marlin reads an FP8 NaN as 480, and so do some of our kernels."""
+
+        def with_nan(x):
+            return one_block_times(torch.nan)(x.float()).to(x.dtype)
+
+        with pytest.raises(UnsupportedError, match=r"(o_proj|experts) gives NaN"):
+            self.probe(worker, changed(worker._decoder.graph, name, with_nan))
 
 
 @pytest.mark.cpu

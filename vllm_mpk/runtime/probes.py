@@ -5,6 +5,7 @@ of its kernels is given a probe: an input that FP8 holds exactly, because every 
 has one magnitude. Each function here returns the error, or raises UnsupportedError with it.
 """
 
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -155,7 +156,13 @@ def _rms(x: torch.Tensor) -> torch.Tensor:
 
 
 def _require(name: str, errors: torch.Tensor, limit: float) -> float:
-    if not (error := errors.max().item()) <= limit:  # NaN fails too.
+    # Every weight is read here, so the kernels that cannot tell an FP8 NaN apart never meet one.
+    if math.isnan(error := errors.max().item()):
+        raise UnsupportedError(
+            f"the start-up check failed: on a probe, {name} gives NaN (look for one among the "
+            "checkpoint's weights and scales)"
+        )
+    if error > limit:
         raise UnsupportedError(
             f"the start-up check failed: on a probe, {name} differs from stock by {error:.1%}, "
             f"and the limit is {limit:.0%}"

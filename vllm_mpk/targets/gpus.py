@@ -53,19 +53,21 @@ class Gpu(NamedTuple):
         return 1e3 * bytes_read / (STREAMED_SHARE * self.peak_bytes_per_second)
 
 
-KNOWN = {  # These are the cards' nominal figures. A driver offers a little less memory.
+# These are the cards' nominal figures, and a driver offers about 1% less memory. On the A10, the L4
+# and the L40S, ECC takes a sixteenth of it, which is left out here.
+KNOWN = {
     "h100": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 3.352e12, 80 << 30),
     "h100-pcie": Gpu("NVIDIA H100 PCIe", (9, 0), 114, 2.0e12, 80 << 30),
     "h100-nvl": Gpu("NVIDIA H100 NVL", (9, 0), 132, 3.9e12, 94 << 30),
     "h200": Gpu("NVIDIA H200", (9, 0), 132, 4.8e12, 141 << 30),
     "a100": Gpu("NVIDIA A100-SXM4-80GB", (8, 0), 108, 2.039e12, 80 << 30),
     "a100-40gb": Gpu("NVIDIA A100-SXM4-40GB", (8, 0), 108, 1.555e12, 40 << 30),
-    "a10": Gpu("NVIDIA A10", (8, 6), 72, 0.6e12, 24 << 30),
-    "l4": Gpu("NVIDIA L4", (8, 9), 58, 0.3e12, 24 << 30),
-    "l40s": Gpu("NVIDIA L40S", (8, 9), 142, 0.864e12, 48 << 30),
+    "a10": Gpu("NVIDIA A10", (8, 6), 72, 0.6e12, 45 << 29),
+    "l4": Gpu("NVIDIA L4", (8, 9), 58, 0.3e12, 45 << 29),
+    "l40s": Gpu("NVIDIA L40S", (8, 9), 142, 0.864e12, 45 << 30),
     "rtx-4090": Gpu("NVIDIA GeForce RTX 4090", (8, 9), 128, 1.008e12, 24 << 30),
-    "b200": Gpu("NVIDIA B200", (10, 0), 148, 8.0e12, 180 << 30),
-    "b300": Gpu("NVIDIA B300 SXM6 AC", (10, 3), 148, 8.0e12, 270 << 30),
+    "b200": Gpu("NVIDIA B200", (10, 0), 148, 7.7e12, 180 << 30),
+    "b300": Gpu("NVIDIA B300 SXM6 AC", (10, 3), 148, 7.7e12, 270 << 30),
     "rtx-5090": Gpu("NVIDIA GeForce RTX 5090", (12, 0), 170, 1.792e12, 32 << 30),
     "rtx-pro-6000": Gpu(
         "NVIDIA RTX PRO 6000 Blackwell Workstation Edition", (12, 0), 188, 1.792e12, 96 << 30
