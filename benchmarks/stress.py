@@ -30,7 +30,7 @@ from vllm_mpk.ir.graph import Graph
 from vllm_mpk.ir.int4 import Int4, Machete
 from vllm_mpk.measure.quantizing import quantize
 from vllm_mpk.measure.workload import traced
-from vllm_mpk.runtime.build import Cubin, KernelKind, compile_to_fit, kernel_source, row_limits
+from vllm_mpk.runtime.build import Cubin, KernelKind, build_source, kernel_source, row_limits
 from vllm_mpk.runtime.cuda import CudaExecutor
 from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.runtime.packing import PackedWeights
@@ -63,7 +63,7 @@ Cubins = dict[KernelKind, Cubin]
 
 
 def delayed_cubins(programs: Sequence[Program]) -> Callable[[Program, int], Cubins]:
-    """Compiles each program's kernels for each jitter, all side by side. Ranks share theirs."""
+    """Builds each program's kernels for each jitter, all side by side. Ranks share theirs."""
 
     def sources(program: Program, jitter: int) -> dict[KernelKind, str]:
         define = f"#define MPK_JITTER {jitter}\n"
@@ -71,10 +71,8 @@ def delayed_cubins(programs: Sequence[Program]) -> Callable[[Program, int], Cubi
 
     distinct = {x for each in product(programs, JITTERS) for x in sources(*each).values()}
     with ThreadPoolExecutor() as threads:
-        built = {x: threads.submit(compile_to_fit, x, programs[0].target) for x in distinct}
-    return lambda *each: {
-        kind: Cubin(built[source].result()[0], False) for kind, source in sources(*each).items()
-    }
+        built = {x: threads.submit(build_source, x, programs[0].target) for x in distinct}
+    return lambda *each: {kind: built[x].result() for kind, x in sources(*each).items()}
 
 
 def about_to_wrap(executor: CudaExecutor) -> CudaExecutor:

@@ -40,6 +40,9 @@ struct OnlineSoftmax {
   static constexpr int kOutputTiles = kHeadSize / MMA_M;
 
   static constexpr bool kIsWide = Op::kSlicePositions < MMA_M;
+  // Without setmaxnreg, only the smallest O^T leaves registers for the queries.
+  static constexpr bool kHoldsQueries =
+      !kIsWide && (kMovesRegisters || (kMaxQueries == 1 && kHeadSize <= 128));
 
   // A head's lanes agree on its running max, but each sums only its own positions.
   float running_max[2] = {ptx::minus_infinity(), ptx::minus_infinity()};
@@ -62,14 +65,14 @@ struct OnlineSoftmax {
   class Queries {
    public:
     __device__ Queries(const StoredQuery* heads, u32 lane) : heads(heads), lane(lane) {
-      if constexpr (!kIsWide) {
+      if constexpr (kHoldsQueries) {
 #pragma unroll
         for (int j = 0; j < kHeadSize / 32; ++j) held[j] = load(j);
       }
     }
 
     // The result serves two MMAs, and so covers 32 of d from 32 j on.
-    __device__ uint4 operator[](int j) const { return kIsWide ? load(j) : held[j]; }
+    __device__ uint4 operator[](int j) const { return kHoldsQueries ? held[j] : load(j); }
 
    private:
     const StoredQuery* heads;

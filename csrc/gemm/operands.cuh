@@ -180,11 +180,11 @@ struct MmaOperands {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       magnitudes[i] = ptx::absolute_pair(pairs[i]);
-      maxima[i / 4] = i % 4 ? ptx::max_halves(maxima[i / 4], magnitudes[i]) : magnitudes[i];
+      maxima[i / 4] = i % 4 ? ptx::max_magnitudes(maxima[i / 4], magnitudes[i]) : magnitudes[i];
     }
     u32 largest = maxima[0];
 #pragma unroll
-    for (int v = 1; v < kVectors; ++v) largest = ptx::max_halves(largest, maxima[v]);
+    for (int v = 1; v < kVectors; ++v) largest = ptx::max_magnitudes(largest, maxima[v]);
     largest = max(largest, largest << 16);
     largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
     largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));

@@ -10,6 +10,9 @@
 //
 // Four lanes read neighbouring vectors of a weight row at once. The padding is as long as those, so
 // the next weight row's lanes find other banks.
+//
+// cp.async is faster if it fills whole lines of the banks. So without TMA, 16-bit weights have a
+// swizzle and no padding. In FP8 that gains nothing, and its addresses take too many registers.
 #pragma once
 
 #include "gemm/formats.cuh"
@@ -19,14 +22,14 @@
 namespace mpk {
 
 // These two fill a stage of kTiles MMA tiles, in any format. Loader::load_stage has the rest.
-template <int kTiles, int kMost, int kPitch, class CopyExtras>
+template <int kTiles, int kMost, int kPitch, int kSwizzle = 0, class CopyExtras>
 __device__ void stream_stage(Loader& loader, const Ranges& ranges, CopyExtras copy_extras) {
-  loader.load_stage<kMost, kPitch, /*kIsNarrow=*/(kTiles > 1)>(ranges, copy_extras);
+  loader.load_stage<kMost, kPitch, kSwizzle, /*kIsNarrow=*/(kTiles > 1)>(ranges, copy_extras);
 }
 
 // With narrow weights and more than two rows, the workers cannot catch up with a stream that ran
 // ahead into L2. The prefetch would only delay their activations.
-template <int kTiles, int kMost, int kPitch, class CopyExtras>
+template <int kTiles, int kMost, int kPitch, int kSwizzle = 0, class CopyExtras>
 __device__ void stream_stage(Prefetcher& prefetcher, const Ranges& ranges, CopyExtras) {
   if (kTiles > 1 && prefetcher.rows() > 2)
     prefetcher.skip_stage();
@@ -51,7 +54,9 @@ struct RowStage {
 
   static constexpr int kTiles = sizeof(uint4) / sizeof(Vector);  // It has so many MMA tiles.
   static constexpr int kRows = kTiles * MMA_N;
-  static constexpr int kPitch = (BLOCK_K / 8 + 4) * sizeof(Vector);
+  static constexpr int kQuadBytes = 4 * sizeof(Vector);
+  static constexpr int kSwizzle = ptx::kHasTma || kTiles > 1 ? 0 : kQuadBytes;
+  static constexpr int kPitch = BLOCK_K / 8 * sizeof(Vector) + (kSwizzle ? 0 : kQuadBytes);
   static constexpr int kScalesOffset = kRows * kPitch;
   static_assert(kScalesOffset + Format::kScales * sizeof(float) <= kStageBytes);
 
@@ -63,6 +68,19 @@ struct RowStage {
 
   static __device__ const float* scales_in(const char* stage) {
     return reinterpret_cast<const float*>(stage + kScalesOffset);
+  }
+
+  // This is the lane's vector v of MMA tile t.
+  static __device__ Vector vector_in(const char* stage, const Worker& worker, int t, int v) {
+    const u32 row = worker.lane / 4;
+    if constexpr (kSwizzle == 0) {
+      const char* own = stage + row * kPitch + bytes_of(first_k_of(worker));
+      return reinterpret_cast<const Vector*>(own + t * MMA_N * kPitch)[4 * v];
+    } else {
+      const u32 own = bytes_of(first_k_of(worker)) + v * kQuadBytes;
+      const char* line = stage + (t * MMA_N + row) * kPitch;
+      return *reinterpret_cast<const Vector*>(line + swizzled<kSwizzle>(own, row));
+    }
   }
 
   template <class Op>
@@ -98,20 +116,21 @@ struct RowStage {
   }
 
  private:
-  // The weights come by TMA. The scales may have any strides, so each is copied by cp.async. Spare
-  // lanes repeat a copy, which costs less than a branch.
+  // The scales may have any strides, so each is copied by cp.async. Spare lanes repeat a copy,
+  // which costs less than a branch.
   template <class Producer>
   static __device__ void load_stage(Producer& producer, const Ranges& ranges,
                                     const WeightRows& rows, Corner first, Corner last) {
-    stream_stage<kTiles, kRows, kPitch>(producer, ranges, [&](char* stage, ptx::Barrier& full) {
+    const auto copy_scales = [&](char* stage, ptx::Barrier& full) {
       if constexpr (Format::kScales > 0) {
         const u32 i = producer.lane % Format::kScales;
         const auto [row, column] = Format::place_of(i, first, last);
         const u32 offset = row * rows.scale_strides[0] + column * rows.scale_strides[1];
         ptx::cp_async<4>(scales_in(stage) + i, rows.scales + offset);
-        full.track_cp_async();
+        if constexpr (ptx::kHasTma) full.track_cp_async();
       }
-    });
+    };
+    stream_stage<kTiles, kRows, kPitch, kSwizzle>(producer, ranges, copy_scales);
   }
 };
 
@@ -130,19 +149,16 @@ struct RowFragments {
 
   // Only the lane's first `vectors` lie within K.
   __device__ RowFragments(const char* stage, const Worker& worker, u32 vectors) {
-    const char* own = stage + worker.lane / 4 * Stage::kPitch + Stage::bytes_of(first_k_of(worker));
 #pragma unroll
     for (int t = 0; t < Stage::kTiles; ++t) {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
-        if (Op::kWholeKBlocks || v < vectors)
-          stored[t][v] = reinterpret_cast<const Vector*>(own + t * MMA_N * Stage::kPitch)[4 * v];
+        if (Op::kWholeKBlocks || v < vectors) stored[t][v] = Stage::vector_in(stage, worker, t, v);
         read_bits |= stored[t][v].y;
       }
       if constexpr (kIsScaled) {
         scales[t] = Format::read(Stage::scales_in(stage), t, worker.warp, worker.lane);
         read_bits |= __float_as_uint(scales[t].x);
-        scales[t] = {scales[t].x * ptx::kFp8Shrinkage, scales[t].y * ptx::kFp8Shrinkage};
       }
     }
   }
@@ -169,7 +185,8 @@ struct RowFragments {
 #pragma unroll
       for (int i = 0; i < 2 * kLaneRows; ++i) {
         if constexpr (kIsScaled) {
-          const float scale = __fmul_rn(i % 2 ? scales[t].y : scales[t].x, operands.scales[i / 2]);
+          const float row_scale = operands.scales[i / 2] * ptx::kFp8Shrinkage;
+          const float scale = __fmul_rn(i % 2 ? scales[t].y : scales[t].x, row_scale);
           acc[t][i] = fmaf(operands.total(chains[t], i), scale, acc[t][i]);
         } else {
           acc[t][i] += chains[t][1][operands.second(i)];

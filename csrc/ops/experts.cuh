@@ -189,6 +189,8 @@ struct Experts {
 
   static __device__ void run_item(Worker& worker, const Item& item, ItemGemm<Op>& gemm,
                                   DownOutputs& outputs) {
+    // Reading the lane anew keeps its arithmetic in the loop over items, which saves registers.
+    if constexpr (!kMovesRegisters) worker.lane = ptx::lane();
     const NBlock n_block{item.begin, item.end, is_gate_up(worker)};
     gemm.begin(item);
     Biases biases = gemm.kFetchesAhead ? fetch_biases(worker, item, n_block, 0) : Biases{};

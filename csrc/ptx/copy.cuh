@@ -9,7 +9,7 @@
 #include "ptx/registers.cuh"
 
 // On sm_120 a copy to the cluster's space is a call. Compilers before CUDA 12.8 have only that one.
-#if MPK_SM >= 120
+#if __CUDA_ARCH__ >= 1200
 #define MPK_TMA_SPACE "shared::cta"
 #else
 #define MPK_TMA_SPACE "shared::cluster"

@@ -28,10 +28,6 @@ __device__ inline unsigned char narrow_to_fp8(float value) {
   return bytes;
 }
 
-__device__ inline float widen_fp8(unsigned char value) {
-  return widen_float16(fp8_to_float16_pairs(value).x);
-}
-
 #else
 
 constexpr u32 kFp8NaN = 0x7f;
@@ -41,20 +37,28 @@ __device__ inline u32 multiply_float16_pairs(u32 a, u32 b) {
   return a;
 }
 
-// In a float16's fields, an e4m3 value is 2^8 times too small. A NaN reads as 480, since telling it
-// apart would slow every weight down.
+// In a float16's fields, an e4m3 value is 2^8 times too small. The mask keeps or clears bit n.
 //
-//     a byte, with its sign extended    s s s s s s s s s e e e e m m m
-//     float16                           s 0 e e e e m m m 0 0 0 0 0 0 0
-constexpr float kFp8Shrinkage = 256;
-__device__ inline uint2 fp8_to_shrunk_pairs(u32 bytes) {
-  const auto widen = [](u32 extended) { return extended << 7 & 0xbf80bf80; };
-  return {widen(permute_with_signs(bytes, 0x9180)), widen(permute_with_signs(bytes, 0xb3a2))};
+//     the sign, and a byte of `lows`    s s s s s s s s n e e e e m m m
+//     float16                           s n e e e e m m m 0 0 0 0 0 0 0
+__device__ inline uint2 move_fp8_fields(u32 bytes, u32 lows, u32 mask) {
+  const auto pair = [&](u32 selectors) { return permute_with_signs(lows, bytes, selectors) << 7; };
+  return {pair(0xd1c0) & mask, pair(0xf3e2) & mask};
 }
 
+// A NaN reads as 480, since telling it apart would slow a step by 8%. So this is only for weights,
+// which start-up has checked.
+constexpr float kFp8Shrinkage = 256;
+__device__ inline uint2 fp8_to_shrunk_pairs(u32 bytes) {
+  return move_fp8_fields(bytes, bytes, 0xbf80bf80);
+}
+
+// Bit n is set for a NaN, which alone changes its sign if 1 is added. A negative NaN carries into
+// the next byte, so a 448 beside it becomes a NaN too.
 __device__ inline uint2 fp8_to_float16_pairs(u32 bytes) {
   constexpr u32 kShrinkages = 0x5c005c00;
-  const auto [first, second] = fp8_to_shrunk_pairs(bytes);
+  const u32 marked = bytes ^ ((bytes + 0x01010101) & 0x80808080);
+  const auto [first, second] = move_fp8_fields(bytes, marked, 0xff80ff80);
   return {multiply_float16_pairs(first, kShrinkages), multiply_float16_pairs(second, kShrinkages)};
 }
 
@@ -68,11 +72,10 @@ __device__ inline unsigned char narrow_to_fp8(float value) {
   return value != value ? kFp8NaN : sign | (8 * (exponent - (127 - 6)) + eighths);
 }
 
-__device__ inline float widen_fp8(unsigned char value) {
-  const bool is_nan = (value & kFp8NaN) == kFp8NaN;
-  return widen_float16(is_nan ? 0x7fff : fp8_to_float16_pairs(value).x);
-}
-
 #endif
+
+__device__ inline float widen_fp8(unsigned char value) {
+  return widen_float16(fp8_to_float16_pairs(value).x);
+}
 
 }  // namespace mpk::ptx

@@ -81,9 +81,9 @@ __device__ inline u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
 }
 
 // This is __byte_perm, but a selector's top bit fills the byte with the sign of the selected one.
-__device__ inline u32 permute_with_signs(u32 bytes, u32 selectors) {
-  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(bytes) : "r"(selectors));
-  return bytes;
+__device__ inline u32 permute_with_signs(u32 low, u32 high, u32 selectors) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
+  return low;
 }
 
 // The result is (a & mask) | b. With two constants, the compiler would take two instructions.
@@ -137,6 +137,9 @@ __device__ inline u32 min_halves(u32 a, u32 b) {
   return a;
 }
 
+// These are two pairs of the model's dtype without signs. A NaN counts as the largest value.
+__device__ inline u32 max_magnitudes(u32 a, u32 b) { return max_halves(a, b); }
+
 #else  // These do the same with older instructions.
 
 __device__ inline u32 multiply_pairs(u32 a, u32 b) { return multiply_add_pairs(a, b, 0x80008000); }
@@ -144,11 +147,12 @@ __device__ inline u32 multiply_pairs(u32 a, u32 b) { return multiply_add_pairs(a
 // With a bias of 2^15, no sum carries into the next, and its top bit says whether it counts.
 __device__ inline u32 add_halves_from_zero(u32 a, u32 b) {
   const u32 biased = a + (b ^ 0x80008000);
-  return biased & permute_with_signs(biased, 0xbb99) & 0x7fff7fff;
+  return biased & permute_with_signs(biased, 0, 0xbb99) & 0x7fff7fff;
 }
 
-__device__ inline u32 max_halves(u32 a, u32 b) {
-  return __byte_perm(max(a << 16, b << 16), max(a, b), 0x7632);
+__device__ inline u32 max_magnitudes(u32 a, u32 b) {
+  asm("max.NaN." MPK_HALF "x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
 }
 
 __device__ inline u32 min_halves(u32 a, u32 b) {

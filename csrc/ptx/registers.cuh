@@ -28,10 +28,11 @@ __device__ inline u32 kept(u32 value) {
 // On Blackwell, a `trap` keeps the compiler from using the registers that setmaxnreg gives. A
 // breakpoint is the same machine instruction.
 __device__ inline void trap() {
-  if constexpr (MPK_SM >= 100)
-    asm volatile("brkpt; exit;");
-  else
-    __trap();
+#if __CUDA_ARCH__ >= 1000
+  asm volatile("brkpt; exit;");
+#else
+  __trap();
+#endif
 }
 
 // These two move registers between warpgroups. All four warps of one must make the same call.

@@ -28,18 +28,29 @@ struct Ranges {
   }
 };
 
+// A swizzle permutes the pieces of kBytes within each line of the banks, differently for
+// neighbouring ranges. This offset of the range goes to the result. With 0 bytes, nothing moves.
+template <int kBytes>
+__device__ u32 swizzled(u32 offset, u32 range) {
+  static_assert(kBytes == 0 || kStageBytes % kBankLineBytes == 0);
+  return offset ^ range * kBytes % kBankLineBytes;
+}
+
 // The loader runs as far ahead as the ring allows, across tasks and iterations. It never waits for
 // a task's dependencies, so it may read only what no task of this iteration writes. The one
 // exception is in ops/prefill_attention.cuh.
+//
+// A loader of two warps fills each stage with both, so neither can be a lap away from the other.
 struct Loader : Role {
   // Three stages in flight keep memory busy. A fourth only queues up ahead of the workers' reads,
   // which costs an H200 up to 8%. A wide GEMM's stages are often a quarter empty, and a stage by
   // cp.async takes longer to issue.
-  static constexpr int kMostInFlight = kWideSteps ? 6 : ptx::kHasTma ? 3 : 4;
+  static constexpr int kMostInFlight = kWideSteps ? 6 : ptx::kHasTma ? 3 : 5;
   static constexpr int kStagesInFlight = kStages < kMostInFlight ? kStages : kMostInFlight;
   // Workers that have yet to read this many stages are behind the loader.
   static constexpr int kBacklog = 4;
 
+  u32 part = 0;  // It tells the loader's warps apart.
   // This state trails `ring` by kStagesInFlight. The stages before the first count as landed.
   PipelineState<kStages> oldest_in_flight{kStages - kStagesInFlight, 1};
   u32 issued_stages = 0;
@@ -49,9 +60,10 @@ struct Loader : Role {
     Role::for_each_item(visit, /*is_loader=*/true);
   }
 
-  // The warp fills the next stage with up to kMost ranges that land kPitch apart. It first
-  // calls `copy_extras(stage, full)`, whose cp.async copies the full barrier must track.
-  template <int kMost, int kPitch, bool kIsNarrow, class CopyExtras>
+  // The warp fills the next stage with up to kMost ranges that land kPitch apart, with a swizzle
+  // if there is no TMA. It first calls `copy_extras(stage, full)`, whose cp.async copies the full
+  // barrier must track. Without TMA, it tracks them along with the ranges.
+  template <int kMost, int kPitch, int kSwizzle, bool kIsNarrow, class CopyExtras>
   __device__ void load_stage(const Ranges& ranges, CopyExtras copy_extras) {
     char* stage = acquire_stage();
     if constexpr (kIsNarrow && ptx::kHasTma && kBacklog < kStages) yield_to_workers();
@@ -62,7 +74,7 @@ struct Loader : Role {
     if constexpr (ptx::kHasTma)
       copy_by_tma<kMost, kPitch>(ranges, stage, full);
     else
-      copy_by_cp_async<kMost, kPitch>(ranges, stage, full);
+      copy_by_cp_async<kMost, kPitch, kSwizzle>(ranges, stage, full);
     ring.advance();
   }
 
@@ -86,7 +98,8 @@ struct Loader : Role {
   // suits a gather whose parts are too small for TMA.
   template <class Copy>
   __device__ void cp_async_stage(Copy copy) {
-    copy(acquire_stage());
+    char* stage = acquire_stage();
+    if (part == 0) copy(stage);
     shared.full_barriers[ring.index].track_cp_async();
     arrive_as_warp(shared.full_barriers[ring.index]);
     ring.advance();
@@ -122,13 +135,13 @@ struct Loader : Role {
     __syncwarp();
   }
 
-  // One instruction copies a chunk, of which each lane has 16 bytes. In a full stage, only the last
-  // chunk of each range needs a test.
-  template <int kMost, int kPitch>
+  // One instruction copies a chunk, of which each lane has 16 bytes. In a full stage, only a chunk
+  // that is not whole needs a test.
+  template <int kMost, int kPitch, int kSwizzle>
   __device__ void copy_by_cp_async(const Ranges& ranges, char* stage, ptx::Barrier& full) {
-    constexpr u32 kChunk = 32 * 16;
+    constexpr u32 kChunk = kLoaderWarps * 32 * 16;
     constexpr u32 kWholeChunks = kPitch / kChunk * kChunk;
-    const u32 own = 16 * lane;
+    const u32 own = 16 * (32 * part + lane);
     const auto copy_range = [&](u32 to, const char* from, u32 certain_bytes) {
 #pragma unroll
       for (u32 at = 0; at < kPitch; at += kChunk) {
@@ -141,11 +154,13 @@ struct Loader : Role {
       const u32 to = ptx::cp_async_destination(stage + own, lane);
 #pragma unroll
       for (int i = 0; i < kMost; ++i, from += ranges.stride)
-        copy_range(to + i * kPitch, from, kWholeChunks);
+        copy_range(swizzled<kSwizzle>(to, i) + i * kPitch, from, kWholeChunks);
     } else {
 #pragma unroll 1
-      for (u32 i = 0; i < ranges.count; ++i, from += ranges.stride)
-        copy_range(ptx::cp_async_destination(stage + i * kPitch + own, lane), from, 0);
+      for (u32 i = 0; i < ranges.count; ++i, from += ranges.stride) {
+        char* to = stage + i * kPitch + swizzled<kSwizzle>(own, i);
+        copy_range(ptx::cp_async_destination(to, lane), from, 0);
+      }
     }
     full.track_cp_async();
     arrive_as_warp(full);

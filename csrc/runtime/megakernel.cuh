@@ -5,7 +5,7 @@
 //     warp  8     loader       fills the ring, by TMA or cp.async   loader.cuh
 //     warp  9     scheduler    awaits and signals events            scheduler.cuh
 //     warp 10     dispatcher   cuts tasks into items at run time    dispatcher.cuh
-//     warp 11     prefetcher   prefetches weights into L2           loader.cuh
+//     warp 11     prefetcher   prefetches into L2, or helps warp 8  loader.cuh
 //
 // The generated source lists the bodies (see body.cuh), and defines the MPK_ constants. Those that
 // describe the GPU come from vllm_mpk/targets.
@@ -21,6 +21,7 @@ namespace mpk {
 constexpr int kLoaderWarp = kWorkerWarps;
 constexpr int kSchedulerWarp = kWorkerWarps + 1;
 constexpr int kDispatcherWarp = kWorkerWarps + 2;
+constexpr int kPrefetcherWarp = kWorkerWarps + 3;
 
 // One copy of a body's code serves every task whose `body` is one of kBodies.
 template <class Code, u32... kBodies>
@@ -84,8 +85,10 @@ __device__ __forceinline__ void run_megakernel(const Launch& launch) {
     });
   } else {
     if constexpr (kMovesRegisters) ptx::shrink_registers<kHelperRegisters>();
-    if (warp == kLoaderWarp)
-      run_tasks(Loader{{launch, shared}}, [](auto body, Loader& loader) { body.load(loader); });
+    const bool is_second_loader = kLoaderWarps > 1 && warp == kPrefetcherWarp;
+    if (warp == kLoaderWarp || is_second_loader)
+      run_tasks(Loader{{launch, shared}, is_second_loader},
+                [](auto body, Loader& loader) { body.load(loader); });
     else if (warp == kSchedulerWarp)
       Scheduler{launch, shared, first_task, end_task - first_task, iterations}.run(feed);
     else if (warp == kDispatcherWarp)

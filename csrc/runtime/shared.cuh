@@ -27,6 +27,10 @@ constexpr u32 kInputQueueSize = 8;
 constexpr int kLookaheadStages = MPK_LOOKAHEAD_STAGES;  // There is no prefetcher if it is 0.
 constexpr int kRowLimit = MPK_ROW_LIMIT;                // No launch of this kernel has more rows.
 
+// Without TMA, the prefetcher's warp joins the loader if it would be idle.
+constexpr int kLoaderWarps = ptx::kHasTma || kLookaheadStages > 0 ? 1 : 2;
+constexpr int kBankLineBytes = 128;  // Shared memory's 32 banks span this.
+
 struct alignas(16) QueuedTask {
   Binding operands[kOperandSlots];
   Task task;
@@ -119,11 +123,11 @@ struct Shared {
 
   // One thread calls this before any warp uses a barrier. A warp counts as one arrival.
   __device__ void init_barriers() {
-    constexpr int kConsumers = kWorkerWarps + 1 + (kLookaheadStages > 0);
+    constexpr int kConsumers = kWorkerWarps + kLoaderWarps + (kLookaheadStages > 0);
     constexpr int kTaskConsumers = kConsumers + 1;           // The dispatcher reads tasks too.
     constexpr int kItemConsumers = kConsumers + kWideSteps;  // The feeder reads items too.
     for (int i = 0; i < kStages; ++i) {
-      full_barriers[i].init(1);
+      full_barriers[i].init(kLoaderWarps);
       empty_barriers[i].init(kWorkerWarps);
     }
     for (QueuedTask& entry : tasks) {
@@ -133,7 +137,7 @@ struct Shared {
     }
     for (QueuedItem& entry : items) {
       entry.full.init(1);
-      entry.issued.init(1);
+      entry.issued.init(kLoaderWarps);
       entry.empty.init(kItemConsumers);
     }
     if constexpr (kWideSteps) {

@@ -85,8 +85,7 @@ def test_fp8_converts_as_in_torch_without_instructions_for_it():
     values = codes.view(FP8).float()
     same(data[:, 0].to(torch.uint8).view(FP8).float(), to_fp8(floats.view(torch.float32)).float())
     same(data[:, 1].view(torch.float32), values[:, 0])
-    is_number = ~values.isnan()
-    same(data[:, 2:].view(torch.float16).float()[is_number], values[is_number])
+    same(data[:, 2:].view(torch.float16).float(), values)
 
 
 @on_the_kernel

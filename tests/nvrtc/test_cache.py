@@ -2,6 +2,7 @@
 
 import pwd
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -53,6 +54,15 @@ def test_it_is_keyed_by_the_target():
     """The architecture is the one part of a target that the source does not show."""
     hopper, blackwell = small_kernel(), small_kernel(target=replace(SM90, architecture="sm_100a"))
     assert not blackwell.was_cached and blackwell.code != hopper.code
+
+
+def test_it_is_keyed_by_the_headers_that_the_source_includes(folder, monkeypatch):
+    monkeypatch.setattr(build, "SOURCES", shutil.copytree(build.SOURCES, folder / "csrc"))
+    small_kernel()
+    for name, is_included in (("ops/experts.cuh", False), ("ptx/memory.cuh", True)):
+        with (build.SOURCES / name).open("a") as header:
+            header.write("// An edit.")
+        assert small_kernel().was_cached != is_included
 
 
 def test_the_kernel_takes_its_sizes_from_the_target():

@@ -12,7 +12,7 @@ from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.measure.specimens import SPECIMENS
 from vllm_mpk.runtime import build
 from vllm_mpk.targets import SM80, SM90, TARGETS
-from vllm_mpk.targets.target import STAGE_ALIGNMENT, STAGE_BYTES
+from vllm_mpk.targets.target import STAGE_BYTES
 
 # The A100 has the fewest registers and instructions, so it gets every specimen. The others share
 # them out. Each has its row limit.
@@ -37,7 +37,7 @@ def compile_each_source_once(monkeypatch):
 )
 def test_the_ring_fits_shared_memory_at_its_tightest(target):
     """Of the stage sizes that give one length of ring, the longest leaves the least room."""
-    sizes = range(STAGE_BYTES, LONGEST_STAGE + 1, STAGE_ALIGNMENT)
+    sizes = range(STAGE_BYTES, LONGEST_STAGE + 1)
     rest = "FLOAT16 0, RANKS 1, ROW_LIMIT 32, MAX_QUERIES 4, DRAFTS 3, LOOKAHEAD_STAGES 0"
     for stages, size in {target.max_ring_stages(size): size for size in sizes}.items():
         macros = [f"{name} {value}" for name, value in target.defines(size).items()]

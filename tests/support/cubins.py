@@ -1,8 +1,6 @@
 """Ways to run NVRTC less often, since each megakernel takes about four seconds to build."""
 
 import fcntl
-import functools
-import hashlib
 import os
 import pickle
 import subprocess
@@ -11,36 +9,19 @@ import weakref
 from pathlib import Path
 
 import pytest
-from cuda.bindings import nvrtc
 
 from vllm_mpk.runtime import build, decoder
 from vllm_mpk.runtime.cache import cache_folder, read_sealed, write_sealed
 from vllm_mpk.targets import SM90
 
-ROOT = Path(__file__).parents[2]
 LOCKS = Path(tempfile.gettempdir()) / f"vllm-mpk-builds-{os.getuid()}"
-
-
-@functools.cache
-def toolchain():
-    """Returns a digest of all that a build depends on besides its source and target."""
-    digest = hashlib.sha256(repr(nvrtc.nvrtcVersion()).encode())
-    files = [path for name in ("csrc", "vllm_mpk") for path in (ROOT / name).rglob("*")]
-    for path in [
-        Path(build.__file__),
-        build.NVRTC_PROCESS,
-        *sorted(x for x in files if x.suffix in (".h", ".cuh")),
-    ]:
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 def cached(compile_kernel):
     """Unlike the product's cache, this one keeps the compiler's reports, and failed builds."""
 
     def compile_once(source, target=SM90, spill_bytes=0):
-        key = hashlib.sha256(repr((toolchain(), source, target, spill_bytes)).encode()).hexdigest()
-        path = cache_folder() / "reports" / key[:32]
+        path = cache_folder() / "reports" / f"{build.build_key(source, target)}-{spill_bytes}"
         if not (stored := read_sealed(path)):
             try:
                 outcome = compile_kernel(source, target, spill_bytes)
@@ -63,17 +44,15 @@ def disassembled(cubin, folder):
 
 def take_turns_to_build():
     """Workers often need one kernel at the same time. One then builds it, and the others wait."""
-    build_kernel = build.build
+    build_source = build.build_source
 
-    def build_in_turn(program, row_limit, *args, **options):
-        source = build.kernel_source(program, row_limit, adjusts=options.get("adjusts", False))
-        digest = hashlib.sha256(source.encode()).hexdigest()
+    def build_in_turn(source, target, must_store=False):
         LOCKS.mkdir(exist_ok=True)
-        with (LOCKS / digest).open("w") as lock:
+        with (LOCKS / build.build_key(source, target)).open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            return build_kernel(program, row_limit, *args, **options)
+            return build_source(source, target, must_store)
 
-    build.build = build_in_turn
+    build.build_source = build_in_turn
 
 
 class KernelsOnDemand(dict):

@@ -29,7 +29,7 @@ def test_smaller_batches_repeat_the_bits_of_the_largest_as_counters_wrap(
     stress, options, monkeypatch, capsys
 ):
     # The emulator has delays of its own, and builds a program's kernels from their source.
-    monkeypatch.setattr(stress, "compile_to_fit", lambda source, target: (b"", ""))
+    monkeypatch.setattr(stress, "build_source", lambda source, target: None)
     monkeypatch.setattr(stress, "CudaExecutor", lambda program, *_: EmulatedExecutor(program))
     monkeypatch.setattr(stress, "JITTERS", {4: 1.0})
     monkeypatch.setattr(stress, "ITERATIONS_TO_WRAP", 1)

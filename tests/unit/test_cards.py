@@ -1,6 +1,7 @@
 """Which target a card gets, what a pretended card changes, and programs for any number of SMs."""
 
 import logging
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -9,9 +10,10 @@ from vllm_mpk import UnsupportedError
 from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.measure.specimens import SPECIMENS
+from vllm_mpk.runtime.build import SOURCES
 from vllm_mpk.serving.start_up import compiling
 from vllm_mpk.serving.supervisor import Supervisor
-from vllm_mpk.targets import SM80, SM90, TARGETS, target_of
+from vllm_mpk.targets import SM80, SM86, SM89, SM90, TARGETS, target_of
 from vllm_mpk.targets.gpus import KNOWN, PRETEND, Gpu
 
 
@@ -38,6 +40,22 @@ def test_hopper_takes_a_pretended_cards_code_and_any_fewer_sms(
     assert (gpu.sms, target.max_ring_stages(), target.has_tma) == (sms, stages, has_tma)
     assert target.architecture == "sm_90a" and gpu.name.startswith("NVIDIA H200 as NVIDIA")
     assert target_of(None).capability == target.capability
+
+
+@pytest.mark.parametrize("card", ["b200", "b300"])
+def test_on_hopper_the_large_blackwells_code_is_hoppers_own(card):
+    """So what Hopper's tests show holds for them, as far as Hopper can show it."""
+    gpu = found().pretending(KNOWN[card])
+    ours = target_of(gpu)
+    assert (gpu.sms, ours.architecture, ours.defines()) == (132, "sm_90a", SM90.defines())
+    assert ours.max_ring_stages() == SM90.max_ring_stages()
+
+
+def test_adas_code_is_sm_86s_but_for_its_fp8_conversions():
+    ada, ampere = SM89.defines(), SM86.defines()
+    assert ada == {**ampere, "MPK_SM": 89} and ampere["MPK_SM"] == 80
+    tells_apart = re.compile(r"MPK_SM\b(?! (>=|<) 90)").search
+    assert [x.name for x in SOURCES.rglob("*.cuh") if tells_apart(x.read_text())] == ["fp8.cuh"]
 
 
 def test_only_hopper_pretends_and_only_to_be_a_known_card(monkeypatch):

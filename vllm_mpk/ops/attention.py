@@ -27,11 +27,10 @@ from vllm_mpk.ops.position_scale import peel_position_scale, position_scale
 from vllm_mpk.ops.registry import Context, lowering, rule
 from vllm_mpk.ops.rotary import peel_rope
 from vllm_mpk.ops.splits import SplitBody, head_columns
-from vllm_mpk.targets.target import SCRATCH_BYTES
+from vllm_mpk.targets.target import ATTENTION_OUTPUTS, SCRATCH_BYTES
 
 HEAD_SIZES = (64, 96, 128, 256, 512)
 BLOCK_QUERIES = 8  # One MMA takes this many queries.
-MAX_OUTPUTS = 32 * 128  # A warp's registers hold the outputs of 32 queries of 128 columns.
 
 
 class Attend(Node):
@@ -164,6 +163,7 @@ def _lower(node: Attend, context: Context) -> Operator:
         norms_values=value_epsilon is not None,
         value_epsilon=value_epsilon or 0.0,
         has_own_block_size=context.graph.has_own_block_sizes,
+        max_outputs=context.target.attention_outputs,
         **norm_fields(query_norm),
     )
     has_own_blocks = context.graph.has_own_block_tables
@@ -208,6 +208,7 @@ class Attention(SplitBody):
     norms_values: bool = False  # That RMS norm has no weight.
     value_epsilon: float = 0.0
     has_own_block_size: bool = False  # Its table then has a third axis, with that stride.
+    max_outputs: int = ATTENTION_OUTPUTS  # A warp's registers hold so many.
 
     follows_store: ClassVar[bool] = False  # The cache already holds the step's keys and values.
     polls = pooled = True
@@ -239,7 +240,7 @@ class Attention(SplitBody):
     @property
     def group_rows(self) -> int:
         """This many of a request's rows can share one read of its KV."""
-        queries = MAX_OUTPUTS // (128 * ceil_div(self.head_size, 128))
+        queries = max(self.max_outputs // (128 * ceil_div(self.head_size, 128)), BLOCK_QUERIES)
         return min(self.max_queries, queries // self.tile_heads)
 
     @property

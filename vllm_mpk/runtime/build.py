@@ -21,7 +21,7 @@ from vllm_mpk.compiler.sections import Variant
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.runtime.cache import cache_folder, read_sealed, write_sealed
 from vllm_mpk.targets import SM90
-from vllm_mpk.targets.target import STAGE_ALIGNMENT, STAGE_BYTES, Target
+from vllm_mpk.targets.target import STAGE_BYTES, Target
 
 SOURCES = Path(__file__).parents[1] / "csrc"
 NVRTC_PROCESS = Path(__file__).with_name("nvrtc_process.py")
@@ -72,8 +72,7 @@ def kernel_source(
 ) -> str:
     """Generates the runtime's macros, a struct of constants for each body, and their list."""
     variants, tuning = program.variants, program.tuning
-    longest = max(STAGE_BYTES, *(variant.body.stage_bytes() for variant in variants))
-    stage_bytes = longest + -longest % STAGE_ALIGNMENT
+    stage_bytes = max(STAGE_BYTES, *(variant.body.stage_bytes() for variant in variants))
     # Longer stages leave room for fewer.
     ring_stages = min(tuning.ring_stages, program.target.max_ring_stages(stage_bytes))
     defines = {
@@ -170,6 +169,25 @@ def compile_to_fit(source: str, target: Target = SM90) -> tuple[bytes, str]:
         return compile_kernel(f"#define MPK_LEAN\n{source}", target, target.spill_bytes)
 
 
+def included_headers(source: str) -> dict[str, str]:
+    """Returns the text of each header that the source includes, directly or not, by its name."""
+    headers: dict[str, str] = {}
+    unread = [source]
+    while unread:
+        for name in re.findall(r'^#include "(.+)"', unread.pop(), re.MULTILINE):
+            if name not in headers:
+                headers[name] = (SOURCES / name).read_text()
+                unread.append(headers[name])
+    return headers
+
+
+def build_key(source: str, target: Target) -> str:
+    """Returns a digest of all that a build depends on. The source has the rest of the target."""
+    tools = nvrtc.nvrtcVersion()[1:], Path(__file__).read_text(), NVRTC_PROCESS.read_text()
+    inputs = tools, target.architecture, target.spill_bytes, source, included_headers(source)
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+
+
 def build(
     program: Program,
     row_limit: int,
@@ -177,20 +195,16 @@ def build(
     must_store: bool = False,
     adjusts: bool = False,
 ) -> Cubin:
-    """Takes the cubin from the cache if this target, source, headers and NVRTC made it before."""
     source = kernel_source(program, row_limit, traced, adjusts)
-    digest = hashlib.sha256(f"{nvrtc.nvrtcVersion()[1:]}{program.target}{source}".encode())
-    for path in [
-        Path(__file__),
-        NVRTC_PROCESS,
-        SOURCES / "program.h",
-        *sorted(SOURCES.rglob("*.cuh")),
-    ]:
-        digest.update(path.read_bytes())
-    cached = cache_folder() / f"{digest.hexdigest()[:32]}.cubin"
+    return build_source(source, program.target, must_store)
+
+
+def build_source(source: str, target: Target, must_store: bool = False) -> Cubin:
+    """Takes the cubin from the cache, if it was built before."""
+    cached = cache_folder() / f"{build_key(source, target)}.cubin"
     if code := read_sealed(cached):
         return Cubin(code, was_cached=True)
-    cubin, _ = compile_to_fit(source, program.target)
+    cubin, _ = compile_to_fit(source, target)
     try:
         write_sealed(cached, cubin)
     except OSError as error:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 STAGE_DATA_BYTES = 16384  # A stage holds this much of a weight or of the KV cache.
 STAGE_BYTES = STAGE_DATA_BYTES + 576  # The rest is padding against bank conflicts, and scales.
-STAGE_ALIGNMENT = 64  # A format with more scales makes every stage longer, by a multiple of this.
 SCRATCH_BYTES = 37 * 1024  # The running task's workers share this.
 QUEUE_BYTES = 7760  # The queues take at most this, with 16 operands a task.
 BARRIER_BYTES = 16  # Each stage has a full and an empty barrier.
@@ -23,6 +22,7 @@ WIDE_SCRATCH_BYTES = 64 * 1024
 WIDE_QUEUE_BYTES = 10 * 1024
 
 BLOCK_K = 1024  # A stage holds this many columns of each of a GEMM's weight rows.
+ATTENTION_OUTPUTS = 32 * 128  # A worker warp's registers hold those of 32 queries of 128 columns.
 
 
 class MmaShape(NamedTuple):
@@ -56,6 +56,11 @@ class Target:
         return "sm_{}{}".format(*self.capability)
 
     @property
+    def instruction_set(self) -> int:
+        """The kernel uses this generation's instructions. sm_86 and Blackwell add none to it."""
+        return max(10 * x + y for x, y in ((8, 0), (8, 9), (9, 0)) if (x, y) <= self.capability)
+
+    @property
     def has_tma(self) -> bool:
         """Without cp.async.bulk, the loader fills the ring by cp.async."""
         return self.capability >= (9, 0)
@@ -64,8 +69,18 @@ class Target:
     def has_wgmma(self) -> bool:
         return self.capability == (9, 0)
 
+    @property
+    def attention_outputs(self) -> int:
+        """Workers that get no registers from the other warps attend for half as many queries."""
+        return ATTENTION_OUTPUTS // (2 if self.worker_registers == self.helper_registers else 1)
+
+    def stage_pitch(self, stage_bytes: int) -> int:
+        """Stages start this far apart. cp.async is fastest if it fills whole lines of the banks."""
+        return stage_bytes + -stage_bytes % (64 if self.has_tma else 128)
+
     def max_ring_stages(self, stage_bytes: int = STAGE_BYTES) -> int:
-        return (self.shared_bytes - SCRATCH_BYTES - QUEUE_BYTES) // (stage_bytes + BARRIER_BYTES)
+        ring_bytes = self.shared_bytes - SCRATCH_BYTES - QUEUE_BYTES
+        return ring_bytes // (self.stage_pitch(stage_bytes) + BARRIER_BYTES)
 
     def wide_defines(self) -> dict[str, int]:
         """Returns the macros that differ in a kernel for wide steps."""
@@ -81,12 +96,11 @@ class Target:
     def defines(self, stage_bytes: int = STAGE_BYTES) -> dict[str, int]:
         """Returns the macros that the kernel's headers take their sizes from."""
         return {
-            "MPK_SM": 10 * self.capability[0] + self.capability[1],
+            "MPK_SM": self.instruction_set,
             "MPK_SHARED_BYTES": self.shared_bytes,
-            "MPK_STAGE_BYTES": stage_bytes,
+            "MPK_STAGE_BYTES": self.stage_pitch(stage_bytes),
             "MPK_SCRATCH_BYTES": SCRATCH_BYTES,
             "MPK_HAS_TMA": int(self.has_tma),
-            "MPK_HAS_WGMMA": int(self.has_wgmma),
             "MPK_MMA_M": self.mma.m,
             "MPK_MMA_N": self.mma.n,
             "MPK_MMA_K": self.mma.k,

@@ -120,8 +120,8 @@ u32 flip_if(bool flips, u32 a, u32 bits) { return flips ? a ^ bits : a; }
 u32 absolute_pair(u32 pair) { return pair & 0x7fff7fff; }
 float exp2(float value) { return value < -126 ? 0 : exp2f(value); }
 
-u32 permute_with_signs(u32 bytes, u32 selectors) {
-  u32 result = __byte_perm(bytes, 0, selectors);
+u32 permute_with_signs(u32 low, u32 high, u32 selectors) {
+  u32 result = __byte_perm(low, high, selectors);
   for (int i = 0; i < 4; ++i) {
     const u32 byte = 0xffu << 8 * i;
     if (selectors >> 4 * i & 8) result = result >> 8 * i & 0x80 ? result | byte : result & ~byte;
@@ -140,6 +140,12 @@ u32 add_halves_from_zero(u32 a, u32 b) {
 
 u32 max_halves(u32 a, u32 b) { return pair_of(max(Half(a), Half(b)), max(a, b) >> 16); }
 u32 min_halves(u32 a, u32 b) { return pair_of(min(Half(a), Half(b)), min(a, b) >> 16); }
+#else
+u32 max_magnitudes(u32 a, u32 b) {
+  const auto larger = [](Half a, Half b) { return widen(a) > widen(b) ? a : b; };
+  return each_half([&](auto... x) { return ((widen(x) != widen(x)) || ...) ? kNaN : larger(x...); },
+                   a, b);
+}
 #endif
 
 // fp8.cuh
