@@ -151,6 +151,10 @@ def shared_fixtures_of(item):
 def pytest_runtest_setup(item):
     import torch
 
+    from vllm_mpk.targets import target_of
+
+    if item.get_closest_marker("wide") and not (target := target_of(None)).has_wgmma:
+        pytest.skip(f"wide steps need wgmma, which {target.name} lacks")
     has_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
     if item.get_closest_marker("gpu") and not has_hopper:
         pytest.skip("needs an sm_90 GPU")

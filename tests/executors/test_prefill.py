@@ -51,6 +51,7 @@ def test_a_request_reads_the_prefix_that_another_stores_in_the_same_step(device)
 
 
 @pytest.mark.emulated
+@pytest.mark.wide
 def test_the_wide_kernel_takes_few_rows_too(device):
     rig = shared_prefiller(device).rig
     graph = replace(rig.decoder.graph, takes_wide_steps=True).for_prefill(_C.MAX_WIDE_ROWS)

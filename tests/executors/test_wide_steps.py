@@ -34,6 +34,8 @@ from vllm_mpk.ops.sampling import Adjustment, AdjustmentTables, Sampling
 from vllm_mpk.ops.wide_linear import WideLinear
 from vllm_mpk.targets import SM90
 
+pytestmark = pytest.mark.wide
+
 SMS = 6  # With so few, small models have tall blocks and split K, as large ones do on a GPU.
 
 

@@ -17,7 +17,7 @@ from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.engines.vllm import releases
 from vllm_mpk.runtime.build import build_all, count_kernels
 from vllm_mpk.runtime.tunings import load_tuning, store_tuning
-from vllm_mpk.targets.gpus import KNOWN, Gpu
+from vllm_mpk.targets.gpus import KNOWN, PRETEND, Gpu
 
 QWEN3_8B = str(Path(__file__).parents[2] / "benchmarks/models/qwen3-8b")
 H100 = KNOWN["h100"]
@@ -213,11 +213,13 @@ def test_a_built_cache_holds_the_kernels_that_an_engine_needs(family, tmp_path, 
     model = make_model(family, dtype=torch.bfloat16)
     store_tuning(trace_causal_lm(model), Tuning(ring_stages=9), THIS_GPU)
     path = save(model, tmp_path / "model")
-    hidden = {**PLAIN, "MPK_CACHE_DIR": cache, "CUDA_VISIBLE_DEVICES": ""}
-    (name,) = (name for name, gpu in KNOWN.items() if gpu.name == THIS_GPU.name)
-    done = run(
-        [*VLLM_MPK, "build", path, "--gpu", name, "--no-mpk-wide", "--no-mpk-prefill"], env=hidden
-    )
+    command = [*VLLM_MPK, "build", path, "--no-mpk-wide", "--no-mpk-prefill"]
+    variables = {**PLAIN, "MPK_CACHE_DIR": cache}
+    if not THIS_GPU.is_pretended:  # Such a GPU has no name, so the command must find it.
+        (name,) = (name for name, gpu in KNOWN.items() if gpu.name == THIS_GPU.name)
+        command += ["--gpu", name]
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    done = run(command, env=variables)
     kernels = 12 if releases.series() >= releases.FIRST_ADJUSTING else 6
     assert f"{kernels} compiled, 0 already there" in done.stdout, done.stderr
     with running(path, {"penalties": True}, dtype="bfloat16") as engine:
@@ -240,7 +242,8 @@ def test_build_needs_to_know_the_gpu():
 
 
 @pytest.mark.gpu
-def test_the_table_agrees_with_the_card():
+def test_the_table_agrees_with_the_card(monkeypatch):
+    monkeypatch.delenv(PRETEND, raising=False)
     here = Gpu.of(torch.cuda.get_device_properties(0))
     (known,) = (gpu for gpu in KNOWN.values() if gpu.name == here.name)
     assert known[:3] == here[:3] and known.floor_ms(10**9) == pytest.approx(

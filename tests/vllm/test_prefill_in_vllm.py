@@ -70,7 +70,7 @@ def arriving(engine, token_lists, tokens, **settings):
 class TestOneEngine:
     @pytest.fixture(
         scope="class",
-        params=[False, pytest.param(True, marks=pytest.mark.slow)],
+        params=[False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark.wide])],
         ids=["narrow", "wide"],
     )
     @staticmethod

@@ -12,9 +12,8 @@ from vllm_mpk.runtime.decoder import Decoder
 from vllm_mpk.serving import path_timing
 from vllm_mpk.targets.gpus import KNOWN
 
-pytestmark = pytest.mark.skipif(
-    releases.series() < releases.FIRST_WIDE, reason="this vLLM takes no wide steps"
-)
+IS_OLD = releases.series() < releases.FIRST_WIDE
+pytestmark = [pytest.mark.wide, pytest.mark.skipif(IS_OLD, reason="this vLLM takes no wide steps")]
 
 
 @pytest.fixture(scope="session")
