@@ -1,6 +1,8 @@
 """These short tables pick their rows from the runs of several benchmarks."""
 
 from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime, timedelta
+from itertools import product
 from typing import NamedTuple
 
 from results import Row, Run
@@ -9,7 +11,9 @@ from harness.tables import NO_RUN, THROUGH_VLLM, TIMES, Columns, rows_of, source
 
 EAGLE = "EAGLE-3, 3 drafts, synthetic acceptance"
 RATE = 8  # The table of loads shows so many requests a second.
+TOGETHER = timedelta(minutes=1)  # Servers that start within this count as one run.
 
+Server = tuple[Row, Run]
 Line = tuple[Row, Sequence[Run]]  # It is a row of a table, and the runs that its figures are from.
 
 
@@ -87,41 +91,43 @@ def load(runs: Sequence[Run]) -> str:
 
 
 def _under_arrivals(runs: Sequence[Run]) -> Iterator[Line]:
-    """Each server has a run of its own. All that are compared ran on one kind of card."""
-    at_rate = [
+    """Each server has a run of its own. Cards and hosts differ, so only those that started together
+    are compared."""
+    servers = [
         (row, run)
         for run in sorted(runs, key=lambda run: run.date)
         if (run.benchmark, run.model) == ("arrivals", "qwen3-8b")
         for row in rows_of([run])
         if row["rate"] == RATE and "unfinished" not in row
     ]
-    servers = [(row, run) for row, run in at_rate if run.card == at_rate[-1][1].card]
-    latest = {row["arm"]: (row, run) for row, run in servers}
 
-    def line(label: str, field: str, stock_arm: str, our_arm: str) -> Line:
-        (stock, stock_run), (ours, our_run) = latest[stock_arm], latest[our_arm]
-        figures = {"stock_ms": stock[field], "megakernel_ms": ours[field]}
-        row = {**ours, **figures, "label": label, "speedup": stock[field] / ours[field]}
-        return row, [stock_run, our_run]
+    def pairs(our_arm: str, stock_arm: str) -> list[tuple[Server, Server]]:
+        return [
+            (ours, stock)
+            for ours, stock in product(servers, repeat=2)
+            if (ours[0]["arm"], stock[0]["arm"]) == (our_arm, stock_arm)
+            and _ran_together(ours[1], stock[1])
+        ]
+
+    def line(label: str, field: str, ours: Server, stock: Server) -> Line:
+        figures = {"stock_ms": stock[0][field], "megakernel_ms": ours[0][field]}
+        row = {**ours[0], **figures, "label": label, "speedup": stock[0][field] / ours[0][field]}
+        return row, [stock[1], ours[1]]
 
     arrivals = f"{RATE} requests a second"
-    # Two cards of one kind differ by a few percent, which would count in this speed-up.
-    if {"stock", "plugin"} <= latest.keys() and (
-        latest["stock"][0]["started"] == latest["plugin"][0]["started"]
-    ):
-        yield line(f"Median TPOT at {arrivals}", "median_tpot_ms", "stock", "plugin")
-    if "target" not in latest:
-        return
-    paced, _ = latest["target"]
-    if "stock" in latest:
-        setting = f"at {arrivals}, with a target of {paced['target_ms']:g} ms"
-        yield line(f"p99 ITL {setting}", "p99_itl_ms", "stock", "target")
-        yield line(f"Median TTFT {setting}", "median_ttft_ms", "stock", "target")
-    if tuned := [server for server in servers if server[0]["arm"] == "tuned"]:
-        latest["tuned"] = min(tuned, key=lambda x: abs(x[0]["p99_itl_ms"] - paced["p99_itl_ms"]))
-        setting = f"with that target, against {latest['tuned'][0]['batched_tokens']} tokens a step"
-        yield line(f"p99 ITL {setting}", "p99_itl_ms", "tuned", "target")
-        yield line(f"Median TTFT {setting}", "median_ttft_ms", "tuned", "target")
+    if plain := pairs("plugin", "stock"):
+        yield line(f"Median TPOT at {arrivals}", "median_tpot_ms", *plain[-1])
+    if paced := pairs("target", "tuned"):
+        ours, tuned = min(paced, key=lambda x: abs(x[0][0]["p99_itl_ms"] - x[1][0]["p99_itl_ms"]))
+        target, tokens = ours[0]["target_ms"], tuned[0]["batched_tokens"]
+        setting = f"at {arrivals}: a target of {target:g} ms against {tokens} tokens a step"
+        yield line(f"p99 ITL {setting}", "p99_itl_ms", ours, tuned)
+        yield line(f"Median TTFT {setting}", "median_ttft_ms", ours, tuned)
+
+
+def _ran_together(one: Run, other: Run) -> bool:
+    first, second = (datetime.fromisoformat(x.details["started"]) for x in (one, other))
+    return one.card == other.card and abs(first - second) < TOGETHER
 
 
 def targets(runs: Sequence[Run]) -> str:

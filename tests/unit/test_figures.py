@@ -52,7 +52,7 @@ def test_a_new_figure_outdates_every_place_that_shows_it(copy):
     assert "| 9.876 | 4.938 | 1.000 | 2.00 |" in places[1].read_text()
 
 
-def server(name, tpot, itl, ttft, started="first", **details):
+def server(name, tpot, itl, ttft, started="2030-01-01T12:00:00", **details):
     row = {"median_tpot_ms": tpot, "p99_itl_ms": itl, "median_ttft_ms": ttft, "p99_ttft_ms": 99}
     rows = [{"rate": 2, **dict.fromkeys(row, 1)}, {"rate": 8, **row}]
     return run_of("arrivals", "qwen3-8b", name, rows, started=started, **details)
@@ -70,14 +70,16 @@ ARRIVALS = [
 def test_the_target_is_compared_with_the_stock_server_of_the_nearest_p99():
     rows = SUMMARIES["load"](ARRIVALS).splitlines()
     assert any("| 9.00 | 6.00 | 1.50 |" in row and "Median TPOT" in row for row in rows)
-    assert any("| 48.00 | 12.50 | 3.84 |" in row and "p99 ITL" in row for row in rows)
+    assert any("| 12.50 |" in row and "p99 ITL" in row and "320 tokens" in row for row in rows)
     assert any("| 120.00 | 90.00 | 1.33 |" in row and "320 tokens" in row for row in rows)
     assert not any("128 tokens" in row for row in rows)
 
 
-def test_servers_of_different_runs_get_no_speed_up_in_tpot():
-    later = server("Plugin", 6, 47, 41, "later", arm="plugin")
-    assert "TPOT" not in SUMMARIES["load"]([ARRIVALS[0], later])
+@pytest.mark.parametrize(("arm", "figure"), [("plugin", "TPOT"), ("target", "ITL")])
+def test_servers_of_different_runs_are_not_compared(arm, figure):
+    stocks = [run for run in ARRIVALS if run.details["arm"] in ("stock", "tuned")]
+    later = server("Plugin", 6, 47, 41, "2030-01-01T12:05:00", arm=arm, target_ms=12)
+    assert figure not in SUMMARIES["load"]([*stocks, later])
 
 
 def test_arrivals_are_plotted_once_they_are_recorded(copy):

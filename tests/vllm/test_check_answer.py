@@ -131,9 +131,3 @@ def test_cautions_and_gains_follow_the_deployment(answer, path):
     assert fp8["fp8_floor_ms_saved"] is None and "FP8 --quantization fp8 would" in slow["text"]
     card, memory, lora = slow["cautions"]
     assert "H100 NVL has never run" in card and "LoRA" in lora and "may not start" in memory
-
-
-@pytest.mark.skipif(releases.series() < releases.FIRST_PACING, reason="it is declined")
-def test_a_latency_target_gets_a_caution(answer, path):
-    (paced,) = answer(path, "--mpk-itl-target", "12")["cautions"]
-    assert paced.startswith("--mpk-itl-target has never run")

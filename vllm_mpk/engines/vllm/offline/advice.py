@@ -7,7 +7,6 @@ import torch
 
 from vllm_mpk.engines.vllm import releases, support
 from vllm_mpk.engines.vllm.offline.memory_fit import MemoryFit
-from vllm_mpk.engines.vllm.settings import Settings
 from vllm_mpk.errors import describe_bytes
 from vllm_mpk.targets.gpus import Gpu
 
@@ -28,13 +27,11 @@ def cautions(config: Any, gpu: Gpu, memory: MemoryFit, max_tokens: int) -> Itera
 
 def _untried(config: Any, gpu: Gpu) -> Iterator[str]:
     """This follows docs/tested.md."""
-    parallel, settings = config.parallel_config, Settings.of(config)
+    parallel = config.parallel_config
     set_ups = {
         "the megakernel's tensor parallelism across GPUs": parallel.tensor_parallel_size > 1,
         "the megakernel's pipeline parallelism across GPUs": parallel.pipeline_parallel_size > 1,
         "data parallelism with the plugin": parallel.data_parallel_size > 1,
-        "--mpk-lora with routing": config.lora_config and settings.lora and not settings.force,
-        "--mpk-itl-target": settings.itl_target is not None,
         f"the megakernel on the {gpu.name}": not gpu.is_tested,
     }
     return (name for name, used in set_ups.items() if used)
