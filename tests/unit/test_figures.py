@@ -63,7 +63,15 @@ ARRIVALS = [
     server("Plugin", 6, 47, 41, arm="plugin"),
     server("Plugin, target 12 ms", 8, 12.5, 90, arm="target", target_ms=12),
     server("Stock, 128 tokens a step", 7, 9, 300, arm="tuned", batched_tokens=128),
-    server("Stock, 320 tokens a step", 10, 13, 120, "later", arm="tuned", batched_tokens=320),
+    server(
+        "Stock, 320 tokens a step",
+        10,
+        13,
+        120,
+        "2030-01-01T12:00:05",
+        arm="tuned",
+        batched_tokens=320,
+    ),
 ]
 
 
