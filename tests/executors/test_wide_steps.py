@@ -167,6 +167,21 @@ def test_ragged_rows_match_in_every_block_of_32(device):
 
 
 @pytest.mark.emulated
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("heads", "window", "has_fp8_kv"), [(7, None, True), (8, 40, False)])
+def test_the_feeders_batches_of_heads_match_around_a_slices_end(device, heads, window, has_fp8_kv):
+    """The feeder takes four heads at a time, and the loader leaves out a last slice's padding."""
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": 1, "head_dim": 128}
+    model = make_other("mistral", device, num_hidden_layers=1, sliding_window=window, **sizes)
+    graph, scales = replace(trace_causal_lm(model), takes_wide_steps=True), None
+    if has_fp8_kv:
+        scales = torch.full((1, 2, 1), 8 / 448, device=model.device)
+        graph = graph.with_fp8_kv({graph.attentions[0].layer: tuple(scales[0])})
+    rig = Rig(model, decoder=decoder_on_demand(graph, SMS), kv_scales=scales)
+    assert rig.worst_error([0, 1, 15, 16, 17, 31, 32, 33, 47, 48, 49, 63, 64, 65, 81, 97, 290]) <= 1
+
+
+@pytest.mark.emulated
 def test_a_burst_advances_stops_and_adjusts_each_row(device):
     rig, rows, biased = shared_rig(device), 70, (1, 33, 69)
     tables = AdjustmentTables.empty(1, 1000, 1, rig.device)
