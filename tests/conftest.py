@@ -187,6 +187,16 @@ def device(request):
         yield request.param
 
 
+@pytest.fixture(autouse=True)
+def vllms_logging_level():
+    """A command that runs in the tests' own process quietens vLLM, which later tests must hear."""
+    variable, logger = "VLLM_LOGGING_LEVEL", logging.getLogger("vllm")
+    was_set, level = variable in os.environ, logger.level
+    yield
+    if not was_set and os.environ.pop(variable, None):
+        logger.setLevel(level or logging.INFO)
+
+
 @pytest.fixture
 def caplog_vllm(caplog, monkeypatch):
     """vLLM's loggers do not propagate, and an engine's start may configure them anew."""
