@@ -73,6 +73,19 @@ def test_each_form_matches_bursts_and_reloads(form, tmp_path):
         assert_read_in_place(engine)
 
 
+@pytest.mark.parametrize("bits", [0x7F, pytest.param(0xFF, marks=LESSER)])
+def test_a_reload_that_brings_a_nan_leaves_the_steps_to_stock(bits, tmp_path):
+    path, options, _ = write(make_model(), tmp_path, "compressed-channel")
+    with running(path, **options, **FEW) as engine:
+        reload(engine, path)
+        assert not engine.status()["declined"]
+        tensors = load_file(file := f"{path}/model.safetensors")
+        tensors["model.layers.1.mlp.down_proj.weight"].view(torch.uint8)[3, 5] = bits
+        save_file(tensors, file)
+        reload(engine, path)
+        assert "layers.1.mlp.down_proj.weight has a NaN" in engine.status()["declined"]
+
+
 @on_cpu
 @pytest.mark.cpu
 @pytest.mark.parametrize("form", ["fp8-block", pytest.param("compressed-channel", marks=LESSER)])

@@ -108,6 +108,20 @@ def probe_kv(
     return _require(f"the KV cache of {layer.layer}", (found / stored - 1).abs(), EXACT_LIMIT)
 
 
+def nan_cause(graph: Graph) -> str | None:
+    """Names an FP8 weight with a NaN, which some kernels would read as 480.
+
+    It takes no memory, so it can follow an update of the weights in a full server.
+    """
+    for name, x in graph.weights.items():
+        if x.dtype == torch.float8_e4m3fn:
+            # Each of the two NaNs is the largest integer of one signedness.
+            as_integers = (x.view(dtype) for dtype in (torch.int8, torch.uint8))
+            if any(y.amax() == torch.iinfo(y.dtype).max for y in as_integers):
+                return f"the FP8 tensor {name.partition(':')[0]} has a NaN"
+    return None
+
+
 def module_of(weight: Weight) -> str:
     """Returns the name that the engine's adapter gave to a quantised weight."""
     return weight.name.partition(":")[0]

@@ -17,6 +17,7 @@ from vllm_mpk.engines.vllm.worker.weight_copies import WeightCopies
 from vllm_mpk.errors import UnsupportedError
 from vllm_mpk.ir.graph import Graph
 from vllm_mpk.runtime.decoder import Decoder, naming_faults
+from vllm_mpk.runtime.probes import nan_cause
 from vllm_mpk.serving.start_up import compiling
 from vllm_mpk.serving.supervisor import Supervisor
 
@@ -254,7 +255,8 @@ class MpkWorker(Worker):
         cause = None
         try:
             yield
-            cause = self._copies.follow_update()
+            nans = (nan_cause(x.graph) for x in self._supervisor.decoders)
+            cause = self._copies.follow_update() or next(filter(None, nans), None)
         finally:
             if self._decoder and not self._supervisor.declined:
                 self._supervisor.withdraw(cause)
