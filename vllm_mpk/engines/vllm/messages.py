@@ -52,9 +52,8 @@ class WorkerStats:
     max_tokens: int = _C.MAX_ROWS  # The megakernel takes no step with more.
     timings: PathTimings = field(default_factory=PathTimings)
     step_costs: StepCosts | None = None  # These are measured only for a latency target.
-    prefill: PrefillRouting | None = (
-        None  # With a target, it is set while the kernel takes prompts.
-    )
+    # With a latency target, this prices steps with prompt tokens while the kernel takes those.
+    prefill: PrefillRouting | None = None
     took_prompts: bool = False  # The kernel ran this step, which has prompt tokens.
 
 
