@@ -57,11 +57,7 @@ struct AppendAttention {
         const float score = Softmax::to_score(token.queries[i].dot(token.key), scales.key);
         if (worker.lane == 0) scratch.own_scores[query] = score;
       }
-
-      // The first split of the KV head's first tile writes the cache, unless the row is idle.
-      const i64 slot = worker.shared.rows[row].slot;
-      if (Op::kAppends && item.split == 0 && tile.begin % Op::kGroupSize == 0 && slot >= 0)
-        Cache::append(worker, row, slot, token.key, token.value);
+      token.append_if(item.split == 0, worker, tile.begin, row);
     }
   }
 

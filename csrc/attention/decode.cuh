@@ -35,12 +35,7 @@ struct DecodeAttention {
       Softmax::store_query(token.queries[0], worker.scratch<Scratch>().queries[worker.warp]);
     if (item.split) return {};
     token.round_as_stored(scales);
-
-    // One warp of the KV head's first tile writes the cache, unless the row is idle.
-    const i64 slot = worker.shared.rows[item.row].slot;
-    if (Op::kAppends && worker.warp == kWorkerWarps - 1 && first_head % Op::kGroupSize == 0 &&
-        slot >= 0)
-      Cache::append(worker, item.row, slot, token.key, token.value);
+    token.append_if(worker.warp == kWorkerWarps - 1, worker, first_head, item.row);
     return {Softmax::to_score(token.queries[0].dot(token.key), scales.key), token.value};
   }
 

@@ -52,11 +52,7 @@ struct FedAttention {
     if (first + kBatch < Op::kTileHeads) return;
     Cache::store(token.value, to.value);
     feeder.hand_over();
-
-    // The first split of the KV head's first tile writes the cache, unless the row is idle.
-    const i64 slot = feeder.shared.rows[item.row].slot;
-    if (Op::kAppends && item.split == 0 && tile.begin % Op::kGroupSize == 0 && slot >= 0)
-      Cache::append(feeder, item.row, slot, token.key, token.value);
+    token.append_if(item.split == 0, feeder, tile.begin, item.row);
   }
 
   static __device__ void feed(Feeder& feeder) {

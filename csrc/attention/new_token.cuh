@@ -76,6 +76,14 @@ struct NewToken {
     key = KvCache<Op>::as_stored(key, scales.key);
     value = KvCache<Op>::as_stored(value, scales.value);
   }
+
+  // Every tile of the KV head has this token, in each split. One warp of the first split is chosen,
+  // and writes the cache if its tile is the first and the row is not idle.
+  __device__ void append_if(bool is_chosen, const Role& role, u32 first_head, u32 row) const {
+    const i64 slot = role.shared.rows[row].slot;
+    if (Op::kAppends && is_chosen && first_head % Op::kGroupSize == 0 && slot >= 0)
+      KvCache<Op>::append(role, row, slot, key, value);
+  }
 };
 
 }  // namespace mpk
