@@ -20,7 +20,7 @@ py::dtype launch_dtype() {
   PYBIND11_NUMPY_DTYPE(Speculation, query_starts, requests, is_synthetic, acceptance, history_rows,
                        tokens, counts, accepted, drafts);
   PYBIND11_NUMPY_DTYPE(Launch, tasks, queue_starts, signals, bindings, counters, epochs, pools,
-                       claims, fault, end_event, end_count, counted_events, zero, step, spans,
+                       claims, faults, end_event, end_count, counted_events, zero, step, spans,
                        peers, speculation, adjustments, adapters, tensor_maps, num_tensor_maps);
   return py::dtype::of<Launch>();
 }
@@ -74,6 +74,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("QUEUE_WAIT") = u32{kQueueWait};
   module.attr("RING_WAIT") = u32{kRingWait};
   module.attr("PEER_WAIT") = u32{kPeerWait};
+  module.attr("WAIT_KINDS") = u32{kWaitKinds};
 
   module.def("verify", &verify, py::arg("code"),
              "Raise ValueError if the encoded program is malformed or could deadlock.");

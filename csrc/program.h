@@ -161,7 +161,7 @@ struct SpeculationOf {
   DevicePointer<i64> drafts;         // [requests][drafts], for the next step
 };
 
-enum Wait : u32 { kNoWait, kEventWait, kQueueWait, kRingWait, kPeerWait };
+enum Wait : u32 { kNoWait, kEventWait, kQueueWait, kRingWait, kPeerWait, kWaitKinds };
 
 // A wait that runs out leaves this in host memory, just before the kernel traps. A peer wait gives
 // the rank in place of an event.
@@ -198,7 +198,7 @@ struct LaunchOf {
   DevicePointer<u32> epochs;              // [sms], iterations finished so far
   DevicePointer<u32> pools;               // [pools][kCounterStride], 0 between iterations
   DevicePointer<u64> claims;              // items claimed so far, then experts chosen so far
-  DevicePointer<Fault> fault;
+  DevicePointer<Fault> faults;            // [kWaitKinds]
   u32 end_event, end_count, counted_events;
   u32 zero;  // The compiler cannot know that it is 0, so a dependence through it stays.
   StepOf<kRows> step;

@@ -29,5 +29,6 @@ EVENT_WAIT: int
 QUEUE_WAIT: int
 RING_WAIT: int
 PEER_WAIT: int
+WAIT_KINDS: int
 
 def verify(code: bytes) -> None: ...

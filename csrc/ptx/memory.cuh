@@ -85,9 +85,10 @@ __device__ inline void store_release_system(u32* flag, u32 value) {
 }
 
 // The fence gets the value to the host even if a trap follows.
-__device__ inline void store_to_host(void* to, uint4 value) {
-  asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4}; fence.sc.sys;" ::"l"(to),
-               "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+template <u32 kOffset>
+__device__ void store_to_host(void* base, uint4 value) {
+  asm volatile("st.volatile.global.v4.u32 [%0+%1], {%2, %3, %4, %5}; fence.sc.sys;" ::"l"(base),
+               "n"(kOffset), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
                : "memory");
 }
 

@@ -37,7 +37,7 @@ __device__ void await_peers(const Launch& launch, u32 task, LateRank late_rank) 
   for (Timeout<kPeerWait> timeout;; timeout.tick()) {
     const u32 rank = __reduce_min_sync(kAllLanes, late_rank());
     if (rank == kNone) return;
-    if (timeout.has_expired(launch)) give_up(launch.fault, kPeerWait, task, rank);
+    if (timeout.has_expired(launch)) give_up<kPeerWait>(launch.faults, task, rank);
   }
 }
 

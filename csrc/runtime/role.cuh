@@ -74,7 +74,7 @@ struct Role {
 #pragma unroll 1
     for (Timeout<kEventWait> timeout; !__all_sync(kAllLanes, attempt()); timeout.tick()) {
       if (timeout.has_expired(launch))
-        give_up(launch.fault, kEventWait, current().index, current().task.wait_event);
+        give_up<kEventWait>(launch.faults, current().index, current().task.wait_event);
       if constexpr (kPollPauseNs > 0) __nanosleep(kPollPauseNs);
     }
   }

@@ -57,9 +57,11 @@ __device__ inline void jitter() {
 #endif
 }
 
-// The trap fails the stream, so nothing that this step computed can be read.
-__device__ inline void give_up(Fault* fault, Wait wait, u32 task = kNone, u32 event = kNone) {
-  ptx::store_to_host(fault, {wait, blockIdx.x, task, event});
+// The trap fails the stream, so nothing that this step computed can be read. A busy driver lets the
+// other SMs run on until their waits expire too, so each kind of wait has a record of its own.
+template <Wait kWait>
+__device__ void give_up(Fault* faults, u32 task = kNone, u32 event = kNone) {
+  ptx::store_to_host<kWait * sizeof(Fault)>(faults, {kWait, blockIdx.x, task, event});
   ptx::trap();
 }
 
@@ -68,7 +70,7 @@ template <Wait kWait, class Condition>
 __device__ void await_locally(const Launch& launch, Condition holds) {
 #pragma unroll 1
   for (Timeout<kWait> timeout; !holds(); timeout.tick())
-    if (timeout.has_expired(launch)) give_up(launch.fault, kWait);
+    if (timeout.has_expired(launch)) give_up<kWait>(launch.faults);
 }
 
 // The whole warp must call this. The vote shows the compiler that the warp stays converged.
@@ -86,7 +88,7 @@ __device__ inline void await_event(const Launch& launch, u32 event, u32 count, u
   const u32* counter = launch.counters + event * kCounterStride;
 #pragma unroll 1
   for (Timeout<kEventWait> timeout; is_behind(ptx::load_acquire(counter), count); timeout.tick())
-    if (timeout.has_expired(launch)) give_up(launch.fault, kEventWait, task, event);
+    if (timeout.has_expired(launch)) give_up<kEventWait>(launch.faults, task, event);
 }
 
 }  // namespace mpk

@@ -56,7 +56,11 @@ FAULTS = {
     "while (*static_cast<volatile u32*>(data) == 0);": "never lets another warp run",
     "wait();": r"deadlocked\nSM 0 warp 0,1:\n +runtime/wait.cuh:\d+",
     "await_event(launch, 0, 1, kNone);": "deadlocked\n.*SM 0 waited for event 0",
-    "give_up(launch.fault, kRingWait);": "trapped\n.*SM 0 waited for its ring",
+    "give_up<kRingWait>(launch.faults);": "trapped\n.*SM 0 waited for its ring",
+    # Another SM gave up on a peer first, but its trap has not stopped this one.
+    "launch.faults[kPeerWait] = {kPeerWait, 7, kNone, 1}; give_up<kEventWait>(launch.faults);": (
+        "trapped\n.*SM 7 waited for rank 1 to start"
+    ),
 }
 CASES = [*FAULTS, *("".join(parts[::step]) for parts in RACES.values() for step in (1, 2))]
 
@@ -71,7 +75,7 @@ def run():
 
     def run_case(code):
         data = torch.arange(64, dtype=torch.int32)
-        executor.memory["fault"].zero_()
+        executor.memory["faults"].zero_()
         executor._launch["counters"] = data.data_ptr()
         executor._launch["step"]["rows"] = CASES.index(code)
         kernel.launch(1, 64)

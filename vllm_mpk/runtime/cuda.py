@@ -70,9 +70,9 @@ class CudaExecutor(Executor):
             "claims": torch.zeros(2, dtype=torch.int64, device=device),
             "tensor_maps": torch.zeros(maps, _C.TENSOR_MAP_BYTES, dtype=torch.uint8, device=device),
             # Host memory stays readable after a trap.
-            "fault": self._pinned(_C.FAULT.itemsize),
+            "faults": self._pinned(self._faults.nbytes),
         }
-        self._fault = self.memory["fault"].numpy().view(_C.FAULT)
+        self._faults = self.memory["faults"].numpy().view(_C.FAULT)
         self._launch = np.zeros(1, _C.WIDE_LAUNCH if program.is_wide else _C.LAUNCH)
         for field, tensor in self.memory.items():
             self._launch[field] = tensor.data_ptr()

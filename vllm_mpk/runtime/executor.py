@@ -17,6 +17,7 @@ from vllm_mpk.runtime.shared_memory import DeviceMemory, HostMemory
 
 SENTINEL_BYTE = _C.SENTINEL & 0xFF  # Repeated, it is a NaN in every float format.
 ARRIVAL_BYTES = _C.MAX_RANKS * _C.COUNTER_STRIDE * 4  # They precede a shared workspace.
+CAUSES_FIRST = (_C.PEER_WAIT, _C.EVENT_WAIT, _C.RING_WAIT, _C.QUEUE_WAIT)  # Each stalls the next.
 INPUT_DTYPES = (torch.int32, torch.int64, torch.int32, torch.int64, torch.int32, torch.int32)
 
 
@@ -109,7 +110,7 @@ class Executor(ABC):
         self.program, self.shared = program, shared
         self._peers: Peers | None = None
         self.iterations = 0
-        self._fault = np.zeros(1, _C.FAULT)  # It is never cleared.
+        self._faults = np.zeros(_C.WAIT_KINDS, _C.FAULT)  # They are never cleared.
         if shared:
             self.arrivals, self.workspace = shared.tensor().tensor_split([ARRIVAL_BYTES])
             self.arrivals.zero_()
@@ -209,7 +210,9 @@ class Executor(ABC):
 
     def fault(self) -> str | None:
         """Describes the wait that ran out and stopped an earlier step, if one did."""
-        wait, sm, task, event = self._fault[0][["wait", "sm", "task", "event"]].item()
+        if not (expired := [x for x in CAUSES_FIRST if self._faults["wait"][x]]):
+            return None
+        wait, sm, task, event = self._faults[expired[0]].item()
         if wait == _C.EVENT_WAIT and task == _C.NONE:
             awaited = f"event {event}, which ends an iteration"
         elif wait == _C.EVENT_WAIT:
@@ -218,10 +221,8 @@ class Executor(ABC):
         elif wait == _C.PEER_WAIT:
             what = "to start the step" if task == _C.NONE else f"to send its piece to task {task}"
             awaited = f"rank {event} {what}"
-        elif wait:
-            awaited = {_C.QUEUE_WAIT: "its task queue", _C.RING_WAIT: "its ring"}[wait]
         else:
-            return None
+            awaited = {_C.QUEUE_WAIT: "its task queue", _C.RING_WAIT: "its ring"}[wait]
         rank = self.program.rank
         waiter = f"SM {sm} of rank {rank.index}" if rank.count > 1 else f"SM {sm}"
         return f"The megakernel timed out: {waiter} waited for {awaited}."

@@ -211,7 +211,7 @@ class ReferenceExecutor(Executor):
     def _time_out(self, wait: int, task: int, awaited: int) -> NoReturn:
         """Records the fault and fails with a bare error, as the kernel does."""
         sm = self.program.sections.queue_starts.searchsorted(task % _C.NONE, "right") - 1
-        self._fault[["wait", "sm", "task", "event"]] = wait, sm, task, awaited
+        self._faults[wait] = wait, sm, task, awaited
         raise RuntimeError("the step did not finish")
 
     def _first_iteration(self, index: int, requests: int, sampling: Sampling | None) -> Row:

@@ -197,7 +197,10 @@ void store_system(u16* to, u16 value) { store(to, value); }
 void store_system(uint4* to, uint4 value) { store(to, value); }
 u32 load_acquire_system(const u32* flag) { return load(flag); }
 void store_release_system(u32* flag, u32 value) { store(flag, value); }
-void store_to_host(void* to, uint4 value) { store(static_cast<uint4*>(to), value); }
+template <u32 kOffset>
+void store_to_host(void* base, uint4 value) {
+  store(static_cast<uint4*>(base) + kOffset / sizeof(uint4), value);
+}
 
 // mma.cuh
 
