@@ -30,7 +30,7 @@ from harness.serving import POLL_SECONDS, Server, metric
 from harness.starting import finish_starting, held_in, own_cache
 from harness.tables import show
 from harness.traffic import Traffic
-from results import Row, Run, counters_of, record
+from results import Row, Run, counters_of, mixed_tokens, record
 from transformers import AutoConfig
 
 from vllm_mpk.engines.vllm.environment import use_cpu_if_no_gpu
@@ -114,7 +114,7 @@ class Plan:
 
 def counts(client: httpx.Client) -> Counter[str]:
     status = client.get("/v1/mpk/status").raise_for_status().json()
-    ours = status["tokens"] - status["engine_sampled"].get("prompt", 0)  # Those were mixed steps.
+    ours = status["tokens"] - mixed_tokens(status)
     stocks = sum(n for reason, n in status["fallbacks"].items() if reason not in WITH_PROMPTS)
     paced = {key: status["itl"][key] for key in ("mixed", "missed")} if status["itl"] else {}
     return Counter({**counters_of(status), "ours": ours, "stocks": stocks, **paced})

@@ -104,6 +104,11 @@ def counters_of(status: dict[str, Any]) -> dict[str, int]:
     return {name: status[name] for name in ("tokens", "launches")}
 
 
+def mixed_tokens(status: dict[str, Any]) -> int:
+    """Count the megakernel's decoded tokens that shared their step with a prompt."""
+    return int(status["engine_sampled"].get("prompt", 0))
+
+
 def share_of_tokens(before: dict[str, Any], after: dict[str, Any]) -> float:
     """Give the megakernel's share of the tokens that were decoded between two statuses."""
     ours = after["tokens"] - before["tokens"]

@@ -21,7 +21,7 @@ import torch
 from harness import seeded_models
 from harness.serving import metric, serving
 from harness.tables import show
-from results import counters_of, record
+from results import counters_of, mixed_tokens, record
 
 ROUND_SETTINGS: list[dict[str, Any]] = [
     {"temperature": 0},
@@ -120,7 +120,7 @@ def memory_mib(server: psutil.Process) -> dict[str, int]:
 def evidence(args: argparse.Namespace, status: dict[str, Any]) -> dict[str, int]:
     """Counts what the megakernel ran, of each kind that was asked for."""
     counts = {
-        "mixed steps": (args.mixed, status["engine_sampled"].get("prompt", 0)),
+        "mixed steps": (args.mixed, mixed_tokens(status)),
         "wide": (args.wide, status["engines"][0]["wide_steps"]),
         "speculation": (args.drafts, sum(status["bursts"].values())),
         "experts": (args.experts, status["experts"]),

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from itertools import starmap
 from typing import Any
 
-from results import Row, counters_of, record, share_of_tokens
+from results import Row, counters_of, mixed_tokens, record, share_of_tokens
 from transformers import AutoConfig
 
 import vllm_mpk
@@ -208,7 +208,7 @@ def _decode_work(plugin: Remote) -> Counter[str]:
     """Counts the megakernel's tokens and experts, but for those of the steps with a prompt."""
     status = plugin("status")
     return Counter(
-        tokens=status["tokens"] - status["engine_sampled"].get("prompt", 0),
+        tokens=status["tokens"] - mixed_tokens(status),
         experts=status["experts"] - plugin("call_worker", "experts_for_prompts"),
     )
 

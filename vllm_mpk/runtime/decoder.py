@@ -100,8 +100,9 @@ class Decoder:
 
     def load_kernels(self) -> str | None:
         """Returns why a wide kernel could not be built, if others have taken its place."""
+        programs = self._build.programs
         cubins = self._build.wait()
-        if self._build.wide_failure:
+        if self._build.programs is not programs:
             self.executors, self.wide_workspace = [], None  # The new ones can have their memory.
             self.executors = self._new_executors()
         for executor, own in zip(self.executors, cubins, strict=False):
