@@ -9,8 +9,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedTokenizerFast
 
 import vllm_mpk
+from vllm_mpk.targets import target_of
 
 ON_GPU = torch.cuda.is_available()
+LARGEST_STEP = 128 if target_of(None).has_wgmma else 32  # Hopper may be running as another card.
 SMALL_ENGINE = {
     "max_model_len": 2048,
     "max_num_seqs": 40,

@@ -6,7 +6,7 @@ import re
 import forking
 import pytest
 import torch
-from engines import ON_GPU, save
+from engines import LARGEST_STEP, ON_GPU, save
 from models import make_model
 from servers import VLLM, VLLM_MPK, run, serving, status
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -75,7 +75,8 @@ def test_vllm_serve_answers_vllm_bench_serve(checkpoint, tmp_path):
     assert counters["backend"] == ("cuda" if ON_GPU else "reference")
     assert counters["tokens"] > 8 * 15 / 2 and counters["bursts"]
     if releases.series() >= releases.FIRST_WIDE:
-        assert counters["program"]["max_tokens"] == 128 and counters["prompt_tokens"] >= 8
+        assert counters["program"]["max_tokens"] == LARGEST_STEP
+        assert counters["prompt_tokens"] >= 8
 
 
 def test_the_demo_shows_text_graph_and_counters(checkpoint):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from engines import FEW, ON_GPU, SMALL_ENGINE, logits_of, prompts, running, save
+from engines import FEW, LARGEST_STEP, ON_GPU, SMALL_ENGINE, logits_of, prompts, running, save
 from models import FAMILIES, SPLIT_FROM, make_model, with_negative_logits
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -230,7 +230,7 @@ def test_default_cache_sizing_and_compilation_match(checkpoint):
         assert config.cache_config.enable_extensible_kv_cache
         assert config.scheduler_config.async_scheduling
         program = engine.status()["program"]
-        assert len(program["routing"]["timings"]) > 7 and program["max_tokens"] == 128
+        assert len(program["routing"]["timings"]) > 7 and program["max_tokens"] == LARGEST_STEP
         assert all(program["prefill"]["routing"][kind] for kind in ("lone", "crowded"))
         with engine.counting() as counts:
             requests = engine.generate(prompts(39, 1200, 70), 8)
