@@ -98,9 +98,7 @@ def test_only_chains_of_drafts_are_verified(answer, tmp_path):
     flags += "--speculative-num-draft-tokens 4 --speculative-algorithm EAGLE3"
     report = answer(target, f"{flags} --speculative-eagle-topk 1")
     assert report["speculation"]["drafts"] == 3 and "only verifies" in report["sglang_samples"][0]
-    eagle, wide = report["cautions"]
-    assert eagle == "an EAGLE drafter in SGLang has never run on real hardware"
-    assert wide.startswith("a wide step in SGLang")
+    assert report["cautions"] == ["an EAGLE drafter in SGLang has never run on real hardware"]
     assert "a tree of drafts" in answer(target, f"{flags} --speculative-eagle-topk 2")["causes"][0]
     assert "by NGRAM" in answer(target, "--speculative-algorithm NGRAM")["causes"][0]
 

@@ -61,8 +61,7 @@ def dry_run(arguments: Sequence[str], gpu: Gpu, builder: Builder = build_nothing
     held = sum(x.nbytes for x in chain(runner.model.parameters(), runner.model.buffers()))
     usable = int((args.mem_fraction_static or 1) * gpu.memory_bytes)
     result.memory = Memory(usable, held, kv_cache_bytes(graph, 1))
-    untried = _untried(graph, gpu, has_wide_steps=result.programs[-1].is_wide)
-    result.cautions = [f"{x} has never run on real hardware" for x in untried]
+    result.cautions = [f"{x} has never run on real hardware" for x in _untried(graph, gpu)]
     if not runner.model_config.quantization and not graph.mixtures:
         head_bytes = graph.logits.size * graph.hidden.size * graph.dtype.itemsize
         result.saved_by_fp8 = (graph.weight_bytes - head_bytes) // 2
@@ -108,12 +107,11 @@ def _fallbacks(
         yield "slower", REASONS["slower"]
 
 
-def _untried(graph: Graph, gpu: Gpu, has_wide_steps: bool) -> Iterator[str]:
+def _untried(graph: Graph, gpu: Gpu) -> Iterator[str]:
     """This follows docs/tested.md."""
     speculation = support.speculation()
     set_ups = {
         "an EAGLE drafter in SGLang": speculation and speculation["method"] != "standalone",
-        "a wide step in SGLang (--no-mpk-wide avoids those)": has_wide_steps,
         "an FP8 KV cache with a real model in SGLang": graph.kv_scales,
         f"the megakernel on the {gpu.name}": not gpu.is_tested,
     }
