@@ -137,7 +137,9 @@ def targets(runs: Sequence[Run]) -> str:
     chosen = [run for run in kernels if (run.model, run.variant) in models]
     if not chosen:
         return NO_RUN
-    chosen.sort(key=lambda run: (run.model, run.variant, run.details["target"]))
+    chosen.sort(
+        key=lambda run: (run.model, run.variant, int(run.details["target"].removeprefix("sm_")))
+    )
     columns: Columns = {
         "Model": "{model}",
         f"Batch {TIMES} context": "{case}",
