@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from models import SPLIT_FROM, make_model, make_other
-from rig import Rig
+from rig import Rig, stored_like
 
 from vllm_mpk import UnsupportedError
 from vllm_mpk.frontend.transformers import trace_causal_lm
@@ -76,6 +76,13 @@ def test_another_heads_scale_does_not_match(device):
     rig = rig_for(make_model("qwen3", device, head_dim=128)).start([39])
     rig.kv_scales.copy_(rig.kv_scales.flip(-1))
     assert rig.error(rig.step(), fields=["logits"]) > 2
+
+
+def test_the_reference_follows_the_executor_only_at_a_tie():
+    """FP8 has 20, 22 and 24, and nothing between them."""
+    values = torch.tensor([[[22.9999, 23.0001, 22.9, 23.0001, 23.0001]]])
+    chosen = torch.tensor([24, 22, 24, 20, torch.nan])
+    assert stored_like(values, torch.ones(1), chosen).flatten().tolist() == [24, 22, 22, 24, 24]
 
 
 def test_a_burst_reads_what_it_wrote(rig):

@@ -13,6 +13,7 @@ SPLIT_FROM = Tuning().split_from
 # No block divides these, and a weight row ends in the middle of 16 bytes.
 ODD = {"hidden_size": 1096, "intermediate_size": 2184, "vocab_size": 1001}
 BATCHES = [[50], [3, 70, 9], [4 + 5 * row for row in range(8)], [7, 30] * 6, [20, 3] * 11]
+FLOAT32_NOISE = 1e-4  # Two orders of summation differ by less than this share of the values' RMS.
 # Router logits that are closer than this may swap places when they are rounded.
 NEAR_TIE = {torch.float32: 1e-4, torch.float16: 1 / 64, torch.bfloat16: 1 / 16}
 FAMILIES = ["qwen3", "qwen2", "llama"]
@@ -254,9 +255,9 @@ def error_ratio(ours, exact, stock=None):
     """Returns the worst row's RMS error over its allowance. At most 1 matches; NaN never does.
 
     `exact` is from transformers in float32. The allowance is twice the error of `stock` in bf16,
-    or without one, 1e-4 of the values' RMS.
+    or without one, float32's noise.
     """
-    allowed = 1e-4 * rms(exact) if stock is None else 2 * rms(stock - exact)
+    allowed = FLOAT32_NOISE * rms(exact) if stock is None else 2 * rms(stock - exact)
     return (rms(ours - exact) / allowed).nan_to_num(torch.inf).max().item()
 
 

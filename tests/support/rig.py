@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from cubins import decoder_on_demand
 from harness.side_by_side import SideBySide
-from models import error_ratio
+from models import FLOAT32_NOISE, error_ratio, rms
 from torch.utils._pytree import tree_map
 from transformers import DynamicCache
 
@@ -30,20 +30,35 @@ def stored(x, scales):
     return (x.float() / scales[:, None, None]).clamp(-448, 448).to(torch.float8_e4m3fn)
 
 
-class RoundingCache(DynamicCache):
-    """With scales, as [layers, key and value, heads], it rounds as an FP8 cache does."""
+def stored_like(x, scales, chosen):
+    """Where noise could round `x` either way, this takes the `chosen` FP8 value."""
+    noise = FLOAT32_NOISE * rms(x)[..., None]
+    low, own, high = (stored(x + offset, scales).float() for offset in (-noise, 0, noise))
+    return torch.where((low <= chosen) & (chosen <= high), chosen, own)
 
-    def __init__(self, scales):
+
+class RoundingCache(DynamicCache):
+    """With scales, as [layers, key and value, heads], it rounds as an FP8 cache does.
+
+    `chosen` breaks ties. It has the shape of `Forward.kv`, and NaN where nothing was chosen.
+    """
+
+    def __init__(self, scales, chosen=None):
         super().__init__()
-        self.scales = scales
+        self.scales, self.chosen = scales, chosen
 
     def update(self, keys, values, layer, *args, **kwargs):
         if self.scales is not None:
-            keys, values = (
-                (stored(x, scales).float() * scales[:, None, None]).to(x.dtype)
-                for x, scales in zip((keys, values), self.scales[layer], strict=True)
-            )
+            keys, values = self._rounded(keys, layer, 0), self._rounded(values, layer, 1)
         return super().update(keys, values, layer, *args, **kwargs)
+
+    def _rounded(self, x, layer, half):
+        scales = self.scales[layer, half]
+        if self.chosen is None:
+            entries = stored(x, scales).float()
+        else:
+            entries = stored_like(x, scales, self.chosen[layer].chunk(2, -1)[half])
+        return (entries * scales[:, None, None]).to(x.dtype)
 
 
 def passing(cache, model):
@@ -51,8 +66,8 @@ def passing(cache, model):
     return {"cache" if "cache" in signature(model.forward).parameters else "past_key_values": cache}
 
 
-def forward(model, tokens, positions, kv_scales=None):
-    cache = RoundingCache(kv_scales)  # The model's own would drop what has left a window.
+def forward(model, tokens, positions, kv_scales=None, chosen=None):
+    cache = RoundingCache(kv_scales, chosen)  # The model's own would drop what has left a window.
     output = model(
         input_ids=tokens[None],
         position_ids=positions[None],
@@ -152,6 +167,25 @@ class Rig:
         self.is_exact = self.exact_model is self.model
         self.stock = self.exact if self.is_exact else [forward(self.model, *run) for run in runs]
 
+    @property
+    def has_ties(self):
+        """In float32, one value that rounds to the next FP8 one would exceed the allowance."""
+        return self.is_exact and self.kv_scales is not None
+
+    def held(self, cache, row):
+        """Returns the row's entries in a cache with the rig's blocks, shaped as `entries` is."""
+        at = torch.arange(len(self.tokens[row]), device=self.device)
+        block = self.inputs.block_table[row, at // self.block_size].long()
+        return cache[:, block, :, at % self.block_size].movedim(0, 2).float()
+
+    def break_ties_as(self, cache):
+        """Which way a tie rounds depends on the CPU, so the reference follows the executor."""
+        for row, tokens in enumerate(self.tokens):
+            held = self.held(cache, row)
+            if ((held - self.entries(row).float()).abs() > 0).any():
+                positions = torch.arange(len(tokens), device=self.device) * self.stride
+                self.exact[row] = forward(self.model, tokens, positions, self.kv_scales, held)
+
     def _fill_inputs(self):
         for row, past in enumerate(self.pasts):
             block, offset = divmod(past, self.block_size)
@@ -170,6 +204,8 @@ class Rig:
 
     def error(self, outputs, rows=slice(None), fields=("logits", "hidden")):
         """The result is at most 1 if the outputs match."""
+        if self.has_ties:
+            self.break_ties_as(self.cache)
 
         def expected(forwards, field):
             at = zip(forwards, self.pasts, strict=True)

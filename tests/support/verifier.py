@@ -42,20 +42,41 @@ class Verifier:
         exact, stock = (self.rows_of(getattr(x, name) for x in y) for y in (rig.exact, rig.stock))
         return error_ratio(ours, exact, None if rig.is_exact else stock)
 
+    def one_by_one(self, like):
+        """Feeds the rig the same tokens in one-token steps, and returns results shaped `like`."""
+        rig, results = self.rig, torch.full_like(like, torch.nan)
+        for nth in range(max(self.counts)):
+            rig.advance(min(nth, 1))
+            is_live = torch.tensor(self.counts, device=rig.device) > nth
+            rig.inputs.slots[~is_live] = -1
+            rows = self.inputs.query_starts[:-1][is_live].long() + nth
+            results[rows] = getattr(rig.step(), self.result)[is_live]
+        return results
+
+    def require_reference(self, results, cache):
+        """With its own ties, a run must give the reference's results and exactly its FP8 values."""
+        rig = self.rig
+        rig.break_ties_as(cache)
+        assert self.error(results) <= 1
+        for row, (past, count) in enumerate(zip(self.pasts, self.counts, strict=True)):
+            expected = rig.entries(row).float()
+            expected[:, :, past + count :] = torch.nan
+            torch.testing.assert_close(
+                rig.held(cache, row), expected, rtol=0, atol=0, equal_nan=True
+            )
+
     def require_match(self, pasts, counts, **options):
         """The kernel must also give the results and the KV of one-token steps, bit for bit."""
         ours, rig = getattr(self.start(pasts, counts, **options).step(), self.result), self.rig
+        theirs = self.one_by_one(ours)
+        if rig.has_ties:
+            self.require_reference(ours, self.cache)
+            self.require_reference(theirs, rig.cache)
+            assert torch.equal(self.cache.float().isnan(), rig.cache.float().isnan())
+            return
         if not rig.decoder.graph.mixtures:  # Rounding may choose other experts.
             assert self.error(ours) <= 1
         tolerance = {"rtol": 0, "atol": 2e-4 if rig.is_exact else 0}
-        for nth in range(max(counts)):
-            rig.advance(min(nth, 1))
-            is_live = torch.tensor(counts, device=rig.device) > nth
-            rig.inputs.slots[~is_live] = -1
-            rows = self.inputs.query_starts[:-1][is_live].long() + nth
-            theirs = getattr(rig.step(), self.result)
-            torch.testing.assert_close(ours[rows], theirs[is_live], **tolerance)
+        torch.testing.assert_close(ours, theirs, **tolerance)
         ours, theirs = self.cache[:, 1:].float(), rig.cache[:, 1:].float()
-        if rig.is_exact and rig.kv_scales is not None:
-            tolerance["rtol"] = 1 / 8  # Float32's noise may round a value to the next FP8 one.
         torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerance)
