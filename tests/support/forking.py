@@ -7,6 +7,7 @@ Forking is safe without a GPU and with one thread. Some tests still spawn, as us
 import multiprocessing
 import os
 import sys
+import time
 
 VARIABLE = "MPK_TEST_FORK"
 _get_context, _set_start_method = multiprocessing.get_context, multiprocessing.set_start_method
@@ -23,4 +24,12 @@ def set_start_method(method, force=False):
     _set_start_method("fork" if is_sglangs and os.getenv(VARIABLE) else method, force)
 
 
+def _spare_the_cores():
+    """A forked rank would spin while it waits for a step, and compile its embedding's mask anew."""
+    if os.getenv(VARIABLE) and "vllm" in sys.modules:
+        os.sched_yield = lambda: time.sleep(0.001)
+        sys.modules["torch"].compiler.set_stance("force_eager")
+
+
 multiprocessing.get_context, multiprocessing.set_start_method = get_context, set_start_method
+os.register_at_fork(after_in_child=_spare_the_cores)

@@ -1,7 +1,8 @@
 """Python imports this at the start of each command and server that the tests run.
 
-Such a process would spend a third of its start in the garbage collector, which scans what imports
-leave behind over and over. Here that heap is frozen when an engine first asks for a collection.
+Such a process would spend a third of its start and most of its exit in the garbage collector, which
+scans what imports leave behind. Here the collector is off until an engine first asks for it, and
+that heap is then frozen.
 """
 
 import atexit
@@ -15,9 +16,11 @@ _collect = gc.collect
 def _freeze_and_collect(*args):
     gc.collect = _collect
     gc.freeze()
+    gc.enable()
     return _collect(*args)
 
 
-atexit.register(gc.unfreeze)  # Triton would report what stays frozen as a leak.
+atexit.register(gc.freeze)
 gc.collect, gc.unfreeze = _freeze_and_collect, lambda: None
 gc.set_threshold(50_000)
+gc.disable()
