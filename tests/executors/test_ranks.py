@@ -59,7 +59,7 @@ def test_a_mixture_matches(device, name, ranks):
 
 
 @each_count
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in (1, 2, 3))])
 def test_random_shapes_match_in_random_orders(ranks, seed):
     draw = random.Random(100 * ranks + seed)
     family = draw.choice(["llama", "qwen3", *list(MIXTURES)[:2]])

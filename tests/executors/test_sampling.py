@@ -70,6 +70,7 @@ def chi_squared_p(tokens, distribution):
     return torch.special.gammaincc(torch.tensor((len(counts) - 1) / 2), statistic / 2).item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", SETTINGS.values(), ids=SETTINGS)
 def test_frequencies_fit_the_exact_distribution(device, sampling):
     order = torch.randperm(61, generator=torch.Generator().manual_seed(0))

@@ -259,6 +259,7 @@ class TestCommand:
         assert load_tuning(graph) == replace(FOR_CHAINS, min_span=512)
         assert "min_span=512: -50.0%" in output and f"in {tuning_path(graph)}" in output
 
+    @pytest.mark.slow
     def test_a_mixtures_winner_is_stored_for_its_own_experts(self):
         graph, other = (trace_causal_lm(make_other("olmoe", num_experts=n)) for n in (8, 9))
         output = self.run(graph, 600, lambda tuning: 2 - (tuning.lookahead_stages == 8))

@@ -364,6 +364,7 @@ class TestOneEngine:
         assert __name__ in readers and not any(x.startswith("vllm_mpk") for x in readers)
 
 
+@pytest.mark.slow
 def test_output_does_not_depend_on_the_cap(checkpoint, overlapped):
     outputs = []
     for cap in (1, 2, 7, 16):

@@ -49,7 +49,9 @@ def assert_routed(engine):
 
 
 @pytest.mark.every_release
-@pytest.mark.parametrize("overlapped", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize(
+    "overlapped", [pytest.param(False, marks=pytest.mark.slow), True], ids=["sync", "async"]
+)
 def test_a_lone_request_repeats_and_a_restart_decides_alike(checkpoint, overlapped, timed):
     with bursting(checkpoint, overlapped, force=False, max_num_seqs=2) as engine:
         routing = engine.status()["program"]["routing"]
