@@ -2,6 +2,7 @@
 
 They spawn them, and each then takes ten or twenty seconds to import what its parent already has.
 Forking is safe without a GPU and with one thread. Some tests still spawn, as users do.
+A forked vLLM process also sleeps where it would spin, and skips torch.compile.
 """
 
 import multiprocessing

@@ -152,17 +152,23 @@ class Rig:
             table.int().to(self.device),
         )
         for row, past in enumerate(pasts):
-            at = torch.arange(past, device=self.device)
-            block = self.inputs.block_table[row, at // block_size].long()
-            self.cache[:, block, :, at % block_size] = self.entries(row)[:, :, :past].movedim(2, 0)
+            self.cache[self._slots(row, past)] = self.entries(row)[:, :, :past].movedim(2, 0)
         caches = {str(i): LayerCache(*layer.chunk(2, -1)) for i, layer in enumerate(self.cache)}
         self.decoder.bind(caches, self.inputs)
         self._fill_inputs()
         return self
 
+    def _slots(self, row, count):
+        """Indexes a cache at the row's first positions, as [positions, layers, heads, columns]."""
+        at = torch.arange(count, device=self.device)
+        blocks = self.inputs.block_table[row, at // self.block_size].long()
+        return slice(None), blocks, slice(None), at % self.block_size
+
+    def _reference_inputs(self, tokens):
+        return tokens, torch.arange(len(tokens), device=self.device) * self.stride, self.kv_scales
+
     def run_references(self):
-        positions = [torch.arange(len(x), device=self.device) * self.stride for x in self.tokens]
-        runs = [(*run, self.kv_scales) for run in zip(self.tokens, positions, strict=True)]
+        runs = list(map(self._reference_inputs, self.tokens))
         self.exact = [forward(self.exact_model, *run) for run in runs]
         self.is_exact = self.exact_model is self.model
         self.stock = self.exact if self.is_exact else [forward(self.model, *run) for run in runs]
@@ -174,17 +180,14 @@ class Rig:
 
     def held(self, cache, row):
         """Returns the row's entries in a cache with the rig's blocks, shaped as `entries` is."""
-        at = torch.arange(len(self.tokens[row]), device=self.device)
-        block = self.inputs.block_table[row, at // self.block_size].long()
-        return cache[:, block, :, at % self.block_size].movedim(0, 2).float()
+        return cache[self._slots(row, len(self.tokens[row]))].movedim(0, 2).float()
 
     def break_ties_as(self, cache):
         """Which way a tie rounds depends on the CPU, so the reference follows the executor."""
         for row, tokens in enumerate(self.tokens):
             held = self.held(cache, row)
-            if ((held - self.entries(row).float()).abs() > 0).any():
-                positions = torch.arange(len(tokens), device=self.device) * self.stride
-                self.exact[row] = forward(self.model, tokens, positions, self.kv_scales, held)
+            if (held != self.entries(row).float())[~held.isnan()].any():
+                self.exact[row] = forward(self.model, *self._reference_inputs(tokens), held)
 
     def _fill_inputs(self):
         for row, past in enumerate(self.pasts):

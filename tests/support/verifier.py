@@ -69,14 +69,15 @@ class Verifier:
         """The kernel must also give the results and the KV of one-token steps, bit for bit."""
         ours, rig = getattr(self.start(pasts, counts, **options).step(), self.result), self.rig
         theirs = self.one_by_one(ours)
+        our_kv, their_kv = self.cache[:, 1:].float(), rig.cache[:, 1:].float()
         if rig.has_ties:
             self.require_reference(ours, self.cache)
             self.require_reference(theirs, rig.cache)
-            assert torch.equal(self.cache.float().isnan(), rig.cache.float().isnan())
-            return
-        if not rig.decoder.graph.mixtures:  # Rounding may choose other experts.
+            assert torch.equal(our_kv.isnan(), their_kv.isnan())
+            if not torch.equal(our_kv.nan_to_num(), their_kv.nan_to_num()):
+                return  # They broke a tie differently, so each compares only with its reference.
+        elif not rig.decoder.graph.mixtures:  # Rounding may choose other experts.
             assert self.error(ours) <= 1
         tolerance = {"rtol": 0, "atol": 2e-4 if rig.is_exact else 0}
         torch.testing.assert_close(ours, theirs, **tolerance)
-        ours, theirs = self.cache[:, 1:].float(), rig.cache[:, 1:].float()
-        torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerance)
+        torch.testing.assert_close(our_kv, their_kv, equal_nan=True, **tolerance)
