@@ -102,11 +102,17 @@ def test_the_defaults_follow_the_formats():
     assert untuned(PackedWeights().pack(traced(plain, "auto"))).lookahead_stages == 8
 
 
-@pytest.mark.parametrize(("gpu", "lookahead"), [("h100", 4), ("h200", 0), ("a100", 0)])
-def test_only_a_hopper_with_slower_memory_gets_the_prefetch(gpu, lookahead):
-    folder = Path(__file__).parents[2] / "benchmarks/models/qwen3-8b"
-    graph = trace_causal_lm(random_model(str(folder), "meta", num_hidden_layers=1))
-    assert load_tuning(graph, KNOWN[gpu]) == Tuning(lookahead_stages=lookahead)
+@pytest.mark.parametrize(
+    ("name", "lookaheads"),
+    [
+        ("qwen3-8b", {"h100": 4, "h200": 0, "a100": 0, "b200": 0}),
+        ("qwen3-8b-fp8-channel", {"h100": 4, "h200": 0, "a100": 8, "b200": 0}),
+    ],
+)
+def test_the_prefetch_follows_the_card_and_the_weights(name, lookaheads):
+    folder = Path(__file__).parents[2] / "benchmarks/models" / name
+    graph = trace_causal_lm(random_model(str(folder), "meta", num_hidden_layers=2))
+    assert {x: load_tuning(graph, KNOWN[x]).lookahead_stages for x in lookaheads} == lookaheads
 
 
 def test_narrow_experts_get_no_prefetch_from_fast_memory():

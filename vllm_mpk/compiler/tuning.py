@@ -92,8 +92,10 @@ def untuned(graph: Graph, gpu: Gpu | None = None) -> Tuning:
         return replace(tuning, lookahead_stages=0, min_span=128)
     if graph.kv_scales:  # A span of FP8 KV then has as many bytes as one of 16 bits.
         tuning = replace(tuning, min_span=2 * tuning.min_span)
-    # No other target's code has been seen to gain from the prefetch, so `tune` must find that.
-    if has_fast_memory or (gpu and gpu.capability != SM90.capability):
+    if has_fast_memory:
         return replace(tuning, lookahead_stages=0)
+    # On a shorter ring the prefetch pays only for narrow weights, and most if it is a ring ahead.
+    if gpu and gpu.capability != SM90.capability:
+        return replace(tuning, lookahead_stages=0 if formats <= {PLAIN} else 8)
     # Packed stages are shorter, so the ring is full sooner.
     return replace(tuning, lookahead_stages=8) if PACKED in formats else tuning
