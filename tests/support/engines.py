@@ -65,7 +65,7 @@ def running(path, mpk=None, has_defaults=False, **options):
     with heap.collected():
         try:
             engine = Engine(start(path, **settings, **vllm_mpk.engine_args(**mpk)), path)
-        except vllm_mpk.UnsupportedError:  # The next engine would find this one's groups of ranks.
+        except Exception:  # The next engine would find this one's groups of ranks.
             vllm.distributed.destroy_model_parallel()
             vllm.distributed.destroy_distributed_environment()
             raise
