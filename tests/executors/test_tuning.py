@@ -106,7 +106,7 @@ def test_the_defaults_follow_the_formats():
     ("name", "lookaheads"),
     [
         ("qwen3-8b", {"h100": 4, "h200": 0, "a100": 0, "b200": 0}),
-        ("qwen3-8b-fp8-channel", {"h100": 4, "h200": 0, "a100": 8, "b200": 0}),
+        ("qwen3-8b-fp8-channel", {"h100": 4, "h200": 0, "a100": 8, "a10": 0, "b200": 0}),
     ],
 )
 def test_the_prefetch_follows_the_card_and_the_weights(name, lookaheads):

@@ -10,7 +10,7 @@ from vllm_mpk.ir.packed import PACKED
 from vllm_mpk.ops.all_reduce import Collective
 from vllm_mpk.ops.linear import Project
 from vllm_mpk.ops.splits import SLICE_POSITIONS
-from vllm_mpk.targets import SM90
+from vllm_mpk.targets import SM86, SM90
 from vllm_mpk.targets.gpus import Gpu
 
 DEEPEST_RING = SM90.max_ring_stages()
@@ -92,7 +92,8 @@ def untuned(graph: Graph, gpu: Gpu | None = None) -> Tuning:
         return replace(tuning, lookahead_stages=0, min_span=128)
     if graph.kv_scales:  # A span of FP8 KV then has as many bytes as one of 16 bits.
         tuning = replace(tuning, min_span=2 * tuning.min_span)
-    if has_fast_memory:
+    has_small_l2 = gpu and gpu.capability == SM86.capability  # A prefetch would fill most of it.
+    if has_fast_memory or has_small_l2:
         return replace(tuning, lookahead_stages=0)
     # On a shorter ring the prefetch pays only for narrow weights, and most if it is a ring ahead.
     if gpu and gpu.capability != SM90.capability:
