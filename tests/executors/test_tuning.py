@@ -103,16 +103,18 @@ def test_the_defaults_follow_the_formats():
 
 
 @pytest.mark.parametrize(
-    ("name", "lookaheads"),
+    ("name", "tile_rows", "lookaheads"),
     [
-        ("qwen3-8b", {"h100": 4, "h200": 0, "a100": 0, "b200": 0}),
-        ("qwen3-8b-fp8-channel", {"h100": 4, "h200": 0, "a100": 8, "a10": 0, "b200": 0}),
+        ("qwen3-8b", 8, {"h100": 4, "h200": 0, "a100": 0, "b200": 0}),
+        ("qwen3-8b-fp8-channel", 16, {"h100": 4, "h200": 0, "a100": 8, "a10": 0, "b200": 0}),
     ],
 )
-def test_the_prefetch_follows_the_card_and_the_weights(name, lookaheads):
+def test_the_prefetch_follows_the_card_and_the_weights(name, tile_rows, lookaheads):
     folder = Path(__file__).parents[2] / "benchmarks/models" / name
     graph = trace_causal_lm(random_model(str(folder), "meta", num_hidden_layers=2))
-    assert {x: load_tuning(graph, KNOWN[x]).lookahead_stages for x in lookaheads} == lookaheads
+    for card, lookahead in lookaheads.items():
+        expected = Tuning(lookahead_stages=lookahead, tile_rows=tile_rows)
+        assert load_tuning(graph, KNOWN[card]) == expected, card
 
 
 def test_narrow_experts_get_no_prefetch_from_fast_memory():

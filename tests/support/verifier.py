@@ -73,7 +73,7 @@ class Verifier:
         if rig.has_ties:
             self.require_reference(ours, self.cache)
             self.require_reference(theirs, rig.cache)
-            assert torch.equal(our_kv.isnan(), their_kv.isnan())
+            assert torch.equal(self.cache.float().isnan(), rig.cache.float().isnan())
             if not torch.equal(our_kv.nan_to_num(), their_kv.nan_to_num()):
                 return  # They broke a tie differently, so each compares only with its reference.
         elif not rig.decoder.graph.mixtures:  # Rounding may choose other experts.

@@ -82,8 +82,9 @@ def untuned(graph: Graph, gpu: Gpu | None = None) -> Tuning:
     layers = len(graph.attentions) + len(graph.states)
     chain = (layers * DEPENDENCIES_A_LAYER + collectives) * DEPENDENCY_SECONDS
     formats = {node.weight.format for node in projections}
+    has_narrow_weights = bool(formats - {PLAIN})
     # A stage of narrow weights holds at least 16 rows, and takes the workers as long with fewer.
-    tuning = Tuning(tile_rows=8 if formats <= {PLAIN} else 16)
+    tuning = Tuning(tile_rows=16 if has_narrow_weights else 8)
     gpu = gpu or Gpu.at(graph.device)
     has_fast_memory = gpu and gpu.peak_bytes_per_second > NO_PREFETCH_BYTES_PER_SECOND
     if has_fast_memory and any(x.down_format not in (PLAIN, PACKED) for x in graph.mixtures):
@@ -92,11 +93,12 @@ def untuned(graph: Graph, gpu: Gpu | None = None) -> Tuning:
         return replace(tuning, lookahead_stages=0, min_span=128)
     if graph.kv_scales:  # A span of FP8 KV then has as many bytes as one of 16 bits.
         tuning = replace(tuning, min_span=2 * tuning.min_span)
-    has_small_l2 = gpu and gpu.capability == SM86.capability  # A prefetch would fill most of it.
+    # sm_86's cards have so little L2 that prefetched weights would fill most of it.
+    has_small_l2 = gpu and gpu.capability == SM86.capability
     if has_fast_memory or has_small_l2:
         return replace(tuning, lookahead_stages=0)
-    # On a shorter ring the prefetch pays only for narrow weights, and most if it is a ring ahead.
+    # Other targets have shorter rings. There only narrow weights gain, most from a long lookahead.
     if gpu and gpu.capability != SM90.capability:
-        return replace(tuning, lookahead_stages=0 if formats <= {PLAIN} else 8)
+        return replace(tuning, lookahead_stages=8 if has_narrow_weights else 0)
     # Packed stages are shorter, so the ring is full sooner.
     return replace(tuning, lookahead_stages=8) if PACKED in formats else tuning
