@@ -17,7 +17,8 @@ struct DecodeAttention {
   static constexpr u32 kStoredQueries = Softmax::kIsWide ? Op::kTaskHeads : MMA_N;
 
   struct Scratch {
-    WarpSoftmaxes<Op, Op::kTaskHeads> softmaxes;
+    // With room for spare heads, their stores need no test.
+    WarpSoftmaxes<Op, kHasSmallScratch ? Op::kTileHeads : Op::kTaskHeads> softmaxes;
     typename Softmax::StoredQuery queries[kStoredQueries];
   };
 

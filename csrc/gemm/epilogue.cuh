@@ -14,7 +14,7 @@ namespace mpk {
 // banks, and the first of them holds the sum of squares.
 struct SplitKPartials {
   static constexpr int kSquares = BLOCK_N;
-  float values[kWorkerWarps][BLOCK_M][BLOCK_N + 8];
+  float values[kWorkerWarps][kHasSmallScratch ? kRowLimit : BLOCK_M][BLOCK_N + 8];
 };
 
 // The m-block starts at `first_m`, and the GEMM's M is `num_m`. The workers must sync before this

@@ -7,10 +7,11 @@
 
 namespace mpk {
 
-constexpr bool kParksIdleTiles = !kMovesRegisters;
+constexpr bool kParksIdleTiles = !kMovesRegisters && kRowLimit > BLOCK_M;
 
 __device__ inline float4& parked_tile(const Worker& worker, int t) {
-  return worker.scratch<float4[kWorkerWarps][kMmaTiles][32]>()[worker.warp][t][worker.lane];
+  using Parked = float4[kWorkerWarps][kParksIdleTiles ? kMmaTiles : 1][32];
+  return worker.scratch<Parked>()[worker.warp][t][worker.lane];
 }
 
 __device__ inline void unpark(const Worker& worker, int t, Accumulators& into) {

@@ -20,8 +20,8 @@ struct Sample : Body {
   static_assert(kSlices <= kThreads, "a thread holds each slice's highest key");
   static_assert(Op::kVocabulary <= kTokenMask + 1);
 
-  // The radix select takes a logit's 36-bit key as three digits, and a score's 52 bits as five.
-  static constexpr u32 kDigitBits = 12;
+  // The radix select makes a pass over the candidates for each digit of a key.
+  static constexpr u32 kDigitBits = kHasSmallScratch ? 9 : 12;
   static constexpr u32 kBins = 1 << kDigitBits;
   static constexpr u32 kThreadBins = kBins / kThreads;
   static constexpr u32 kShortlistSize = 384;
@@ -176,7 +176,8 @@ struct Sample : Body {
                                       bool is_top_p) {
     Worker& worker = candidates.worker;
     Scratch& scratch = worker.scratch<Scratch>();
-    constexpr int kFirstShift = (kIsScore<Logit> ? 4 : 2) * kDigitBits;
+    constexpr int kKeyBits = 8 * sizeof(Logit) + kTokenBits;
+    constexpr int kFirstShift = (kKeyBits - 1) / kDigitBits * kDigitBits;
     const float max_logit = logit_of<Logit>(candidates.max_key);
     const float scale = __fdividef(kLog2E, sampling.temperature);
     u64 prefix = 0;  // These are the threshold's digits so far.

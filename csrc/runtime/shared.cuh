@@ -31,6 +31,14 @@ constexpr int kRowLimit = MPK_ROW_LIMIT;                // No launch of this ker
 constexpr int kLoaderWarps = ptx::kHasTma || kLookaheadStages > 0 ? 1 : 2;
 constexpr int kBankLineBytes = 128;  // Shared memory's 32 banks span this.
 
+// The kernel for 8 rows may give half of the scratch space to a short ring (see target.py).
+#ifdef MPK_SMALL_SCRATCH
+constexpr bool kHasSmallScratch = true;
+static_assert(kRowLimit == 8 && kMaxQueries == 1);
+#else
+constexpr bool kHasSmallScratch = false;
+#endif
+
 struct alignas(16) QueuedTask {
   Binding operands[kOperandSlots];
   Task task;

@@ -16,6 +16,8 @@ from vllm_mpk import UnsupportedError
 from vllm_mpk.frontend.transformers import trace_causal_lm
 from vllm_mpk.ops.sample import _kept_tokens
 from vllm_mpk.ops.sampling import Adjustment, AdjustmentTables, Sampling, perturb
+from vllm_mpk.runtime.build import kernel_source
+from vllm_mpk.targets.gpus import PRETEND
 
 VOCABULARY, ENTRIES, BUDGET, PAST = 2003, 70, 6, 5
 FILTERS = [
@@ -29,10 +31,13 @@ FILTERS = [
 
 
 @functools.cache
-def shared_rig(device):
+def shared_rig(device, card=None):
     model = make_model("qwen3", device, vocab_size=VOCABULARY, num_hidden_layers=1)
     graph = replace(trace_causal_lm(model), adjusts_logits=True)
-    rig = Rig(model, decoder=decoder_on_demand(graph, 3 if device == "cpu" else None))
+    with pytest.MonkeyPatch.context() as patch:
+        if card:
+            patch.setenv(PRETEND, card)
+        rig = Rig(model, decoder=decoder_on_demand(graph, 3 if device == "cpu" else None))
     tables = AdjustmentTables.empty(40, VOCABULARY, ENTRIES, model.device)
     rig.decoder.bind = functools.partial(rig.decoder.bind, tables=tables)
     return rig, tables
@@ -97,9 +102,12 @@ class Request:
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("rows", [7, 32])
-def test_a_burst_draws_what_single_steps_would(device, rows):
-    rig, tables = shared_rig(device)
+@pytest.mark.parametrize(("rows", "card"), [(7, None), (32, None), (7, "rtx-5090")])
+def test_a_burst_draws_what_single_steps_would(device, rows, card):
+    """The smallest ring leaves the sampler a shorter histogram."""
+    rig, tables = shared_rig(device, card)
+    if card:
+        assert "MPK_SMALL_SCRATCH" in kernel_source(rig.decoder.executors[0].program, 8)
     requests = [Request(seed, tables) for seed in range(rows)]
     for plain in requests[5::7]:
         plain.sampling = plain.sampling._replace(adjustment=None)

@@ -38,10 +38,10 @@ def with_logits(device, logits, dtype=None):
     return rig, rig.step().logits[0].float().cpu()
 
 
-def draw(rig, sampling, seeds):
+def draw(rig, sampling, seeds, rows=16):
     batches = [
-        [sampling._replace(seed=seed) for seed in seeds[i : i + 16]]
-        for i in range(0, len(seeds), 16)
+        [sampling._replace(seed=seed) for seed in seeds[i : i + rows]]
+        for i in range(0, len(seeds), rows)
     ]
     return torch.cat([rig.decoder.burst(batch, 1).tokens[:, 0] for batch in batches]).cpu()
 
@@ -123,7 +123,9 @@ def test_the_kernel_draws_what_sorting_draws(vocabulary, spread, dtype):
         seeds = [(-3) ** power for power in range(8, 40)]
         kept = _kept_tokens(logits, sampling.normalized(vocabulary))
         scores = (perturb(logits[kept], kept, sampling._replace(seed=seed), 0) for seed in seeds)
-        assert draw(rig, sampling, seeds).tolist() == [kept[x.argmax()] for x in scores], sampling
+        expected = [kept[x.argmax()] for x in scores]
+        for rows in (8, 16):  # With a small scratch space, the kernel for 8 has other digits.
+            assert draw(rig, sampling, seeds, rows).tolist() == expected, sampling
 
 
 NEAR_LIMITS = [5e-324, 1e-50, 1e-45, 1e-38, 1e-9, 0.3, 1 - 1e-7, 1 - 1e-12]

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import product
 
 import pytest
 from cubins import cached, disassembled
@@ -10,8 +11,9 @@ from vllm_mpk import UnsupportedError
 from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.tuning import Tuning
 from vllm_mpk.measure.specimens import SPECIMENS
+from vllm_mpk.ops.attention import HEAD_SIZES, Attention
 from vllm_mpk.runtime import build
-from vllm_mpk.targets import SM80, SM90, TARGETS
+from vllm_mpk.targets import SM80, SM90, SM120, TARGETS
 from vllm_mpk.targets.target import STAGE_BYTES
 
 # The A100 has the fewest registers and instructions, so it gets every specimen. The others share
@@ -32,19 +34,43 @@ def compile_each_source_once(monkeypatch):
     monkeypatch.setattr(build, "compile_kernel", cached(build.compile_kernel))
 
 
+def compile_sizes(target, stage_bytes, spares_scratch, text):
+    """Compiles only the text's static assertions, with the longest queues."""
+    rows, queries = (8, 1) if spares_scratch else (32, 4)
+    rest = {"FLOAT16": 0, "RANKS": 1, "LOOKAHEAD_STAGES": 0, "POLL_PAUSE_NS": 0}
+    rest |= {"ROW_LIMIT": rows, "MAX_QUERIES": queries, "DRAFTS": queries - 1, "OPERAND_SLOTS": 16}
+    rest["RING_STAGES"] = target.max_ring_stages(stage_bytes, spares_scratch)
+    macros = target.defines(stage_bytes, spares_scratch) | {f"MPK_{x}": rest[x] for x in rest}
+    source = "".join(f"#define {name} {value}\n" for name, value in macros.items())
+    return build.compile_kernel(f'{source}{text}\nextern "C" __global__ void empty() {{}}', target)
+
+
 @pytest.mark.parametrize(
-    "target", {x.shared_bytes: x for x in TARGETS}.values(), ids=lambda x: x.name
+    ("target", "spares_scratch"),
+    [*((x, False) for x in {x.shared_bytes: x for x in TARGETS}.values()), (SM120, True)],
+    ids=lambda x: getattr(x, "name", None),
 )
-def test_the_ring_fits_shared_memory_at_its_tightest(target):
+def test_the_ring_fits_shared_memory_at_its_tightest(target, spares_scratch):
     """Of the stage sizes that give one length of ring, the longest leaves the least room."""
     sizes = range(STAGE_BYTES, LONGEST_STAGE + 1)
-    rest = "FLOAT16 0, RANKS 1, ROW_LIMIT 32, MAX_QUERIES 4, DRAFTS 3, LOOKAHEAD_STAGES 0"
-    for stages, size in {target.max_ring_stages(size): size for size in sizes}.items():
-        macros = [f"{name} {value}" for name, value in target.defines(size).items()]
-        macros += [f"MPK_{x}" for x in (*rest.split(", "), f"RING_STAGES {stages}")]
-        source = "".join(f"#define {x}\n" for x in (*macros, "MPK_OPERAND_SLOTS 16"))
-        source += '#include "runtime/shared.cuh"\nextern "C" __global__ void empty() {}'
-        assert stages >= 2 and build.compile_kernel(source, target)
+    for stages, size in {target.max_ring_stages(x, spares_scratch): x for x in sizes}.items():
+        assert stages >= 2
+        assert compile_sizes(target, size, spares_scratch, '#include "runtime/shared.cuh"')
+
+
+def test_attention_that_claims_to_fit_the_small_scratch_space_does():
+    lines = ['#include "attention/decode.cuh"']
+    for size, heads in product(HEAD_SIZES, range(1, 9)):
+        body = Attention(heads=heads, group_size=heads, head_size=size, scale=1)
+        if body.fits_small_scratch():
+            values = {f"k{x.title().replace('_', '')}": y for x, y in body.constants().items()}
+            values["key_scale"] = 0
+            fields = "".join(f"static constexpr int {x} = {int(y)};" for x, y in values.items())
+            op = f"Op{len(lines)}"
+            scratch = f"mpk::DecodeAttention<{op}>::Scratch"
+            lines.append(f"struct {op} {{ {fields} }};")
+            lines.append(f"static_assert(sizeof({scratch}) <= mpk::kScratchBytes);")
+    assert len(lines) > 20 and compile_sizes(SM120, STAGE_BYTES, True, "\n".join(lines))
 
 
 def test_every_other_target_has_kernels_here():

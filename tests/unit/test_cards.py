@@ -9,8 +9,8 @@ import pytest
 from vllm_mpk import UnsupportedError
 from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.tuning import Tuning
-from vllm_mpk.measure.specimens import SPECIMENS
-from vllm_mpk.runtime.build import SOURCES
+from vllm_mpk.measure.specimens import SPECIMENS, Specimen
+from vllm_mpk.runtime.build import ROW_LIMITS, SOURCES, kernel_source
 from vllm_mpk.serving.start_up import compiling
 from vllm_mpk.serving.supervisor import Supervisor
 from vllm_mpk.targets import SM80, SM86, SM89, SM90, TARGETS, target_of
@@ -42,13 +42,33 @@ def test_hopper_takes_a_pretended_cards_code_and_any_fewer_sms(
     assert target_of(None).capability == target.capability
 
 
+@pytest.mark.parametrize(
+    ("target", "heads", "queries", "stages"),
+    [
+        (SM86, 4, 1, [4, 3, 3]),
+        (SM86, 5, 1, [3, 3, 3]),
+        (SM86, 4, 2, [3, 3, 3]),
+        (SM80, 4, 1, [7, 7, 7]),
+        (SM90, 4, 1, [11, 11, 11]),
+    ],
+)
+def test_only_a_short_ring_takes_a_stage_from_scratch_space_that_is_spare(
+    target, heads, queries, stages
+):
+    shapes = {"num_attention_heads": heads, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    graph = Specimen("", config=shapes, rows=32, queries=queries).graph("meta")
+    program = compile_program(graph, 2, False, Tuning(), target)
+    sources = "".join(kernel_source(program, rows) for rows in ROW_LIMITS)
+    assert list(map(int, re.findall(r"MPK_RING_STAGES (\d+)", sources))) == stages
+
+
 @pytest.mark.parametrize("card", ["b200", "b300"])
 def test_on_hopper_the_large_blackwells_code_is_hoppers_own(card):
     """So what Hopper's tests show holds for them, as far as Hopper can show it."""
     gpu = found().pretending(KNOWN[card])
     ours = target_of(gpu)
     assert (gpu.sms, ours.architecture, ours.defines()) == (132, "sm_90a", SM90.defines())
-    assert ours.max_ring_stages() == SM90.max_ring_stages()
+    assert ours.max_ring_stages(spares_scratch=True) == SM90.max_ring_stages()
 
 
 def test_adas_code_is_sm_86s_but_for_its_fp8_conversions():

@@ -33,10 +33,13 @@ def test_the_support_table_lists_what_is_tested():
 
 def test_the_table_of_gpus_is_that_of_the_targets():
     page = (ROOT / "docs/gpus.md").read_text()
-    rows = re.findall(r"^\| (sm_\d+) \| ([^|]*) \| (\d+) \|", page, re.MULTILINE)
-    listed = {card: (sm, int(ring)) for sm, cards, ring in rows for card in cards.split(", ")}
+    rows = re.findall(r"^\| (sm_\d+) \| ([^|]*) \| (\d[^|]*) \|", page, re.MULTILINE)
+    listed = {card: (sm, ring) for sm, cards, ring in rows for card in cards.split(", ")}
     targets = {f"`{card}`": target_of(gpu) for card, gpu in KNOWN.items()}
-    assert listed == {card: (x.name, x.max_ring_stages()) for card, x in targets.items()}
+    for card, target in targets.items():
+        rings = sorted({target.max_ring_stages(spares_scratch=x) for x in (False, True)})
+        assert listed.pop(card) == (target.name, " or ".join(map(str, rings)))
+    assert not listed
 
 
 def test_every_kind_of_fault_has_its_tests_in_the_column_of_their_device():

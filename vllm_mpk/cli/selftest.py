@@ -46,7 +46,8 @@ def describe(gpu: Gpu) -> Iterator[str]:
     compiler = "NVRTC {}.{}".format(*nvrtc.nvrtcVersion()[1:])
     major, minor = divmod(driver.cuDriverGetVersion()[1] // 10, 100)
     yield f"- {gpu.name}: {gpu.sms} SMs, {describe_bytes(gpu.memory_bytes)}"
-    yield f"- The code for {target.name}, with a ring of up to {target.max_ring_stages()} stages"
+    stages = target.max_ring_stages(spares_scratch=True)
+    yield f"- The code for {target.name}, with a ring of up to {stages} stages"
     yield f"- {', '.join(versions)}, {compiler}, a driver for CUDA {major}.{minor}"
 
 

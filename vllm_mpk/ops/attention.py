@@ -27,7 +27,7 @@ from vllm_mpk.ops.position_scale import peel_position_scale, position_scale
 from vllm_mpk.ops.registry import Context, lowering, rule
 from vllm_mpk.ops.rotary import peel_rope
 from vllm_mpk.ops.splits import SplitBody, head_columns
-from vllm_mpk.targets.target import ATTENTION_OUTPUTS, SCRATCH_BYTES
+from vllm_mpk.targets.target import ATTENTION_OUTPUTS, SCRATCH_BYTES, SMALL_SCRATCH_BYTES
 
 HEAD_SIZES = (64, 96, 128, 256, 512)
 BLOCK_QUERIES = 8  # One MMA takes this many queries.
@@ -251,6 +251,11 @@ class Attention(SplitBody):
         rest = queries * (2 * (size + 8) + 4) + self.max_queries * (4 * size + 16)
         room = (SCRATCH_BYTES - rest) // (_C.WORKER_WARPS * 4 * (size + 4))
         return next((count for count in (8, 4, 2, 1) if count <= room), 0)
+
+    def fits_small_scratch(self) -> bool:
+        """In csrc/attention/decode.cuh, each warp has a softmax for each head, and a query."""
+        warp_bytes = self.tile_heads * 4 * (self.head_size + 4) + 2 * (self.head_size + 8)
+        return _C.WORKER_WARPS * warp_bytes <= SMALL_SCRATCH_BYTES
 
     def tiles(self, sms: int) -> list[Tile]:
         return self.dealt_tiles(sms, _C.MAX_ROWS * self.max_splits)

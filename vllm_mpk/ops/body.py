@@ -203,6 +203,10 @@ class Body(ABC):
         """Returns how much of a ring stage the twin fills, if that may be more than is usual."""
         return 0
 
+    def fits_small_scratch(self) -> bool:
+        """Tells whether SMALL_SCRATCH_BYTES will do for up to eight requests of one token."""
+        return True
+
     def boxes(self) -> dict[str, int]:
         """The twin gets these matrices as tensor maps, whose boxes have so many rows."""
         return {}

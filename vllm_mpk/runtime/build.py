@@ -73,10 +73,13 @@ def kernel_source(
     """Generates the runtime's macros, a struct of constants for each body, and their list."""
     variants, tuning = program.variants, program.tuning
     stage_bytes = max(STAGE_BYTES, *(variant.body.stage_bytes() for variant in variants))
+    has_few_rows = row_limit == ROW_LIMITS[0] and program.max_queries == 1
+    spares_scratch = has_few_rows and all(x.body.fits_small_scratch() for x in variants)
     # Longer stages leave room for fewer.
-    ring_stages = min(tuning.ring_stages, program.target.max_ring_stages(stage_bytes))
+    most_stages = program.target.max_ring_stages(stage_bytes, spares_scratch)
+    ring_stages = min(tuning.ring_stages, most_stages)
     defines = {
-        **program.target.defines(stage_bytes),
+        **program.target.defines(stage_bytes, spares_scratch),
         "MPK_FLOAT16": int(program.dtype == torch.float16),
         "MPK_RANKS": program.rank.count,
         "MPK_ROW_LIMIT": row_limit,

@@ -4,6 +4,8 @@ An SM's shared memory is laid out alike on every target, and only the ring's len
 
     | stage | stage | ... | stage |  scratch  | queues and barriers |
     <---------- the ring --------->
+
+A short ring takes one more stage from the scratch space, in a kernel whose bodies can spare it.
 """
 
 from dataclasses import dataclass
@@ -12,6 +14,8 @@ from typing import NamedTuple
 STAGE_DATA_BYTES = 16384  # A stage holds this much of a weight or of the KV cache.
 STAGE_BYTES = STAGE_DATA_BYTES + 576  # The rest is padding against bank conflicts, and scales.
 SCRATCH_BYTES = 37 * 1024  # The running task's workers share this.
+SMALL_SCRATCH_BYTES = 19 * 1024  # It still holds a GEMM's partial sums for eight rows.
+SHORT_RING = 3  # So few stages cannot hide memory's latency.
 QUEUE_BYTES = 7760  # The queues take at most this, with 16 operands a task.
 BARRIER_BYTES = 16  # Each stage has a full and an empty barrier.
 
@@ -78,8 +82,15 @@ class Target:
         """Stages start this far apart. cp.async is fastest if it fills whole lines of the banks."""
         return stage_bytes + -stage_bytes % (64 if self.has_tma else 128)
 
-    def max_ring_stages(self, stage_bytes: int = STAGE_BYTES) -> int:
-        ring_bytes = self.shared_bytes - SCRATCH_BYTES - QUEUE_BYTES
+    def max_ring_stages(self, stage_bytes: int = STAGE_BYTES, spares_scratch: bool = False) -> int:
+        return self._stages_beside(self._scratch_bytes(stage_bytes, spares_scratch), stage_bytes)
+
+    def _scratch_bytes(self, stage_bytes: int, spares_scratch: bool) -> int:
+        is_short = self._stages_beside(SCRATCH_BYTES, stage_bytes) <= SHORT_RING
+        return SMALL_SCRATCH_BYTES if is_short and spares_scratch else SCRATCH_BYTES
+
+    def _stages_beside(self, scratch_bytes: int, stage_bytes: int) -> int:
+        ring_bytes = self.shared_bytes - scratch_bytes - QUEUE_BYTES
         return ring_bytes // (self.stage_pitch(stage_bytes) + BARRIER_BYTES)
 
     def wide_defines(self) -> dict[str, int]:
@@ -93,13 +104,17 @@ class Target:
             "MPK_RING_STAGES": ring_bytes // WIDE_STAGE_BYTES,
         }
 
-    def defines(self, stage_bytes: int = STAGE_BYTES) -> dict[str, int]:
+    def defines(
+        self, stage_bytes: int = STAGE_BYTES, spares_scratch: bool = False
+    ) -> dict[str, int]:
         """Returns the macros that the kernel's headers take their sizes from."""
+        scratch_bytes = self._scratch_bytes(stage_bytes, spares_scratch)
         return {
             "MPK_SM": self.instruction_set,
             "MPK_SHARED_BYTES": self.shared_bytes,
             "MPK_STAGE_BYTES": self.stage_pitch(stage_bytes),
-            "MPK_SCRATCH_BYTES": SCRATCH_BYTES,
+            "MPK_SCRATCH_BYTES": scratch_bytes,
+            **({"MPK_SMALL_SCRATCH": 1} if scratch_bytes == SMALL_SCRATCH_BYTES else {}),
             "MPK_HAS_TMA": int(self.has_tma),
             "MPK_MMA_M": self.mma.m,
             "MPK_MMA_N": self.mma.n,
