@@ -17,7 +17,8 @@ struct DecodeAttention {
   static constexpr u32 kStoredQueries = Softmax::kIsWide ? Op::kTaskHeads : MMA_N;
 
   struct Scratch {
-    // With room for spare heads, their stores need no test.
+    // Storing all eight of an MMA's queries saves a predicate. A small scratch space has room only
+    // for the tile's own heads.
     WarpSoftmaxes<Op, kHasSmallScratch ? Op::kTileHeads : Op::kTaskHeads> softmaxes;
     typename Softmax::StoredQuery queries[kStoredQueries];
   };

@@ -10,6 +10,7 @@ namespace mpk {
 constexpr bool kParksIdleTiles = !kMovesRegisters && kRowLimit > BLOCK_M;
 
 __device__ inline float4& parked_tile(const Worker& worker, int t) {
+  // Every kernel compiles this, and a small scratch space could not hold all the tiles.
   using Parked = float4[kWorkerWarps][kParksIdleTiles ? kMmaTiles : 1][32];
   return worker.scratch<Parked>()[worker.warp][t][worker.lane];
 }

@@ -31,7 +31,7 @@ constexpr int kRowLimit = MPK_ROW_LIMIT;                // No launch of this ker
 constexpr int kLoaderWarps = ptx::kHasTma || kLookaheadStages > 0 ? 1 : 2;
 constexpr int kBankLineBytes = 128;  // Shared memory's 32 banks span this.
 
-// The kernel for 8 rows may give half of the scratch space to a short ring (see target.py).
+// On a card with 99 KiB, the kernel for 8 rows may halve the scratch space to gain a ring stage.
 #ifdef MPK_SMALL_SCRATCH
 constexpr bool kHasSmallScratch = true;
 static_assert(kRowLimit == 8 && kMaxQueries == 1);

@@ -124,7 +124,7 @@ def test_the_kernel_draws_what_sorting_draws(vocabulary, spread, dtype):
         kept = _kept_tokens(logits, sampling.normalized(vocabulary))
         scores = (perturb(logits[kept], kept, sampling._replace(seed=seed), 0) for seed in seeds)
         expected = [kept[x.argmax()] for x in scores]
-        for rows in (8, 16):  # With a small scratch space, the kernel for 8 has other digits.
+        for rows in (8, 16):  # The kernel for 8 rows may have a radix select with fewer bins.
             assert draw(rig, sampling, seeds, rows).tolist() == expected, sampling
 
 

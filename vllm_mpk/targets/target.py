@@ -5,7 +5,8 @@ An SM's shared memory is laid out alike on every target, and only the ring's len
     | stage | stage | ... | stage |  scratch  | queues and barriers |
     <---------- the ring --------->
 
-A short ring takes one more stage from the scratch space, in a kernel whose bodies can spare it.
+A kernel `spares_scratch` if all of its bodies fit SMALL_SCRATCH_BYTES. A short ring then gets the
+rest of the scratch space, which holds one more stage of most formats.
 """
 
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ STAGE_DATA_BYTES = 16384  # A stage holds this much of a weight or of the KV cac
 STAGE_BYTES = STAGE_DATA_BYTES + 576  # The rest is padding against bank conflicts, and scales.
 SCRATCH_BYTES = 37 * 1024  # The running task's workers share this.
 SMALL_SCRATCH_BYTES = 19 * 1024  # It still holds a GEMM's partial sums for eight rows.
-SHORT_RING = 3  # So few stages cannot hide memory's latency.
+SHORT_RING = 3  # A ring of at most this many stages cannot hide memory's latency.
 QUEUE_BYTES = 7760  # The queues take at most this, with 16 operands a task.
 BARRIER_BYTES = 16  # Each stage has a full and an empty barrier.
 
