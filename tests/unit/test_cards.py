@@ -9,6 +9,7 @@ import pytest
 from vllm_mpk import UnsupportedError
 from vllm_mpk.compiler import compile_program
 from vllm_mpk.compiler.tuning import Tuning
+from vllm_mpk.ir.fp4 import MXFP4, NVFP4
 from vllm_mpk.measure.specimens import SPECIMENS, Specimen
 from vllm_mpk.runtime.build import ROW_LIMITS, SOURCES, kernel_source
 from vllm_mpk.serving.start_up import compiling
@@ -60,6 +61,12 @@ def test_only_a_short_ring_takes_a_stage_from_scratch_space_that_is_spare(
     program = compile_program(graph, 2, False, Tuning(), target)
     sources = "".join(kernel_source(program, rows) for rows in ROW_LIMITS)
     assert list(map(int, re.findall(r"MPK_RING_STAGES (\d+)", sources))) == stages
+
+
+@pytest.mark.parametrize(("format", "is_small"), [(MXFP4, True), (NVFP4, False)])
+def test_the_scratch_space_shrinks_only_if_that_gains_a_stage(format, is_small):
+    assert SM86.max_ring_stages(format.stage_bytes, spares_scratch=True) == 3 + is_small
+    assert ("MPK_SMALL_SCRATCH" in SM86.defines(format.stage_bytes, True)) == is_small
 
 
 @pytest.mark.parametrize("card", ["b200", "b300"])

@@ -6,7 +6,7 @@ An SM's shared memory is laid out alike on every target, and only the ring's len
     <---------- the ring --------->
 
 A kernel `spares_scratch` if all of its bodies fit SMALL_SCRATCH_BYTES. A short ring then gets the
-rest of the scratch space, which holds one more stage of most formats.
+rest of the scratch space, if that makes room for one more stage.
 """
 
 from dataclasses import dataclass
@@ -87,8 +87,11 @@ class Target:
         return self._stages_beside(self._scratch_bytes(stage_bytes, spares_scratch), stage_bytes)
 
     def _scratch_bytes(self, stage_bytes: int, spares_scratch: bool) -> int:
-        is_short = self._stages_beside(SCRATCH_BYTES, stage_bytes) <= SHORT_RING
-        return SMALL_SCRATCH_BYTES if is_short and spares_scratch else SCRATCH_BYTES
+        """A small scratch space costs the sampler a pass, so it must buy a stage that is needed."""
+        stages = self._stages_beside(SCRATCH_BYTES, stage_bytes)
+        gains_a_stage = self._stages_beside(SMALL_SCRATCH_BYTES, stage_bytes) > stages
+        is_small = spares_scratch and stages <= SHORT_RING and gains_a_stage
+        return SMALL_SCRATCH_BYTES if is_small else SCRATCH_BYTES
 
     def _stages_beside(self, scratch_bytes: int, stage_bytes: int) -> int:
         ring_bytes = self.shared_bytes - scratch_bytes - QUEUE_BYTES
