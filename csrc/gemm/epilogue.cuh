@@ -13,8 +13,9 @@ namespace mpk {
 // This is the layout of the scratch space. Eight floats of padding spread the MMA rows over the
 // banks, and the first of them holds the sum of squares.
 struct SplitKPartials {
+  static constexpr int kRows = kRowLimit < BLOCK_M ? kRowLimit : BLOCK_M;
   static constexpr int kSquares = BLOCK_N;
-  float values[kWorkerWarps][kHasSmallScratch ? kRowLimit : BLOCK_M][BLOCK_N + 8];
+  float values[kWorkerWarps][kRows][BLOCK_N + 8];
 };
 
 // The m-block starts at `first_m`, and the GEMM's M is `num_m`. The workers must sync before this
